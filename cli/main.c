@@ -1,0 +1,35 @@
+/* The `cairn` command. */
+#include <stdio.h>
+#include <string.h>
+
+#include <cairn/cairn.h>
+
+static const char usage[] =
+    "usage: cairn COMMAND\n"
+    "\n"
+    "  info       print the CPU features, threads, settings and optional libraries in use\n"
+    "  --version  print the version\n"
+    "  --help     print this\n";
+
+static void print_fact(const char *name, const char *value, void *context) {
+    (void)context;
+    printf("%-22s %s\n", name, value);
+}
+
+int main(int argc, char **argv) {
+    const char *command = argc == 2 ? argv[1] : "";
+    if (strcmp(command, "info") == 0) {
+        if (cairn_visit_info(print_fact, NULL) != CAIRN_OK) {
+            fprintf(stderr, "cairn: %s\n", cairn_last_error());
+            return 1;
+        }
+    } else if (strcmp(command, "--version") == 0) {
+        printf("cairn %s\n", cairn_version());
+    } else if (strcmp(command, "--help") == 0 || strcmp(command, "-h") == 0) {
+        fputs(usage, stdout);
+    } else {
+        fputs(usage, stderr);
+        return 2;
+    }
+    return 0;
+}

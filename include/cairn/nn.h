@@ -1,0 +1,68 @@
+/* Softmax, norms and losses, on floating tensors. 16-bit inputs are worked on in float32. */
+#ifndef CAIRN_NN_H
+#define CAIRN_NN_H
+
+#include "cairn/tensor.h"
+
+CAIRN_BEGIN_DECLS
+
+typedef enum cairn_softmax_kind {
+    CAIRN_SOFTMAX,
+    CAIRN_LOG_SOFTMAX,
+    CAIRN_SAFE_SOFTMAX /* gives 0, not NaN, for a row that is all -infinity */
+} cairn_softmax_kind;
+
+CAIRN_API cairn_status cairn_softmax(cairn_stream *stream, cairn_softmax_kind kind,
+                                     const cairn_tensor *out, const cairn_tensor *input, int axis);
+CAIRN_API cairn_status cairn_softmax_backward(cairn_stream *stream, cairn_softmax_kind kind,
+                                              const cairn_tensor *grad_input,
+                                              const cairn_tensor *grad_out, const cairn_tensor *out,
+                                              int axis);
+
+/* Layer norm or RMS norm. The forward and backward calls take the same description. */
+typedef struct cairn_norm {
+    const cairn_tensor *input;
+    const cairn_tensor *weight, *bias; /* NULL, or shaped like the normalised axes */
+    int axes;                          /* how many of the last axes are normalised */
+    double epsilon;
+    /* Forward writes these and backward reads them. They have the input's shape, with size 1 on
+     * the normalised axes. With no `mean` the input is not centred, which is RMS norm. */
+    const cairn_tensor *mean, *rstd;
+} cairn_norm;
+
+CAIRN_API cairn_status cairn_norm_forward(cairn_stream *stream, const cairn_tensor *out,
+                                          const cairn_norm *norm);
+
+/* Any gradient that is not wanted may be NULL. */
+CAIRN_API cairn_status cairn_norm_backward(cairn_stream *stream, const cairn_tensor *grad_input,
+                                           const cairn_tensor *grad_weight,
+                                           const cairn_tensor *grad_bias,
+                                           const cairn_tensor *grad_out, const cairn_norm *norm);
+
+typedef enum cairn_loss_reduction {
+    CAIRN_LOSS_NONE, /* the loss is [rows]; otherwise it has rank 0 */
+    CAIRN_LOSS_MEAN,
+    CAIRN_LOSS_SUM
+} cairn_loss_reduction;
+
+/* The forward and backward calls take the same description. */
+typedef struct cairn_cross_entropy {
+    const cairn_tensor *input;  /* [rows, classes] */
+    const cairn_tensor *target; /* int64 [rows] */
+    const cairn_tensor *weight; /* NULL or [classes] */
+    bool is_log_probability;    /* otherwise the input holds logits */
+    int64_t ignore_index;       /* rows with this target count for nothing */
+    cairn_loss_reduction reduction;
+    /* Rank 0. Forward writes the counted rows' total weight, and backward reads it. */
+    const cairn_tensor *total_weight;
+} cairn_cross_entropy;
+
+CAIRN_API cairn_status cairn_cross_entropy_forward(cairn_stream *stream, const cairn_tensor *loss,
+                                                   const cairn_cross_entropy *entropy);
+CAIRN_API cairn_status cairn_cross_entropy_backward(cairn_stream *stream,
+                                                    const cairn_tensor *grad_input,
+                                                    const cairn_tensor *grad_loss,
+                                                    const cairn_cross_entropy *entropy);
+
+CAIRN_END_DECLS
+#endif

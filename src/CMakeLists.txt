@@ -1,0 +1,60 @@
+find_package(Threads REQUIRED)
+
+add_library(cairn_internal INTERFACE)
+target_include_directories(cairn_internal INTERFACE . ../include)
+target_compile_definitions(cairn_internal INTERFACE _GNU_SOURCE CAIRN_VERSION="${PROJECT_VERSION}")
+# The compiler must never fuse a multiplication and an addition by itself: results would then
+# depend on how it happened to vectorise. The other flags change no result.
+target_compile_options(cairn_internal INTERFACE
+  -Wpedantic -Wstrict-prototypes -ffp-contract=off -fno-math-errno -fno-trapping-math
+  -fno-strict-aliasing -fopenmp-simd)
+target_link_libraries(cairn_internal INTERFACE Threads::Threads m)
+
+set(isas baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND isas avx2 avx512)
+  set(avx2_flags -DCAIRN_FOR_AVX2 -mavx2 -mfma -mf16c -mtune=haswell)
+  set(avx512_flags -DCAIRN_FOR_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
+    -mtune=skylake-avx512 -mprefer-vector-width=512)
+  if(CAIRN_WITH_SLEEF)
+    find_path(SLEEF_INCLUDE_DIR sleef.h)
+    find_library(SLEEF_LIBRARY sleef)
+    if(SLEEF_INCLUDE_DIR AND SLEEF_LIBRARY)
+      include(CheckLibraryExists)
+      check_library_exists(${SLEEF_LIBRARY} Sleef_finz_sinf16_u10avx512f "" SLEEF_IS_USABLE)
+    endif()
+    if(SLEEF_IS_USABLE)
+      target_compile_definitions(cairn_internal INTERFACE CAIRN_HAVE_SLEEF)
+      target_include_directories(cairn_internal SYSTEM INTERFACE ${SLEEF_INCLUDE_DIR})
+      target_link_libraries(cairn_internal INTERFACE ${SLEEF_LIBRARY})
+    endif()
+  endif()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS */*.c)
+add_library(cairn_common OBJECT ${sources})
+target_link_libraries(cairn_common PRIVATE cairn_internal)
+set(objects $<TARGET_OBJECTS:cairn_common>)
+
+file(GLOB simd_sources CONFIGURE_DEPENDS cpu/simd/*.c)
+foreach(isa IN LISTS isas)
+  add_library(cairn_${isa} OBJECT ${simd_sources})
+  target_compile_options(cairn_${isa} PRIVATE ${${isa}_flags} -Wno-psabi)
+  target_link_libraries(cairn_${isa} PRIVATE cairn_internal)
+  list(APPEND objects $<TARGET_OBJECTS:cairn_${isa}>)
+endforeach()
+
+add_library(cairn SHARED ${objects})
+add_library(cairn::cairn ALIAS cairn)
+target_link_libraries(cairn PRIVATE $<BUILD_INTERFACE:cairn_internal>)
+target_include_directories(cairn PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+# Its threads outlive dlclose, so their code must too.
+target_link_options(cairn PRIVATE -Wl,-z,nodelete -Wl,-Bsymbolic-functions)
+if(NOT SKBUILD)
+  set_target_properties(cairn PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 0)
+endif()
+
+# The same code with its inner functions in reach, for the tests.
+add_library(cairn_testable STATIC EXCLUDE_FROM_ALL ${objects})
+target_link_libraries(cairn_testable PUBLIC cairn_internal)

@@ -1,0 +1,73 @@
+#include "base/process.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "base/arith.h"
+
+enum { COUNTERS = CAIRN_COUNT_COMPILATIONS + 1 };
+
+static bool forked_child;
+static atomic_int deterministic_level;
+static _Thread_local bool in_host_function;
+static _Thread_local const char *op_label;
+
+/* The queue's thread writes these, so they keep off the lines that callers read. */
+static struct {
+    _Alignas(CAIRN_CACHE_LINE) _Atomic uint64_t values[COUNTERS];
+} counts;
+
+const char *cairn_version(void) { return CAIRN_VERSION; }
+
+static void note_fork(void) { forked_child = true; }
+static void register_fork_handler(void) { pthread_atfork(NULL, NULL, note_fork); }
+
+void cairn_watch_for_fork(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, register_fork_handler);
+}
+
+bool cairn_is_forked_child(void) { return forked_child; }
+
+cairn_status cairn_refuse_forked_child(void) {
+    if (forked_child)
+        return CAIRN_FAIL(CAIRN_BAD_STATE,
+                          "Cannot re-initialize NPU in forked subprocess. To use NPU with "
+                          "multiprocessing, you must use the 'spawn' start method");
+    return CAIRN_OK;
+}
+
+void cairn_set_in_host_function(bool inside) { in_host_function = inside; }
+bool cairn_in_host_function(void) { return in_host_function; }
+
+cairn_status cairn_check_may_wait(void) {
+    if (in_host_function)
+        return CAIRN_FAIL(CAIRN_BAD_STATE,
+                          "a host call's function cannot launch work or wait for the device");
+    return cairn_refuse_forked_child();
+}
+
+void cairn_count_one(cairn_counter counter) {
+    atomic_fetch_add_explicit(&counts.values[counter], 1, memory_order_relaxed);
+}
+
+uint64_t cairn_count(cairn_counter counter) {
+    return (unsigned)counter < COUNTERS ? atomic_load(&counts.values[counter]) : 0;
+}
+
+cairn_status cairn_set_deterministic_level(int level) {
+    CAIRN_REQUIRE(level >= 0 && level <= 2, "the deterministic level should be 0, 1 or 2, not %d",
+                  level);
+    atomic_store(&deterministic_level, level);
+    return CAIRN_OK;
+}
+
+int cairn_get_deterministic_level(void) { return atomic_load(&deterministic_level); }
+
+const char *cairn_set_op_label(const char *label) {
+    const char *previous = op_label;
+    op_label = label;
+    return previous;
+}
+
+const char *cairn_op_label_or(const char *name) { return op_label ? op_label : name; }

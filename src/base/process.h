@@ -1,0 +1,26 @@
+/* State of the whole process that every layer may ask about. */
+#ifndef CAIRN_BASE_PROCESS_H
+#define CAIRN_BASE_PROCESS_H
+
+#include "base/status.h"
+#include "cairn/runtime.h"
+
+/* From now on a forked child counts as one. Call it before the first lock or thread is used. */
+void cairn_watch_for_fork(void);
+
+/* Fails in a forked child, which has none of the runtime's threads or device memory. */
+cairn_status cairn_refuse_forked_child(void);
+
+/* Set while this thread runs a host call's function, which must not launch or wait. */
+void cairn_set_in_host_function(bool inside);
+bool cairn_in_host_function(void);
+
+/* Fails wherever waiting for the device could never end. */
+cairn_status cairn_check_may_wait(void);
+
+void cairn_count_one(cairn_counter counter);
+
+/* This thread's label for ops, or `name` if it has none. */
+const char *cairn_op_label_or(const char *name);
+
+#endif

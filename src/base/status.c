@@ -1,0 +1,18 @@
+#include "base/status.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+static _Thread_local char message[CAIRN_MESSAGE_SIZE];
+
+void cairn_set_error(const char *format, ...) {
+    char text[CAIRN_MESSAGE_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    memcpy(message, text, sizeof text);
+}
+
+const char *cairn_last_error(void) { return message; }

@@ -1,0 +1,25 @@
+/* The executor: all that the rest of the library knows about running ops on this CPU. */
+#ifndef CAIRN_CPU_CPU_H
+#define CAIRN_CPU_CPU_H
+
+#include "base/settings.h"
+#include "cairn/runtime.h"
+#include "ir/op.h"
+
+/* Chooses the instruction set and the team's size, before any op is prepared. */
+cairn_status cairn_cpu_start(const cairn_settings *settings);
+
+void cairn_cpu_visit_info(cairn_info_visitor visit, void *context);
+
+/* A launch holds the choice of kernel and tiling for one valid op. It is plain bytes, aligned for
+ * int64_t, and holds no address. */
+size_t cairn_cpu_launch_size(const cairn_op *op);
+
+/* Fills in the launch, and returns the bytes of workspace that running it needs. */
+size_t cairn_cpu_prepare(const cairn_op *op, void *launch);
+
+/* Runs the op to its end, with the team's help if it is free. The workspace is aligned to a cache
+ * line, and carries nothing from op to op. Needs 160 KiB of stack. */
+cairn_status cairn_cpu_run(const cairn_op *op, const void *launch, void *workspace);
+
+#endif

@@ -1,0 +1,161 @@
+/* Shares a batch of products among the team. Each task is a block of one or more outputs, with its
+ * whole sum over k, so the way that the work is cut never changes a bit. */
+#include "cpu/axes.h"
+#include "cpu/executor.h"
+#include "cpu/simd/isa.h"
+#include "cpu/team.h"
+
+enum {
+    /* Blocks are cut at multiples of these, which whole register tiles fill on every CPU. */
+    ROW_UNIT = 12,
+    COLUMN_UNIT = 32,
+    DOT_COLUMN_UNIT = 48,
+    /* Below this width, rows of b are too short for the memory system to stream. */
+    LEAST_AXPY_COLUMNS = 256,
+    /* A packed block packs its own part of a and b, so it should be at least this large. */
+    LEAST_PACKED_ROWS = 192,
+    LEAST_PACKED_COLUMNS = 128
+};
+
+typedef struct plan {
+    cairn_product_path path;
+    bool swapped; /* the transposed product is the one worked out */
+    int64_t batch, row_blocks, column_blocks, block_rows, block_columns, tasks;
+    size_t scratch;
+} plan;
+
+typedef struct job {
+    const cairn_op *op;
+    const plan *plan;
+    char *workspace;
+} job;
+
+static cairn_matrix matrix_of(const cairn_op *op, int operand, int64_t item) {
+    const cairn_tensor *out = cairn_op_tensor(op, CAIRN_MATMUL_OUT);
+    const cairn_tensor *view = cairn_op_tensor(op, operand);
+    if (!cairn_op_has(op, operand))
+        return (cairn_matrix){0};
+    char *data = cairn_view_data(view);
+    if (data)
+        data += cairn_batch_offset(view, out, out->rank - 2, item) * cairn_dtype_bytes(view->dtype);
+    return (cairn_matrix){data, view->dtype, cairn_broadcast_stride(view, out->rank, out->rank - 2),
+                          cairn_broadcast_stride(view, out->rank, out->rank - 1)};
+}
+
+static cairn_product product_of(const cairn_op *op, int64_t item, bool swapped) {
+    const cairn_tensor *out = cairn_op_tensor(op, CAIRN_MATMUL_OUT);
+    const cairn_tensor *a = cairn_op_tensor(op, CAIRN_MATMUL_A);
+    cairn_product product = {.rows = out->shape[out->rank - 2],
+                             .columns = out->shape[out->rank - 1],
+                             .depth = a->shape[a->rank - 1],
+                             .a = matrix_of(op, CAIRN_MATMUL_A, item),
+                             .b = matrix_of(op, CAIRN_MATMUL_B, item),
+                             .out = matrix_of(op, CAIRN_MATMUL_OUT, item),
+                             .bias = matrix_of(op, CAIRN_MATMUL_BIAS, item),
+                             .alpha = op->matmul.alpha,
+                             .beta = op->matmul.beta};
+    if (!swapped)
+        return product;
+    cairn_product other = product;
+    other.rows = product.columns;
+    other.columns = product.rows;
+    other.a = cairn_transposed(product.b);
+    other.b = cairn_transposed(product.a);
+    other.out = cairn_transposed(product.out);
+    other.bias = cairn_transposed(product.bias);
+    return other;
+}
+
+/* Vectors run along the output's columns, so few columns or a column-major output waste them. */
+static bool should_swap(const cairn_product *product) {
+    if (product->columns < cairn_min(product->rows, cairn_cpu_isa->lanes / 2 + 1))
+        return true;
+    return product->out.row_stride == 1 && cairn_abs(product->out.column_stride) > 1 &&
+           product->rows >= COLUMN_UNIT && product->columns >= COLUMN_UNIT;
+}
+
+static void cut(int64_t length, int64_t pieces, int64_t unit, int64_t *size, int64_t *count) {
+    *size = cairn_round_up(cairn_ceil_div(length, cairn_max(pieces, 1)), unit);
+    *count = cairn_ceil_div(length, *size);
+}
+
+/* Aims for `wanted` blocks, but makes none smaller than pays unless threads would stand idle. */
+static void cut_blocks(plan *chosen, const cairn_product *product, int64_t wanted) {
+    int64_t threads = cairn_min(wanted, cairn_ceil_div(cairn_team_size(), chosen->batch));
+    int64_t across = wanted;
+    int64_t down = 1;
+    if (chosen->path == CAIRN_PATH_AXPY) {
+        across = cairn_clamp(product->columns / (4 * (int64_t)LEAST_AXPY_COLUMNS), threads, wanted);
+    } else if (chosen->path == CAIRN_PATH_PACKED) {
+        across = cairn_clamp(product->columns / (2 * (int64_t)LEAST_PACKED_COLUMNS), 1, wanted);
+        down = cairn_clamp(product->rows / (4 * (int64_t)LEAST_PACKED_ROWS), 1, wanted / across);
+        while (across * down % threads != 0 && across * down < 4 * threads) {
+            bool taller = product->rows / down * LEAST_PACKED_COLUMNS >
+                          product->columns / across * LEAST_PACKED_ROWS;
+            *(taller ? &down : &across) += 1;
+        }
+    }
+    if (chosen->path != CAIRN_PATH_PACKED && across > threads)
+        across -= across % threads;
+    cut(product->rows, down, ROW_UNIT, &chosen->block_rows, &chosen->row_blocks);
+    cut(product->columns, across, chosen->path == CAIRN_PATH_DOT ? DOT_COLUMN_UNIT : COLUMN_UNIT,
+        &chosen->block_columns, &chosen->column_blocks);
+}
+
+static size_t launch_size(const cairn_op *op) {
+    (void)op;
+    return sizeof(plan);
+}
+
+static size_t prepare(const cairn_op *op, void *launch) {
+    const cairn_tensor *out = cairn_op_tensor(op, CAIRN_MATMUL_OUT);
+    plan *chosen = launch;
+    *chosen = (plan){.batch = cairn_shape_count(out->rank - 2, out->shape)};
+    if (cairn_view_count(out) == 0)
+        return 0;
+    cairn_product product = product_of(op, 0, false);
+    chosen->swapped = should_swap(&product);
+    if (chosen->swapped)
+        product = product_of(op, 0, true);
+    chosen->path = cairn_cpu_isa->matmul->choose_path(&product, op->matmul.fixed_order);
+    /* Reading b from memory costs about as much as eight rows' arithmetic. */
+    double cost = (double)chosen->batch * (double)(product.rows + 8) * (double)product.columns *
+                  (double)(product.depth + 8) * 0.35 / cairn_cpu_isa->lanes;
+    int64_t tasks = cairn_team_task_count(INT64_MAX, cost);
+    cut_blocks(chosen, &product, cairn_ceil_div(tasks, chosen->batch));
+    int64_t blocks = chosen->batch * chosen->row_blocks * chosen->column_blocks;
+    chosen->tasks = chosen->batch == 1 ? blocks : cairn_min(blocks, tasks);
+    chosen->scratch = cairn_cpu_isa->matmul->scratch_size(
+        chosen->path, cairn_min(chosen->block_rows, product.rows),
+        cairn_min(chosen->block_columns, product.columns), product.depth);
+    return chosen->scratch * (size_t)cairn_team_seats(chosen->tasks);
+}
+
+static void run_task(void *context, int64_t task, int seat) {
+    const job *shared = context;
+    const plan *chosen = shared->plan;
+    int64_t per_item = chosen->row_blocks * chosen->column_blocks;
+    int64_t end = cairn_task_start(chosen->batch * per_item, task + 1, chosen->tasks);
+    for (int64_t block = cairn_task_start(chosen->batch * per_item, task, chosen->tasks);
+         block < end; block++) {
+        cairn_product product = product_of(shared->op, block / per_item, chosen->swapped);
+        int64_t top = block % per_item / chosen->column_blocks * chosen->block_rows;
+        int64_t left = block % chosen->column_blocks * chosen->block_columns;
+        product.rows = cairn_min(chosen->block_rows, product.rows - top);
+        product.columns = cairn_min(chosen->block_columns, product.columns - left);
+        product.a = cairn_matrix_from(product.a, top, 0);
+        product.b = cairn_matrix_from(product.b, 0, left);
+        product.out = cairn_matrix_from(product.out, top, left);
+        product.bias = cairn_matrix_from(product.bias, top, left);
+        cairn_cpu_isa->matmul->multiply(chosen->path, &product,
+                                        shared->workspace + (size_t)seat * chosen->scratch);
+    }
+}
+
+static cairn_status run(const cairn_op *op, const void *launch, void *workspace) {
+    job shared = {op, launch, workspace};
+    cairn_team_run(shared.plan->tasks, run_task, &shared);
+    return CAIRN_OK;
+}
+
+const cairn_executor cairn_matmul_executor = {launch_size, prepare, run};

@@ -1,0 +1,327 @@
+/* One thread's part of attention. Scores exist only for one block of queries and keys at a time:
+ * forward keeps a running maximum and sum for each query, and backward works the scores out again. */
+#include "cpu/simd/product.h"
+
+enum { KEY_BLOCK = 512 };
+
+/* One block of queries of one head, and the scratch for it. */
+typedef struct block {
+    const cairn_op *op;
+    cairn_random_key key;
+    int64_t batch, head, group;
+    int64_t top, rows;    /* the queries */
+    int64_t left, columns; /* the keys in hand */
+    int64_t keys, width, value_width;
+    int64_t pitch; /* of scores and gradients */
+    float *scores, *gradients, *row, *sums, *key_sums, *value_sums;
+    uint32_t *bits;
+    void *product_scratch;
+    int64_t floats; /* before product_scratch */
+} block;
+
+static float *reserve(block *self, float *scratch, int64_t count) {
+    float *start = scratch ? scratch + self->floats : NULL;
+    self->floats += cairn_round_up(count, LINE_FLOATS);
+    return start;
+}
+
+/* With no scratch, this only measures. */
+static block lay_out(const cairn_op *op, float *scratch) {
+    const int64_t *query = cairn_op_tensor(op, CAIRN_ATTENTION_QUERY)->shape;
+    const int64_t *value = cairn_op_tensor(op, CAIRN_ATTENTION_VALUE)->shape;
+    bool backward = op->opcode == CAIRN_OP_ATTENTION_BACKWARD;
+    block self = {.op = op, .keys = value[2], .width = query[3], .value_width = value[3]};
+    self.rows = cairn_min(query[2], CAIRN_QUERY_BLOCK);
+    self.pitch = (cairn_ceil_div(cairn_min(self.keys, KEY_BLOCK), LINE_FLOATS) | 1) * LINE_FLOATS;
+    self.scores = reserve(&self, scratch, self.rows * self.pitch);
+    self.row = reserve(&self, scratch, cairn_max(self.pitch, 2 * self.value_width));
+    self.bits = (uint32_t *)reserve(&self, scratch, self.pitch);
+    self.sums = reserve(&self, scratch, self.rows * (backward ? self.width : self.value_width));
+    if (backward) {
+        self.gradients = reserve(&self, scratch, self.rows * self.pitch);
+        self.key_sums = reserve(&self, scratch, self.keys * self.width);
+        self.value_sums = reserve(&self, scratch, self.keys * self.value_width);
+    }
+    self.product_scratch = reserve(&self, scratch, 0);
+    return self;
+}
+
+static size_t scratch_size(const cairn_op *op) {
+    block self = lay_out(op, NULL);
+    int64_t side = cairn_max(cairn_max(self.width, self.value_width), cairn_max(self.pitch, self.rows));
+    size_t most = 0;
+    for (int path = 0; path < CAIRN_PATH_COUNT; path++) {
+        size_t size = ISA(matmul).scratch_size((cairn_product_path)path, side, side, side);
+        most = size > most ? size : most;
+    }
+    return (size_t)self.floats * sizeof(float) + most;
+}
+
+/* A head's matrix in a four-axis operand, from `row` on. */
+static cairn_matrix matrix_of(const block *self, int operand, int64_t head, int64_t row) {
+    const cairn_tensor *view = cairn_op_tensor(self->op, operand);
+    cairn_matrix matrix = {cairn_view_data(view), view->dtype, cairn_broadcast_stride(view, 4, 2),
+                           cairn_broadcast_stride(view, 4, 3)};
+    if (matrix.data)
+        matrix.data += (self->batch * cairn_broadcast_stride(view, 4, 0) +
+                        head * cairn_broadcast_stride(view, 4, 1)) *
+                       cairn_dtype_bytes(view->dtype);
+    return cairn_matrix_from(matrix, row, 0);
+}
+
+static cairn_matrix queries_of(const block *self, int operand) {
+    return matrix_of(self, operand, self->head, self->top);
+}
+
+static cairn_matrix keys_of(const block *self, int operand) {
+    return matrix_of(self, operand, self->group, self->left);
+}
+
+static cairn_matrix floats(float *data, int64_t pitch) {
+    return (cairn_matrix){(char *)data, CAIRN_FLOAT32, pitch, 1};
+}
+
+static void store_block(cairn_matrix to, const float *from, int64_t rows, int64_t columns) {
+    cairn_grid grid = {rows, columns, to.row_stride, to.column_stride, columns};
+    if (rows > 0 && columns > 0)
+        ISA(transfers).store[to.dtype](to.data, from, &grid);
+}
+
+static float *logsumexp_of(const block *self, int64_t row) {
+    const cairn_tensor *view = cairn_op_tensor(self->op, CAIRN_ATTENTION_LOGSUMEXP);
+    return (float *)cairn_view_data(view) + self->batch * view->strides[0] +
+           self->head * view->strides[1] + (self->top + row) * view->strides[2];
+}
+
+/* sizes: rows, columns and depth. */
+static void multiply(const block *self, cairn_matrix out, bool add, float alpha, cairn_matrix a,
+                     cairn_matrix b, const int64_t sizes[3]) {
+    cairn_product product = {sizes[0], sizes[1], sizes[2], a, b, out, {0}, alpha, 1.0F};
+    if (add)
+        product.bias = out;
+    ISA(matmul).multiply(ISA(matmul).choose_path(&product, self->op->attention.fixed_order),
+                         &product, self->product_scratch);
+}
+
+/* How many keys the block's query `row` may see. */
+static int64_t keys_seen(const block *self, int64_t row) {
+    const cairn_attention_attributes *attention = &self->op->attention;
+    if (!attention->causal)
+        return self->keys;
+    return cairn_clamp(self->top + row + 1 + attention->diagonal, 0, self->keys);
+}
+
+static void apply_mask(const block *self, int64_t row, float *scores, int64_t count) {
+    cairn_matrix mask = cairn_matrix_from(queries_of(self, CAIRN_ATTENTION_MASK), row, self->left);
+    float *loaded = self->row;
+    widen_block(loaded, 0, mask, 1, count);
+    if (mask.dtype == CAIRN_BOOL) {
+        SIMD for (int64_t i = 0; i < count; i++) scores[i] =
+            maths_bits(loaded[i]) ? scores[i] : -__builtin_inff();
+    } else {
+        SIMD for (int64_t i = 0; i < count; i++) scores[i] += loaded[i];
+    }
+}
+
+static int64_t padded(const block *self) { return cairn_round_up(self->columns, VEC_LANES); }
+
+/* Keys that a query may not see, and the padding to whole vectors, score -infinity. */
+static void score(const block *self) {
+    multiply(self, floats(self->scores, self->pitch), false, self->op->attention.scale,
+             queries_of(self, CAIRN_ATTENTION_QUERY),
+             cairn_transposed(keys_of(self, CAIRN_ATTENTION_KEY)),
+             (const int64_t[]){self->rows, self->columns, self->width});
+    int64_t end = padded(self);
+    for (int64_t row = 0; row < self->rows; row++) {
+        float *scores = self->scores + row * self->pitch;
+        int64_t seen = cairn_clamp(keys_seen(self, row) - self->left, 0, self->columns);
+        if (cairn_op_has(self->op, CAIRN_ATTENTION_MASK))
+            apply_mask(self, row, scores, seen);
+        SIMD for (int64_t i = seen; i < end; i++) scores[i] = -__builtin_inff();
+    }
+}
+
+static void exponentiate(float *scores, int64_t count, float shift) {
+    SIMD for (int64_t i = 0; i < count; i++) scores[i] = maths_exp(scores[i] - shift);
+}
+
+/* Passes NaN over, which the exponentials then bring into the sum. */
+static float largest(const float *scores, int64_t count, float start) {
+    vec most = vec_splat(start);
+    for (int64_t i = 0; i < count; i += VEC_LANES)
+        most = vec_max(vec_load(scores + i), most);
+    for (int lane = 0; lane < VEC_LANES; lane++)
+        start = most[lane] > start ? most[lane] : start;
+    return start;
+}
+
+static float sum_of(const float *values, int64_t count) {
+    vec sum = vec_splat(0);
+    for (int64_t i = 0; i < count; i += VEC_LANES)
+        sum += vec_load_some(values + i, count - i, CAIRN_FLOAT32);
+    return vec_sum(sum);
+}
+
+static void scale_row(float *values, int64_t count, float factor) {
+    SIMD for (int64_t i = 0; i < count; i++) values[i] *= factor;
+}
+
+/* Leaves in self->row what each of the query's weights is multiplied by: 0, or 1 / (1 - dropout).
+ * A query's bits start at a multiple of 64, which is where Philox's groups start. */
+static const float *dropout_factors(const block *self, int64_t row) {
+    const int64_t *shape = cairn_op_tensor(self->op, CAIRN_ATTENTION_QUERY)->shape;
+    double keep = 1 - self->op->attention.dropout;
+    int64_t query = (self->batch * shape[1] + self->head) * shape[2] + self->top + row;
+    int64_t count = padded(self);
+    ISA(random_bits)
+    (self->bits, self->key, (uint64_t)(query * cairn_round_up(self->keys, 64) + self->left), count);
+    const uint32_t threshold = (uint32_t)(keep * 0x1p31 + 0.5);
+    const float factor = keep > 0 ? (float)(1 / keep) : 0;
+    const uint32_t *bits = self->bits;
+    float *factors = self->row;
+    SIMD for (int64_t i = 0; i < count; i++) factors[i] = bits[i] >> 1 < threshold ? factor : 0;
+    return factors;
+}
+
+static void multiply_row(float *values, const float *factors, int64_t count) {
+    SIMD for (int64_t i = 0; i < count; i++) values[i] *= factors[i];
+}
+
+static void enter_queries(block *self, int64_t head, int64_t top) {
+    const int64_t *query = cairn_op_tensor(self->op, CAIRN_ATTENTION_QUERY)->shape;
+    self->head = head;
+    self->group = head / (query[1] / cairn_op_tensor(self->op, CAIRN_ATTENTION_KEY)->shape[1]);
+    self->top = top;
+    self->rows = cairn_min(CAIRN_QUERY_BLOCK, query[2] - top);
+    self->left = self->columns = 0;
+}
+
+static bool next_keys(block *self) {
+    self->left += self->columns;
+    self->columns = cairn_min(KEY_BLOCK, keys_seen(self, self->rows - 1) - self->left);
+    return self->columns > 0;
+}
+
+/* Turns a row of scores into weights, and rescales what the row has summed so far to match. */
+static void weigh_row(const block *self, int64_t row, float *peak, float *total) {
+    float *scores = self->scores + row * self->pitch;
+    float before = *peak;
+    *peak = largest(scores, padded(self), before);
+    float shift = *peak == -__builtin_inff() ? 0 : *peak;
+    exponentiate(scores, padded(self), shift);
+    if (self->left > 0) {
+        float correction = maths_exp(before - shift);
+        *total *= correction;
+        scale_row(self->sums + row * self->value_width, self->value_width, correction);
+    }
+    *total += sum_of(scores, padded(self));
+    if (self->op->attention.dropout > 0)
+        multiply_row(scores, dropout_factors(self, row), padded(self));
+}
+
+static void forward(const cairn_op *op, cairn_random_key key, int64_t batch, int64_t head,
+                    int64_t first_query, void *scratch) {
+    block self = lay_out(op, scratch);
+    self.key = key;
+    self.batch = batch;
+    enter_queries(&self, head, first_query);
+    float peaks[CAIRN_QUERY_BLOCK];
+    float totals[CAIRN_QUERY_BLOCK] = {0};
+    for (int row = 0; row < CAIRN_QUERY_BLOCK; row++)
+        peaks[row] = -__builtin_inff();
+    memset(self.sums, 0, (size_t)(self.rows * self.value_width) * sizeof(float));
+    while (next_keys(&self)) {
+        score(&self);
+        for (int64_t row = 0; row < self.rows; row++)
+            weigh_row(&self, row, &peaks[row], &totals[row]);
+        multiply(&self, floats(self.sums, self.value_width), true, 1.0F,
+                 floats(self.scores, self.pitch), keys_of(&self, CAIRN_ATTENTION_VALUE),
+                 (const int64_t[]){self.rows, self.value_width, self.columns});
+    }
+    for (int64_t row = 0; row < self.rows; row++) {
+        bool blind = totals[row] == 0;
+        scale_row(self.sums + row * self.value_width, self.value_width, blind ? 0 : 1 / totals[row]);
+        if (cairn_op_has(op, CAIRN_ATTENTION_LOGSUMEXP))
+            *logsumexp_of(&self, row) = blind ? 0 : peaks[row] + maths_log(totals[row]);
+    }
+    store_block(queries_of(&self, CAIRN_ATTENTION_OUT), self.sums, self.rows, self.value_width);
+}
+
+/* The softmax's gradient needs each row's sum of weight times gradient, which is out . grad_out. */
+static float weighted_gradient(const block *self, int64_t row) {
+    float *out = self->row;
+    float *grad = out + self->value_width;
+    widen_block(out, 0, cairn_matrix_from(queries_of(self, CAIRN_ATTENTION_OUT), row, 0), 1,
+                self->value_width);
+    widen_block(grad, 0, cairn_matrix_from(queries_of(self, CAIRN_ATTENTION_GRAD_OUT), row, 0), 1,
+                self->value_width);
+    multiply_row(out, grad, self->value_width);
+    return sum_of(out, self->value_width);
+}
+
+/* Scores become the weights that forward used, and their gradients become the scores'. */
+static void differentiate_row(const block *self, int64_t row, float weighted) {
+    float *weights = self->scores + row * self->pitch;
+    float *gradients = self->gradients + row * self->pitch;
+    int64_t count = padded(self);
+    exponentiate(weights, count, *logsumexp_of(self, row));
+    for (int64_t i = self->columns; i < count; i++)
+        gradients[i] = 0;
+    const float *factors = self->op->attention.dropout > 0 ? dropout_factors(self, row) : NULL;
+    if (factors)
+        multiply_row(gradients, factors, count);
+    SIMD for (int64_t i = 0; i < count; i++) gradients[i] = weights[i] * (gradients[i] - weighted);
+    if (factors)
+        multiply_row(weights, factors, count);
+}
+
+static void backward_queries(block *self) {
+    float scale = self->op->attention.scale;
+    cairn_matrix grad_out = queries_of(self, CAIRN_ATTENTION_GRAD_OUT);
+    cairn_matrix gradients = floats(self->gradients, self->pitch);
+    float weighted[CAIRN_QUERY_BLOCK] = {0};
+    for (int64_t row = 0; row < self->rows; row++)
+        weighted[row] = weighted_gradient(self, row);
+    memset(self->sums, 0, (size_t)(self->rows * self->width) * sizeof(float));
+    while (next_keys(self)) {
+        score(self);
+        multiply(self, gradients, false, 1.0F, grad_out,
+                 cairn_transposed(keys_of(self, CAIRN_ATTENTION_VALUE)),
+                 (const int64_t[]){self->rows, self->columns, self->value_width});
+        for (int64_t row = 0; row < self->rows; row++)
+            differentiate_row(self, row, weighted[row]);
+        multiply(self, floats(self->value_sums + self->left * self->value_width, self->value_width),
+                 true, 1.0F, cairn_transposed(floats(self->scores, self->pitch)), grad_out,
+                 (const int64_t[]){self->columns, self->value_width, self->rows});
+        multiply(self, floats(self->key_sums + self->left * self->width, self->width), true, scale,
+                 cairn_transposed(gradients), queries_of(self, CAIRN_ATTENTION_QUERY),
+                 (const int64_t[]){self->columns, self->width, self->rows});
+        multiply(self, floats(self->sums, self->width), true, scale, gradients,
+                 keys_of(self, CAIRN_ATTENTION_KEY),
+                 (const int64_t[]){self->rows, self->width, self->columns});
+    }
+    store_block(queries_of(self, CAIRN_ATTENTION_GRAD_QUERY), self->sums, self->rows, self->width);
+}
+
+static void backward(const cairn_op *op, cairn_random_key key, int64_t batch, int64_t group,
+                     void *scratch) {
+    const int64_t *query = cairn_op_tensor(op, CAIRN_ATTENTION_QUERY)->shape;
+    int64_t sharing = query[1] / cairn_op_tensor(op, CAIRN_ATTENTION_KEY)->shape[1];
+    block self = lay_out(op, scratch);
+    self.key = key;
+    self.batch = batch;
+    memset(self.key_sums, 0, (size_t)(self.keys * self.width) * sizeof(float));
+    memset(self.value_sums, 0, (size_t)(self.keys * self.value_width) * sizeof(float));
+    for (int64_t head = group * sharing; head < (group + 1) * sharing; head++) {
+        for (int64_t top = 0; top < query[2]; top += CAIRN_QUERY_BLOCK) {
+            enter_queries(&self, head, top);
+            backward_queries(&self);
+        }
+    }
+    store_block(matrix_of(&self, CAIRN_ATTENTION_GRAD_KEY, group, 0), self.key_sums, self.keys,
+                self.width);
+    store_block(matrix_of(&self, CAIRN_ATTENTION_GRAD_VALUE, group, 0), self.value_sums, self.keys,
+                self.value_width);
+}
+
+const cairn_attention_kernels ISA(attention) = {scratch_size, forward, backward};

@@ -1,0 +1,19 @@
+#include "cpu/simd/parts.h"
+
+const cairn_isa ISA(isa) = {
+    .name = VEC_NAME,
+#ifdef USE_SLEEF
+    .maths_library = "SLEEF",
+#elif defined(CAIRN_HAVE_SLEEF)
+    .maths_library = "libm (SLEEF is used only with AVX2 and AVX-512)",
+#else
+    .maths_library = "libm (built without SLEEF, so sin, cos, pow and float64 maths are slower)",
+#endif
+    .lanes = VEC_LANES,
+    .loops = &ISA(loops),
+    .transfers = &ISA(transfers),
+    .folds = &ISA(folds),
+    .matmul = &ISA(matmul),
+    .attention = &ISA(attention),
+    .random_bits = ISA(random_bits),
+};

@@ -1,0 +1,119 @@
+/* The kernels that one instruction set provides. This folder is compiled once for each set, and
+ * nothing in it starts threads or fails. */
+#ifndef CAIRN_CPU_SIMD_ISA_H
+#define CAIRN_CPU_SIMD_ISA_H
+
+#include "ir/op.h"
+
+/* One arithmetic primitive over `count` values. `out` may be exactly one of the arguments. */
+typedef void (*cairn_loop)(void *out, const void *a, const void *b, const void *c, int64_t count);
+
+typedef struct cairn_loops {
+    cairn_loop of[CAIRN_ARITHMETIC_COUNT][CAIRN_TYPE_COUNT]; /* by the first argument's type */
+} cairn_loops;
+
+/* A rectangle that is strided in memory, and has rows `pitch` apart in a register. */
+typedef struct cairn_grid {
+    int64_t rows, columns, row_stride, column_stride, pitch;
+} cairn_grid;
+
+static inline cairn_grid cairn_run_of(int64_t count, int64_t stride) {
+    return (cairn_grid){1, count, 0, stride, count};
+}
+
+typedef void (*cairn_transfer)(void *to, const void *from, const cairn_grid *grid);
+
+/* Between table[offsets[i]] and list[i * stride]. NULL offsets mean that both are contiguous. */
+typedef void (*cairn_indexed_move)(void *table, const int64_t *offsets, void *list, int64_t stride,
+                                   int64_t count);
+
+/* Loads and stores convert between a dtype and the type that holds it. */
+typedef struct cairn_transfers {
+    cairn_transfer load[CAIRN_DTYPE_COUNT], store[CAIRN_DTYPE_COUNT];
+    cairn_indexed_move gather[CAIRN_DTYPE_COUNT], scatter[CAIRN_DTYPE_COUNT],
+        scatter_add[CAIRN_DTYPE_COUNT];
+} cairn_transfers;
+
+typedef struct cairn_folds {
+    /* Folds each row of a tile into its lanes, which start afresh if `first` is set. With `results`
+     * the lanes are then folded together; without, the tile is one row, and they are kept. */
+    void (*across[CAIRN_FOLD_COUNT][CAIRN_TYPE_COUNT])(cairn_word *results, cairn_word *lanes,
+                                                       bool first, const void *tile, int64_t rows,
+                                                       int64_t columns);
+    /* Folds each column of a tile into its result. */
+    void (*down[CAIRN_FOLD_COUNT][CAIRN_TYPE_COUNT])(cairn_word *results, bool first,
+                                                     const void *tile, int64_t rows,
+                                                     int64_t columns);
+} cairn_folds;
+
+typedef struct cairn_matrix {
+    char *data;
+    cairn_dtype dtype;
+    int64_t row_stride, column_stride;
+} cairn_matrix;
+
+static inline cairn_matrix cairn_transposed(cairn_matrix matrix) {
+    return (cairn_matrix){matrix.data, matrix.dtype, matrix.column_stride, matrix.row_stride};
+}
+
+static inline cairn_matrix cairn_matrix_from(cairn_matrix matrix, int64_t row, int64_t column) {
+    if (matrix.data)
+        matrix.data += (row * matrix.row_stride + column * matrix.column_stride) *
+                       cairn_dtype_bytes(matrix.dtype);
+    return matrix;
+}
+
+/* out = alpha * a b + beta * bias. Each matrix is float32, bfloat16 or float16. The bias has no
+ * data, or has out's dtype; it may be `out` itself. */
+typedef struct cairn_product {
+    int64_t rows, columns, depth;
+    cairn_matrix a, b, out, bias;
+    float alpha, beta;
+} cairn_product;
+
+/* PACKED and AXPY sum in the same order: along k, in blocks of a fixed size. DOT sums in lanes. In
+ * each, an element's order is the same whichever rows and columns are worked out with it. */
+typedef enum cairn_product_path {
+    CAIRN_PATH_PACKED, /* many rows */
+    CAIRN_PATH_AXPY,   /* few rows, with b read in place along its rows */
+    CAIRN_PATH_DOT,    /* few rows, with b read in place along its columns */
+    CAIRN_PATH_COUNT
+} cairn_product_path;
+
+typedef struct cairn_matmul_kernels {
+    cairn_product_path (*choose_path)(const cairn_product *product, bool fixed_order);
+    /* Enough for any product up to this size, in whole cache lines. */
+    size_t (*scratch_size)(cairn_product_path path, int64_t rows, int64_t columns, int64_t depth);
+    void (*multiply)(cairn_product_path path, const cairn_product *product, void *scratch);
+} cairn_matmul_kernels;
+
+/* Enough queries to repay packing the keys, and few enough that their scores stay in L2. */
+enum { CAIRN_QUERY_BLOCK = 96 };
+
+typedef struct cairn_attention_kernels {
+    size_t (*scratch_size)(const cairn_op *op);
+    void (*forward)(const cairn_op *op, cairn_random_key key, int64_t batch, int64_t head,
+                    int64_t first_query, void *scratch);
+    void (*backward)(const cairn_op *op, cairn_random_key key, int64_t batch, int64_t group,
+                     void *scratch);
+} cairn_attention_kernels;
+
+typedef struct cairn_isa {
+    const char *name, *maths_library;
+    int lanes; /* floats in a vector */
+    const cairn_loops *loops;
+    const cairn_transfers *transfers;
+    const cairn_folds *folds;
+    const cairn_matmul_kernels *matmul;
+    const cairn_attention_kernels *attention;
+    /* The bits of the elements from `index` on. */
+    void (*random_bits)(uint32_t *out, cairn_random_key key, uint64_t index, int64_t count);
+} cairn_isa;
+
+extern const cairn_isa cairn_isa_baseline, cairn_isa_avx2, cairn_isa_avx512;
+
+/* Both are set once, by cairn_cpu_start. */
+extern const cairn_isa *cairn_cpu_isa;
+extern size_t cairn_cpu_l2_size;
+
+#endif

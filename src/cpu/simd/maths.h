@@ -1,0 +1,205 @@
+/* Cairn's own scalar maths. Each function is free of branches, so that a loop over it vectorises,
+ * and uses only correctly rounded operations, so that every build gives the same bits.
+ *
+ * The polynomials are minimax fits, with each coefficient rounded to float before the next is
+ * fitted. exp, log, tanh and erf are within 2 units in the last place. */
+#ifndef CAIRN_CPU_SIMD_MATHS_H
+#define CAIRN_CPU_SIMD_MATHS_H
+
+#include <stdint.h>
+
+#define ALWAYS_INLINE static inline __attribute__((always_inline, unused))
+
+ALWAYS_INLINE uint32_t maths_bits(float value) {
+    return (union {
+               float real;
+               uint32_t bits;
+           }){.real = value}
+        .bits;
+}
+
+ALWAYS_INLINE float maths_float(uint32_t bits) {
+    return (union {
+               uint32_t bits;
+               float real;
+           }){.bits = bits}
+        .real;
+}
+
+/* Coefficients go from the highest power down. */
+ALWAYS_INLINE float maths_polynomial(float x, const float *coefficients, int count) {
+    float sum = coefficients[0];
+#pragma GCC unroll 16
+    for (int i = 1; i < count; i++)
+        sum = __builtin_fmaf(sum, x, coefficients[i]);
+    return sum;
+}
+
+#define MATHS_POLYNOMIAL(x, table) maths_polynomial(x, table, sizeof(table) / sizeof(float))
+
+/* For x in [-104, 89]. The scale is applied in two halves, so that the ends of the range work. */
+ALWAYS_INLINE float maths_exp_bounded(float x) {
+    static const float series[] = {0.00138209946F, 0.0083686728F, 0.0416682623F, 0.166665211F,
+                                   0.49999994F,    1.0F,          1.0F};
+    const float rounder = 0x1.8p23F;
+    float shifted = __builtin_fmaf(x, 1.44269502F, rounder);
+    float whole = shifted - rounder;
+    float rest = __builtin_fmaf(whole, -0.693147182F, x);
+    rest = __builtin_fmaf(whole, 1.90465421e-09F, rest);
+    int32_t power = (int32_t)(maths_bits(shifted) - maths_bits(rounder));
+    uint32_t half = (uint32_t)(power >> 1);
+    return MATHS_POLYNOMIAL(rest, series) * maths_float((half + 127) << 23) *
+           maths_float(((uint32_t)power - half + 127) << 23);
+}
+
+/* Chooses by masking, which the compiler cannot turn back into a branch. */
+ALWAYS_INLINE float maths_choose(int condition, float chosen, float otherwise) {
+    uint32_t mask = 0 - (uint32_t)condition;
+    return maths_float((maths_bits(chosen) & mask) | (maths_bits(otherwise) & ~mask));
+}
+
+ALWAYS_INLINE float maths_exp(float x) {
+    /* Masked scores are common, and a multiplication that underflows is very slow. */
+    int vanishes = x < -104.0F;
+    float bounded = maths_choose(vanishes, 0.0F, maths_choose(x > 89.0F, 89.0F, x));
+    return maths_choose(vanishes, 0.0F, maths_exp_bounded(bounded));
+}
+
+/* log(x * 2^extra), for a positive normal x. */
+ALWAYS_INLINE float maths_log_normal(float x, float extra) {
+    static const float series[] = {-0.0763426796F, 0.12761344F,   -0.131599322F,
+                                   0.142017081F,   -0.166233972F, 0.200012371F,
+                                   -0.250008196F,  0.333333313F,  -0.5F};
+    const uint32_t root_half = 0x3F3504F3;
+    uint32_t moved = maths_bits(x) - root_half;
+    float power = (float)((int32_t)moved >> 23) + extra;
+    float rest = maths_float((moved & 0x7FFFFF) + root_half) - 1.0F;
+    float small = __builtin_fmaf(rest * rest, MATHS_POLYNOMIAL(rest, series), rest);
+    return __builtin_fmaf(power, 0.693147182F, __builtin_fmaf(power, -1.90465421e-09F, small));
+}
+
+ALWAYS_INLINE float maths_log(float x) {
+    int tiny = x < 0x1p-126F;
+    float usual =
+        maths_log_normal(x * maths_choose(tiny, 0x1p23F, 1.0F), maths_choose(tiny, -23.0F, 0.0F));
+    float special = maths_choose(x == 0, -__builtin_inff(), maths_choose(x < 0, __builtin_nanf(""), x));
+    return maths_choose((x > 0) & (x < __builtin_inff()), usual, special);
+}
+
+/* Through the series of atanh, whose coefficients are 2/3, 2/5 and so on. */
+ALWAYS_INLINE double maths_log64(double x) {
+    const uint64_t root_half = UINT64_C(0x3FE6A09E667F3BCD);
+    int tiny = x < 0x1p-1022;
+    union {
+        double real;
+        uint64_t bits;
+    } number = {.real = x * (tiny ? 0x1p52 : 1.0)};
+    uint64_t moved = number.bits - root_half;
+    double power = (double)((int32_t)(moved >> 32) >> 20) - (tiny ? 52.0 : 0.0);
+    number.bits = (moved & UINT64_C(0xFFFFFFFFFFFFF)) + root_half;
+    double rest = number.real - 1.0;
+    double ratio = rest / (2.0 + rest);
+    double series = 0;
+#pragma GCC unroll 11
+    for (int odd = 23; odd >= 3; odd -= 2)
+        series = __builtin_fma(series, ratio * ratio, 2.0 / odd);
+    double small = __builtin_fma(-ratio, __builtin_fma(-series, ratio * ratio, rest), rest);
+    double usual = __builtin_fma(power, 0.6931471805599453,
+                                 __builtin_fma(power, 2.3190468138462996e-17, small));
+    double special = x == 0 ? -__builtin_inf() : (x < 0 ? __builtin_nan("") : x);
+    return (x > 0) & (x < __builtin_inf()) ? usual : special;
+}
+
+ALWAYS_INLINE float maths_tanh(float x) {
+    static const float series[] = {-0.00571544282F, 0.0206490625F, -0.0537429973F, 0.133314848F,
+                                   -0.333332837F};
+    float size = __builtin_fabsf(x);
+    float square = size * size;
+    float near = __builtin_fmaf(size * square, MATHS_POLYNOMIAL(square, series), size);
+    float doubled = 2.0F * maths_choose(size > 10.0F, 10.0F, size);
+    float far = 1.0F - 2.0F / (maths_exp_bounded(doubled) + 1.0F);
+    return __builtin_copysignf(maths_choose(size < 0.625F, near, far), x);
+}
+
+ALWAYS_INLINE float maths_erf(float x) {
+    static const float series[] = {7.92036808e-05F, -0.000803076138F, 0.00519073382F, -0.026855126F,
+                                   0.112836182F,    -0.376126289F,    0.128379166F};
+    /* log(erfc(1 + t)) */
+    static const float tail[] = {8.99255683e-05F, -0.00148068089F, 0.00945244078F, -0.0412621647F,
+                                 -0.843172371F,   -2.63896275F,    -1.84960556F};
+    float size = __builtin_fabsf(x);
+    size = maths_choose(size > 4.0F, 4.0F, size);
+    float near = __builtin_fmaf(size, MATHS_POLYNOMIAL(size * size, series), size);
+    float far = 1.0F - maths_exp_bounded(MATHS_POLYNOMIAL(size - 1.0F, tail));
+    return __builtin_copysignf(maths_choose(size < 1.0F, near, far), x);
+}
+
+/* The normal quantile. One bit gives the sign, and the other 31 the probability of lying further
+ * out, so the values reach 6.3 standard deviations. */
+ALWAYS_INLINE float maths_normal(int32_t bits) {
+    static const float middle[] = {4.12022345e-08F,  4.91797948e-07F, -5.00202805e-06F,
+                                   -6.28709631e-06F, 0.000309204886F, -0.00177275517F,
+                                   -0.00590828573F,  0.348802388F,    2.12331367F};
+    static const float tail[] = {5.49662509e-05F, 2.3055476e-05F,   -0.000434007525F,
+                                 0.000724277576F, -0.000868801668F, 0.0014870367F,
+                                 -0.00294685876F, 0.00464497367F,   1.42463684F,
+                                 4.7170887F};
+    int32_t low = bits & INT32_MAX;
+    float outside = __builtin_fmaf((float)low, 0x1p-31F, 0x1p-32F);
+    float inside = __builtin_fmaf((float)(INT32_MAX - low), 0x1p-31F, 0x1p-32F);
+    float depth = __builtin_fabsf(maths_log_normal(outside * (1.0F + inside), 0.0F));
+    float factor = maths_choose(depth < 5.0F, MATHS_POLYNOMIAL(depth - 2.5F, middle),
+                                MATHS_POLYNOMIAL(__builtin_sqrtf(depth) - 3.5F, tail));
+    return maths_float(maths_bits(inside * factor) | ((uint32_t)bits & 0x80000000U));
+}
+
+ALWAYS_INLINE int64_t maths_quotient(int64_t a, int64_t b) {
+    if (b == -1)
+        return (int64_t)(0 - (uint64_t)a);
+    return b == 0 ? 0 : a / b;
+}
+
+ALWAYS_INLINE int64_t maths_remainder(int64_t a, int64_t b) { return b == 0 || b == -1 ? 0 : a % b; }
+
+ALWAYS_INLINE uint64_t maths_multiply_high(int64_t a, int64_t b) {
+    return (uint64_t)(__extension__(unsigned __int128)(uint64_t) a * (uint64_t)b >> 64);
+}
+
+/* A negative power truncates, as a division would. */
+ALWAYS_INLINE uint64_t maths_power(int64_t base, int64_t exponent) {
+    if (exponent < 0 && base != 1 && base != -1)
+        return 0;
+    uint64_t result = 1;
+    uint64_t square = (uint64_t)base;
+    for (uint64_t left = (uint64_t)exponent; left; left >>= 1, square *= square)
+        result *= left & 1 ? square : 1;
+    return result;
+}
+
+ALWAYS_INLINE float maths_from_bf16(uint16_t bits) { return maths_float((uint32_t)bits << 16); }
+
+ALWAYS_INLINE uint16_t maths_to_bf16(float value) {
+    uint32_t bits = maths_bits(value);
+    uint32_t rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    return (uint16_t)(value != value ? 0x7FC0 : rounded);
+}
+
+ALWAYS_INLINE float maths_from_f16(uint16_t bits) {
+    uint32_t size = bits & 0x7FFFU;
+    uint32_t normal = (size << 13) + (size >= 0x7C00 ? 224U << 23 : 112U << 23);
+    uint32_t subnormal = maths_bits((float)(int32_t)size * 0x1p-24F);
+    return maths_float((size < 0x400 ? subnormal : normal) | (bits & 0x8000U) << 16);
+}
+
+ALWAYS_INLINE uint16_t maths_to_f16(float value) {
+    float size = __builtin_fabsf(value);
+    uint32_t bits = maths_bits(size);
+    uint32_t normal = (bits - (112U << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;
+    /* Beside 0.5, a float's last place is a half's smallest step. */
+    uint32_t subnormal = maths_bits(size + 0.5F) - maths_bits(0.5F);
+    uint32_t finite = size < 0x1p-14F ? subnormal : normal;
+    uint32_t large = value != value ? 0x7E00 : 0x7C00;
+    return (uint16_t)((size < 65520.0F ? finite : large) | (maths_bits(value) >> 16 & 0x8000));
+}
+
+#endif

@@ -1,0 +1,24 @@
+/* What this folder's files offer each other. Each name gets the instruction set's as a suffix. */
+#ifndef CAIRN_CPU_SIMD_PARTS_H
+#define CAIRN_CPU_SIMD_PARTS_H
+
+#include "cpu/simd/isa.h"
+#include "cpu/simd/vec.h"
+
+#define ISA_JOINED(name, suffix) cairn_##name##_##suffix
+#define ISA_EXPANDED(name, suffix) ISA_JOINED(name, suffix)
+#define ISA(name) ISA_EXPANDED(name, CAIRN_ISA_SUFFIX)
+
+#if defined(CAIRN_HAVE_SLEEF) && VEC_LANES > 4
+#define USE_SLEEF 1
+#endif
+
+extern const cairn_loops ISA(loops);
+extern const cairn_transfers ISA(transfers);
+extern const cairn_folds ISA(folds);
+extern const cairn_matmul_kernels ISA(matmul);
+extern const cairn_attention_kernels ISA(attention);
+
+void ISA(random_bits)(uint32_t *out, cairn_random_key key, uint64_t index, int64_t count);
+
+#endif

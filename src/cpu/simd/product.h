@@ -1,0 +1,37 @@
+/* What the paths of a matrix product share. */
+#ifndef CAIRN_CPU_SIMD_PRODUCT_H
+#define CAIRN_CPU_SIMD_PRODUCT_H
+
+#include "cpu/simd/parts.h"
+
+enum {
+    /* PACKED and AXPY sum this many products before they add to the total. It fixes their bits. A
+     * panel of `a` this deep stays in L1, and the totals are touched rarely. */
+    DEPTH_BLOCK = 384,
+    /* How far ahead the few-row paths ask for b: enough to cover the wait for memory. */
+    FETCH_BYTES = 4096,
+    LINE_FLOATS = CAIRN_CACHE_LINE / sizeof(float)
+};
+
+/* Widens a block of a matrix into rows of floats that are `pitch` apart. */
+static inline void widen_block(float *to, int64_t pitch, cairn_matrix from, int64_t rows,
+                               int64_t columns) {
+    cairn_grid grid = {rows, columns, from.row_stride, from.column_stride, pitch};
+    if (columns > 0)
+        ISA(transfers).load[from.dtype](to, from.data, &grid);
+}
+
+/* Scales a block of sums, adds the bias and writes it at (top, left) of the output. Each row of
+ * sums may be read up to a whole vector. */
+void ISA(finish_block)(const cairn_product *product, int64_t top, int64_t left, const float *sums,
+                       int64_t pitch, int64_t rows, int64_t columns);
+
+/* Each path says how many floats of scratch it needs. The depth is at least 1. */
+int64_t ISA(packed_floats)(int64_t rows, int64_t columns, int64_t depth);
+int64_t ISA(axpy_floats)(int64_t rows, int64_t columns, int64_t depth);
+int64_t ISA(dot_floats)(int64_t rows, int64_t columns, int64_t depth);
+void ISA(multiply_packed)(const cairn_product *product, float *scratch);
+void ISA(multiply_axpy)(const cairn_product *product, float *scratch);
+void ISA(multiply_dot)(const cairn_product *product, float *scratch);
+
+#endif

@@ -1,0 +1,115 @@
+/* Few rows, with each row of b contiguous. Several rows of b stream past sums that stay in L1. */
+#include "cpu/simd/product.h"
+
+enum {
+    TILE_ROWS = VEC_REGISTERS == 32 ? 4 : 2,
+    STRIP_FLOATS = 4096, /* the sums held at once, over all rows */
+    LEAST_STRIP = 1024   /* columns: shorter runs of b do not stream */
+};
+
+/* More rows of b at once mean fewer passes over the sums, but each needs registers for `a`. */
+#define STREAMS(rows) ((rows) == 1 ? 8 : 4)
+
+typedef struct streams {
+    const float *a; /* rows are DEPTH_BLOCK apart */
+    const char *b;
+    int64_t b_step; /* bytes from row to row */
+    int64_t ahead;  /* bytes to the row to fetch */
+    float *sums;
+    int64_t pitch, columns;
+} streams;
+
+ALWAYS_INLINE void add_vector(const streams *from, vec a[TILE_ROWS][STREAMS(1)], int64_t column,
+                              int64_t count, int rows, int depth, cairn_dtype dtype) {
+    vec sums[TILE_ROWS];
+    UNROLLED for (int i = 0; i < rows; i++) sums[i] =
+        vec_load(from->sums + i * from->pitch + column);
+    UNROLLED for (int k = 0; k < depth; k++) {
+        vec b = vec_load_some(from->b + k * from->b_step + column * float_bytes(dtype), count, dtype);
+        UNROLLED for (int i = 0; i < rows; i++) sums[i] = vec_fma(a[i][k], b, sums[i]);
+    }
+    UNROLLED for (int i = 0; i < rows; i++)
+        vec_store(from->sums + i * from->pitch + column, sums[i]);
+}
+
+ALWAYS_INLINE void add_streams(const streams *given, int rows, int depth, cairn_dtype dtype) {
+    const streams from = *given;
+    const int64_t line = CAIRN_CACHE_LINE / float_bytes(dtype);
+    vec a[TILE_ROWS][STREAMS(1)];
+    UNROLLED for (int i = 0; i < rows * depth; i++) a[i / depth][i % depth] =
+        vec_splat(from.a[i / depth * DEPTH_BLOCK + i % depth]);
+    int64_t column = 0;
+    for (; column + line <= from.columns; column += line) {
+        UNROLLED for (int k = 0; k < depth; k++)
+            vec_fetch(from.b, k * from.b_step + column * float_bytes(dtype) + from.ahead);
+        UNROLLED for (int64_t step = 0; step < line; step += VEC_LANES)
+            add_vector(&from, a, column + step, VEC_LANES, rows, depth, dtype);
+    }
+    for (; column < from.columns; column += VEC_LANES)
+        add_vector(&from, a, column, from.columns - column, rows, depth, dtype);
+}
+
+/* Adds `depth` rows of b, which is 1 or STREAMS(rows), to every row of sums. */
+ALWAYS_INLINE void add_to_rows(streams from, int64_t rows, int64_t depth, cairn_dtype dtype) {
+    for (int64_t left = rows, taken = 0; left > 0; left -= taken) {
+        taken = depth == 1 || left == 1 ? 1 : (left >= TILE_ROWS ? TILE_ROWS : 2);
+        if (depth == 1)
+            add_streams(&from, 1, 1, dtype);
+        else if (rows == 1)
+            add_streams(&from, 1, STREAMS(1), dtype);
+        else if (taken == 1)
+            add_streams(&from, 1, STREAMS(2), dtype);
+        else if (taken < TILE_ROWS)
+            add_streams(&from, 2, STREAMS(2), dtype);
+        else
+            add_streams(&from, TILE_ROWS, STREAMS(2), dtype);
+        from.a += taken * DEPTH_BLOCK;
+        from.sums += taken * from.pitch;
+    }
+}
+
+static int64_t strip_pitch(int64_t rows, int64_t columns) {
+    int64_t strips = cairn_ceil_div(columns, cairn_max(STRIP_FLOATS / rows, LEAST_STRIP));
+    return cairn_round_up(cairn_ceil_div(columns, strips), LINE_FLOATS);
+}
+
+int64_t ISA(axpy_floats)(int64_t rows, int64_t columns, int64_t depth) {
+    (void)depth;
+    return rows * (DEPTH_BLOCK + 2 * cairn_round_up(cairn_min(columns, STRIP_FLOATS), LINE_FLOATS));
+}
+
+static void sum_block(streams from, int64_t rows, int64_t depth, cairn_dtype dtype) {
+    memset(from.sums, 0, (size_t)(rows * from.pitch) * sizeof(float));
+    for (int64_t left = depth, taken = 0; left > 0; left -= taken) {
+        taken = left >= STREAMS(rows) ? STREAMS(rows) : 1;
+        WITH_FLOAT_DTYPE(dtype, add_to_rows, from, rows, taken);
+        from.a += taken;
+        from.b += taken * from.b_step;
+    }
+}
+
+void ISA(multiply_axpy)(const cairn_product *product, float *scratch) {
+    int64_t rows = product->rows;
+    int64_t pitch = strip_pitch(rows, product->columns);
+    int64_t bytes = float_bytes(product->b.dtype);
+    float *totals = scratch + rows * DEPTH_BLOCK;
+    float *block = totals + rows * pitch;
+    for (int64_t left = 0; left < product->columns; left += pitch) {
+        streams from = {.a = scratch,
+                        .b_step = product->b.row_stride * bytes,
+                        .pitch = pitch,
+                        .columns = cairn_min(pitch, product->columns - left)};
+        from.ahead = from.b_step * STREAMS(rows) *
+                     cairn_ceil_div(FETCH_BYTES, STREAMS(rows) * from.columns * bytes);
+        for (int64_t k = 0; k < product->depth; k += DEPTH_BLOCK) {
+            int64_t depth = cairn_min(DEPTH_BLOCK, product->depth - k);
+            widen_block(scratch, DEPTH_BLOCK, cairn_matrix_from(product->a, 0, k), rows, depth);
+            from.b = cairn_matrix_from(product->b, k, left).data;
+            from.sums = k == 0 ? totals : block;
+            sum_block(from, rows, depth, product->b.dtype);
+            for (int64_t i = 0; k > 0 && i < rows * pitch; i += VEC_LANES)
+                vec_store(totals + i, vec_load(totals + i) + vec_load(block + i));
+        }
+        ISA(finish_block)(product, 0, left, totals, pitch, rows, from.columns);
+    }
+}

@@ -1,0 +1,107 @@
+/* Moving elements between memory and registers, and through offsets. */
+#include "cpu/simd/parts.h"
+
+/* ROW(dtype, C type in memory, C type in a register, how x is loaded, how x is stored) */
+#define DTYPES(ROW)                                                                                \
+    ROW(BOOL, uint8_t, int32_t, x != 0, x != 0)                                                    \
+    ROW(UINT8, uint8_t, int32_t, x, x)                                                             \
+    ROW(INT8, int8_t, int32_t, x, x)                                                               \
+    ROW(INT16, int16_t, int32_t, x, x)                                                             \
+    ROW(INT32, uint32_t, uint32_t, x, x)                                                           \
+    ROW(INT64, uint64_t, uint64_t, x, x)                                                           \
+    ROW(FLOAT16, uint16_t, float, maths_from_f16(x), maths_to_f16(x))                              \
+    ROW(BFLOAT16, uint16_t, float, maths_from_bf16(x), maths_to_bf16(x))                           \
+    ROW(FLOAT32, float, float, x, x)                                                               \
+    ROW(FLOAT64, double, double, x, x)
+
+/* Hardware converts float16 faster than the scalar forms can. Both return the elements done. */
+ALWAYS_INLINE int64_t load_vectors(void *to, const void *from, int64_t count, cairn_dtype dtype) {
+    int64_t done = 0;
+    for (; dtype == CAIRN_FLOAT16 && done + VEC_LANES <= count; done += VEC_LANES)
+        vec_store((float *)to + done, vec_load_as((const uint16_t *)from + done, dtype));
+    return done;
+}
+
+ALWAYS_INLINE int64_t store_vectors(void *to, const void *from, int64_t count, cairn_dtype dtype) {
+    int64_t done = 0;
+    for (; dtype == CAIRN_FLOAT16 && done + VEC_LANES <= count; done += VEC_LANES)
+        vec_store_as((uint16_t *)to + done, vec_load((const float *)from + done), dtype);
+    return done;
+}
+
+#define DEFINE_TRANSFERS(dtype, stored, held, loaded, narrowed)                                    \
+    typedef stored stored_##dtype;                                                                 \
+    typedef held held_##dtype;                                                                     \
+    ALWAYS_INLINE held widen_##dtype(stored x) { return (held)(loaded); }                          \
+    ALWAYS_INLINE stored narrow_##dtype(held x) { return (stored)(narrowed); }                     \
+                                                                                                   \
+    static void load_##dtype(void *to, const void *from, const cairn_grid *grid) {                 \
+        const cairn_grid g = *grid;                                                                \
+        for (int64_t row = 0; row < g.rows; row++) {                                               \
+            held_##dtype *out = (held_##dtype *)to + row * g.pitch;                                \
+            const stored *in = (const stored *)from + row * g.row_stride;                          \
+            if (g.column_stride == 1) {                                                            \
+                int64_t done = load_vectors(out, in, g.columns, CAIRN_##dtype);                    \
+                SIMD for (int64_t i = done; i < g.columns; i++) out[i] = widen_##dtype(in[i]);     \
+            } else if (g.column_stride == 0) {                                                     \
+                const held value = widen_##dtype(*in);                                             \
+                SIMD for (int64_t i = 0; i < g.columns; i++) out[i] = value;                       \
+            } else {                                                                               \
+                for (int64_t i = 0; i < g.columns; i++)                                            \
+                    out[i] = widen_##dtype(in[i * g.column_stride]);                               \
+            }                                                                                      \
+        }                                                                                          \
+    }                                                                                              \
+                                                                                                   \
+    static void store_##dtype(void *to, const void *from, const cairn_grid *grid) {                \
+        const cairn_grid g = *grid;                                                                \
+        for (int64_t row = 0; row < g.rows; row++) {                                               \
+            stored_##dtype *out = (stored_##dtype *)to + row * g.row_stride;                       \
+            const held *in = (const held *)from + row * g.pitch;                                   \
+            if (g.column_stride == 1) {                                                            \
+                int64_t done = store_vectors(out, in, g.columns, CAIRN_##dtype);                   \
+                SIMD for (int64_t i = done; i < g.columns; i++) out[i] = narrow_##dtype(in[i]);    \
+            } else {                                                                               \
+                for (int64_t i = 0; i < g.columns; i++)                                            \
+                    out[i * g.column_stride] = narrow_##dtype(in[i]);                              \
+            }                                                                                      \
+        }                                                                                          \
+    }                                                                                              \
+                                                                                                   \
+    static void gather_##dtype(void *table, const int64_t *offsets, void *list, int64_t stride,    \
+                               int64_t count) {                                                    \
+        if (!offsets)                                                                              \
+            memcpy(list, table, (size_t)count * sizeof(stored));                                   \
+        for (int64_t i = 0; offsets && i < count; i++)                                             \
+            ((stored_##dtype *)list)[i * stride] = ((const stored *)table)[offsets[i]];            \
+    }                                                                                              \
+                                                                                                   \
+    static void scatter_##dtype(void *table, const int64_t *offsets, void *list, int64_t stride,   \
+                                int64_t count) {                                                   \
+        if (!offsets)                                                                              \
+            memcpy(table, list, (size_t)count * sizeof(stored));                                   \
+        for (int64_t i = 0; offsets && i < count; i++)                                             \
+            ((stored_##dtype *)table)[offsets[i]] = ((const stored *)list)[i * stride];            \
+    }                                                                                              \
+                                                                                                   \
+    static void scatter_add_##dtype(void *table, const int64_t *offsets, void *list,               \
+                                    int64_t stride, int64_t count) {                               \
+        stored_##dtype *sums = table;                                                              \
+        const stored *in = list;                                                                   \
+        if (!offsets) {                                                                            \
+            SIMD for (int64_t i = 0; i < count; i++) sums[i] =                                     \
+                narrow_##dtype(widen_##dtype(sums[i]) + widen_##dtype(in[i]));                     \
+        }                                                                                          \
+        for (int64_t i = 0; offsets && i < count; i++)                                             \
+            sums[offsets[i]] =                                                                     \
+                narrow_##dtype(widen_##dtype(sums[offsets[i]]) + widen_##dtype(in[i * stride]));   \
+    }
+
+DTYPES(DEFINE_TRANSFERS)
+
+#define LIST_TRANSFERS(dtype, stored, held, loaded, narrowed)                                      \
+    .load[CAIRN_##dtype] = load_##dtype, .store[CAIRN_##dtype] = store_##dtype,                    \
+    .gather[CAIRN_##dtype] = gather_##dtype, .scatter[CAIRN_##dtype] = scatter_##dtype,            \
+    .scatter_add[CAIRN_##dtype] = scatter_add_##dtype,
+
+const cairn_transfers ISA(transfers) = {DTYPES(LIST_TRANSFERS)};

@@ -1,0 +1,271 @@
+/* The vector vocabulary: the only file that knows an instruction set's intrinsics. Plain arithmetic
+ * on its types uses C's operators. */
+#ifndef CAIRN_CPU_SIMD_VEC_H
+#define CAIRN_CPU_SIMD_VEC_H
+
+#include <string.h>
+
+#include "cpu/simd/maths.h"
+#include "ir/dtype.h"
+
+#if defined(CAIRN_FOR_AVX512)
+#include <immintrin.h>
+#define CAIRN_ISA_SUFFIX avx512
+#define VEC_NAME "avx512"
+#define VEC_LANES 16
+#define VEC_REGISTERS 32
+#define VEC_LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
+#define VEC_HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#elif defined(CAIRN_FOR_AVX2)
+#include <immintrin.h>
+#define CAIRN_ISA_SUFFIX avx2
+#define VEC_NAME "avx2"
+#define VEC_LANES 8
+#define VEC_REGISTERS 16
+#define VEC_LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
+#define VEC_HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#else
+#define CAIRN_ISA_SUFFIX baseline
+#define VEC_LANES 4
+#define VEC_LOW_HALVES 0, 4, 1, 5
+#define VEC_HIGH_HALVES 2, 6, 3, 7
+#ifdef __aarch64__
+#include <arm_neon.h>
+#define VEC_NAME "baseline (neon)"
+#define VEC_REGISTERS 32
+#else
+#define VEC_NAME "baseline"
+#define VEC_REGISTERS 16
+#endif
+#endif
+
+/* Marks a loop whose iterations are independent, for the compiler to vectorise. */
+#define SIMD _Pragma("omp simd")
+/* Marks a loop of a known, small count over registers. */
+#define UNROLLED _Pragma("GCC unroll 32")
+
+typedef float vec __attribute__((vector_size(VEC_LANES * 4)));
+typedef uint32_t vec_bits __attribute__((vector_size(VEC_LANES * 4)));
+typedef double vec_doubles __attribute__((vector_size(VEC_LANES * 4)));
+typedef uint16_t vec_halves __attribute__((vector_size(VEC_LANES * 2)));
+
+ALWAYS_INLINE vec vec_splat(float value) { return value - (vec){0}; }
+
+ALWAYS_INLINE vec vec_load(const float *from) {
+    vec value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+ALWAYS_INLINE void vec_store(float *to, vec value) { memcpy(to, &value, sizeof value); }
+
+/* Half a vector's worth of floats, as doubles. */
+ALWAYS_INLINE vec_doubles vec_load_doubled(const void *from) {
+#if defined(CAIRN_FOR_AVX512)
+    return _mm512_cvtps_pd(_mm256_loadu_ps(from));
+#elif defined(CAIRN_FOR_AVX2)
+    return _mm256_cvtps_pd(_mm_loadu_ps(from));
+#else
+    return (vec_doubles){((const float *)from)[0], ((const float *)from)[1]};
+#endif
+}
+
+/* Asks for a line to be brought into L2. The address may lie outside any buffer. */
+ALWAYS_INLINE void vec_fetch(const void *base, int64_t bytes) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the buffer
+    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)bytes), 0, 2);
+}
+
+/* a * b + c. It rounds once, except on a baseline that has no such instruction. */
+ALWAYS_INLINE vec vec_fma(vec a, vec b, vec c) {
+#if defined(CAIRN_FOR_AVX512)
+    return _mm512_fmadd_ps(a, b, c);
+#elif defined(CAIRN_FOR_AVX2)
+    return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+    return vfmaq_f32(c, a, b);
+#else
+    return a * b + c;
+#endif
+}
+
+/* `b` wherever either is NaN. */
+ALWAYS_INLINE vec vec_max(vec a, vec b) {
+#if defined(CAIRN_FOR_AVX512)
+    return _mm512_max_ps(a, b);
+#elif defined(CAIRN_FOR_AVX2)
+    return _mm256_max_ps(a, b);
+#else
+    vec_bits greater = (vec_bits)(a > b);
+    return (vec)(((vec_bits)a & greater) | ((vec_bits)b & ~greater));
+#endif
+}
+
+ALWAYS_INLINE float vec_sum(vec value) {
+#if defined(CAIRN_FOR_AVX512)
+    return _mm512_reduce_add_ps(value);
+#elif defined(CAIRN_FOR_AVX2)
+    __m128 half = _mm256_castps256_ps128(value) + _mm256_extractf128_ps(value, 1);
+    half += _mm_movehl_ps(half, half);
+    return half[0] + half[1];
+#else
+    return (value[0] + value[2]) + (value[1] + value[3]);
+#endif
+}
+
+#ifdef __clang__
+#define VEC_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define VEC_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (vec_bits){__VA_ARGS__})
+#endif
+
+/* Interleaving the two halves, once for each halving of the lanes, transposes a square. */
+ALWAYS_INLINE void vec_transpose(vec rows[VEC_LANES]) {
+    UNROLLED for (int round = 0; round < __builtin_ctz(VEC_LANES); round++) {
+        vec mixed[VEC_LANES];
+        UNROLLED for (size_t i = 0; i < VEC_LANES / 2; i++) {
+            mixed[2 * i] = VEC_SHUFFLE(rows[i], rows[i + VEC_LANES / 2], VEC_LOW_HALVES);
+            mixed[2 * i + 1] = VEC_SHUFFLE(rows[i], rows[i + VEC_LANES / 2], VEC_HIGH_HALVES);
+        }
+        UNROLLED for (int i = 0; i < VEC_LANES; i++) rows[i] = mixed[i];
+    }
+}
+
+/* Both halves of each lane's 64-bit product with `factor`. */
+ALWAYS_INLINE void vec_multiply_wide(vec_bits value, uint32_t factor, vec_bits *high,
+                                     vec_bits *low) {
+#if defined(CAIRN_FOR_AVX512)
+    __m512i by = _mm512_set1_epi64(factor);
+    __m512i even = _mm512_mul_epu32((__m512i)value, by);
+    __m512i odd = _mm512_mul_epu32(_mm512_shuffle_epi32((__m512i)value, _MM_PERM_DDBB), by);
+    *high = (vec_bits)_mm512_mask_shuffle_epi32(odd, 0x5555, even, _MM_PERM_DDBB);
+    *low = (vec_bits)_mm512_mask_shuffle_epi32(even, 0xAAAA, odd, _MM_PERM_CCAA);
+#elif defined(CAIRN_FOR_AVX2)
+    __m256i by = _mm256_set1_epi64x(factor);
+    __m256i even = _mm256_mul_epu32((__m256i)value, by);
+    __m256i odd = _mm256_mul_epu32(_mm256_shuffle_epi32((__m256i)value, 0xF5), by);
+    *high = (vec_bits)_mm256_blend_epi32(_mm256_shuffle_epi32(even, 0xF5), odd, 0xAA);
+    *low = (vec_bits)_mm256_blend_epi32(even, _mm256_shuffle_epi32(odd, 0xA0), 0xAA);
+#else
+    typedef uint64_t wide __attribute__((vector_size(VEC_LANES * 8)));
+    *high = __builtin_convertvector(__builtin_convertvector(value, wide) * factor >> 32, vec_bits);
+    *low = value * factor;
+#endif
+}
+
+/* The functions below take float32, bfloat16 or float16, which should be a constant. */
+
+ALWAYS_INLINE int64_t float_bytes(cairn_dtype dtype) { return dtype == CAIRN_FLOAT32 ? 4 : 2; }
+
+ALWAYS_INLINE float scalar_load_as(const void *from, cairn_dtype dtype) {
+    if (dtype == CAIRN_FLOAT32)
+        return *(const float *)from;
+    uint16_t bits = *(const uint16_t *)from;
+    return dtype == CAIRN_BFLOAT16 ? maths_from_bf16(bits) : maths_from_f16(bits);
+}
+
+ALWAYS_INLINE void scalar_store_as(void *to, float value, cairn_dtype dtype) {
+    if (dtype == CAIRN_FLOAT32)
+        *(float *)to = value;
+    else
+        *(uint16_t *)to = dtype == CAIRN_BFLOAT16 ? maths_to_bf16(value) : maths_to_f16(value);
+}
+
+ALWAYS_INLINE vec vec_widen(vec_halves halves, cairn_dtype dtype) {
+#if defined(CAIRN_FOR_AVX512)
+    if (dtype == CAIRN_FLOAT16)
+        return _mm512_cvtph_ps((__m256i)halves);
+    return (vec)((vec_bits)_mm512_cvtepu16_epi32((__m256i)halves) << 16);
+#elif defined(CAIRN_FOR_AVX2)
+    if (dtype == CAIRN_FLOAT16)
+        return _mm256_cvtph_ps((__m128i)halves);
+    return (vec)((vec_bits)_mm256_cvtepu16_epi32((__m128i)halves) << 16);
+#else
+    if (dtype == CAIRN_BFLOAT16)
+        return (vec)(__builtin_convertvector(halves, vec_bits) << 16);
+#ifdef __aarch64__
+    return vcvt_f32_f16((float16x4_t)halves);
+#else
+    return (vec){maths_from_f16(halves[0]), maths_from_f16(halves[1]), maths_from_f16(halves[2]),
+                 maths_from_f16(halves[3])};
+#endif
+#endif
+}
+
+ALWAYS_INLINE vec_halves vec_narrow(vec value, cairn_dtype dtype) {
+    if (dtype == CAIRN_BFLOAT16) {
+        vec_bits bits = (vec_bits)value;
+        vec_bits is_nan = (vec_bits)(value != value);
+        bits = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+        return __builtin_convertvector((bits & ~is_nan) | (0x7FC0 & is_nan), vec_halves);
+    }
+#if defined(CAIRN_FOR_AVX512)
+    return (vec_halves)_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(CAIRN_FOR_AVX2)
+    return (vec_halves)_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+    return (vec_halves)vcvt_f16_f32(value);
+#else
+    return (vec_halves){maths_to_f16(value[0]), maths_to_f16(value[1]), maths_to_f16(value[2]),
+                        maths_to_f16(value[3])};
+#endif
+}
+
+ALWAYS_INLINE vec vec_load_as(const void *from, cairn_dtype dtype) {
+    if (dtype == CAIRN_FLOAT32)
+        return vec_load(from);
+    vec_halves halves;
+    memcpy(&halves, from, sizeof halves);
+    return vec_widen(halves, dtype);
+}
+
+ALWAYS_INLINE void vec_store_as(void *to, vec value, cairn_dtype dtype) {
+    if (dtype == CAIRN_FLOAT32) {
+        vec_store(to, value);
+    } else {
+        vec_halves halves = vec_narrow(value, dtype);
+        memcpy(to, &halves, sizeof halves);
+    }
+}
+
+/* Touches only the first `count` elements, if that is fewer than all. The other lanes are 0. */
+ALWAYS_INLINE vec vec_load_some(const void *from, int64_t count, cairn_dtype dtype) {
+    if (count >= VEC_LANES)
+        return vec_load_as(from, dtype);
+#ifdef CAIRN_FOR_AVX512
+    __mmask16 mask = (__mmask16)(count > 0 ? (1U << count) - 1 : 0);
+    return dtype == CAIRN_FLOAT32
+               ? (vec)_mm512_maskz_loadu_ps(mask, from)
+               : vec_widen((vec_halves)_mm256_maskz_loadu_epi16(mask, from), dtype);
+#else
+    float values[VEC_LANES] = {0};
+    for (int64_t i = 0; i < count; i++)
+        values[i] = scalar_load_as((const char *)from + i * float_bytes(dtype), dtype);
+    return vec_load(values);
+#endif
+}
+
+ALWAYS_INLINE void vec_store_some(void *to, vec value, int64_t count, cairn_dtype dtype) {
+    if (count >= VEC_LANES) {
+        vec_store_as(to, value, dtype);
+        return;
+    }
+#ifdef CAIRN_FOR_AVX512
+    __mmask16 mask = (__mmask16)((1U << count) - 1);
+    if (dtype == CAIRN_FLOAT32)
+        _mm512_mask_storeu_ps(to, mask, value);
+    else
+        _mm256_mask_storeu_epi16(to, mask, (__m256i)vec_narrow(value, dtype));
+#else
+    for (int64_t i = 0; i < count; i++)
+        scalar_store_as((char *)to + i * float_bytes(dtype), value[i], dtype);
+#endif
+}
+
+/* Calls function(arguments..., dtype) with the dtype as a constant, so that it is specialised. */
+#define WITH_FLOAT_DTYPE(dtype, function, ...)                                                     \
+    ((dtype) == CAIRN_FLOAT32    ? function(__VA_ARGS__, CAIRN_FLOAT32)                            \
+     : (dtype) == CAIRN_BFLOAT16 ? function(__VA_ARGS__, CAIRN_BFLOAT16)                           \
+                                 : function(__VA_ARGS__, CAIRN_FLOAT16))
+
+#endif

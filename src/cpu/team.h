@@ -1,0 +1,31 @@
+/* The threads that share one op's work. */
+#ifndef CAIRN_CPU_TEAM_H
+#define CAIRN_CPU_TEAM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* `seat` is below cairn_team_seats(count), and no two threads have the same one at a time. */
+typedef void (*cairn_team_task)(void *context, int64_t task, int seat);
+
+/* Only before the first run. The size counts the calling thread. */
+void cairn_team_resize(int threads);
+int cairn_team_size(void);
+
+int cairn_team_seats(int64_t count);
+
+/* Into how many tasks to cut `units` that take about `nanoseconds` in all on one core. It is 1 when
+ * sharing would cost more than it saves. */
+int64_t cairn_team_task_count(int64_t units, double nanoseconds);
+
+/* The first of the units that belong to `task`; task == count gives the end. */
+static inline int64_t cairn_task_start(int64_t units, int64_t task, int64_t count) {
+    int64_t extra = units % count;
+    return units / count * task + (task < extra ? task : extra);
+}
+
+/* Runs tasks 0 to count - 1 and waits for them. The caller takes part, and does them all if the
+ * team is busy or late. `count` is below 2^31. */
+void cairn_team_run(int64_t count, cairn_team_task task, void *context);
+
+#endif

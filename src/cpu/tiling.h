@@ -1,0 +1,33 @@
+/* How the interpreter covers a kernel op's shape.
+ *
+ * The axes are folded into two, "down" and "across", and vectors run across. With no reduction,
+ * across is the innermost axis. With a laned tree, across is the reduced axes; otherwise down is. */
+#ifndef CAIRN_CPU_TILING_H
+#define CAIRN_CPU_TILING_H
+
+#include "cpu/axes.h"
+
+/* The interpreter's registers for one tile, which live on the stack. */
+enum { CAIRN_REGISTER_BYTES = 128 << 10 };
+
+typedef enum cairn_sweep { CAIRN_POINTWISE, CAIRN_FOLD_ACROSS, CAIRN_FOLD_DOWN } cairn_sweep;
+
+typedef struct cairn_tiling {
+    cairn_sweep sweep;
+    int across_axes, down_axes;
+    int64_t across, down;           /* the points each way */
+    int64_t tile_across, tile_down; /* the largest tile */
+    int64_t point_pitch, row_pitch; /* bytes in a per-point and in a per-row register */
+    int64_t units;                  /* tiles if pointwise; otherwise groups of rows */
+    int64_t chunks;                 /* in a row */
+    bool split;                     /* threads share each row, chunk by chunk */
+    int64_t tasks;
+    cairn_axis axes[]; /* those across, then those down */
+} cairn_tiling;
+
+size_t cairn_tiling_size(const cairn_op *op);
+
+/* Returns the workspace that a split sweep needs. */
+size_t cairn_tiling_choose(const cairn_op *op, void *launch);
+
+#endif

@@ -1,0 +1,34 @@
+#include "ir/buffer.h"
+
+#include <stdlib.h>
+
+#include "ir/validity.h"
+
+cairn_status cairn_buffer_create(cairn_home home, size_t size, cairn_buffer **out) {
+    cairn_buffer *buffer = malloc(sizeof *buffer);
+    if (!buffer)
+        return CAIRN_NO_HEAP("a buffer");
+    *buffer = (cairn_buffer){.size = size, .home = home, .holds = 1};
+    *out = buffer;
+    return CAIRN_OK;
+}
+
+void cairn_buffer_drop(cairn_buffer *buffer) {
+    if (atomic_fetch_sub_explicit(&buffer->holds, 1, memory_order_acq_rel) == 1) {
+        cairn_damage_free(atomic_load(&buffer->damage));
+        free(buffer);
+    }
+}
+
+cairn_status cairn_buffer_wrap(void *data, size_t size, cairn_buffer **out) {
+    CAIRN_REQUIRE_POINTER(out);
+    CAIRN_REQUIRE(data || size == 0, "cairn_buffer_wrap: data is NULL");
+    CAIRN_REQUIRE(size <= PTRDIFF_MAX, "cairn_buffer_wrap: %zu bytes is too large", size);
+    CAIRN_TRY(cairn_buffer_create(CAIRN_HOME_CALLER, size, out));
+    (*out)->data = data;
+    return CAIRN_OK;
+}
+
+void *cairn_buffer_address(const cairn_buffer *buffer) { return buffer ? buffer->data : NULL; }
+
+size_t cairn_buffer_size(const cairn_buffer *buffer) { return buffer ? buffer->size : 0; }

@@ -1,0 +1,32 @@
+/* A buffer is an identity, apart from the block of memory behind it. When the user frees it, the
+ * block goes back to its stream at once; the identity lasts while queued ops still name it. */
+#ifndef CAIRN_IR_BUFFER_H
+#define CAIRN_IR_BUFFER_H
+
+#include <stdatomic.h>
+
+#include "base/status.h"
+#include "cairn/memory.h"
+
+typedef enum cairn_home { CAIRN_HOME_DEVICE, CAIRN_HOME_PINNED, CAIRN_HOME_CALLER } cairn_home;
+
+struct cairn_buffer {
+    char *data;
+    size_t size;
+    cairn_home home;
+    atomic_int holds;                      /* one for the user, and one for each queued use */
+    struct cairn_block *block;             /* the allocator's; NULL once the user has freed it */
+    _Atomic(struct cairn_damage *) damage; /* NULL while every byte is valid */
+    _Atomic uint64_t version;              /* changes with each write, in the order that ops run */
+};
+
+/* With the user's hold, and no memory yet. */
+cairn_status cairn_buffer_create(cairn_home home, size_t size, cairn_buffer **out);
+
+static inline void cairn_buffer_hold(cairn_buffer *buffer) {
+    atomic_fetch_add_explicit(&buffer->holds, 1, memory_order_relaxed);
+}
+
+void cairn_buffer_drop(cairn_buffer *buffer);
+
+#endif

@@ -1,0 +1,62 @@
+#include "ir/op.h"
+
+/* A chunk is the unit that threads share a long row by. It is large enough to hide the cost of
+ * joining, and grows so that there are never more than MAX_CHUNKS. */
+enum { LANED_CHUNK = 16384, PLAIN_CHUNK = 256, MAX_CHUNKS = 64 };
+
+/* With fewer rows than this side by side, vectors are better filled along the row. */
+enum { FEW_ROWS = 8 };
+
+int cairn_op_draw_count(const cairn_op *op) {
+    if (op->opcode == CAIRN_OP_KERNEL)
+        return op->kernel.program->draw_count;
+    return op->opcode == CAIRN_OP_ATTENTION && op->attention.dropout > 0;
+}
+
+/* Whether the largest operand is closest to contiguous along a reduced axis. */
+static bool rows_are_contiguous(const cairn_op *op) {
+    const cairn_kernel_attributes *kernel = &op->kernel;
+    const cairn_tensor *largest = NULL;
+    int64_t most = -1;
+    for (int i = 0; i < op->operand_count; i++) {
+        cairn_extent extent = cairn_op_has(op, i) ? cairn_view_extent(cairn_op_tensor(op, i))
+                                                  : (cairn_extent){0, 0};
+        if (extent.end - extent.begin > most) {
+            most = extent.end - extent.begin;
+            largest = cairn_op_tensor(op, i);
+        }
+    }
+    int64_t least = INT64_MAX;
+    bool reduced = true;
+    for (int axis = 0; largest && axis < kernel->rank; axis++) {
+        int64_t stride = cairn_abs(cairn_broadcast_stride(largest, kernel->rank, axis));
+        if (stride != 0 && stride <= least) {
+            least = stride;
+            reduced = kernel->reduced >> axis & 1;
+        }
+    }
+    return reduced;
+}
+
+void cairn_op_choose_tree(cairn_op *op, bool ignore_strides) {
+    cairn_kernel_attributes *kernel = &op->kernel;
+    int64_t length = 1;
+    int64_t rows = 1;
+    for (int axis = 0; axis < kernel->rank; axis++)
+        *(kernel->reduced >> axis & 1 ? &length : &rows) *= kernel->shape[axis];
+    bool laned =
+        length >= CAIRN_TREE_LANES && (ignore_strides || rows < FEW_ROWS || rows_are_contiguous(op));
+    int64_t unit = laned ? LANED_CHUNK : PLAIN_CHUNK;
+    kernel->tree.lanes = laned ? CAIRN_TREE_LANES : 1;
+    kernel->tree.chunk = cairn_round_up(cairn_max(cairn_ceil_div(length, MAX_CHUNKS), 1), unit);
+}
+
+bool cairn_op_tolerates_overlap(const cairn_op *op, int read, int written) {
+    if (op->opcode == CAIRN_OP_HOST_CALL)
+        return true;
+    bool pointwise = (op->opcode == CAIRN_OP_KERNEL && op->kernel.reduced == 0) ||
+                     (op->opcode == CAIRN_OP_MATMUL && read == CAIRN_MATMUL_BIAS) ||
+                     op->opcode == CAIRN_OP_SCAN;
+    return pointwise &&
+           cairn_views_coincide(cairn_op_tensor(op, read), cairn_op_tensor(op, written));
+}

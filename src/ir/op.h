@@ -1,0 +1,149 @@
+/* An op is plain data: an opcode, operands that name their buffers, and attributes. Queueing and
+ * running are things done with this record, and it is complete without them. */
+#ifndef CAIRN_IR_OP_H
+#define CAIRN_IR_OP_H
+
+#include "cairn/host.h"
+#include "ir/program.h"
+#include "ir/view.h"
+
+/* The access of an operand that is left out, or that only gives a kernel an index. */
+#define CAIRN_UNTOUCHED ((cairn_access)0)
+
+typedef enum cairn_opcode {
+    CAIRN_OP_KERNEL,
+    CAIRN_OP_MATMUL,
+    CAIRN_OP_ATTENTION,
+    CAIRN_OP_ATTENTION_BACKWARD,
+    CAIRN_OP_GATHER,
+    CAIRN_OP_SCATTER,
+    CAIRN_OP_SCAN,
+    CAIRN_OP_SORT,
+    CAIRN_OP_SEARCH,
+    CAIRN_OP_HOST_CALL,
+    CAIRN_OPCODE_COUNT
+} cairn_opcode;
+
+/* Draw d of an op uses the Philox counters that follow from offset + 4 d. */
+typedef struct cairn_random_key {
+    uint64_t seed, offset;
+} cairn_random_key;
+
+enum { CAIRN_TREE_LANES = 16 };
+
+/* The order in which a row is folded, which every executor must keep. The row, in row-major order,
+ * is cut into chunks. Within a chunk, element i goes to lane i % lanes, and each lane is folded in
+ * order. Then the upper half of the lanes is folded into the lower until one is left, and the
+ * chunks' results are folded in order. */
+typedef struct cairn_tree {
+    int lanes; /* 1 or CAIRN_TREE_LANES */
+    int64_t chunk;
+} cairn_tree;
+
+/* Every operand broadcasts to `shape`. */
+typedef struct cairn_kernel_attributes {
+    const cairn_program *program;
+    int rank;
+    uint32_t reduced; /* bit i: axis i */
+    cairn_tree tree;
+    int64_t shape[CAIRN_MAX_RANK];
+    cairn_word scalars[CAIRN_MAX_SCALARS];
+} cairn_kernel_attributes;
+
+enum { CAIRN_MATMUL_OUT, CAIRN_MATMUL_A, CAIRN_MATMUL_B, CAIRN_MATMUL_BIAS, CAIRN_MATMUL_OPERANDS };
+
+typedef struct cairn_matmul_attributes {
+    float alpha, beta;
+    bool fixed_order; /* sum in the one order that depends on neither strides nor row count */
+} cairn_matmul_attributes;
+
+/* Forward has the operands before GRAD_OUT, and backward has all. */
+enum {
+    CAIRN_ATTENTION_QUERY,
+    CAIRN_ATTENTION_KEY,
+    CAIRN_ATTENTION_VALUE,
+    CAIRN_ATTENTION_MASK,
+    CAIRN_ATTENTION_OUT,
+    CAIRN_ATTENTION_LOGSUMEXP,
+    CAIRN_ATTENTION_RANDOM_KEY,
+    CAIRN_ATTENTION_GRAD_OUT,
+    CAIRN_ATTENTION_GRAD_QUERY,
+    CAIRN_ATTENTION_GRAD_KEY,
+    CAIRN_ATTENTION_GRAD_VALUE,
+    CAIRN_ATTENTION_OPERANDS
+};
+
+typedef struct cairn_attention_attributes {
+    float scale;
+    double dropout;
+    bool causal, fixed_order;
+    int64_t diagonal;
+} cairn_attention_attributes;
+
+/* Gather copies from the table to the list, and scatter the other way. The list has the shape that
+ * the op walks, and the indices broadcast to it. */
+enum { CAIRN_INDEXED_TABLE, CAIRN_INDEXED_LIST, CAIRN_INDEXED_FIRST_INDEX };
+
+typedef struct cairn_indexed_attributes {
+    int first_axis;                /* index k picks along the table's axis first_axis + k */
+    int follows[CAIRN_MAX_RANK]; /* the table's axis that each list axis walks, or -1 */
+    bool wrap, accumulate;
+} cairn_indexed_attributes;
+
+/* Scan, sort and search work along the last axis. Sort's values or indices may be left out. Search
+ * gives, for each of a row's needles, how many of its sorted inputs are not above it. */
+enum { CAIRN_LINE_INPUT, CAIRN_LINE_VALUES, CAIRN_LINE_INDICES, CAIRN_LINE_OPERANDS };
+
+typedef struct cairn_line_attributes {
+    cairn_fold fold;
+    bool descending;
+} cairn_line_attributes;
+
+typedef struct cairn_host_attributes {
+    cairn_host_function function;
+    void *context;
+} cairn_host_attributes;
+
+typedef struct cairn_op {
+    cairn_opcode opcode;
+    int operand_count;
+    cairn_operand *operands;
+    const char *name; /* for messages; outlives the op */
+    cairn_random_key random;
+    union {
+        cairn_kernel_attributes kernel;
+        cairn_matmul_attributes matmul;
+        cairn_attention_attributes attention;
+        cairn_indexed_attributes indexed;
+        cairn_line_attributes line;
+        cairn_host_attributes host;
+    };
+} cairn_op;
+
+/* `tensor` may be NULL, for an operand that is left out. */
+static inline cairn_operand cairn_operand_of(const cairn_tensor *tensor, cairn_access access) {
+    return tensor ? (cairn_operand){*tensor, access} : (cairn_operand){.access = CAIRN_UNTOUCHED};
+}
+
+static inline const cairn_tensor *cairn_op_tensor(const cairn_op *op, int operand) {
+    return &op->operands[operand].tensor;
+}
+
+static inline bool cairn_op_has(const cairn_op *op, int operand) {
+    return op->operands[operand].access != CAIRN_UNTOUCHED;
+}
+
+/* How many Philox draws the op takes from its generator. */
+int cairn_op_draw_count(const cairn_op *op);
+
+/* Fixes a kernel op's tree from its shape, and from its strides unless `ignore_strides` is set. */
+void cairn_op_choose_tree(cairn_op *op, bool ignore_strides);
+
+/* Whether the op gives the right result when its input `read` overlaps its output `written`. */
+bool cairn_op_tolerates_overlap(const cairn_op *op, int read, int written);
+
+/* Checks that operands which are each sound (cairn_check_view) fit the opcode and each other. An op
+ * that passes touches nothing outside them. */
+cairn_status cairn_op_validate(const cairn_op *op);
+
+#endif

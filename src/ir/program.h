@@ -1,0 +1,94 @@
+/* A program is the body of a kernel op: a short list of instructions in SSA form.
+ *
+ * It runs once for each point of the op's shape. The points that differ only along the reduced axes
+ * form a row. At each point, every load happens before any store. */
+#ifndef CAIRN_IR_PROGRAM_H
+#define CAIRN_IR_PROGRAM_H
+
+#include "base/status.h"
+#include "ir/dtype.h"
+
+enum {
+    CAIRN_MAX_INSTRUCTIONS = 192,
+    CAIRN_MAX_KERNEL_OPERANDS = 16,
+    CAIRN_MAX_SCALARS = 12,
+    CAIRN_MAX_REDUCTIONS = 8
+};
+
+typedef enum cairn_primitive {
+#define PRIMITIVE(name, arity) CAIRN_P_##name,
+#include "ir/primitives.def"
+    CAIRN_ARITHMETIC_COUNT,
+    CAIRN_P_CONSTANT = CAIRN_ARITHMETIC_COUNT,
+    CAIRN_P_SCALAR, /* the op's scalar `slot` */
+    CAIRN_P_LOAD,   /* from operand `slot` */
+    CAIRN_P_STORE,
+    CAIRN_P_INDEX,  /* operand `slot` has no buffer: its offset and strides give an I64 */
+    CAIRN_P_RANDOM, /* 32 bits of Philox draw `detail`, for the index that operand `slot` gives */
+    CAIRN_P_NARROW, /* what storing as dtype `detail` and loading again would give */
+    CAIRN_P_EXPAND, /* repeats a value of a lower level */
+    CAIRN_P_REDUCE, /* folds a row with cairn_fold `detail`; `slot` numbers the reductions */
+    CAIRN_P_CHECK   /* fails the op with `failure` unless the argument is true */
+} cairn_primitive;
+
+/* What a value may vary with. An instruction's arguments have its own level, except for EXPAND and
+ * REDUCE. */
+typedef enum cairn_level { CAIRN_PER_OP, CAIRN_PER_ROW, CAIRN_PER_POINT } cairn_level;
+
+/* Folds accumulate in the 64-bit type of the argument's kind. */
+typedef enum cairn_fold {
+    CAIRN_FOLD_SUM,
+    CAIRN_FOLD_PRODUCT,
+    CAIRN_FOLD_MAX,
+    CAIRN_FOLD_MIN,
+    CAIRN_FOLD_COUNT
+} cairn_fold;
+
+typedef struct cairn_failure {
+    cairn_status status;
+    const char *message;
+} cairn_failure;
+
+/* The position of the instruction that makes a value. */
+typedef int cairn_ssa;
+
+typedef struct cairn_instruction {
+    uint8_t primitive; /* a cairn_primitive */
+    uint8_t type;      /* the result's cairn_type */
+    uint8_t level;     /* a cairn_level */
+    uint8_t arity;
+    uint8_t arguments[3];
+    uint8_t slot;
+    uint8_t detail; /* for LOAD and STORE, the operand's dtype */
+
+    /* The schedule, which cairn_schedule works out. */
+    uint8_t depth;  /* the reductions in a chain before this value is known */
+    uint8_t reg;    /* among the registers of its level */
+    bool in_place;  /* a LOAD that may be read where it lies; a STORE that its maker may write */
+    bool invariant; /* repeats a per-op value, so it is the same in every tile */
+    uint16_t passes; /* bit p: a long row's pass p needs this per-point instruction */
+
+    union {
+        cairn_word constant;
+        const cairn_failure *failure;
+    };
+} cairn_instruction;
+
+/* Never changed once built, and shared by every op that uses it. */
+typedef struct cairn_program {
+    int length;
+    int operand_count, scalar_count, reduction_count, draw_count;
+    int pass_count;   /* over a row, counting the last one, which stores */
+    int registers[3]; /* for each level */
+    int point_bytes;  /* of the widest per-point value */
+    cairn_instruction instructions[];
+} cairn_program;
+
+/* Whether the arithmetic primitive is defined for arguments of this type, and what it gives. */
+bool cairn_primitive_result(cairn_primitive primitive, cairn_type type, cairn_type *result);
+int cairn_primitive_arity(cairn_primitive primitive);
+
+/* Drops unused instructions, then fills in the counts and each instruction's schedule. */
+void cairn_schedule(cairn_program *program);
+
+#endif

@@ -1,0 +1,34 @@
+/* A timeline counts finished work, so that lower layers can wait without knowing streams. */
+#ifndef CAIRN_IR_TIMELINE_H
+#define CAIRN_IR_TIMELINE_H
+
+#include "base/arith.h"
+#include "base/signal.h"
+
+/* Work gets the tickets 1, 2, 3 and so on, and finishes in that order. Timelines are never freed.
+ * The submitting and the running thread each write a cache line of their own. */
+typedef struct cairn_timeline {
+    _Alignas(CAIRN_CACHE_LINE) _Atomic uint64_t issued;
+    _Alignas(CAIRN_CACHE_LINE) _Atomic uint64_t done;
+    _Atomic uint64_t wanted; /* the first ticket that a waiter needs */
+    cairn_signal progress;
+    struct cairn_timeline *next;
+} cairn_timeline;
+
+/* Starts a zeroed timeline, and adds it to the list of all. */
+void cairn_timeline_start(cairn_timeline *timeline);
+
+/* The head of that list, which may be walked with no lock. */
+cairn_timeline *cairn_timelines(void);
+
+static inline bool cairn_timeline_reached(cairn_timeline *timeline, uint64_t ticket) {
+    return atomic_load(&timeline->done) >= ticket;
+}
+
+void cairn_timeline_finish(cairn_timeline *timeline, uint64_t ticket);
+void cairn_timeline_wait(cairn_timeline *timeline, uint64_t ticket);
+
+/* Waits for all work issued so far, on every timeline. */
+void cairn_timelines_wait(void);
+
+#endif

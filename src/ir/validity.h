@@ -1,0 +1,25 @@
+/* Which bytes of a buffer come from an op that failed. These run in the order that ops run. */
+#ifndef CAIRN_IR_VALIDITY_H
+#define CAIRN_IR_VALIDITY_H
+
+#include "base/status.h"
+#include "cairn/host.h"
+
+typedef struct cairn_damage cairn_damage;
+
+/* Whether every operand that is read is valid. If not, `cause` gets the failed op's message. */
+bool cairn_inputs_are_valid(const cairn_operand *operands, int count,
+                            char cause[CAIRN_MESSAGE_SIZE]);
+
+/* Gives CAIRN_INVALID_DATA, with a message about that cause. */
+cairn_status cairn_fail_invalid_read(const char *cause);
+
+/* Notes that the written operands were written. Those that were not also read are valid again. */
+void cairn_mark_written(const cairn_operand *operands, int count);
+
+/* Cannot fail: with no memory for the details, the whole buffer becomes invalid. */
+void cairn_mark_invalid(const cairn_tensor *view, const char *cause);
+
+void cairn_damage_free(cairn_damage *damage);
+
+#endif

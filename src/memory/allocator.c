@@ -1,0 +1,313 @@
+#include "memory/allocator.h"
+
+#include <stdlib.h>
+
+#include "base/os.h"
+#include "base/process.h"
+#include "memory/gauges.h"
+
+#define MIB ((size_t)1 << 20)
+
+/* Small blocks have segments of their own, so that they never pin a large one. */
+#define SMALL_BLOCK MIB
+/* Larger blocks share segments of at least this size, which keeps rounding waste low. Pages that
+ * are never touched cost nothing. */
+#define SHARED_SEGMENT (20 * MIB)
+/* Shapes that keep growing leave idle segments behind. They go back to the system once the cache
+ * passes twice the most ever in use, plus this. */
+#define CACHE_SLACK (256 * MIB)
+#define MAX_REQUEST ((size_t)1 << 60)
+
+struct cairn_pool {
+    cairn_heap small, large;
+    cairn_pool_kind kind;
+    cairn_pool *next;
+};
+
+/* Work in another order that a block must outlast. */
+typedef struct cairn_use {
+    cairn_timeline *timeline;
+    uint64_t ticket;
+    struct cairn_use *next;
+} cairn_use;
+
+typedef struct pinned_range {
+    const char *data;
+    size_t size;
+    struct pinned_range *next;
+} pinned_range;
+
+/* All under the memory lock. */
+static cairn_pool *pools;
+static cairn_pool pinned_pool = {
+    .small.owner = &pinned_pool, .large.owner = &pinned_pool, .kind = CAIRN_POOL_PINNED};
+static pinned_range *pinned_ranges;
+static cairn_block *waiting; /* freed blocks with uses that may not have ended */
+static cairn_block *retired; /* segments that are off the books, but not yet unmapped */
+
+static cairn_pool *pool_of(const cairn_block *block) { return block->heap->owner; }
+
+cairn_status cairn_pool_create(cairn_pool_kind kind, cairn_pool **out) {
+    cairn_pool *pool = calloc(1, sizeof *pool);
+    if (!pool)
+        return CAIRN_NO_HEAP("a memory pool");
+    pool->kind = kind;
+    pool->small.owner = pool->large.owner = pool;
+    cairn_memory_lock();
+    pool->next = pools;
+    pools = pool;
+    cairn_memory_unlock();
+    *out = pool;
+    return CAIRN_OK;
+}
+
+static void count_live(const cairn_block *block, int64_t sign) {
+    cairn_pool_kind kind = pool_of(block)->kind;
+    if (kind == CAIRN_POOL_PINNED)
+        cairn_gauge_add(CAIRN_PINNED_BYTES, sign * (int64_t)block->size);
+    if (kind == CAIRN_POOL_TENSORS) {
+        cairn_gauge_add(CAIRN_ALLOCATED_BYTES, sign * (int64_t)block->size);
+        cairn_gauge_add(CAIRN_ALLOCATIONS, sign);
+    }
+}
+
+static void count_active(const cairn_block *block, int64_t sign) {
+    if (pool_of(block)->kind == CAIRN_POOL_TENSORS)
+        cairn_gauge_add(CAIRN_ACTIVE_BYTES, sign * (int64_t)block->size);
+}
+
+static void count_segment(size_t size, int64_t sign) {
+    cairn_gauge_add(CAIRN_RESERVED_BYTES, sign * (int64_t)size);
+    cairn_gauge_add(CAIRN_SEGMENTS, sign);
+}
+
+/* Drops the uses that have ended. If none is left, the block goes back to its heap. */
+static bool try_recycle(cairn_block *block) {
+    while (block->uses && cairn_timeline_reached(block->uses->timeline, block->uses->ticket)) {
+        cairn_use *ended = block->uses;
+        block->uses = ended->next;
+        free(ended);
+    }
+    if (block->uses)
+        return false;
+    count_active(block, -1);
+    cairn_heap_give_back(block);
+    return true;
+}
+
+static void recycle_waiting(void) {
+    for (cairn_block **link = &waiting; *link;) {
+        cairn_block *next = (*link)->next;
+        if (try_recycle(*link))
+            *link = next;
+        else
+            link = &(*link)->next;
+    }
+}
+
+static void forget_pinned_range(const char *data) {
+    pinned_range **link = &pinned_ranges;
+    while ((*link)->data != data)
+        link = &(*link)->next;
+    pinned_range *range = *link;
+    *link = range->next;
+    free(range);
+}
+
+static void retire_idle(cairn_pool *pool) {
+    const cairn_block *already = retired;
+    cairn_heap_remove_idle(&pool->small, &retired);
+    cairn_heap_remove_idle(&pool->large, &retired);
+    for (const cairn_block *segment = retired; segment != already; segment = segment->next) {
+        if (pool->kind == CAIRN_POOL_PINNED)
+            forget_pinned_range(segment->data);
+        else
+            count_segment(segment->size, -1);
+    }
+}
+
+/* A free block may still be in use by queued ops, so nothing is unmapped until they have run. The
+ * lock is let go meanwhile, because the queue's thread may need it. */
+static void release_cache(bool may_wait) {
+    if (may_wait && waiting) {
+        cairn_memory_unlock();
+        cairn_timelines_wait();
+        cairn_memory_lock();
+    }
+    recycle_waiting();
+    retire_idle(&pinned_pool);
+    for (cairn_pool *pool = pools; pool; pool = pool->next)
+        retire_idle(pool);
+    if (!may_wait || !retired)
+        return;
+    cairn_block *segment = retired;
+    retired = NULL;
+    cairn_memory_unlock();
+    cairn_timelines_wait();
+    for (cairn_block *next = NULL; segment; segment = next) {
+        next = segment->next;
+        cairn_os_unmap(segment->data, segment->size);
+        free(segment);
+    }
+    cairn_memory_lock();
+}
+
+static bool grow(cairn_pool *pool, cairn_heap *heap, size_t size) {
+    bool pinned = pool->kind == CAIRN_POOL_PINNED;
+    size_t used = cairn_gauge_current(pinned ? CAIRN_PINNED_BYTES : CAIRN_RESERVED_BYTES);
+    if (used + size > (pinned ? cairn_memory_total() : cairn_memory_limit()))
+        return false;
+    pinned_range *range = pinned ? malloc(sizeof *range) : NULL;
+    char *data = pinned && !range ? NULL : cairn_os_map(size, pinned);
+    if (!data || !cairn_heap_add_segment(heap, data, size)) {
+        if (data)
+            cairn_os_unmap(data, size);
+        free(range);
+        return false;
+    }
+    if (pinned) {
+        *range = (pinned_range){data, size, pinned_ranges};
+        pinned_ranges = range;
+    } else {
+        count_segment(size, 1);
+    }
+    return true;
+}
+
+static cairn_block *take_from_new_segment(cairn_pool *pool, cairn_heap *heap, size_t size,
+                                          bool may_wait) {
+    size_t least = (size_t)cairn_round_up((int64_t)size, CAIRN_HUGE_PAGE);
+    /* Under a tight limit, a roomy segment could take the place that another pool needs. */
+    bool roomy = heap == &pool->large && pool->kind == CAIRN_POOL_TENSORS &&
+                 least < SHARED_SEGMENT / 2 &&
+                 cairn_gauge_current(CAIRN_RESERVED_BYTES) + 8 * SHARED_SEGMENT <=
+                     cairn_memory_limit();
+    if (may_wait && (retired || cairn_gauge_current(CAIRN_RESERVED_BYTES) >
+                                    2 * cairn_most_active_bytes() + CACHE_SLACK))
+        release_cache(true);
+    if (grow(pool, heap, roomy ? SHARED_SEGMENT : least))
+        return cairn_heap_take(heap, size);
+    cairn_gauge_add(CAIRN_ALLOCATION_RETRIES, 1);
+    release_cache(may_wait);
+    cairn_block *block = cairn_heap_take(heap, size);
+    return block || !grow(pool, heap, least) ? block : cairn_heap_take(heap, size);
+}
+
+static cairn_status fail_to_allocate(size_t size) {
+    cairn_gauge_add(CAIRN_ALLOCATION_FAILURES, 1);
+    return CAIRN_FAIL(CAIRN_OUT_OF_MEMORY,
+                      "NPU out of memory. Tried to allocate %.2f MiB with %.2f MiB allocated, "
+                      "%.2f MiB reserved and a limit of %.2f MiB",
+                      (double)size / MIB, (double)cairn_gauge_current(CAIRN_ALLOCATED_BYTES) / MIB,
+                      (double)cairn_gauge_current(CAIRN_RESERVED_BYTES) / MIB,
+                      (double)cairn_memory_limit() / MIB);
+}
+
+static cairn_status take_locked(cairn_pool *pool, size_t size, bool may_wait, cairn_block **out) {
+    if (size > MAX_REQUEST)
+        return fail_to_allocate(size);
+    size = (size_t)cairn_round_up((int64_t)size, CAIRN_BLOCK_UNIT);
+    cairn_heap *heap = size <= SMALL_BLOCK ? &pool->small : &pool->large;
+    /* The newest waiting block is the last to become free, so a long list is rarely walked. */
+    if (waiting && cairn_timeline_reached(waiting->uses->timeline, waiting->uses->ticket))
+        recycle_waiting();
+    cairn_block *block = cairn_heap_take(heap, size);
+    if (!block && waiting) {
+        recycle_waiting();
+        block = cairn_heap_take(heap, size);
+    }
+    if (!block)
+        block = take_from_new_segment(pool, heap, size, may_wait);
+    if (!block)
+        return fail_to_allocate(size);
+    count_live(block, 1);
+    count_active(block, 1);
+    *out = block;
+    return CAIRN_OK;
+}
+
+cairn_status cairn_pool_take(cairn_pool *pool, size_t size, bool may_wait, cairn_block **out) {
+    cairn_memory_lock();
+    cairn_status status = take_locked(pool, size, may_wait, out);
+    cairn_memory_unlock();
+    return status;
+}
+
+void cairn_pool_give_back(cairn_block *block) {
+    cairn_memory_lock();
+    count_live(block, -1);
+    for (cairn_use *use = block->uses; use; use = use->next)
+        use->ticket = atomic_load(&use->timeline->issued);
+    if (!try_recycle(block)) {
+        block->next = waiting;
+        waiting = block;
+    }
+    cairn_memory_unlock();
+}
+
+cairn_status cairn_pool_allocate(cairn_pool *pool, size_t size, cairn_buffer **out) {
+    CAIRN_TRY(cairn_refuse_forked_child());
+    cairn_buffer *buffer = NULL;
+    cairn_home home = pool->kind == CAIRN_POOL_PINNED ? CAIRN_HOME_PINNED : CAIRN_HOME_DEVICE;
+    CAIRN_TRY(cairn_buffer_create(home, size, &buffer));
+    if (size > 0) {
+        cairn_status status =
+            cairn_pool_take(pool, size, !cairn_in_host_function(), &buffer->block);
+        if (status != CAIRN_OK) {
+            cairn_buffer_drop(buffer);
+            return status;
+        }
+        buffer->data = buffer->block->data;
+    }
+    *out = buffer;
+    return CAIRN_OK;
+}
+
+cairn_status cairn_buffer_allocate_pinned(size_t size, cairn_buffer **out) {
+    CAIRN_REQUIRE_POINTER(out);
+    cairn_watch_for_fork();
+    return cairn_pool_allocate(&pinned_pool, size, out);
+}
+
+void cairn_buffer_free(cairn_buffer *buffer) {
+    if (!buffer || cairn_is_forked_child())
+        return;
+    if (buffer->block)
+        cairn_pool_give_back(buffer->block);
+    buffer->block = NULL;
+    cairn_buffer_drop(buffer);
+}
+
+cairn_status cairn_buffer_note_use(cairn_buffer *buffer, const cairn_pool *own_pool,
+                                   cairn_timeline *timeline) {
+    cairn_block *block = buffer->block;
+    if (!block || pool_of(block) == own_pool)
+        return CAIRN_OK;
+    cairn_memory_lock();
+    cairn_use *use = block->uses;
+    while (use && use->timeline != timeline)
+        use = use->next;
+    if (!use && (use = malloc(sizeof *use)) != NULL) {
+        *use = (cairn_use){.timeline = timeline, .next = block->uses};
+        block->uses = use;
+    }
+    cairn_memory_unlock();
+    return use ? CAIRN_OK : CAIRN_NO_HEAP("a record of a stream's use");
+}
+
+bool cairn_is_pinned(const void *address) {
+    cairn_memory_lock();
+    const pinned_range *range = pinned_ranges;
+    while (range && (uintptr_t)address - (uintptr_t)range->data >= range->size)
+        range = range->next;
+    cairn_memory_unlock();
+    return range != NULL;
+}
+
+cairn_status cairn_memory_empty_cache(void) {
+    CAIRN_TRY(cairn_check_may_wait());
+    cairn_memory_lock();
+    release_cache(true);
+    cairn_memory_unlock();
+    return CAIRN_OK;
+}

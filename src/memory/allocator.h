@@ -1,0 +1,35 @@
+/* The caching allocator. Everything here is safe from any thread.
+ *
+ * A pool serves work that runs in one order. So a freed block can be handed out again at once:
+ * whatever is queued for its new owner runs after whatever is queued for its old one. */
+#ifndef CAIRN_MEMORY_ALLOCATOR_H
+#define CAIRN_MEMORY_ALLOCATOR_H
+
+#include "ir/buffer.h"
+#include "ir/timeline.h"
+#include "memory/heap.h"
+
+typedef struct cairn_pool cairn_pool;
+
+typedef enum cairn_pool_kind {
+    CAIRN_POOL_TENSORS,
+    CAIRN_POOL_WORKSPACE, /* counts as reserved, but not as allocated */
+    CAIRN_POOL_PINNED
+} cairn_pool_kind;
+
+/* Pools are never freed. */
+cairn_status cairn_pool_create(cairn_pool_kind kind, cairn_pool **out);
+
+/* To make room, this may wait for all queued work. A thread that is running such work passes false,
+ * and the memory that it displaces is then unmapped by a later caller who may wait. */
+cairn_status cairn_pool_take(cairn_pool *pool, size_t size, bool may_wait, cairn_block **out);
+void cairn_pool_give_back(cairn_block *block);
+
+cairn_status cairn_pool_allocate(cairn_pool *pool, size_t size, cairn_buffer **out);
+
+/* Once freed, the buffer's block waits for the work that `timeline` has been issued by then. A
+ * buffer that comes from `own_pool` needs no such wait. */
+cairn_status cairn_buffer_note_use(cairn_buffer *buffer, const cairn_pool *own_pool,
+                                   cairn_timeline *timeline);
+
+#endif

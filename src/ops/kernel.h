@@ -1,0 +1,79 @@
+/* Making a kernel op. The caller lists its arguments, and a recipe writes the program for them.
+ *
+ * A recipe sees only the signature: each argument's role, dtype and level, and a variant number. So
+ * one program serves every call with that signature, and is built once. */
+#ifndef CAIRN_OPS_KERNEL_H
+#define CAIRN_OPS_KERNEL_H
+
+#include "ir/builder.h"
+#include "ops/launch.h"
+
+enum { CAIRN_MAX_ARGUMENTS = 24 };
+
+typedef enum cairn_role {
+    CAIRN_ROLE_ABSENT,
+    CAIRN_ROLE_TENSOR,
+    CAIRN_ROLE_NUMBER,
+    CAIRN_ROLE_INDEX
+} cairn_role;
+
+typedef struct cairn_argument {
+    uint8_t role : 2, level : 2, dtype : 4;
+} cairn_argument;
+
+struct cairn_writer;
+typedef void (*cairn_recipe)(struct cairn_writer *writer);
+
+typedef struct cairn_signature {
+    cairn_recipe recipe;
+    uint64_t variant;
+    cairn_argument arguments[CAIRN_MAX_ARGUMENTS];
+} cairn_signature;
+
+typedef struct cairn_writer {
+    cairn_signature signature;
+    cairn_type type; /* in which the recipe's inputs and constants come; the recipe sets it */
+    cairn_builder builder;
+} cairn_writer;
+
+typedef struct cairn_kernel {
+    cairn_signature signature;
+    int argument_count, scalar_count;
+    cairn_op op;
+    cairn_operand operands[CAIRN_MAX_KERNEL_OPERANDS];
+} cairn_kernel;
+
+/* The op covers the shape of `domain`, and folds the axes whose bits are set in `reduced`. */
+void cairn_kernel_begin(cairn_kernel *kernel, const char *name, cairn_recipe recipe,
+                        uint64_t variant, const cairn_tensor *domain, uint32_t reduced);
+
+/* Each adds the next argument. Tensors must be sound; NULL makes the argument absent. */
+void cairn_kernel_input(cairn_kernel *kernel, const cairn_tensor *tensor);
+void cairn_kernel_output(cairn_kernel *kernel, const cairn_tensor *tensor, cairn_level level);
+void cairn_kernel_value(cairn_kernel *kernel, cairn_value value);
+
+/* An argument whose value is the offset that `layout` gives each point. */
+void cairn_kernel_index(cairn_kernel *kernel, const cairn_tensor *layout);
+
+/* The index that counts points in row-major order along the axes set in `axes`. */
+void cairn_kernel_counter(cairn_kernel *kernel, uint32_t axes);
+
+static inline void cairn_kernel_real(cairn_kernel *kernel, double real) {
+    cairn_kernel_value(kernel, cairn_real_value(real));
+}
+
+static inline void cairn_kernel_integer(cairn_kernel *kernel, int64_t integer) {
+    cairn_kernel_value(kernel, cairn_integer_value(integer));
+}
+
+cairn_status cairn_kernel_launch(cairn_kernel *kernel, cairn_stream *stream,
+                                 cairn_generator *generator);
+
+static inline double cairn_value_as_real(cairn_value number) {
+    return cairn_dtype_is_float(number.dtype) ? number.real : (double)number.integer;
+}
+
+/* Checks a value's tensor, or its number's dtype. */
+cairn_status cairn_check_value(const char *name, cairn_value value);
+
+#endif

@@ -1,0 +1,127 @@
+/* An event is a ticket on a stream's timeline, so each record stands by itself: waiting on one is
+ * not disturbed by the next. Only a timed event adds a task. */
+#include <stdlib.h>
+
+#include "base/process.h"
+#include "stream/queue.h"
+#include "stream/runtime.h"
+
+typedef struct record {
+    cairn_stream *stream; /* NULL until the first record */
+    uint64_t ticket;
+} record;
+
+struct cairn_event {
+    pthread_mutex_t lock;
+    bool timed;
+    record latest;
+    cairn_stamp *stamp;
+};
+
+cairn_status cairn_event_create(bool timed, cairn_event **out) {
+    CAIRN_REQUIRE_POINTER(out);
+    cairn_event *event = calloc(1, sizeof *event);
+    if (!event)
+        return CAIRN_NO_HEAP("an event");
+    pthread_mutex_init(&event->lock, NULL);
+    event->timed = timed;
+    *out = event;
+    return CAIRN_OK;
+}
+
+void cairn_event_destroy(cairn_event *event) {
+    if (!event)
+        return;
+    cairn_stamp_drop(event->stamp);
+    pthread_mutex_destroy(&event->lock);
+    free(event);
+}
+
+cairn_status cairn_event_record(cairn_event *event, cairn_stream *stream) {
+    CAIRN_REQUIRE_POINTER(event);
+    CAIRN_TRY(cairn_stream_check(stream));
+    cairn_stamp *stamp = NULL;
+    if (event->timed) {
+        CAIRN_TRY(cairn_stream_settle(stream));
+        stamp = malloc(sizeof *stamp);
+        if (!stamp)
+            return CAIRN_NO_HEAP("an event's time");
+        *stamp = (cairn_stamp){.holds = 1};
+        cairn_status status = cairn_queue_stamp(stream, stamp, cairn_runtime_queue_mode());
+        if (status != CAIRN_OK) {
+            cairn_stamp_drop(stamp);
+            return status;
+        }
+    }
+    pthread_mutex_lock(&event->lock);
+    cairn_stamp_drop(event->stamp);
+    event->stamp = stamp;
+    event->latest = (record){stream, atomic_load(&stream->last_ticket)};
+    pthread_mutex_unlock(&event->lock);
+    return CAIRN_OK;
+}
+
+static cairn_status latest_record(cairn_event *event, record *out) {
+    CAIRN_REQUIRE(event, "the event is NULL");
+    CAIRN_TRY(cairn_check_may_wait());
+    pthread_mutex_lock(&event->lock);
+    *out = event->latest;
+    pthread_mutex_unlock(&event->lock);
+    return CAIRN_OK;
+}
+
+static bool is_done(record point) {
+    return !point.stream ||
+           cairn_timeline_reached(cairn_queue_timeline(point.stream->queue), point.ticket);
+}
+
+cairn_status cairn_event_query(cairn_event *event, bool *done) {
+    record point;
+    CAIRN_REQUIRE_POINTER(done);
+    CAIRN_TRY(latest_record(event, &point));
+    *done = is_done(point);
+    return *done && point.stream ? cairn_stream_take_error(point.stream) : CAIRN_OK;
+}
+
+cairn_status cairn_event_synchronize(cairn_event *event) {
+    record point;
+    CAIRN_TRY(latest_record(event, &point));
+    if (!point.stream)
+        return CAIRN_OK;
+    cairn_queue_finish(point.stream->queue, point.ticket);
+    return cairn_stream_take_error(point.stream);
+}
+
+cairn_status cairn_stream_wait_event(cairn_stream *stream, cairn_event *event) {
+    record point;
+    CAIRN_TRY(cairn_stream_check(stream));
+    CAIRN_TRY(latest_record(event, &point));
+    if (!point.stream || point.stream == stream)
+        return CAIRN_OK;
+    return cairn_queue_wait(stream, cairn_queue_timeline(point.stream->queue), point.ticket,
+                            cairn_runtime_queue_mode());
+}
+
+static cairn_status time_of(cairn_event *event, int64_t *nanoseconds) {
+    CAIRN_REQUIRE(event, "the event is NULL");
+    CAIRN_REQUIRE(event->timed, "both events must be created with timing enabled");
+    CAIRN_TRY(cairn_refuse_forked_child());
+    pthread_mutex_lock(&event->lock);
+    bool known = event->stamp && is_done(event->latest);
+    *nanoseconds = known ? event->stamp->nanoseconds : 0;
+    pthread_mutex_unlock(&event->lock);
+    if (!known)
+        return CAIRN_FAIL(CAIRN_BAD_STATE,
+                          "both events must be recorded and done; synchronize them first");
+    return CAIRN_OK;
+}
+
+cairn_status cairn_event_elapsed(cairn_event *start, cairn_event *end, double *milliseconds) {
+    int64_t began = 0;
+    int64_t ended = 0;
+    CAIRN_REQUIRE_POINTER(milliseconds);
+    CAIRN_TRY(time_of(start, &began));
+    CAIRN_TRY(time_of(end, &ended));
+    *milliseconds = (double)(ended - began) * 1e-6;
+    return CAIRN_OK;
+}

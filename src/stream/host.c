@@ -1,0 +1,54 @@
+/* Host calls: queued ones, and those that the caller runs itself between begin and end. */
+#include "base/process.h"
+#include "ir/validity.h"
+#include "stream/stream.h"
+
+static cairn_status check_operands(const char *name, const cairn_operand *operands, int count) {
+    CAIRN_REQUIRE(name, "a host call needs a name");
+    CAIRN_REQUIRE(count == 0 || (count > 0 && operands), "%s: the operands are missing", name);
+    for (int i = 0; i < count; i++) {
+        CAIRN_REQUIRE(operands[i].access >= CAIRN_READ && operands[i].access <= CAIRN_READ_WRITE,
+                      "%s: %d is not a kind of access", name, (int)operands[i].access);
+        CAIRN_TRY(cairn_check_view(name, &operands[i].tensor));
+    }
+    return CAIRN_OK;
+}
+
+cairn_status cairn_host_call(cairn_stream *stream, const char *name, const cairn_operand *operands,
+                             int count, cairn_host_function function, void *context) {
+    CAIRN_TRY(cairn_stream_check(stream));
+    CAIRN_TRY(check_operands(name, operands, count));
+    CAIRN_REQUIRE_POINTER(function);
+    cairn_op op = {.opcode = CAIRN_OP_HOST_CALL,
+                   .name = name,
+                   .operands = (cairn_operand *)operands,
+                   .operand_count = count,
+                   .host = {function, context}};
+    return cairn_stream_submit(stream, &op, NULL);
+}
+
+cairn_status cairn_host_begin(cairn_stream *stream, const cairn_operand *operands, int count) {
+    CAIRN_TRY(cairn_stream_check(stream));
+    CAIRN_TRY(check_operands(__func__, operands, count));
+    CAIRN_TRY(cairn_stream_settle(stream));
+    CAIRN_TRY(cairn_stream_synchronize(stream));
+    char cause[CAIRN_MESSAGE_SIZE];
+    return cairn_inputs_are_valid(operands, count, cause) ? CAIRN_OK : cairn_fail_invalid_read(cause);
+}
+
+cairn_status cairn_host_end(const char *name, const cairn_operand *operands, int count,
+                            cairn_host_outcome outcome) {
+    CAIRN_TRY(cairn_refuse_forked_child());
+    CAIRN_TRY(check_operands(name, operands, count));
+    CAIRN_REQUIRE((unsigned)outcome <= CAIRN_HOST_FAILED, "%s: %d is not an outcome", name,
+                  (int)outcome);
+    if (outcome != CAIRN_HOST_ACCESSED)
+        cairn_count_one(CAIRN_COUNT_HOST_CALLS);
+    for (int i = 0; i < count; i++) {
+        if (outcome == CAIRN_HOST_FAILED && operands[i].access == CAIRN_WRITE)
+            cairn_mark_invalid(&operands[i].tensor, name);
+        else
+            cairn_mark_written(&operands[i], 1);
+    }
+    return CAIRN_OK;
+}

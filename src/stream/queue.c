@@ -1,0 +1,205 @@
+#include "stream/queue.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/os.h"
+
+enum {
+    /* Longer than the gaps between a Python program's ops, so a busy caller never pays to wake. */
+    WORKER_SPIN_NS = 50000,
+    /* A caller that finds the ring full sleeps until this many slots are free, not just one. */
+    REFILL_SLOTS = 64,
+    /* Tasks are sized in steps of this, so that most can be reused for the next op. */
+    TASK_UNIT = 512
+};
+
+struct cairn_queue {
+    cairn_timeline timeline;
+
+    /* Whoever sets `running` runs the tasks: the queue's thread, or one that waits for them. */
+    _Alignas(CAIRN_CACHE_LINE) atomic_bool running;
+    _Alignas(CAIRN_CACHE_LINE) cairn_signal work;
+    cairn_pool *workspace;
+
+    /* Callers take turns through this lock, which no task ever needs. They also recycle finished
+     * tasks, so that buffers' counts stay in one core's cache. */
+    _Alignas(CAIRN_CACHE_LINE) pthread_mutex_t lock;
+    bool has_thread;
+    uint64_t recycled;
+    cairn_task *spare;
+    cairn_task *ring[CAIRN_RING_SLOTS]; /* ticket t is in slot t % CAIRN_RING_SLOTS */
+};
+
+cairn_status cairn_queue_create(cairn_queue **out) {
+    cairn_queue *queue = aligned_alloc(CAIRN_CACHE_LINE, sizeof *queue);
+    if (!queue)
+        return CAIRN_NO_HEAP("a task queue");
+    memset(queue, 0, sizeof *queue);
+    cairn_status status = cairn_pool_create(CAIRN_POOL_WORKSPACE, &queue->workspace);
+    if (status != CAIRN_OK) {
+        free(queue);
+        return status;
+    }
+    pthread_mutex_init(&queue->lock, NULL);
+    cairn_timeline_start(&queue->timeline);
+    *out = queue;
+    return CAIRN_OK;
+}
+
+cairn_timeline *cairn_queue_timeline(cairn_queue *queue) { return &queue->timeline; }
+
+static bool has_tasks(cairn_queue *queue) {
+    return !cairn_timeline_reached(&queue->timeline, atomic_load(&queue->timeline.issued));
+}
+
+/* Runs tasks up to `last`, unless another thread is running them. */
+static void try_running(cairn_queue *queue, uint64_t last) {
+    if (atomic_exchange(&queue->running, true))
+        return;
+    uint64_t ticket = atomic_load(&queue->timeline.done) + 1;
+    for (; ticket <= last && ticket <= atomic_load(&queue->timeline.issued); ticket++) {
+        cairn_task *task = queue->ring[ticket % CAIRN_RING_SLOTS];
+        cairn_status status = cairn_task_run(task, queue->workspace);
+        if (status != CAIRN_OK)
+            cairn_stream_keep_error(task->stream, status);
+        cairn_timeline_finish(&queue->timeline, ticket);
+    }
+    atomic_store(&queue->running, false);
+    if (has_tasks(queue))
+        cairn_signal_notify(&queue->work);
+}
+
+static bool needs_running(void *context) {
+    cairn_queue *queue = context;
+    return has_tasks(queue) && !atomic_load(&queue->running);
+}
+
+static void *work(void *context) {
+    cairn_queue *queue = context;
+    for (;;) {
+        cairn_signal_await(&queue->work, needs_running, queue, WORKER_SPIN_NS);
+        try_running(queue, UINT64_MAX);
+    }
+    return NULL;
+}
+
+void cairn_queue_finish(cairn_queue *queue, uint64_t ticket) {
+    if (cairn_timeline_reached(&queue->timeline, ticket))
+        return;
+    try_running(queue, ticket);
+    cairn_timeline_wait(&queue->timeline, ticket);
+}
+
+static void put_by(cairn_queue *queue, cairn_task *task) {
+    cairn_task_clear(task);
+    task->next = queue->spare;
+    queue->spare = task;
+}
+
+static void make_room(cairn_queue *queue, bool runs_here) {
+    uint64_t issued = atomic_load_explicit(&queue->timeline.issued, memory_order_relaxed);
+    /* Looking at the other thread's progress costs a cache miss, so it is done only when needed. */
+    if (!runs_here && queue->spare && issued - queue->recycled < CAIRN_RING_SLOTS)
+        return;
+    if (runs_here)
+        cairn_queue_finish(queue, issued);
+    else if (issued - atomic_load(&queue->timeline.done) >= CAIRN_RING_SLOTS)
+        cairn_timeline_wait(&queue->timeline, issued - CAIRN_RING_SLOTS + REFILL_SLOTS);
+    for (uint64_t done = atomic_load(&queue->timeline.done); queue->recycled < done;)
+        put_by(queue, queue->ring[++queue->recycled % CAIRN_RING_SLOTS]);
+}
+
+static cairn_status take_task(cairn_stream *stream, size_t size, int mode, cairn_task **out) {
+    cairn_queue *queue = stream->queue;
+    if (mode != 0 && !queue->has_thread) {
+        CAIRN_TRY(cairn_os_start_thread("cairn-queue", work, queue));
+        queue->has_thread = true;
+    }
+    make_room(queue, mode == 0);
+    cairn_task *task = queue->spare;
+    if (task)
+        queue->spare = task->next;
+    if (!task || task->capacity < size) {
+        free(task);
+        size = (size_t)cairn_round_up((int64_t)size, TASK_UNIT);
+        task = malloc(size);
+        if (!task)
+            return CAIRN_NO_HEAP("a task");
+        task->capacity = size;
+    }
+    task->stream = stream;
+    *out = task;
+    return CAIRN_OK;
+}
+
+static cairn_status dispatch(cairn_queue *queue, cairn_task *task, int mode) {
+    if (mode == 0) {
+        /* What has just been waited for may have failed, and comes first. */
+        cairn_status status =
+            task->kind == CAIRN_TASK_OP ? cairn_stream_take_error(task->stream) : CAIRN_OK;
+        if (status == CAIRN_OK)
+            status = cairn_task_run(task, queue->workspace);
+        put_by(queue, task);
+        return status;
+    }
+    uint64_t ticket = atomic_load_explicit(&queue->timeline.issued, memory_order_relaxed) + 1;
+    cairn_stream *stream = task->stream;
+    queue->ring[ticket % CAIRN_RING_SLOTS] = task;
+    atomic_store(&queue->timeline.issued, ticket);
+    atomic_store_explicit(&stream->last_ticket, ticket, memory_order_release);
+    cairn_signal_notify(&queue->work);
+    return CAIRN_OK;
+}
+
+static cairn_status add_op(cairn_stream *stream, const cairn_op *op, int mode) {
+    cairn_queue *queue = stream->queue;
+    cairn_task *task = NULL;
+    cairn_block *workspace = NULL;
+    CAIRN_TRY(take_task(stream, cairn_task_size(op), mode, &task));
+    cairn_task_set_op(task, op);
+    cairn_status status =
+        mode == 2 ? CAIRN_OK : cairn_task_prepare(task, queue->workspace, true, &workspace);
+    if (status == CAIRN_OK)
+        status = dispatch(queue, task, mode);
+    else
+        put_by(queue, task);
+    if (workspace)
+        cairn_pool_give_back(workspace);
+    return status;
+}
+
+cairn_status cairn_queue_op(cairn_stream *stream, const cairn_op *op, int mode) {
+    pthread_mutex_lock(&stream->queue->lock);
+    cairn_status status = add_op(stream, op, mode);
+    pthread_mutex_unlock(&stream->queue->lock);
+    return status;
+}
+
+static cairn_status add_marker(cairn_stream *stream, cairn_task marker, int mode) {
+    cairn_task *task = NULL;
+    pthread_mutex_lock(&stream->queue->lock);
+    cairn_status status = take_task(stream, sizeof *task, mode, &task);
+    if (status == CAIRN_OK) {
+        marker.capacity = task->capacity;
+        marker.stream = stream;
+        *task = marker;
+        if (task->kind == CAIRN_TASK_STAMP)
+            atomic_fetch_add(&task->stamp->holds, 1);
+        status = dispatch(stream->queue, task, mode);
+    }
+    pthread_mutex_unlock(&stream->queue->lock);
+    return status;
+}
+
+cairn_status cairn_queue_wait(cairn_stream *stream, cairn_timeline *timeline, uint64_t ticket,
+                              int mode) {
+    if (cairn_timeline_reached(timeline, ticket))
+        return CAIRN_OK;
+    /* Even on the stream's own ring this takes a ticket, so that waiting for the stream covers it. */
+    return add_marker(stream, (cairn_task){.kind = CAIRN_TASK_WAIT, .wait = {timeline, ticket}}, mode);
+}
+
+cairn_status cairn_queue_stamp(cairn_stream *stream, cairn_stamp *stamp, int mode) {
+    return add_marker(stream, (cairn_task){.kind = CAIRN_TASK_STAMP, .stamp = stamp}, mode);
+}

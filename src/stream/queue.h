@@ -1,0 +1,26 @@
+/* The task queue: a ring of tasks, and a thread that runs them in order. */
+#ifndef CAIRN_STREAM_QUEUE_H
+#define CAIRN_STREAM_QUEUE_H
+
+#include "stream/task.h"
+
+enum { CAIRN_RING_SLOTS = 4096 };
+
+/* Never freed. Its thread starts with the first task that is queued. */
+typedef struct cairn_queue cairn_queue;
+
+cairn_status cairn_queue_create(cairn_queue **out);
+cairn_timeline *cairn_queue_timeline(cairn_queue *queue);
+
+/* These add to the stream's queue, as queue mode `mode` does. In mode 0 they wait for the earlier
+ * tasks and run the new one here. */
+cairn_status cairn_queue_op(cairn_stream *stream, const cairn_op *op, int mode);
+cairn_status cairn_queue_wait(cairn_stream *stream, cairn_timeline *timeline, uint64_t ticket,
+                              int mode);
+cairn_status cairn_queue_stamp(cairn_stream *stream, cairn_stamp *stamp, int mode);
+
+/* Waits until the task with this ticket has run. If the queue's thread has not started on the
+ * tasks, this one runs them, which saves two wake-ups. */
+void cairn_queue_finish(cairn_queue *queue, uint64_t ticket);
+
+#endif

@@ -1,0 +1,93 @@
+#include "stream/runtime.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/os.h"
+#include "base/process.h"
+#include "cpu/cpu.h"
+#include "ir/timeline.h"
+
+enum { NOT_STARTED = -1 };
+
+static pthread_mutex_t start_lock = PTHREAD_MUTEX_INITIALIZER;
+static cairn_settings settings;
+static atomic_int queue_mode = NOT_STARTED;
+static atomic_bool exiting;
+
+/* Work that is launched later, by other exit handlers, runs on the thread that launches it. */
+static void drain_at_exit(void) {
+    if (cairn_check_may_wait() != CAIRN_OK)
+        return;
+    atomic_store(&exiting, true);
+    atomic_store(&queue_mode, 0);
+    cairn_timelines_wait();
+}
+
+static cairn_status start_locked(void) {
+    if (atomic_load(&queue_mode) != NOT_STARTED)
+        return CAIRN_OK;
+    CAIRN_TRY(cairn_settings_read(&settings));
+    CAIRN_TRY(cairn_cpu_start(&settings));
+    if (atexit(drain_at_exit) != 0)
+        return CAIRN_NO_HEAP("an exit handler");
+    cairn_watch_for_fork();
+    atomic_store(&queue_mode, settings.queue_mode);
+    return CAIRN_OK;
+}
+
+cairn_status cairn_runtime_start(void) {
+    CAIRN_TRY(cairn_refuse_forked_child());
+    if (atomic_load(&queue_mode) != NOT_STARTED)
+        return CAIRN_OK;
+    pthread_mutex_lock(&start_lock);
+    cairn_status status = start_locked();
+    pthread_mutex_unlock(&start_lock);
+    return status;
+}
+
+const cairn_settings *cairn_runtime_settings(void) { return &settings; }
+
+int cairn_runtime_queue_mode(void) { return atomic_load(&queue_mode); }
+
+cairn_status cairn_get_queue_mode(int *mode) {
+    CAIRN_REQUIRE_POINTER(mode);
+    *mode = atomic_load(&queue_mode);
+    if (*mode != NOT_STARTED)
+        return CAIRN_OK;
+    CAIRN_TRY(cairn_runtime_start());
+    *mode = atomic_load(&queue_mode);
+    return CAIRN_OK;
+}
+
+/* Each launch reads the mode once, and every mode runs an op after those before it in its queue.
+ * So a switch has nothing to wait for. */
+cairn_status cairn_set_queue_mode(int mode) {
+    CAIRN_REQUIRE(mode >= 0 && mode <= 2, "TASK_QUEUE_ENABLE should be 0, 1 or 2, not %d", mode);
+    CAIRN_TRY(cairn_runtime_start());
+    if (!settings.launch_blocking && !atomic_load(&exiting))
+        atomic_store(&queue_mode, mode);
+    return CAIRN_OK;
+}
+
+static void visit_number(cairn_info_visitor visit, void *context, const char *name, size_t number,
+                         const char *unit) {
+    char text[64];
+    snprintf(text, sizeof text, "%zu%s", number, unit);
+    visit(name, text, context);
+}
+
+cairn_status cairn_visit_info(cairn_info_visitor visit, void *context) {
+    CAIRN_REQUIRE_POINTER(visit);
+    CAIRN_TRY(cairn_runtime_start());
+    visit("version", cairn_version(), context);
+    cairn_cpu_visit_info(visit, context);
+    visit_number(visit, context, "task queue mode", (size_t)cairn_runtime_queue_mode(), "");
+    visit("queue per stream", settings.per_stream_queue ? "yes" : "no", context);
+    visit("launch blocking", settings.launch_blocking ? "yes" : "no", context);
+    visit_number(visit, context, "deterministic level", (size_t)cairn_get_deterministic_level(), "");
+    visit_number(visit, context, "memory limit", cairn_memory_limit() >> 20, " MiB");
+    visit("huge pages", cairn_os_huge_page_policy(), context);
+    return CAIRN_OK;
+}

@@ -1,0 +1,176 @@
+#include "stream/stream.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/process.h"
+#include "stream/queue.h"
+#include "stream/runtime.h"
+
+static pthread_mutex_t streams_lock = PTHREAD_MUTEX_INITIALIZER;
+static _Atomic(cairn_stream *) streams; /* only grows, so it may be walked with no lock */
+static _Atomic(cairn_stream *) default_stream;
+
+static cairn_status add_stream(cairn_stream **out) {
+    cairn_stream *stream = calloc(1, sizeof *stream);
+    if (!stream)
+        return CAIRN_NO_HEAP("a stream");
+    stream->next = atomic_load(&streams);
+    cairn_status status = cairn_pool_create(CAIRN_POOL_TENSORS, &stream->pool);
+    if (stream->next && !cairn_runtime_settings()->per_stream_queue)
+        stream->queue = stream->next->queue;
+    else if (status == CAIRN_OK)
+        status = cairn_queue_create(&stream->queue);
+    if (status != CAIRN_OK) {
+        free(stream);
+        return status;
+    }
+    pthread_mutex_init(&stream->error_lock, NULL);
+    atomic_store(&streams, stream);
+    *out = stream;
+    return CAIRN_OK;
+}
+
+static cairn_status open_stream(cairn_stream **out) {
+    cairn_stream *stream = atomic_load(&streams);
+    while (stream && atomic_load(&stream->in_use))
+        stream = stream->next;
+    if (!stream)
+        CAIRN_TRY(add_stream(&stream));
+    atomic_store(&stream->waits_for_device, true);
+    atomic_store(&stream->in_use, true);
+    *out = stream;
+    return CAIRN_OK;
+}
+
+cairn_status cairn_stream_create(cairn_stream **out) {
+    CAIRN_REQUIRE_POINTER(out);
+    CAIRN_TRY(cairn_runtime_start());
+    pthread_mutex_lock(&streams_lock);
+    cairn_status status = open_stream(out);
+    pthread_mutex_unlock(&streams_lock);
+    return status;
+}
+
+cairn_status cairn_default_stream(cairn_stream **out) {
+    CAIRN_REQUIRE_POINTER(out);
+    CAIRN_TRY(cairn_runtime_start());
+    cairn_stream *stream = atomic_load(&default_stream);
+    cairn_status status = CAIRN_OK;
+    if (!stream) {
+        pthread_mutex_lock(&streams_lock);
+        stream = atomic_load(&default_stream);
+        if (!stream)
+            status = open_stream(&stream);
+        atomic_store(&default_stream, stream);
+        pthread_mutex_unlock(&streams_lock);
+    }
+    *out = stream;
+    return status;
+}
+
+cairn_status cairn_stream_destroy(cairn_stream *stream) {
+    CAIRN_TRY(cairn_stream_check(stream));
+    CAIRN_REQUIRE(stream != atomic_load(&default_stream), "the default stream cannot be destroyed");
+    cairn_status status = cairn_stream_synchronize(stream);
+    atomic_store(&stream->in_use, false);
+    return status;
+}
+
+cairn_status cairn_stream_check(const cairn_stream *stream) {
+    CAIRN_REQUIRE(stream, "the stream is NULL");
+    CAIRN_REQUIRE(atomic_load_explicit(&stream->in_use, memory_order_relaxed),
+                  "the stream has been destroyed");
+    return cairn_check_may_wait();
+}
+
+void cairn_stream_keep_error(cairn_stream *stream, cairn_status status) {
+    pthread_mutex_lock(&stream->error_lock);
+    if (atomic_load(&stream->error) == CAIRN_OK) {
+        snprintf(stream->message, sizeof stream->message, "%s", cairn_last_error());
+        atomic_store(&stream->error, status);
+    }
+    pthread_mutex_unlock(&stream->error_lock);
+}
+
+cairn_status cairn_stream_take_error(cairn_stream *stream) {
+    if (atomic_load(&stream->error) == CAIRN_OK)
+        return CAIRN_OK;
+    pthread_mutex_lock(&stream->error_lock);
+    cairn_status status = atomic_exchange(&stream->error, CAIRN_OK);
+    if (status != CAIRN_OK)
+        cairn_set_error("%s. That op was queued by an earlier call; set ASCEND_LAUNCH_BLOCKING=1 "
+                        "to get its error from that call",
+                        stream->message);
+    pthread_mutex_unlock(&stream->error_lock);
+    return status;
+}
+
+cairn_status cairn_stream_wait_device(cairn_stream *stream) {
+    CAIRN_TRY(cairn_stream_check(stream));
+    atomic_store(&stream->waits_for_device, true);
+    return CAIRN_OK;
+}
+
+cairn_status cairn_stream_settle(cairn_stream *stream) {
+    if (!atomic_load(&stream->waits_for_device))
+        return CAIRN_OK;
+    for (cairn_timeline *other = cairn_timelines(); other; other = other->next)
+        CAIRN_TRY(
+            cairn_queue_wait(stream, other, atomic_load(&other->issued), cairn_runtime_queue_mode()));
+    atomic_store(&stream->waits_for_device, false);
+    return CAIRN_OK;
+}
+
+cairn_status cairn_stream_submit(cairn_stream *stream, cairn_op *op, cairn_generator *generator) {
+    CAIRN_TRY(cairn_stream_take_error(stream));
+    CAIRN_TRY(cairn_stream_settle(stream));
+    int mode = cairn_runtime_queue_mode();
+    for (int i = 0; i < op->operand_count; i++) {
+        cairn_buffer *buffer = op->operands[i].tensor.buffer;
+        if (buffer && buffer->home == CAIRN_HOME_CALLER)
+            mode = 0;
+        if (buffer && buffer->home == CAIRN_HOME_PINNED)
+            CAIRN_TRY(cairn_buffer_record_stream(buffer, stream));
+    }
+    int draws = cairn_op_draw_count(op);
+    if (draws > 0)
+        CAIRN_TRY(cairn_generator_draw(generator, draws, &op->random));
+    return cairn_queue_op(stream, op, mode);
+}
+
+cairn_status cairn_stream_synchronize(cairn_stream *stream) {
+    CAIRN_TRY(cairn_stream_check(stream));
+    cairn_queue_finish(stream->queue, atomic_load(&stream->last_ticket));
+    return cairn_stream_take_error(stream);
+}
+
+cairn_status cairn_stream_query(cairn_stream *stream, bool *idle) {
+    CAIRN_TRY(cairn_stream_check(stream));
+    CAIRN_REQUIRE_POINTER(idle);
+    *idle = cairn_timeline_reached(cairn_queue_timeline(stream->queue),
+                                   atomic_load(&stream->last_ticket));
+    /* A caller that polls goes on to read the results, just as one that waits does. */
+    return *idle ? cairn_stream_take_error(stream) : CAIRN_OK;
+}
+
+cairn_status cairn_synchronize(void) {
+    CAIRN_TRY(cairn_check_may_wait());
+    for (cairn_stream *stream = atomic_load(&streams); stream; stream = stream->next)
+        cairn_queue_finish(stream->queue, atomic_load(&stream->last_ticket));
+    for (cairn_stream *stream = atomic_load(&streams); stream; stream = stream->next)
+        CAIRN_TRY(cairn_stream_take_error(stream));
+    return CAIRN_OK;
+}
+
+cairn_status cairn_buffer_allocate(cairn_stream *stream, size_t size, cairn_buffer **out) {
+    CAIRN_TRY(cairn_stream_check(stream));
+    CAIRN_REQUIRE_POINTER(out);
+    return cairn_pool_allocate(stream->pool, size, out);
+}
+
+cairn_status cairn_buffer_record_stream(cairn_buffer *buffer, cairn_stream *stream) {
+    CAIRN_TRY(cairn_stream_check(stream));
+    CAIRN_REQUIRE_POINTER(buffer);
+    return cairn_buffer_note_use(buffer, stream->pool, cairn_queue_timeline(stream->queue));
+}

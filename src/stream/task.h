@@ -1,0 +1,53 @@
+/* A task is one entry of a queue: an op with all that it needs, a wait, or a time stamp. */
+#ifndef CAIRN_STREAM_TASK_H
+#define CAIRN_STREAM_TASK_H
+
+#include "stream/stream.h"
+
+/* When a stream reached a timed event. The event and its task each hold it. */
+typedef struct cairn_stamp {
+    atomic_int holds;
+    int64_t nanoseconds;
+} cairn_stamp;
+
+void cairn_stamp_drop(cairn_stamp *stamp);
+
+typedef enum cairn_task_kind { CAIRN_TASK_OP, CAIRN_TASK_WAIT, CAIRN_TASK_STAMP } cairn_task_kind;
+
+typedef struct cairn_task {
+    size_t capacity;         /* bytes, with this header */
+    struct cairn_task *next; /* among a queue's spare tasks */
+    cairn_task_kind kind;
+    cairn_stream *stream;
+    union {
+        struct {
+            cairn_timeline *timeline;
+            uint64_t ticket;
+        } wait;
+        cairn_stamp *stamp;
+        struct {
+            bool prepared;
+            void *workspace;
+            cairn_op op; /* its operands follow this header, and its launch follows them */
+        };
+    };
+} cairn_task;
+
+size_t cairn_task_size(const cairn_op *op);
+
+/* Copies the op, and holds its buffers' identities. */
+void cairn_task_set_op(cairn_task *task, const cairn_op *op);
+
+/* Chooses the kernel and its tiling, and takes its workspace, if it needs any, from `pool`. The
+ * caller gives *block back once the task is queued or has run: the pool serves only this queue, and
+ * its ops run one at a time. */
+cairn_status cairn_task_prepare(cairn_task *task, cairn_pool *pool, bool may_wait,
+                                cairn_block **block);
+
+/* Prepares the op if that is still to do. Its outputs end up valid or marked invalid. */
+cairn_status cairn_task_run(cairn_task *task, cairn_pool *workspace_pool);
+
+/* Lets go of what the task holds. */
+void cairn_task_clear(cairn_task *task);
+
+#endif
