@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 3.21)
 project(cairn VERSION 0.1.0 DESCRIPTION "An accelerator runtime for CPUs" LANGUAGES C)
 
 option(CAIRN_TESTS "Build the C tests, which need cmocka" OFF)

@@ -1,0 +1,40 @@
+enable_language(CXX)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+
+# PyTorch's own CMake package insists on a CUDA toolkit whenever PyTorch was built with CUDA.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/find_torch.py
+  OUTPUT_VARIABLE torch_facts OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE torch_missing)
+if(torch_missing)
+  message(FATAL_ERROR "Cairn builds against the PyTorch that will run it. "
+                      "Install PyTorch first, then use: pip install --no-build-isolation")
+endif()
+list(POP_FRONT torch_facts torch_version torch_abi torch_root torch_prefix)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+Python_add_library(_C MODULE WITH_SOABI ${sources})
+set_target_properties(_C PROPERTIES
+  CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CXX_VISIBILITY_PRESET hidden
+  # PyTorch's headers cost far more to compile than these files do.
+  UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8
+  # `import torch` has loaded PyTorch's libraries by the time that this module is.
+  INSTALL_RPATH "$ORIGIN")
+target_compile_options(_C PRIVATE -O2)
+target_compile_definitions(_C PRIVATE
+  _GLIBCXX_USE_CXX11_ABI=${torch_abi} CAIRN_TORCH_VERSION="${torch_version}")
+target_link_libraries(_C PRIVATE cairn)
+
+# conda keeps the headers and libraries in its prefix, and pip inside the package.
+foreach(header IN ITEMS ATen/core/Tensor.h pybind11/pybind11.h)
+  unset(folder)
+  find_path(folder ${header} HINTS ${torch_root}/include ${torch_prefix}/include REQUIRED NO_CACHE)
+  target_include_directories(_C SYSTEM PRIVATE ${folder})
+endforeach()
+foreach(name IN ITEMS c10 torch_cpu torch_python)
+  unset(library)
+  find_library(library ${name} HINTS ${torch_root}/lib ${torch_prefix}/lib REQUIRED NO_CACHE)
+  target_link_libraries(_C PRIVATE ${library})
+endforeach()
+
+set_target_properties(cairn_cli PROPERTIES INSTALL_RPATH "$ORIGIN")
+install(TARGETS _C cairn cairn_cli DESTINATION torch_cairn)

@@ -1,0 +1,83 @@
+// What the adapter's files share: errors, streams, storage and generators in Cairn's terms.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+#include <cairn/cairn.h>
+#include <torch/library.h>
+
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+namespace npu {
+
+inline constexpr c10::DeviceType kType = c10::DeviceType::PrivateUse1;
+inline constexpr c10::DeviceIndex kDeviceCount = 1;
+
+inline c10::Device device() { return {kType, 0}; }
+
+// Throws the exception that matches the status.
+[[noreturn]] void raise(cairn_status status);
+
+inline void check(cairn_status status) {
+    if (status != CAIRN_OK)
+        raise(status);
+}
+
+void check_device(c10::Device given);
+
+// Makes a call that waits. It lets go of the GIL meanwhile, if this thread holds it.
+void wait_for(c10::function_ref<cairn_status()> call);
+
+cairn_stream *current_stream();
+cairn_stream *stream_of(const c10::Stream &stream);
+
+c10::Allocator *device_allocator();
+c10::Allocator *pinned_allocator();
+
+// The buffer behind device or pinned memory; null for memory that Cairn did not allocate.
+cairn_buffer *buffer_of(const c10::DataPtr &data);
+void record_stream(const c10::DataPtr &data, const c10::Stream &stream);
+
+// Keeps the contents that still fit.
+void resize_storage(const c10::Storage &storage, size_t size);
+
+std::optional<cairn_dtype> to_cairn(at::ScalarType type);
+at::ScalarType to_torch(cairn_dtype dtype);
+
+// Fills in all but the buffer. False if Cairn cannot express the dtype or rank, or if the tensor's
+// values are not simply what its memory holds.
+bool describe_layout(const at::Tensor &tensor, cairn_tensor &view);
+
+// The same, with the buffer. False too if the memory is not Cairn's.
+bool describe(const at::Tensor &tensor, cairn_tensor &view);
+
+// Any tensor's bytes as an operand. Empty if the memory is not Cairn's.
+std::optional<cairn_operand> operand_of(const at::Tensor &tensor, cairn_access access);
+
+at::Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType type);
+at::Tensor new_tensor(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType type);
+
+const at::Generator &default_generator();
+at::Generator new_generator();
+
+// The default generator's state when none is given.
+std::shared_ptr<cairn_generator> state_of(const std::optional<at::Generator> &generator);
+
+// Runs the op with PyTorch's CPU kernel, on aliases of the device's memory.
+void host_call(const c10::OperatorHandle &op, torch::jit::Stack *stack);
+void copy_on_host(const at::Tensor &to, const at::Tensor &from);
+
+// How often each op has been a host call.
+std::map<std::string, int64_t> host_call_counts();
+
+// Importing the module changes nothing in PyTorch until these are called.
+void register_device();
+void register_tensors(torch::Library &library);
+void register_host_calls(torch::Library &library, torch::Library &fallback);
+void register_recurrent_cells(torch::Library &library);
+void register_native_ops(torch::Library &library);
+
+} // namespace npu

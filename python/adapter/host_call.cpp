@@ -1,0 +1,273 @@
+// Ops with no native kernel: PyTorch's CPU kernel runs on aliases of the device's memory.
+#include "adapter.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <algorithm>
+#include <cstring>
+#include <mutex>
+#include <vector>
+
+namespace npu {
+namespace {
+
+std::mutex counts_lock;
+std::map<std::string, int64_t> counts;
+
+// A recycled block may still be in use by ops that another thread has queued.
+c10::DataPtr allocate_for_host(size_t size) {
+    c10::DataPtr data = device_allocator()->allocate(size);
+    cairn_stream *stream = current_stream();
+    wait_for([stream] { return cairn_host_begin(stream, nullptr, 0); });
+    return data;
+}
+
+// Lets a CPU kernel that resizes an output grow it straight into a device block.
+struct AliasAllocator final : c10::Allocator {
+    c10::DataPtr allocate(size_t size) override {
+        c10::DataPtr data = allocate_for_host(size);
+        data.unsafe_set_device(c10::kCPU);
+        return data;
+    }
+
+    void copy_data(void *to, const void *from, size_t size) const override {
+        default_copy_data(to, from, size);
+    }
+};
+
+// A tensor laid out like `model`, on another storage.
+at::Tensor view_on(const c10::Storage &storage, const at::Tensor &model) {
+    c10::DispatchKeySet keys(storage.device_type() == kType ? c10::DispatchKey::PrivateUse1
+                                                            : c10::DispatchKey::CPU);
+    auto tensor = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, model.dtype());
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides(),
+                                                        model.storage_offset());
+    tensor._set_conj(model.is_conj());
+    tensor._set_neg(model.is_neg());
+    return tensor;
+}
+
+// Applies `change` to each defined tensor in a value, which may be a list.
+template <class Change>
+c10::IValue map_tensors(const c10::IValue &value, const Change &change) {
+    if (value.isTensor())
+        return value.toTensor().defined() ? c10::IValue(change(value.toTensor())) : value;
+    if (!value.isTensorList() && !value.isOptionalTensorList())
+        return value;
+    c10::impl::GenericList changed(value.toList().elementType());
+    for (const c10::IValue &element : value.toListRef())
+        changed.push_back(map_tensors(element, change));
+    return changed;
+}
+
+// As on a card, a CPU tensor may stand beside npu ones only as a number, an index or a length.
+bool may_stay_on_cpu(const c10::FunctionSchema &schema, const c10::Argument &argument,
+                     const at::Tensor &tensor, bool written) {
+    const std::string &name = argument.name();
+    return !written && (tensor.dim() == 0 || name.ends_with("lengths") ||
+                        (name == "indices" && schema.name().find("index") != std::string::npos));
+}
+
+class HostCall {
+public:
+    explicit HostCall(const c10::OperatorHandle &op)
+        : op_(op), name_(c10::toString(op.operator_name())) {}
+
+    void run(torch::jit::Stack &stack) {
+        const c10::FunctionSchema &schema = op_.schema();
+        size_t first = stack.size() - schema.arguments().size();
+        for (size_t i = first; i < stack.size(); i++)
+            stack[i] = to_host(stack[i], schema.arguments()[i - first]);
+        call_kernel(stack, true);
+        for (size_t i = first; i < stack.size(); i++)
+            stack[i] = map_tensors(stack[i], [this](const at::Tensor &t) { return to_device(t); });
+    }
+
+    // Either side may be on the CPU. A copy fails before it writes, so a failure spoils nothing.
+    void copy(const at::Tensor &to, const at::Tensor &from) {
+        torch::jit::Stack stack = {to.is_cpu() ? to : alias(to, CAIRN_WRITE),
+                                   from.is_cpu() ? from : alias(from, CAIRN_READ), false};
+        call_kernel(stack, false);
+    }
+
+private:
+    struct TensorPair {
+        at::Tensor device, host;
+        int access;
+    };
+
+    struct StoragePair {
+        c10::Storage device, host;
+    };
+
+    void call_kernel(torch::jit::Stack &stack, bool failure_spoils_outputs) {
+        std::vector<cairn_operand> before = operands();
+        cairn_stream *stream = current_stream();
+        wait_for([&] { return cairn_host_begin(stream, before.data(), std::ssize(before)); });
+        try {
+            at::AutoDispatchBelowADInplaceOrView no_autograd;
+            c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+            op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+        } catch (...) {
+            for (cairn_operand &operand : before)
+                operand.access = failure_spoils_outputs ? operand.access : CAIRN_READ;
+            end(before, CAIRN_HOST_FAILED);
+            throw;
+        }
+        adopt_resized();
+        end(operands(), CAIRN_HOST_COMPUTED);
+    }
+
+    c10::IValue to_host(const c10::IValue &value, const c10::Argument &argument) {
+        if (value.isDevice() && value.toDevice().type() == kType) {
+            check_device(value.toDevice());
+            return c10::Device(c10::kCPU);
+        }
+        if (value.isGenerator() || (value.isNone() && argument.name() == "generator"))
+            return cpu_generator(value.toOptional<at::Generator>());
+        bool written = argument.alias_info() && argument.alias_info()->isWrite();
+        int access = written ? CAIRN_READ_WRITE : CAIRN_READ;
+        if (argument.is_out())
+            access = CAIRN_WRITE;
+        return map_tensors(value, [&](const at::Tensor &tensor) {
+            if (tensor.is_privateuseone())
+                return alias(tensor, access);
+            TORCH_CHECK(tensor.is_cpu() && may_stay_on_cpu(op_.schema(), argument, tensor, written),
+                        "Expected all tensors to be on the same device, but found at least two "
+                        "devices, ",
+                        device(), " and ", tensor.device(), "! (when checking argument '",
+                        argument.name(), "' of ", name_, ")");
+            return tensor;
+        });
+    }
+
+    // The process's own CPU generator is left alone, and the npu one decides the numbers.
+    static at::Generator cpu_generator(const std::optional<at::Generator> &given) {
+        uint64_t seed = 0;
+        check(cairn_generator_split(state_of(given).get(), &seed));
+        return at::detail::createCPUGenerator(seed);
+    }
+
+    // Each tensor and each storage is aliased once, so the kernel sees the overlaps that there are.
+    at::Tensor alias(const at::Tensor &tensor, int access) {
+        for (TensorPair &pair : tensors_) {
+            if (pair.device.is_same(tensor)) {
+                pair.access |= access;
+                return pair.host;
+            }
+        }
+        tensors_.push_back({tensor, view_on(alias(tensor.storage()), tensor), access});
+        return tensors_.back().host;
+    }
+
+    c10::Storage alias(const c10::Storage &storage) {
+        static auto *allocator = new AliasAllocator();
+        for (const StoragePair &pair : storages_)
+            if (pair.device.is_alias_of(storage))
+                return pair.host;
+        c10::Storage host(c10::Storage::use_byte_size_t(), storage.nbytes(),
+                          c10::DataPtr(storage.mutable_data(), c10::kCPU), allocator,
+                          storage.resizable());
+        storages_.push_back({storage, host});
+        return host;
+    }
+
+    std::vector<cairn_operand> operands() const {
+        std::vector<cairn_operand> all;
+        for (const TensorPair &pair : tensors_) {
+            int access = pair.access;
+            for (const TensorPair &other : tensors_)
+                if (access == CAIRN_WRITE && other.device.is_alias_of(pair.device))
+                    access |= other.access;
+            if (auto operand = operand_of(pair.device, static_cast<cairn_access>(access)))
+                all.push_back(*operand);
+        }
+        return all;
+    }
+
+    void end(const std::vector<cairn_operand> &used, cairn_host_outcome outcome) const {
+        check(cairn_host_end(name_.c_str(), used.data(), std::ssize(used), outcome));
+        std::lock_guard<std::mutex> guard(counts_lock);
+        counts[op_.schema().name()]++;
+    }
+
+    void adopt_resized() {
+        for (const StoragePair &pair : storages_) {
+            if (pair.host.data() == pair.device.data())
+                continue;
+            c10::DataPtr data =
+                pair.host.set_data_ptr(c10::DataPtr(pair.host.mutable_data(), c10::kCPU));
+            data.unsafe_set_device(device());
+            pair.device.set_data_ptr_noswap(std::move(data));
+            pair.device.set_nbytes(pair.host.nbytes());
+        }
+        for (const auto &[own, host, access] : tensors_) {
+            if (!(access & CAIRN_WRITE))
+                continue;
+            c10::Storage storage = to_device(host.storage());
+            if (!storage.is_alias_of(own.storage()))
+                own.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
+            if (own.sizes() != host.sizes() || own.strides() != host.strides() ||
+                own.storage_offset() != host.storage_offset())
+                own.unsafeGetTensorImpl()->set_sizes_and_strides(host.sizes(), host.strides(),
+                                                                 host.storage_offset());
+            own._set_conj(host.is_conj());
+            own._set_neg(host.is_neg());
+        }
+    }
+
+    // What the kernel allocated for itself moves into a block: the CPU allocator's memory would
+    // escape the limit, and would not be freed in stream order.
+    c10::Storage to_device(const c10::Storage &host) {
+        for (const StoragePair &pair : storages_)
+            if (pair.host.is_alias_of(host))
+                return pair.device;
+        c10::Storage own(c10::Storage::use_byte_size_t(), host.nbytes(),
+                         allocate_for_host(host.nbytes()), device_allocator(), true);
+        if (host.nbytes() > 0)
+            std::memcpy(own.mutable_data(), host.data(), host.nbytes());
+        storages_.push_back({own, host});
+        return own;
+    }
+
+    at::Tensor to_device(const at::Tensor &host) {
+        for (const TensorPair &pair : tensors_)
+            if (pair.host.is_same(host))
+                return pair.device;
+        TORCH_CHECK_NOT_IMPLEMENTED(host.layout() == at::kStrided && !host.is_quantized() &&
+                                        !host.is_nested(),
+                                    name_, " gives a sparse, quantized or nested tensor, which the "
+                                           "npu device does not have");
+        return view_on(to_device(host.storage()), host);
+    }
+
+    const c10::OperatorHandle &op_;
+    std::string name_;
+    std::vector<TensorPair> tensors_;
+    std::vector<StoragePair> storages_;
+};
+
+} // namespace
+
+void host_call(const c10::OperatorHandle &op, torch::jit::Stack *stack) { HostCall(op).run(*stack); }
+
+void copy_on_host(const at::Tensor &to, const at::Tensor &from) {
+    static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
+    HostCall(copy).copy(to, from);
+}
+
+std::map<std::string, int64_t> host_call_counts() {
+    std::lock_guard<std::mutex> guard(counts_lock);
+    return counts;
+}
+
+void register_host_calls(torch::Library &library, torch::Library &fallback) {
+    fallback.fallback(torch::CppFunction::makeFromBoxedFunction<&host_call>());
+    // These have a kernel for every device, which fails or is slow on one that it does not know.
+    for (const char *name : {"convolution", "_convolution", "convolution_backward", "native_group_norm"})
+        library.impl(name, torch::CppFunction::makeFromBoxedFunction<&host_call>());
+}
+
+} // namespace npu

@@ -1,0 +1,90 @@
+// torch_cairn._C: registration, and what Python cannot reach through PyTorch's own bindings.
+#include "adapter.h"
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/Generator.h>
+#include <torch/csrc/autograd/engine.h>
+
+namespace npu {
+namespace {
+
+// The autograd engine counts the devices once, at its first run, and offers no way to ask.
+struct EngineProbe : torch::autograd::Engine {
+    static bool has_run() {
+        return get_default_engine().*(&EngineProbe::thread_pool_shared_) != nullptr;
+    }
+};
+
+torch::Library &lasting_library(const char *space, c10::DispatchKey key) {
+    return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+}
+
+void register_all() {
+    torch::Library &library = lasting_library("aten", c10::DispatchKey::PrivateUse1);
+    register_device();
+    register_tensors(library);
+    register_native_ops(library);
+    register_host_calls(library, lasting_library("_", c10::DispatchKey::PrivateUse1));
+    register_recurrent_cells(library);
+    register_recurrent_cells(lasting_library("aten", c10::DispatchKey::AutogradPrivateUse1));
+}
+
+void start() { current_stream(); }
+
+int get_queue_mode() {
+    int mode = 0;
+    check(cairn_get_queue_mode(&mode));
+    return mode;
+}
+
+void set_queue_mode(int mode) { check(cairn_set_queue_mode(mode)); }
+void set_deterministic_level(int level) { check(cairn_set_deterministic_level(level)); }
+
+std::map<std::string, uint64_t> runtime_counts() {
+    return {{"launches", cairn_count(CAIRN_COUNT_LAUNCHES)},
+            {"compiled_launches", cairn_count(CAIRN_COUNT_COMPILED_LAUNCHES)},
+            {"host_calls", cairn_count(CAIRN_COUNT_HOST_CALLS)},
+            {"compilations", cairn_count(CAIRN_COUNT_COMPILATIONS)}};
+}
+
+std::map<std::string, std::string> runtime_info() {
+    using Facts = std::map<std::string, std::string>;
+    Facts facts;
+    check(cairn_visit_info([](const char *name, const char *value,
+                              void *into) { (*static_cast<Facts *>(into))[name] = value; },
+                           &facts));
+    return facts;
+}
+
+pybind11::object wrapped_default_generator() {
+    return pybind11::reinterpret_steal<pybind11::object>(THPGenerator_Wrap(default_generator()));
+}
+
+} // namespace
+} // namespace npu
+
+PYBIND11_MODULE(_C, module) {
+    // The wrapper turns PyTorch's C++ exceptions into their Python twins.
+    auto define = [&module](const char *name, auto function) {
+        module.def(name, torch::wrap_pybind_function(std::move(function)));
+    };
+    module.attr("version") = cairn_version();
+    module.attr("torch_version") = CAIRN_TORCH_VERSION;
+    module.attr("device_count") = static_cast<int>(npu::kDeviceCount);
+    define("autograd_has_run", &npu::EngineProbe::has_run);
+    define("register", &npu::register_all);
+    define("start", &npu::start);
+    define("is_forked_child", &cairn_is_forked_child);
+    define("get_queue_mode", &npu::get_queue_mode);
+    define("set_queue_mode", &npu::set_queue_mode);
+    define("get_deterministic_level", &cairn_get_deterministic_level);
+    define("set_deterministic_level", &npu::set_deterministic_level);
+    define("memory_total", &cairn_memory_total);
+    define("set_memory_limit", &cairn_memory_set_limit);
+    define("runtime_counts", &npu::runtime_counts);
+    define("host_call_counts", &npu::host_call_counts);
+    define("info", &npu::runtime_info);
+    define("default_generator", &npu::wrapped_default_generator);
+}

@@ -1,0 +1,180 @@
+// Indexing, gathering and scattering.
+#include "call.h"
+
+#include <ATen/ExpandUtils.h>
+
+namespace npu {
+namespace {
+
+// The sizes that cairn_take gives.
+at::DimVector taken_sizes(const cairn_tensor &table, int axis, size_t count, at::IntArrayRef picks) {
+    at::DimVector sizes(table.shape, table.shape + axis);
+    sizes.append(picks.begin(), picks.end());
+    sizes.append(table.shape + axis + count, table.shape + table.rank);
+    return sizes;
+}
+
+// tensor[...] with integer tensors. Indexed axes that are not side by side move to the front.
+class AdvancedIndex {
+public:
+    AdvancedIndex(const cairn_tensor &whole, at::ArrayRef<c10::IValue> list) : table(whole) {
+        accept_if(std::ssize(list) <= whole.rank);
+        std::vector<int> indexed;
+        std::vector<int> others;
+        for (int own = 0; own < whole.rank; own++) {
+            bool given = own < std::ssize(list) && list[own].isTensor() && list[own].toTensor().defined();
+            (given ? indexed : others).push_back(own);
+            if (given)
+                add(list[own].toTensor());
+        }
+        accept_if(!indexed.empty());
+        if (indexed.back() - indexed.front() + 1 == count()) {
+            axis = indexed.front();
+            return;
+        }
+        indexed.insert(indexed.end(), others.begin(), others.end());
+        for (int own = 0; own < whole.rank; own++) {
+            table.shape[own] = whole.shape[indexed[own]];
+            table.strides[own] = whole.strides[indexed[own]];
+        }
+    }
+
+    int count() const { return static_cast<int>(indices.size()); }
+
+    cairn_tensor table;
+    int axis = 0;
+    std::vector<cairn_tensor> indices;
+    at::DimVector picks;
+
+private:
+    void add(const at::Tensor &index) {
+        accept_if(index.scalar_type() == at::kLong || index.scalar_type() == at::kInt);
+        accept_if(at::are_expandable(picks, index.sizes()));
+        picks = at::infer_size_dimvector(picks, index.sizes());
+        held_.push_back(index.is_cpu() ? index.to(device()) : index);
+        indices.push_back(view_of(held_.back()));
+    }
+
+    std::vector<at::Tensor> held_;
+};
+
+void index_read(Call &call) {
+    AdvancedIndex index(call.view(0), call[1].toListRef());
+    cairn_tensor out = call.output(0, taken_sizes(index.table, index.axis, index.count(), index.picks),
+                                   to_torch(index.table.dtype));
+    launched(cairn_take(call.stream(), &out, &index.table, index.axis, index.indices.data(),
+                        index.count(), CAIRN_INDEX_WRAP));
+}
+
+void index_write(Call &call) {
+    AdvancedIndex index(call.use_given_output(0), call[1].toListRef());
+    const at::Tensor &given = call.tensor(2);
+    at::Tensor held = given.is_cpu() && given.dim() == 0 ? given.to(device()) : given;
+    cairn_tensor values = view_of(held);
+    launched(cairn_put(call.stream(), &index.table, &values, index.axis, index.indices.data(),
+                       index.count(), CAIRN_INDEX_WRAP | (call.flag(3) ? CAIRN_INDEX_ACCUMULATE : 0)));
+}
+
+void take_slices(Call &call, const cairn_tensor &table, int axis, const cairn_tensor &index) {
+    cairn_tensor out =
+        call.output(0, taken_sizes(table, axis, 1, sizes_of(index)), to_torch(table.dtype));
+    launched(cairn_take(call.stream(), &out, &table, axis, &index, 1, 0));
+}
+
+cairn_tensor index_vector(const Call &call, size_t i) {
+    cairn_tensor index = call.view(i);
+    accept_if(index.rank <= 1);
+    return index.rank == 1 ? index : cairn_tensor{index.buffer, index.offset, index.dtype, 1, {1}, {1}};
+}
+
+void index_select(Call &call) {
+    cairn_tensor table = call.view(0);
+    take_slices(call, table, axis_of(call.integer(1), table), index_vector(call, 2));
+}
+
+void embedding(Call &call) {
+    cairn_tensor table = call.view(0);
+    accept_if(table.rank == 2);
+    take_slices(call, table, 0, call.view(1));
+}
+
+void embedding_backward(Call &call) {
+    cairn_tensor grad = call.view(0);
+    cairn_tensor index = call.view(1);
+    int64_t padding = call.integer(3);
+    accept_if(!call.flag(4) && grad.rank == index.rank + 1 && padding < call.integer(2));
+    cairn_tensor table =
+        call.output(0, {call.integer(2), grad.shape[index.rank]}, to_torch(grad.dtype));
+    launched(cairn_fill(call.stream(), &table, cairn_integer_value(0)));
+    launched(cairn_put(call.stream(), &table, &grad, 0, &index, 1, CAIRN_INDEX_ACCUMULATE));
+    if (padding >= 0) {
+        launched(cairn_tensor_slice(&table, 0, padding, 1, &table));
+        launched(cairn_fill(call.stream(), &table, cairn_integer_value(0)));
+    }
+}
+
+void gather(Call &call) {
+    cairn_tensor table = call.view(0);
+    cairn_tensor index = call.view(2);
+    int axis = axis_of(call.integer(1), table);
+    cairn_tensor out = call.output(0, sizes_of(index), to_torch(table.dtype));
+    launched(cairn_gather(call.stream(), &out, &table, axis, &index, 0));
+}
+
+// The result of an op that writes into `self`, or into a copy of it.
+cairn_tensor target_of(Call &call) {
+    cairn_tensor self = call.view(0);
+    cairn_tensor target = call.output_like(0, call.tensor(0), to_torch(self.dtype));
+    if (!call.in_place())
+        launched(cairn_copy(call.stream(), &target, &self));
+    return target;
+}
+
+void scatter(Call &call) {
+    cairn_tensor index = call.view(2);
+    int axis = axis_of(call.integer(1), call.view(0));
+    at::Tensor number;
+    cairn_tensor values;
+    if (call[3].isTensor()) {
+        values = call.view(3);
+        accept_if(values.rank == index.rank);
+        for (int own = 0; own < index.rank; own++)
+            launched(cairn_tensor_slice(&values, own, 0, index.shape[own], &values));
+    } else {
+        number = new_tensor({}, call.tensor(0).scalar_type());
+        values = view_of(number);
+        launched(cairn_fill(call.stream(), &values, value_within(call.scalar(3), number.scalar_type())));
+    }
+    cairn_tensor target = target_of(call);
+    launched(cairn_scatter(call.stream(), &target, &values, axis, &index, call.option<unsigned>()));
+}
+
+void put_slices(Call &call) {
+    cairn_tensor self = call.view(0);
+    cairn_tensor index = index_vector(call, 2);
+    cairn_tensor values = call.view(3);
+    int axis = axis_of(call.integer(1), self);
+    accept_if(call.has(4) ? call.scalar(4).equal(1) : index.dtype == CAIRN_INT64);
+    accept_if(sizes_of(values).equals(taken_sizes(self, axis, 1, sizes_of(index))));
+    cairn_tensor target = target_of(call);
+    launched(cairn_put(call.stream(), &target, &values, axis, &index, 1, call.option<unsigned>()));
+}
+
+} // namespace
+
+NativeOps index_ops() {
+    return {
+        {"index.Tensor index.Tensor_out", index_read},
+        {"_index_put_impl_", index_write},
+        {"index_select index_select.out", index_select},
+        {"embedding", embedding},
+        {"embedding_dense_backward", embedding_backward},
+        {"gather gather.out", gather},
+        {family("scatter", "src", "src_out") + family("scatter", "value", "value_out"), scatter},
+        {family("scatter_add"), scatter, CAIRN_INDEX_ACCUMULATE},
+        {family("index_copy"), put_slices},
+        {family("index_add"), put_slices, CAIRN_INDEX_ACCUMULATE},
+    };
+}
+
+} // namespace npu

@@ -1,0 +1,174 @@
+// Reductions, scans and sorts.
+#include "call.h"
+
+#include <cmath>
+
+namespace npu {
+namespace {
+
+// The input, and which of its axes go.
+class Reduction {
+public:
+    // Argument `dims` may be absent, None, a dimension or a list; `keep` may be absent.
+    Reduction(Call &call, size_t dims, size_t keep)
+        : call_(call), input_(call.view(0)), keep_(call.has(keep) && call.flag(keep)) {
+        at::DimVector given;
+        if (call.has(dims) && call[dims].isInt())
+            given.push_back(call.integer(dims));
+        else if (call.has(dims))
+            given = call[dims].toDimVector();
+        reduced_ = given.empty() ? UINT32_MAX : 0;
+        for (int64_t dim : given) {
+            int axis = input_.rank == 0 && (dim == 0 || dim == -1) ? 0 : axis_of(dim, input_);
+            accept_if(!goes(axis));
+            reduced_ |= 1U << axis;
+        }
+    }
+
+    const cairn_tensor &input() const { return input_; }
+    at::ScalarType type() const { return to_torch(input_.dtype); }
+
+    // Result `k`, seen with the input's rank.
+    cairn_tensor output(size_t k, at::ScalarType type) {
+        at::DimVector sizes;
+        for (int axis = 0; axis < input_.rank; axis++)
+            if (!goes(axis) || keep_)
+                sizes.push_back(goes(axis) ? 1 : input_.shape[axis]);
+        cairn_tensor made = call_.output(k, sizes, type);
+        cairn_tensor out = made;
+        out.rank = input_.rank;
+        for (int axis = 0, own = 0; axis < input_.rank; axis++) {
+            bool kept = !goes(axis) || keep_;
+            out.shape[axis] = kept ? made.shape[own] : 1;
+            out.strides[axis] = kept ? made.strides[own++] : 0;
+        }
+        return out;
+    }
+
+    void run(cairn_reduction how, size_t k, at::ScalarType type) {
+        cairn_tensor out = output(k, type);
+        launched(cairn_reduce(call_.stream(), how, &out, &input_));
+    }
+
+private:
+    bool goes(int axis) const { return reduced_ >> axis & 1; }
+
+    Call &call_;
+    cairn_tensor input_;
+    bool keep_;
+    uint32_t reduced_;
+};
+
+constexpr size_t kAbsent = SIZE_MAX;
+
+cairn_reduction reduction_of(const Call &call) { return call.option<cairn_reduction>(); }
+
+// The dtype= argument, which is always last. Without it, integers add up as int64.
+at::ScalarType sum_type(const Call &call) {
+    if (call.has(call.inputs() - 1))
+        return call[call.inputs() - 1].toScalarType();
+    return call.tensor(0).is_floating_point() ? call.tensor(0).scalar_type() : at::kLong;
+}
+
+void reduce_sum(Call &call) {
+    bool along = call.inputs() > 2;
+    Reduction(call, along ? 1 : kAbsent, 2).run(reduction_of(call), 0, sum_type(call));
+}
+
+void reduce_extreme(Call &call) {
+    Reduction reduction(call, 1, 2);
+    reduction.run(reduction_of(call), 0, reduction.type());
+}
+
+void reduce_position(Call &call) {
+    accept_if(call.tensor(0).scalar_type() != at::kBool);
+    Reduction(call, 1, 2).run(reduction_of(call), 0, at::kLong);
+}
+
+void reduce_extreme_and_position(Call &call) {
+    Reduction reduction(call, 1, 2);
+    reduction.run(reduction_of(call) == CAIRN_MAX ? CAIRN_ARGMAX : CAIRN_ARGMIN, 1, at::kLong);
+    reduction.run(reduction_of(call), 0, reduction.type());
+}
+
+void reduce_truth(Call &call) {
+    // Here alone, an empty list of dimensions means none of them.
+    accept_if(!call.has(1) || call[1].isInt() || !call[1].toListRef().empty());
+    Reduction reduction(call, 1, 2);
+    reduction.run(reduction_of(call), 0, reduction.type() == at::kByte ? at::kByte : at::kBool);
+}
+
+void reduce_norm(Call &call) {
+    accept_if(call.tensor(0).is_floating_point() && !call.scalar(1).isComplex());
+    double order = call.scalar(1).toDouble();
+    accept_if(order == 1 || order == 2 || order == INFINITY);
+    at::ScalarType type = sum_type(call);
+    accept_if(c10::promoteTypes(type, call.tensor(0).scalar_type()) == type);
+    cairn_reduction finite = order == 1 ? CAIRN_NORM_1 : CAIRN_NORM_2;
+    Reduction(call, 2, 3).run(order == INFINITY ? CAIRN_NORM_INF : finite, 0, type);
+}
+
+void reduce_variance(Call &call) {
+    Reduction reduction(call, 1, 3);
+    double correction = call.has(2) ? call.scalar(2).toDouble() : 1;
+    cairn_tensor out = reduction.output(0, reduction.type());
+    // PyTorch warns when too few elements are left.
+    accept_if(static_cast<double>(call.tensor(0).numel()) >
+              correction * static_cast<double>(c10::multiply_integers(sizes_of(out))));
+    launched(
+        cairn_variance(call.stream(), &out, &reduction.input(), correction, call.option<bool>()));
+}
+
+void scan(Call &call) {
+    cairn_tensor input = call.view(0);
+    int axis = axis_of(call.integer(1), input);
+    cairn_tensor out = call.output(0, sizes_of(input), sum_type(call));
+    accept_if(out.dtype != CAIRN_BOOL);
+    launched(cairn_scan(call.stream(), reduction_of(call), &out, &input, axis));
+}
+
+void sort(Call &call) {
+    cairn_tensor input = call.view(0);
+    int axis = axis_of(call.integer(2), input);
+    cairn_tensor values = call.output_like(0, call.tensor(0), to_torch(input.dtype));
+    cairn_tensor indices = call.output_like(1, call.tensor(0), at::kLong);
+    launched(cairn_sort(call.stream(), &values, &indices, &input, axis, call.flag(3)));
+}
+
+void top_k(Call &call) {
+    cairn_tensor input = call.view(0);
+    int axis = axis_of(call.integer(2), input);
+    at::DimVector sizes(sizes_of(input));
+    accept_if(call.integer(1) >= 0 && call.integer(1) <= sizes[axis] && input.dtype != CAIRN_BOOL);
+    sizes[axis] = call.integer(1);
+    cairn_tensor values = call.output(0, sizes, to_torch(input.dtype));
+    cairn_tensor indices = call.output(1, sizes, at::kLong);
+    launched(cairn_sort(call.stream(), &values, &indices, &input, axis, call.flag(3)));
+}
+
+} // namespace
+
+NativeOps reduction_ops() {
+    return {
+        {"sum.dim_IntList sum.IntList_out", reduce_sum, CAIRN_SUM},
+        {"mean.dim mean.out", reduce_sum, CAIRN_MEAN},
+        {"prod prod.dim_int prod.int_out", reduce_sum, CAIRN_PRODUCT},
+        {"max amax amax.out", reduce_extreme, CAIRN_MAX},
+        {"min amin amin.out", reduce_extreme, CAIRN_MIN},
+        {"argmax argmax.out", reduce_position, CAIRN_ARGMAX},
+        {"argmin argmin.out", reduce_position, CAIRN_ARGMIN},
+        {"max.dim max.dim_max", reduce_extreme_and_position, CAIRN_MAX},
+        {"min.dim min.dim_min", reduce_extreme_and_position, CAIRN_MIN},
+        {"any any.all_out any.dim any.out any.dims any.dims_out", reduce_truth, CAIRN_ANY},
+        {"all all.all_out all.dim all.out all.dims all.dims_out", reduce_truth, CAIRN_ALL},
+        {"linalg_vector_norm linalg_vector_norm.out", reduce_norm},
+        {"var.correction var.correction_out", reduce_variance, false},
+        {"std.correction std.correction_out", reduce_variance, true},
+        {family("cumsum"), scan, CAIRN_SUM},
+        {family("cumprod"), scan, CAIRN_PRODUCT},
+        {"sort.stable sort.values_stable", sort},
+        {"topk topk.values", top_k},
+    };
+}
+
+} // namespace npu

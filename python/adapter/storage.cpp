@@ -1,0 +1,196 @@
+// PyTorch's storages on Cairn's buffers, and its tensors as Cairn's views.
+#include "adapter.h"
+
+#include <ATen/EmptyTensor.h>
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <algorithm>
+#include <array>
+
+namespace npu {
+namespace {
+
+void free_buffer(void *buffer) { cairn_buffer_free(static_cast<cairn_buffer *>(buffer)); }
+
+c10::DataPtr own_buffer(cairn_buffer *buffer, c10::Device where) {
+    return {cairn_buffer_address(buffer), buffer, free_buffer, where};
+}
+
+void copy_bytes(void *to, const void *from, size_t size) {
+    wait_for([] { return cairn_synchronize(); });
+    std::memcpy(to, from, size);
+}
+
+c10::CachingAllocator::Stat stat_of(cairn_gauge_kind kind) {
+    cairn_gauge gauge = cairn_memory_gauge(kind);
+    c10::CachingAllocator::Stat stat;
+    stat.current = gauge.current;
+    stat.peak = gauge.peak;
+    stat.allocated = gauge.added;
+    stat.freed = gauge.removed;
+    return stat;
+}
+
+struct DeviceAllocator final : c10::DeviceAllocator {
+    c10::DataPtr allocate(size_t size) override {
+        cairn_buffer *buffer = nullptr;
+        check(cairn_buffer_allocate(current_stream(), size, &buffer));
+        return own_buffer(buffer, device());
+    }
+
+    void copy_data(void *to, const void *from, size_t size) const override {
+        copy_bytes(to, from, size);
+    }
+
+    bool initialized() override { return true; }
+
+    void emptyCache(c10::MempoolId_t) override {
+        wait_for([] { return cairn_memory_empty_cache(); });
+    }
+
+    void recordStream(const c10::DataPtr &data, c10::Stream stream) override {
+        record_stream(data, stream);
+    }
+
+    c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
+        check_device({kType, index});
+        constexpr auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+        c10::CachingDeviceAllocator::DeviceStats stats;
+        stats.allocated_bytes[all] = stat_of(CAIRN_ALLOCATED_BYTES);
+        stats.active_bytes[all] = stat_of(CAIRN_ACTIVE_BYTES);
+        stats.reserved_bytes[all] = stat_of(CAIRN_RESERVED_BYTES);
+        stats.allocation[all] = stat_of(CAIRN_ALLOCATIONS);
+        stats.segment[all] = stat_of(CAIRN_SEGMENTS);
+        stats.num_alloc_retries = stat_of(CAIRN_ALLOCATION_RETRIES).allocated;
+        stats.num_ooms = stat_of(CAIRN_ALLOCATION_FAILURES).allocated;
+        stats.num_device_alloc = stats.segment[all].allocated;
+        stats.num_device_free = stats.segment[all].freed;
+        return stats;
+    }
+
+    void resetAccumulatedStats(c10::DeviceIndex) override { cairn_memory_reset_totals(); }
+    void resetPeakStats(c10::DeviceIndex) override { cairn_memory_reset_peaks(); }
+
+    std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
+        check_device({kType, index});
+        auto reserved = static_cast<size_t>(cairn_memory_gauge(CAIRN_RESERVED_BYTES).current);
+        size_t limit = std::min(cairn_memory_limit(), cairn_memory_total());
+        return {limit - std::min(limit, reserved), cairn_memory_total()};
+    }
+};
+
+struct PinnedAllocator final : c10::Allocator {
+    c10::DataPtr allocate(size_t size) override {
+        cairn_buffer *buffer = nullptr;
+        check(cairn_buffer_allocate_pinned(size, &buffer));
+        return own_buffer(buffer, c10::kCPU);
+    }
+
+    void copy_data(void *to, const void *from, size_t size) const override {
+        copy_bytes(to, from, size);
+    }
+};
+
+// In the order of cairn_dtype.
+constexpr std::array kDtypes = {at::kBool, at::kByte, at::kChar,     at::kShort, at::kInt,
+                                at::kLong, at::kHalf, at::kBFloat16, at::kFloat, at::kDouble};
+
+constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+
+cairn_tensor bytes_of(cairn_buffer *buffer, int64_t offset, int64_t size) {
+    return {buffer, offset, CAIRN_UINT8, 1, {size}, {1}};
+}
+
+} // namespace
+
+c10::Allocator *device_allocator() {
+    static auto *allocator = new DeviceAllocator();
+    return allocator;
+}
+
+c10::Allocator *pinned_allocator() {
+    static auto *allocator = new PinnedAllocator();
+    return allocator;
+}
+
+cairn_buffer *buffer_of(const c10::DataPtr &data) {
+    return data.cast_context<cairn_buffer>(free_buffer);
+}
+
+void record_stream(const c10::DataPtr &data, const c10::Stream &stream) {
+    if (cairn_buffer *buffer = buffer_of(data))
+        check(cairn_buffer_record_stream(buffer, stream_of(stream)));
+}
+
+void resize_storage(const c10::Storage &storage, size_t size) {
+    TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+    c10::DataPtr resized = device_allocator()->allocate(size);
+    auto kept = static_cast<int64_t>(std::min(size, storage.nbytes()));
+    if (cairn_buffer *old = buffer_of(storage.data_ptr()); old && kept > 0) {
+        cairn_tensor to = bytes_of(buffer_of(resized), 0, kept);
+        cairn_tensor from = bytes_of(old, 0, kept);
+        check(cairn_copy(current_stream(), &to, &from));
+        check(cairn_buffer_record_stream(old, current_stream()));
+    } else if (kept > 0) {
+        copy_bytes(resized.get(), storage.data(), kept);
+    }
+    storage.set_data_ptr_noswap(std::move(resized));
+    storage.set_nbytes(size);
+}
+
+std::optional<cairn_dtype> to_cairn(at::ScalarType type) {
+    for (size_t dtype = kDtypes.size(); dtype-- > 0;)
+        if (kDtypes[dtype] == type)
+            return static_cast<cairn_dtype>(dtype);
+    return std::nullopt;
+}
+
+at::ScalarType to_torch(cairn_dtype dtype) { return kDtypes[dtype]; }
+
+bool describe_layout(const at::Tensor &tensor, cairn_tensor &view) {
+    std::optional<cairn_dtype> dtype = to_cairn(tensor.scalar_type());
+    if (!dtype || tensor.dim() > CAIRN_MAX_RANK || tensor.is_neg() || !tensor.has_storage())
+        return false;
+    view.dtype = *dtype;
+    view.rank = static_cast<int>(tensor.dim());
+    view.offset = tensor.storage_offset();
+    at::IntArrayRef sizes = tensor.sizes();
+    at::IntArrayRef strides = tensor.strides();
+    for (int axis = 0; axis < view.rank; axis++) {
+        view.shape[axis] = sizes[axis];
+        view.strides[axis] = strides[axis];
+    }
+    return true;
+}
+
+bool describe(const at::Tensor &tensor, cairn_tensor &view) {
+    if (!describe_layout(tensor, view))
+        return false;
+    view.buffer = buffer_of(tensor.storage().data_ptr());
+    return view.buffer != nullptr;
+}
+
+std::optional<cairn_operand> operand_of(const at::Tensor &tensor, cairn_access access) {
+    cairn_operand operand = {{}, access};
+    if (describe(tensor, operand.tensor))
+        return operand;
+    cairn_buffer *buffer = buffer_of(tensor.storage().data_ptr());
+    if (!buffer)
+        return std::nullopt;
+    size_t size = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
+    operand.tensor =
+        bytes_of(buffer, tensor.storage_offset() * tensor.element_size(), static_cast<int64_t>(size));
+    if (access == CAIRN_WRITE && !tensor.is_non_overlapping_and_dense())
+        operand.access = CAIRN_READ_WRITE;
+    return operand;
+}
+
+at::Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType type) {
+    return at::detail::empty_generic(sizes, device_allocator(), kKeys, type, std::nullopt);
+}
+
+at::Tensor new_tensor(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType type) {
+    return at::detail::empty_strided_generic(sizes, strides, device_allocator(), kKeys, type);
+}
+
+} // namespace npu

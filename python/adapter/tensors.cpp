@@ -1,0 +1,194 @@
+// The ops that every device must bring: making, viewing, resizing and copying tensors.
+#include "adapter.h"
+
+#include <ATen/Context.h>
+#include <ATen/Dispatch_v2.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/MemoryOverlap.h>
+#include <ATen/native/Resize.h>
+#include <ATen/native/TensorFactories.h>
+#include <ATen/ops/_local_scalar_dense_native.h>
+#include <ATen/ops/_reshape_alias_native.h>
+#include <ATen/ops/as_strided_native.h>
+#include <ATen/ops/from_blob.h>
+#include <ATen/ops/is_set_to_native.h>
+#include <ATen/ops/set_native.h>
+#include <ATen/ops/unfold_native.h>
+#include <ATen/ops/view_as_complex_native.h>
+#include <ATen/ops/view_as_real_native.h>
+#include <ATen/ops/view_native.h>
+
+namespace npu {
+namespace {
+
+using OptionalType = std::optional<at::ScalarType>;
+using OptionalLayout = std::optional<at::Layout>;
+using OptionalDevice = std::optional<at::Device>;
+
+void check_options(OptionalLayout layout, OptionalDevice where, std::optional<bool> pinned) {
+    check_device(where.value_or(device()));
+    TORCH_CHECK(c10::layout_or_default(layout) == at::kStrided, "npu tensors must be strided");
+    TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
+}
+
+// PyTorch promises this of torch.empty once deterministic algorithms are on.
+at::Tensor filled_if_asked(at::Tensor tensor) {
+    if (at::globalContext().deterministicAlgorithms() &&
+        at::globalContext().deterministicFillUninitializedMemory())
+        at::native::fill_empty_deterministic_(tensor);
+    return tensor;
+}
+
+at::Tensor empty(at::IntArrayRef sizes, OptionalType type, OptionalLayout layout,
+                 OptionalDevice where, std::optional<bool> pinned,
+                 std::optional<at::MemoryFormat> format) {
+    check_options(layout, where, pinned);
+    at::Tensor tensor = new_tensor(sizes, c10::dtype_or_default(type));
+    if (format && *format != at::MemoryFormat::Contiguous)
+        tensor.unsafeGetTensorImpl()->empty_tensor_restride(*format);
+    return filled_if_asked(std::move(tensor));
+}
+
+at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, OptionalType type,
+                         OptionalLayout layout, OptionalDevice where, std::optional<bool> pinned) {
+    check_options(layout, where, pinned);
+    return filled_if_asked(new_tensor(sizes, strides, c10::dtype_or_default(type)));
+}
+
+at::Tensor lazy_zeros(at::IntArrayRef sizes, OptionalType type, OptionalLayout, OptionalDevice,
+                      std::optional<bool>) {
+    static auto *nothing = new at::native::ZeroTensorAllocator(device());
+    c10::DispatchKeySet keys({c10::DispatchKey::PrivateUse1, c10::DispatchKey::ZeroTensor});
+    return at::detail::empty_generic(sizes, nothing, keys, c10::dtype_or_default(type), {});
+}
+
+// The storage grows first, so that running out of memory leaves the tensor as it was.
+void lay_out(const at::Tensor &self, const c10::Storage &storage, int64_t offset,
+             at::IntArrayRef sizes, at::IntArrayRef strides) {
+    at::detail::check_size_nonnegative(sizes);
+    size_t needed =
+        strides.data()
+            ? at::detail::computeStorageNbytes(sizes, strides, self.itemsize(), offset)
+            : at::detail::computeStorageNbytesContiguous(sizes, self.itemsize(), offset);
+    if (c10::multiply_integers(sizes) > 0 && needed > storage.nbytes())
+        resize_storage(storage, needed);
+    c10::TensorImpl *impl = self.unsafeGetTensorImpl();
+    if (strides.data())
+        impl->set_sizes_and_strides(sizes, strides);
+    else
+        impl->set_sizes_contiguous(sizes);
+}
+
+const at::Tensor &resize(const at::Tensor &self, at::IntArrayRef sizes,
+                         std::optional<at::MemoryFormat> format) {
+    TORCH_CHECK(format != at::MemoryFormat::Preserve, "Unsupported memory format ", *format);
+    if (self.sizes() != sizes)
+        lay_out(self, self.storage(), self.storage_offset(), sizes, {});
+    if (format)
+        self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
+    return self;
+}
+
+at::Tensor &set_storage(at::Tensor &self, at::Storage storage, int64_t offset, at::IntArrayRef sizes,
+                        at::IntArrayRef strides) {
+    at::native::checkSetStorage(self, std::move(storage), offset, sizes, strides, false);
+    self.unsafeGetTensorImpl()->set_storage_offset(offset);
+    lay_out(self, self.storage(), offset, sizes, strides);
+    return self;
+}
+
+at::Tensor &set_empty(at::Tensor &self) {
+    return set_storage(self, new_tensor({0}, self.scalar_type()).storage(), 0, {0}, {});
+}
+
+// One side of a copy. Ordinary CPU memory is lent to Cairn for the call, which makes it blocking.
+class CopySide {
+public:
+    CopySide(const at::Tensor &tensor, bool non_blocking) {
+        if ((!tensor.is_cpu() || non_blocking) && describe(tensor, view_))
+            usable_ = true;
+        else if (tensor.is_cpu() && describe_layout(tensor, view_))
+            lend(tensor.storage());
+    }
+
+    const cairn_tensor *view() const { return usable_ ? &view_ : nullptr; }
+
+private:
+    void lend(const c10::Storage &storage) {
+        check(cairn_buffer_wrap(const_cast<void *>(storage.data()), storage.nbytes(), &view_.buffer));
+        lent_.reset(view_.buffer);
+        usable_ = true;
+    }
+
+    cairn_tensor view_;
+    bool usable_ = false;
+    std::unique_ptr<cairn_buffer, void (*)(cairn_buffer *)> lent_{nullptr, cairn_buffer_free};
+};
+
+at::Tensor copy_from(const at::Tensor &from, const at::Tensor &to, bool non_blocking) {
+    for (const at::Tensor *side : {&from, &to})
+        TORCH_CHECK(side->is_cpu() || side->is_privateuseone(), "Cannot copy between npu and ",
+                    side->device(), " directly; go through the CPU");
+    at::assert_no_partial_overlap(to, from);
+    CopySide target(to, non_blocking);
+    CopySide source(from, non_blocking);
+    cairn_status status = target.view() && source.view()
+                              ? cairn_copy(current_stream(), target.view(), source.view())
+                              : CAIRN_UNSUPPORTED;
+    if (status == CAIRN_UNSUPPORTED || status == CAIRN_INVALID_ARGUMENT)
+        copy_on_host(to, from);
+    else
+        check(status);
+    return to;
+}
+
+at::Scalar item(const at::Tensor &self) {
+    TORCH_CHECK(self.numel() > 0, "Cannot read a number from a tensor with no elements");
+    std::optional<cairn_operand> operand = operand_of(self, CAIRN_READ);
+    const cairn_operand *operands = operand ? &*operand : nullptr;
+    cairn_stream *stream = current_stream();
+    wait_for([&] { return cairn_host_begin(stream, operands, operand.has_value()); });
+    at::Tensor alias = at::from_blob(const_cast<void *>(self.const_data_ptr()), {}, self.scalar_type());
+    at::Scalar value = at::native::_local_scalar_dense_cpu(alias);
+    check(cairn_host_end("item", operands, operand.has_value(), CAIRN_HOST_ACCESSED));
+    return value;
+}
+
+void record_tensor(at::Tensor &self, c10::Stream stream) {
+    record_stream(self.storage().data_ptr(), stream);
+}
+
+// Lets Module.to swap a parameter's data in place, which keeps tied weights tied.
+bool can_swap_data(const at::Tensor &self, const at::Tensor &from) {
+    auto is_plain = [](const at::Tensor &tensor) {
+        return tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested() &&
+               (tensor.is_cpu() || tensor.is_privateuseone());
+    };
+    return is_plain(self) && is_plain(from);
+}
+
+} // namespace
+
+void register_tensors(torch::Library &library) {
+    library.impl("empty.memory_format", TORCH_FN(empty));
+    library.impl("empty_strided", TORCH_FN(empty_strided));
+    library.impl("_efficientzerotensor", TORCH_FN(lazy_zeros));
+    library.impl("resize_", TORCH_FN(resize));
+    library.impl("set_", TORCH_FN(set_empty));
+    library.impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage));
+    library.impl("set_.source_Storage", TORCH_FN(at::native::set_));
+    library.impl("set_.source_Tensor", TORCH_FN(at::native::set_tensor_));
+    library.impl("is_set_to", TORCH_FN(at::native::is_set_to));
+    library.impl("as_strided", TORCH_FN(at::native::as_strided_tensorimpl));
+    library.impl("view", TORCH_FN(at::native::view));
+    library.impl("_reshape_alias", TORCH_FN(at::native::_reshape_alias));
+    library.impl("unfold", TORCH_FN(at::native::unfold));
+    library.impl("view_as_real", TORCH_FN(at::native::view_as_real));
+    library.impl("view_as_complex", TORCH_FN(at::native::view_as_complex));
+    library.impl("_copy_from", TORCH_FN(copy_from));
+    library.impl("_local_scalar_dense", TORCH_FN(item));
+    library.impl("record_stream", TORCH_FN(record_tensor));
+    library.impl("_has_compatible_shallow_copy_type", TORCH_FN(can_swap_data));
+}
+
+} // namespace npu

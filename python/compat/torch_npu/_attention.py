@@ -1,0 +1,162 @@
+"""`npu_fusion_attention`, on the device's attention kernel."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch_cairn import npu
+
+_UNBOUNDED = 2**31 - 1
+_STATISTICS_WIDTH = 8  # a card repeats each softmax statistic to fill 32 bytes
+
+# For each layout, where the batch, the heads and the positions are once the heads are split off.
+_AXES = {"BNSD": (0, 1, 2), "BSND": (0, 2, 1), "BSH": (0, 2, 1), "SBH": (1, 2, 0)}
+
+_MASK_AS_GIVEN, _MASK_ONLY, _CAUSAL_FROM_START, _CAUSAL_FROM_END, _BAND_FROM_END = range(5)
+
+
+@dataclass(frozen=True)
+class _Settings:
+    mask: Tensor | None
+    sparse_mode: int
+    before: int
+    after: int
+    scale: float
+    dropout: float
+
+    def window(self, queries: int, keys: int) -> tuple[int, int]:
+        """The least and greatest key position less query position that may be seen."""
+        if self.mask is None or self.sparse_mode == _MASK_ONLY:
+            return -_UNBOUNDED, _UNBOUNDED
+        shift = keys - queries if self.sparse_mode >= _CAUSAL_FROM_END else 0
+        if self.sparse_mode in (_CAUSAL_FROM_START, _CAUSAL_FROM_END):
+            return -_UNBOUNDED, shift
+        return shift - self.before, shift + self.after
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, settings: _Settings) -> list[Tensor]:
+    """Take [batch, heads, positions, width]. Return the output and its log-sum-exp."""
+    queries, keys = query.shape[2], key.shape[2]
+    least, greatest = settings.window(queries, keys)
+    causal = greatest == 0
+    # In the other modes the mask is only a token for the pattern that the mode names.
+    hidden = settings.mask if settings.sparse_mode <= _MASK_ONLY else None
+    if hidden is not None:
+        hidden = hidden.bool()
+    if least > 1 - queries or (greatest < keys - 1 and not causal):
+        everywhere = query.new_ones(queries, keys, dtype=torch.bool)
+        outside = everywhere.tril(least - 1) | everywhere.triu(greatest + 1)
+        hidden = outside if hidden is None else hidden | outside
+    bias = None
+    if hidden is not None:
+        bias = torch.zeros_like(hidden, dtype=query.dtype).masked_fill_(hidden, float("-inf"))
+    results = torch.ops.aten._scaled_dot_product_fused_attention_overrideable(
+        query, key, value, bias, settings.dropout, causal, scale=settings.scale
+    )
+    return list(results[:2])
+
+
+def _spans(name: str, ends: Sequence[int] | None, total: int) -> list[slice]:
+    bounds = [0, *(ends if ends is not None else ())]
+    if len(bounds) < 2 or bounds != sorted(bounds) or bounds[-1] != total:
+        raise RuntimeError(f"{name} should be cumulative lengths that end at {total}, not {ends}")
+    return [slice(start, end) for start, end in pairwise(bounds)]
+
+
+def _attend_packed(
+    tensors: Sequence[Tensor], query_spans: list[slice], key_spans: list[slice], settings: _Settings
+) -> list[Tensor]:
+    """Take [tokens, heads, width], with the sequences one after another."""
+    if len(query_spans) != len(key_spans):
+        raise RuntimeError("actual_seq_qlen and actual_seq_kvlen should have the same length")
+    query, key, value = (tensor.transpose(0, 1)[None] for tensor in tensors)
+    parts = [
+        _attend(query[:, :, own], key[:, :, other], value[:, :, other], settings)
+        for own, other in zip(query_spans, key_spans, strict=True)
+    ]
+    return [torch.cat([part[i][0].transpose(0, 1) for part in parts]) for i in range(2)]
+
+
+def _attend_batched(
+    tensors: Sequence[Tensor], layout: str, heads: int, settings: _Settings
+) -> list[Tensor]:
+    if layout.endswith("H"):
+        width = tensors[0].shape[-1] // heads
+        groups = tensors[1].shape[-1] // max(width, 1)
+        counts = (heads, groups, groups)
+        tensors = [t.unflatten(-1, (n, -1)) for t, n in zip(tensors, counts, strict=True)]
+    query, key, value = (tensor.movedim(_AXES[layout], (0, 1, 2)) for tensor in tensors)
+    out, logsumexp = _attend(query, key, value, settings)
+    out = out.movedim((0, 1, 2), _AXES[layout])
+    return [(out.flatten(-2) if layout.endswith("H") else out).contiguous(), logsumexp]
+
+
+def _check_arguments(tensors: Sequence[Tensor], layout: str, heads: int) -> None:
+    if layout not in (*_AXES, "TND"):
+        raise RuntimeError(f"input_layout should be BSH, SBH, BSND, BNSD or TND, not {layout}")
+    for tensor in tensors:
+        if tensor.device.type != "npu" or tensor.dim() != len(layout):
+            raise RuntimeError(
+                f"layout {layout} takes npu tensors with {len(layout)} dimensions, "
+                f"not one of shape {tuple(tensor.shape)} on {tensor.device}"
+            )
+    query = tensors[0]
+    if heads < 1 or ("N" in layout and query.shape[layout.index("N")] != heads):
+        raise RuntimeError(f"a {layout} query of shape {tuple(query.shape)} lacks {heads} heads")
+
+
+def npu_fusion_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    head_num: int,
+    input_layout: str,
+    pse: Tensor | None = None,
+    padding_mask: Tensor | None = None,
+    atten_mask: Tensor | None = None,
+    scale: float = 1.0,
+    keep_prob: float = 1.0,
+    pre_tockens: int = _UNBOUNDED,
+    next_tockens: int = _UNBOUNDED,
+    inner_precise: int = 0,
+    prefix: Sequence[int] | None = None,
+    actual_seq_qlen: Sequence[int] | None = None,
+    actual_seq_kvlen: Sequence[int] | None = None,
+    sparse_mode: int = 0,
+    gen_mask_parallel: bool = True,
+    sync: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:
+    """Attention with autograd. True in `atten_mask` means masked.
+
+    Returns the output, softmax_max, softmax_sum, an empty tensor, the generator's seed and offset,
+    and the number of scores. softmax_max holds the whole log-sum-exp and softmax_sum holds ones, so
+    the pair means what a card's does. `inner_precise`, `gen_mask_parallel` and `sync` choose how a
+    card works, not what it gives, and change nothing here.
+    """
+    for name, given in (("pse", pse), ("padding_mask", padding_mask), ("prefix", prefix)):
+        if given is not None:
+            raise NotImplementedError(f"Cairn's npu_fusion_attention does not take {name}")
+    if not _MASK_AS_GIVEN <= sparse_mode <= _BAND_FROM_END:
+        raise NotImplementedError(f"Cairn has sparse_mode 0 to 4, not {sparse_mode}")
+    if not 0 < keep_prob <= 1:
+        raise RuntimeError(f"keep_prob should be above 0 and at most 1, not {keep_prob}")
+    tensors, layout = (query, key, value), input_layout.upper()
+    _check_arguments(tensors, layout, head_num)
+
+    settings = _Settings(atten_mask, sparse_mode, pre_tockens, next_tockens, scale, 1 - keep_prob)
+    generator = npu.default_generators[npu.current_device()]
+    seed, offset = generator.initial_seed(), generator.get_offset()
+    if layout == "TND":
+        own = _spans("actual_seq_qlen", actual_seq_qlen, len(query))
+        other = _spans("actual_seq_kvlen", actual_seq_kvlen, len(key))
+        out, logsumexp = _attend_packed(tensors, own, other, settings)
+        scores = head_num * sum(
+            (a.stop - a.start) * (b.stop - b.start) for a, b in zip(own, other, strict=True)
+        )
+    else:
+        out, logsumexp = _attend_batched(tensors, layout, head_num, settings)
+        scores = logsumexp.numel() * key.shape[layout.index("S")]
+    peak = logsumexp.detach().unsqueeze(-1).expand(*logsumexp.shape, _STATISTICS_WIDTH)
+    return out, peak, peak.new_ones(()).expand_as(peak), out.new_empty(0), seed, offset, scores

@@ -1,0 +1,74 @@
+"""Streams and events."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from torch_cairn.npu._device import DeviceLike, index_of
+
+
+class Stream(torch.Stream):
+    """A stream from a pool of 32. Its first op waits for the work already on the device.
+
+    All streams have the same priority.
+    """
+
+    def __new__(cls, device: DeviceLike = None, priority: int = 0, **identity: Any) -> Stream:
+        if identity:
+            return super().__new__(cls, **identity)
+        where = torch.device("npu", index_of(device))
+        return super().__new__(cls, where, priority=priority)
+
+    def record_event(self, event: torch.Event | None = None) -> torch.Event:
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
+
+class Event(torch.Event):
+    """A point in a stream. Waiting on one never spins for long, whatever `blocking` says."""
+
+    def __new__(
+        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+    ) -> Event:
+        if interprocess:
+            raise NotImplementedError("npu events cannot be shared between processes")
+        return super().__new__(cls, "npu", enable_timing=enable_timing, blocking=blocking)
+
+
+def _with_id(stream_id: int, like: torch.Stream) -> Stream:
+    return Stream(stream_id=stream_id, device_index=like.device_index, device_type=like.device_type)
+
+
+def current_stream(device: DeviceLike = None) -> Stream:
+    current = torch.accelerator.current_stream(index_of(device))
+    return _with_id(current.stream_id, current)
+
+
+def default_stream(device: DeviceLike = None) -> Stream:
+    return _with_id(0, current_stream(device))
+
+
+def set_stream(stream: torch.Stream | None) -> None:
+    if stream is not None:
+        torch.accelerator.set_stream(stream)
+
+
+class stream:
+    """A context in which the given stream is this thread's current one. None changes nothing."""
+
+    def __init__(self, stream: torch.Stream | None) -> None:
+        self.stream = stream
+        self._previous: list[Stream] = []
+
+    def __enter__(self) -> None:
+        previous = current_stream()
+        set_stream(self.stream)
+        self._previous.append(previous)
+
+    def __exit__(self, *exception: object) -> None:
+        previous = self._previous.pop()
+        if self.stream is not None:
+            set_stream(previous)
