@@ -1,5 +1,5 @@
-/* Shares a batch of products among the team. Each task is a block of one or more outputs, with its
- * whole sum over k, so the way that the work is cut never changes a bit. */
+/* Shares a batch of products among the team. The work is cut only where a path's order of summing
+ * allows, so the cuts never change a bit. */
 #include "cpu/axes.h"
 #include "cpu/executor.h"
 #include "cpu/simd/isa.h"
@@ -10,8 +10,9 @@ enum {
     ROW_UNIT = 12,
     COLUMN_UNIT = 32,
     DOT_COLUMN_UNIT = 48,
-    /* Below this width, rows of b are too short for the memory system to stream. */
-    LEAST_AXPY_COLUMNS = 256,
+    /* Shorter pieces of b's rows stream badly. Below it, threads take whole rows, in slabs. */
+    LEAST_AXPY_COLUMNS = 4096,
+    MOST_SLAB_SUMS = 1 << 20,
     /* A packed block packs its own part of a and b, so it should be at least this large. */
     LEAST_PACKED_ROWS = 192,
     LEAST_PACKED_COLUMNS = 128
@@ -21,7 +22,8 @@ typedef struct plan {
     cairn_product_path path;
     bool swapped; /* the transposed product is the one worked out */
     int64_t batch, row_blocks, column_blocks, block_rows, block_columns, tasks;
-    size_t scratch;
+    int64_t slabs;           /* 1 unless the depth is cut too */
+    size_t scratch, slab_bytes; /* for each seat, and for all the slabs' sums before those */
 } plan;
 
 typedef struct job {
@@ -85,7 +87,12 @@ static void cut_blocks(plan *chosen, const cairn_product *product, int64_t wante
     int64_t across = wanted;
     int64_t down = 1;
     if (chosen->path == CAIRN_PATH_AXPY) {
-        across = cairn_clamp(product->columns / (4 * (int64_t)LEAST_AXPY_COLUMNS), threads, wanted);
+        int64_t slabs = cairn_ceil_div(product->depth, CAIRN_SLAB_DEPTH);
+        across = cairn_min(product->columns / LEAST_AXPY_COLUMNS, wanted);
+        if (across < threads && chosen->batch == 1 && slabs > 1 &&
+            slabs * product->rows * product->columns <= MOST_SLAB_SUMS)
+            chosen->slabs = slabs;
+        across = cairn_max(across, cairn_ceil_div(threads, chosen->slabs));
     } else if (chosen->path == CAIRN_PATH_PACKED) {
         across = cairn_clamp(product->columns / (2 * (int64_t)LEAST_PACKED_COLUMNS), 1, wanted);
         down = cairn_clamp(product->rows / (4 * (int64_t)LEAST_PACKED_ROWS), 1, wanted / across);
@@ -102,6 +109,12 @@ static void cut_blocks(plan *chosen, const cairn_product *product, int64_t wante
         &chosen->block_columns, &chosen->column_blocks);
 }
 
+static int64_t block_count(const plan *chosen) {
+    return chosen->batch * chosen->slabs * chosen->row_blocks * chosen->column_blocks;
+}
+
+static int64_t slab_pitch(const plan *chosen) { return chosen->block_columns * chosen->column_blocks; }
+
 static size_t launch_size(const cairn_op *op) {
     (void)op;
     return sizeof(plan);
@@ -110,7 +123,7 @@ static size_t launch_size(const cairn_op *op) {
 static size_t prepare(const cairn_op *op, void *launch) {
     const cairn_tensor *out = cairn_op_tensor(op, CAIRN_MATMUL_OUT);
     plan *chosen = launch;
-    *chosen = (plan){.batch = cairn_shape_count(out->rank - 2, out->shape)};
+    *chosen = (plan){.batch = cairn_shape_count(out->rank - 2, out->shape), .slabs = 1};
     if (cairn_view_count(out) == 0)
         return 0;
     cairn_product product = product_of(op, 0, false);
@@ -123,22 +136,38 @@ static size_t prepare(const cairn_op *op, void *launch) {
                   (double)(product.depth + 8) * 0.35 / cairn_cpu_isa->lanes;
     int64_t tasks = cairn_team_task_count(INT64_MAX, cost);
     cut_blocks(chosen, &product, cairn_ceil_div(tasks, chosen->batch));
-    int64_t blocks = chosen->batch * chosen->row_blocks * chosen->column_blocks;
-    chosen->tasks = chosen->batch == 1 ? blocks : cairn_min(blocks, tasks);
+    int64_t blocks = block_count(chosen);
+    chosen->tasks = chosen->batch * chosen->slabs == 1 ? blocks : cairn_min(blocks, tasks);
+    if (chosen->slabs > 1)
+        chosen->slab_bytes = (size_t)(chosen->slabs * product.rows * slab_pitch(chosen)) * sizeof(float);
     chosen->scratch = cairn_cpu_isa->matmul->scratch_size(
         chosen->path, cairn_min(chosen->block_rows, product.rows),
         cairn_min(chosen->block_columns, product.columns), product.depth);
-    return chosen->scratch * (size_t)cairn_team_seats(chosen->tasks);
+    return chosen->slab_bytes + chosen->scratch * (size_t)cairn_team_seats(chosen->tasks);
+}
+
+/* One slab's plain sums, in the workspace. */
+static cairn_product slab_of(const job *shared, int64_t slab) {
+    cairn_product product = product_of(shared->op, 0, shared->plan->swapped);
+    cairn_matrix sums = {shared->workspace, CAIRN_FLOAT32, slab_pitch(shared->plan), 1};
+    int64_t k = slab * CAIRN_SLAB_DEPTH;
+    product.depth = cairn_min(CAIRN_SLAB_DEPTH, product.depth - k);
+    product.a = cairn_matrix_from(product.a, 0, k);
+    product.b = cairn_matrix_from(product.b, k, 0);
+    product.out = cairn_matrix_from(sums, slab * product.rows, 0);
+    product.bias.data = NULL;
+    product.alpha = 1;
+    return product;
 }
 
 static void run_task(void *context, int64_t task, int seat) {
     const job *shared = context;
     const plan *chosen = shared->plan;
     int64_t per_item = chosen->row_blocks * chosen->column_blocks;
-    int64_t end = cairn_task_start(chosen->batch * per_item, task + 1, chosen->tasks);
-    for (int64_t block = cairn_task_start(chosen->batch * per_item, task, chosen->tasks);
+    int64_t end = cairn_task_start(block_count(chosen), task + 1, chosen->tasks);
+    for (int64_t block = cairn_task_start(block_count(chosen), task, chosen->tasks);
          block < end; block++) {
-        cairn_product product = product_of(shared->op, block / per_item, chosen->swapped);
+        cairn_product product = chosen->slabs > 1 ? slab_of(shared, block / per_item) : product_of(shared->op, block / per_item, chosen->swapped);
         int64_t top = block % per_item / chosen->column_blocks * chosen->block_rows;
         int64_t left = block % chosen->column_blocks * chosen->block_columns;
         product.rows = cairn_min(chosen->block_rows, product.rows - top);
@@ -148,13 +177,17 @@ static void run_task(void *context, int64_t task, int seat) {
         product.out = cairn_matrix_from(product.out, top, left);
         product.bias = cairn_matrix_from(product.bias, top, left);
         cairn_cpu_isa->matmul->multiply(chosen->path, &product,
-                                        shared->workspace + (size_t)seat * chosen->scratch);
+                                        shared->workspace + chosen->slab_bytes + (size_t)seat * chosen->scratch);
     }
 }
 
 static cairn_status run(const cairn_op *op, const void *launch, void *workspace) {
     job shared = {op, launch, workspace};
     cairn_team_run(shared.plan->tasks, run_task, &shared);
+    if (shared.plan->slabs > 1) {
+        cairn_product product = product_of(op, 0, shared.plan->swapped);
+        cairn_cpu_isa->matmul->join_slabs(&product, workspace, slab_pitch(shared.plan));
+    }
     return CAIRN_OK;
 }
 

@@ -71,8 +71,8 @@ typedef struct cairn_product {
     float alpha, beta;
 } cairn_product;
 
-/* PACKED and AXPY sum in the same order: along k, in blocks of a fixed size. DOT sums in lanes. In
- * each, an element's order is the same whichever rows and columns are worked out with it. */
+/* Each path sums in its own order, which does not change with the columns that are worked out
+ * together. PACKED's depends on nothing but the depth. */
 typedef enum cairn_product_path {
     CAIRN_PATH_PACKED, /* many rows */
     CAIRN_PATH_AXPY,   /* few rows, with b read in place along its rows */
@@ -80,11 +80,16 @@ typedef enum cairn_product_path {
     CAIRN_PATH_COUNT
 } cairn_product_path;
 
+/* AXPY sums each slab of this many rows of b by itself, and then adds the slabs in order. */
+enum { CAIRN_SLAB_DEPTH = 128 };
+
 typedef struct cairn_matmul_kernels {
     cairn_product_path (*choose_path)(const cairn_product *product, bool fixed_order);
     /* Enough for any product up to this size, in whole cache lines. */
     size_t (*scratch_size)(cairn_product_path path, int64_t rows, int64_t columns, int64_t depth);
     void (*multiply)(cairn_product_path path, const cairn_product *product, void *scratch);
+    /* Ends an AXPY product whose slabs were worked out apart, as sums[slab][row][pitch]. */
+    void (*join_slabs)(const cairn_product *product, float *sums, int64_t pitch);
 } cairn_matmul_kernels;
 
 /* Enough queries to repay packing the keys, and few enough that their scores stay in L2. */

@@ -49,7 +49,9 @@ void ISA(finish_block)(const cairn_product *product, int64_t top, int64_t left, 
 }
 
 static cairn_product_path choose_path(const cairn_product *product, bool fixed_order) {
-    if (!fixed_order && product->rows <= DOT_ROWS && product->b.row_stride == 1 &&
+    if (fixed_order)
+        return CAIRN_PATH_PACKED;
+    if (product->rows <= DOT_ROWS && product->b.row_stride == 1 &&
         product->depth >= VEC_LANES * cairn_max(product->rows / 2, 1))
         return CAIRN_PATH_DOT;
     if (product->rows <= AXPY_ROWS && product->b.column_stride == 1)
@@ -87,4 +89,4 @@ static void multiply(cairn_product_path path, const cairn_product *product, void
         (product, 0, left, zeros, 0, product->rows, cairn_min(VEC_LANES, product->columns - left));
 }
 
-const cairn_matmul_kernels ISA(matmul) = {choose_path, scratch_size, multiply};
+const cairn_matmul_kernels ISA(matmul) = {choose_path, scratch_size, multiply, ISA(join_slabs)};

@@ -5,13 +5,15 @@
 #include "cpu/simd/parts.h"
 
 enum {
-    /* PACKED and AXPY sum this many products before they add to the total. It fixes their bits. A
-     * panel of `a` this deep stays in L1, and the totals are touched rarely. */
-    DEPTH_BLOCK = 384,
     /* How far ahead the few-row paths ask for b: enough to cover the wait for memory. */
-    FETCH_BYTES = 4096,
+    FETCH_BYTES = 1024,
     LINE_FLOATS = CAIRN_CACHE_LINE / sizeof(float)
 };
+
+/* For a stream that reads `run` bytes, and then the same `step` bytes further on. */
+static inline int64_t fetch_distance(int64_t step, int64_t run) {
+    return step == run ? FETCH_BYTES : step * cairn_ceil_div(FETCH_BYTES, run);
+}
 
 /* Widens a block of a matrix into rows of floats that are `pitch` apart. */
 static inline void widen_block(float *to, int64_t pitch, cairn_matrix from, int64_t rows,
@@ -32,6 +34,7 @@ int64_t ISA(axpy_floats)(int64_t rows, int64_t columns, int64_t depth);
 int64_t ISA(dot_floats)(int64_t rows, int64_t columns, int64_t depth);
 void ISA(multiply_packed)(const cairn_product *product, float *scratch);
 void ISA(multiply_axpy)(const cairn_product *product, float *scratch);
+void ISA(join_slabs)(const cairn_product *product, float *sums, int64_t pitch);
 void ISA(multiply_dot)(const cairn_product *product, float *scratch);
 
 #endif

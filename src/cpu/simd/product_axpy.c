@@ -1,4 +1,5 @@
-/* Few rows, with each row of b contiguous. Several rows of b stream past sums that stay in L1. */
+/* Few rows, with each row of b contiguous. Several streams, each through its own part of a slab of
+ * b, pass sums that stay in L1. */
 #include "cpu/simd/product.h"
 
 enum {
@@ -11,9 +12,10 @@ enum {
 #define STREAMS(rows) ((rows) == 1 ? 8 : 4)
 
 typedef struct streams {
-    const float *a; /* rows are DEPTH_BLOCK apart */
+    const float *a; /* rows are CAIRN_SLAB_DEPTH apart */
     const char *b;
-    int64_t b_step; /* bytes from row to row */
+    int64_t b_step;  /* bytes from row to row */
+    int64_t spacing; /* rows from stream to stream */
     int64_t ahead;  /* bytes to the row to fetch */
     float *sums;
     int64_t pitch, columns;
@@ -25,7 +27,7 @@ ALWAYS_INLINE void add_vector(const streams *from, vec a[TILE_ROWS][STREAMS(1)],
     UNROLLED for (int i = 0; i < rows; i++) sums[i] =
         vec_load(from->sums + i * from->pitch + column);
     UNROLLED for (int k = 0; k < depth; k++) {
-        vec b = vec_load_some(from->b + k * from->b_step + column * float_bytes(dtype), count, dtype);
+        vec b = vec_load_some(from->b + k * from->spacing * from->b_step + column * float_bytes(dtype), count, dtype);
         UNROLLED for (int i = 0; i < rows; i++) sums[i] = vec_fma(a[i][k], b, sums[i]);
     }
     UNROLLED for (int i = 0; i < rows; i++)
@@ -37,11 +39,11 @@ ALWAYS_INLINE void add_streams(const streams *given, int rows, int depth, cairn_
     const int64_t line = CAIRN_CACHE_LINE / float_bytes(dtype);
     vec a[TILE_ROWS][STREAMS(1)];
     UNROLLED for (int i = 0; i < rows * depth; i++) a[i / depth][i % depth] =
-        vec_splat(from.a[i / depth * DEPTH_BLOCK + i % depth]);
+        vec_splat(from.a[i / depth * CAIRN_SLAB_DEPTH + i % depth * from.spacing]);
     int64_t column = 0;
     for (; column + line <= from.columns; column += line) {
         UNROLLED for (int k = 0; k < depth; k++)
-            vec_fetch(from.b, k * from.b_step + column * float_bytes(dtype) + from.ahead);
+            vec_fetch(from.b, k * from.spacing * from.b_step + column * float_bytes(dtype) + from.ahead);
         UNROLLED for (int64_t step = 0; step < line; step += VEC_LANES)
             add_vector(&from, a, column + step, VEC_LANES, rows, depth, dtype);
     }
@@ -63,7 +65,7 @@ ALWAYS_INLINE void add_to_rows(streams from, int64_t rows, int64_t depth, cairn_
             add_streams(&from, 2, STREAMS(2), dtype);
         else
             add_streams(&from, TILE_ROWS, STREAMS(2), dtype);
-        from.a += taken * DEPTH_BLOCK;
+        from.a += taken * CAIRN_SLAB_DEPTH;
         from.sums += taken * from.pitch;
     }
 }
@@ -75,40 +77,53 @@ static int64_t strip_pitch(int64_t rows, int64_t columns) {
 
 int64_t ISA(axpy_floats)(int64_t rows, int64_t columns, int64_t depth) {
     (void)depth;
-    return rows * (DEPTH_BLOCK + 2 * cairn_round_up(cairn_min(columns, STRIP_FLOATS), LINE_FLOATS));
+    return rows * (CAIRN_SLAB_DEPTH + 2 * cairn_round_up(cairn_min(columns, STRIP_FLOATS), LINE_FLOATS));
 }
 
-static void sum_block(streams from, int64_t rows, int64_t depth, cairn_dtype dtype) {
+static void sum_slab(streams from, int64_t rows, int64_t depth, cairn_dtype dtype) {
     memset(from.sums, 0, (size_t)(rows * from.pitch) * sizeof(float));
-    for (int64_t left = depth, taken = 0; left > 0; left -= taken) {
-        taken = left >= STREAMS(rows) ? STREAMS(rows) : 1;
-        WITH_FLOAT_DTYPE(dtype, add_to_rows, from, rows, taken);
-        from.a += taken;
-        from.b += taken * from.b_step;
+    from.spacing = depth / STREAMS(rows);
+    for (int64_t k = 0; k < depth; k++) {
+        streams at = from;
+        at.a += k;
+        at.b += k * from.b_step;
+        if (k < from.spacing || k >= from.spacing * STREAMS(rows))
+            WITH_FLOAT_DTYPE(dtype, add_to_rows, at, rows, k < from.spacing ? STREAMS(rows) : 1);
     }
+}
+
+static void add_slab(float *totals, const float *slab, int64_t count) {
+    for (int64_t i = 0; i < count; i += VEC_LANES)
+        vec_store(totals + i, vec_load(totals + i) + vec_load(slab + i));
+}
+
+void ISA(join_slabs)(const cairn_product *product, float *sums, int64_t pitch) {
+    int64_t count = product->rows * pitch;
+    for (int64_t slab = 1; slab * CAIRN_SLAB_DEPTH < product->depth; slab++)
+        add_slab(sums, sums + slab * count, count);
+    ISA(finish_block)(product, 0, 0, sums, pitch, product->rows, product->columns);
 }
 
 void ISA(multiply_axpy)(const cairn_product *product, float *scratch) {
     int64_t rows = product->rows;
     int64_t pitch = strip_pitch(rows, product->columns);
     int64_t bytes = float_bytes(product->b.dtype);
-    float *totals = scratch + rows * DEPTH_BLOCK;
-    float *block = totals + rows * pitch;
+    float *totals = scratch + rows * CAIRN_SLAB_DEPTH;
+    float *slab = totals + rows * pitch;
     for (int64_t left = 0; left < product->columns; left += pitch) {
         streams from = {.a = scratch,
                         .b_step = product->b.row_stride * bytes,
                         .pitch = pitch,
                         .columns = cairn_min(pitch, product->columns - left)};
-        from.ahead = from.b_step * STREAMS(rows) *
-                     cairn_ceil_div(FETCH_BYTES, STREAMS(rows) * from.columns * bytes);
-        for (int64_t k = 0; k < product->depth; k += DEPTH_BLOCK) {
-            int64_t depth = cairn_min(DEPTH_BLOCK, product->depth - k);
-            widen_block(scratch, DEPTH_BLOCK, cairn_matrix_from(product->a, 0, k), rows, depth);
+        from.ahead = fetch_distance(from.b_step, from.columns * bytes);
+        for (int64_t k = 0; k < product->depth; k += CAIRN_SLAB_DEPTH) {
+            int64_t depth = cairn_min(CAIRN_SLAB_DEPTH, product->depth - k);
+            widen_block(scratch, CAIRN_SLAB_DEPTH, cairn_matrix_from(product->a, 0, k), rows, depth);
             from.b = cairn_matrix_from(product->b, k, left).data;
-            from.sums = k == 0 ? totals : block;
-            sum_block(from, rows, depth, product->b.dtype);
-            for (int64_t i = 0; k > 0 && i < rows * pitch; i += VEC_LANES)
-                vec_store(totals + i, vec_load(totals + i) + vec_load(block + i));
+            from.sums = k == 0 ? totals : slab;
+            sum_slab(from, rows, depth, product->b.dtype);
+            if (k > 0)
+                add_slab(totals, slab, rows * pitch);
         }
         ISA(finish_block)(product, 0, left, totals, pitch, rows, from.columns);
     }

@@ -4,62 +4,68 @@
 
 enum {
     TILE_ROWS = 4,
-    TILE_COLUMNS = VEC_REGISTERS == 32 ? 4 : 3,
+    /* A tile's columns are far apart, and each walks its own part of b. Eight such streams draw a
+     * third more from memory than one does; with more rows there are registers for fewer. */
+    WIDE = 8,
+    WIDE_ROWS = VEC_REGISTERS == 32 ? 2 : 1,
+    NARROW = VEC_REGISTERS == 32 ? 6 : 3,
     /* Whole columns of usual weights, so that b streams in order. It fixes this path's bits. */
     DOT_DEPTH = 4096,
-    STRIP = 768 /* the columns whose sums are held at once */
+    STRIP = 1536 /* the columns whose sums are held at once */
 };
 
 typedef struct dots {
     const float *a; /* widened, and padded with zeros to whole vectors */
     int64_t a_pitch, depth;
-    const char *columns[TILE_COLUMNS];
-    int64_t ahead; /* bytes from a column to the one to fetch */
+    const char *columns[WIDE];
+    int64_t ahead; /* bytes to what to fetch */
     float *sums;
-    int64_t sums_pitch;
+    int64_t sums_pitch, spacing; /* from row to row, and from one of the columns to the next */
 } dots;
 
-ALWAYS_INLINE void add_products(vec sums[TILE_ROWS][TILE_COLUMNS], const dots *tile, int64_t k,
-                                int64_t count, int rows, cairn_dtype dtype) {
-    vec b[TILE_COLUMNS];
-    UNROLLED for (int j = 0; j < TILE_COLUMNS; j++) b[j] =
+ALWAYS_INLINE void add_products(vec sums[TILE_ROWS][WIDE], const dots *tile, int64_t k,
+                                int64_t count, int rows, int columns, cairn_dtype dtype) {
+    vec b[WIDE];
+    UNROLLED for (int j = 0; j < columns; j++) b[j] =
         vec_load_some(tile->columns[j] + k * float_bytes(dtype), count, dtype);
     UNROLLED for (int i = 0; i < rows; i++) {
         vec a = vec_load(tile->a + i * tile->a_pitch + k);
-        UNROLLED for (int j = 0; j < TILE_COLUMNS; j++) sums[i][j] = vec_fma(a, b[j], sums[i][j]);
+        UNROLLED for (int j = 0; j < columns; j++) sums[i][j] = vec_fma(a, b[j], sums[i][j]);
     }
 }
 
-ALWAYS_INLINE void multiply_tile(const dots *given, int rows, cairn_dtype dtype) {
-    const dots tile = *given;
+ALWAYS_INLINE void multiply_tile(const dots *tile, int rows, int columns, cairn_dtype dtype) {
     const int64_t line = CAIRN_CACHE_LINE / float_bytes(dtype);
-    vec sums[TILE_ROWS][TILE_COLUMNS];
-    UNROLLED for (int i = 0; i < rows * TILE_COLUMNS; i++) sums[i / TILE_COLUMNS][i % TILE_COLUMNS] =
-        vec_splat(0);
+    vec sums[TILE_ROWS][WIDE];
+    UNROLLED for (int i = 0; i < rows * columns; i++) sums[i / columns][i % columns] = vec_splat(0);
     int64_t k = 0;
-    for (; k + line <= tile.depth; k += line) {
-        UNROLLED for (int j = 0; j < TILE_COLUMNS; j++)
-            vec_fetch(tile.columns[j], k * float_bytes(dtype) + tile.ahead);
+    for (; k + line <= tile->depth; k += line) {
+        UNROLLED for (int j = 0; j < columns; j++)
+            vec_fetch(tile->columns[j], k * float_bytes(dtype) + tile->ahead);
         UNROLLED for (int64_t step = 0; step < line; step += VEC_LANES)
-            add_products(sums, &tile, k + step, VEC_LANES, rows, dtype);
+            add_products(sums, tile, k + step, VEC_LANES, rows, columns, dtype);
     }
-    for (; k < tile.depth; k += VEC_LANES)
-        add_products(sums, &tile, k, tile.depth - k, rows, dtype);
+    for (; k < tile->depth; k += VEC_LANES)
+        add_products(sums, tile, k, tile->depth - k, rows, columns, dtype);
     UNROLLED for (int i = 0; i < rows; i++) {
-        UNROLLED for (int j = 0; j < TILE_COLUMNS; j++) tile.sums[i * tile.sums_pitch + j] +=
-            vec_sum(sums[i][j]);
+        UNROLLED for (int j = 0; j < columns; j++)
+            tile->sums[i * tile->sums_pitch + j * tile->spacing] += vec_sum(sums[i][j]);
     }
 }
 
-ALWAYS_INLINE void multiply_rows(const dots *tile, int64_t rows, cairn_dtype dtype) {
-    if (rows >= 4)
-        multiply_tile(tile, 4, dtype);
+ALWAYS_INLINE void multiply_rows(const dots *tile, int64_t rows, int columns, cairn_dtype dtype) {
+    if (columns == WIDE && rows == 1)
+        multiply_tile(tile, 1, WIDE, dtype);
+    else if (columns == WIDE)
+        multiply_tile(tile, WIDE_ROWS, WIDE, dtype);
+    else if (rows >= 4)
+        multiply_tile(tile, 4, NARROW, dtype);
     else if (rows == 3)
-        multiply_tile(tile, 3, dtype);
+        multiply_tile(tile, 3, NARROW, dtype);
     else if (rows == 2)
-        multiply_tile(tile, 2, dtype);
+        multiply_tile(tile, 2, NARROW, dtype);
     else
-        multiply_tile(tile, 1, dtype);
+        multiply_tile(tile, 1, NARROW, dtype);
 }
 
 /* An odd number of lines apart, so that rows do not share cache sets. */
@@ -68,7 +74,7 @@ static int64_t a_pitch(int64_t depth) {
 }
 
 static int64_t sums_pitch(int64_t columns) {
-    return cairn_round_up(cairn_min(columns, STRIP) + TILE_COLUMNS, LINE_FLOATS);
+    return cairn_round_up(cairn_min(columns, STRIP) + WIDE, LINE_FLOATS);
 }
 
 int64_t ISA(dot_floats)(int64_t rows, int64_t columns, int64_t depth) {
@@ -77,18 +83,21 @@ int64_t ISA(dot_floats)(int64_t rows, int64_t columns, int64_t depth) {
 
 static void add_strip(const cairn_product *product, cairn_matrix b, int64_t columns, int64_t depth,
                       const float *a, float *sums) {
-    int64_t step = b.column_stride * float_bytes(b.dtype);
+    int streams = product->rows <= WIDE_ROWS ? WIDE : NARROW;
+    int64_t bytes = float_bytes(b.dtype);
+    int64_t step = b.column_stride * bytes;
     dots tile = {.a_pitch = a_pitch(product->depth),
                  .depth = depth,
-                 .ahead = step * TILE_COLUMNS * cairn_ceil_div(FETCH_BYTES, TILE_COLUMNS * depth * float_bytes(b.dtype)),
-                 .sums_pitch = sums_pitch(product->columns)};
-    for (int64_t left = 0; left < columns; left += TILE_COLUMNS) {
-        for (int j = 0; j < TILE_COLUMNS; j++)
-            tile.columns[j] = b.data + cairn_min(left + j, columns - 1) * step;
+                 .ahead = fetch_distance(step, depth * bytes),
+                 .sums_pitch = sums_pitch(product->columns),
+                 .spacing = cairn_ceil_div(columns, streams)};
+    for (int64_t first = 0; first < tile.spacing; first++) {
+        for (int j = 0; j < streams; j++)
+            tile.columns[j] = b.data + cairn_min(first + j * tile.spacing, columns - 1) * step;
         for (int64_t top = 0; top < product->rows; top += TILE_ROWS) {
             tile.a = a + top * tile.a_pitch;
-            tile.sums = sums + top * tile.sums_pitch + left;
-            WITH_FLOAT_DTYPE(b.dtype, multiply_rows, &tile, product->rows - top);
+            tile.sums = sums + top * tile.sums_pitch + first;
+            WITH_FLOAT_DTYPE(b.dtype, multiply_rows, &tile, product->rows - top, streams);
         }
     }
 }

@@ -3,6 +3,9 @@
 #include "cpu/simd/product.h"
 
 enum {
+    /* This many products are summed before they join the total, which fixes this path's bits. A
+     * panel this deep stays in L1, and the totals are touched rarely. */
+    DEPTH_BLOCK = 384,
     TILE_ROWS = VEC_REGISTERS == 32 ? 12 : 6,
     ROW_STEP = TILE_ROWS / 3, /* a short last panel runs in multiples of this */
     TILE_COLUMNS = 2 * VEC_LANES,

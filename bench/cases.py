@@ -1,0 +1,121 @@
+"""What is measured. Each case sets its work up on a device, and gives a function that runs it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+Work = Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    setup: Callable[[str], Work]
+    unit: str
+    amount: float  # of the unit's numerator, in one run
+    target: float | None = None  # the speed-up aimed for
+    tolerance: float = 1e-4  # between the devices' results, relative to the largest
+    random: bool = False  # the devices agree in distribution only
+
+
+def _normal(*shape: int, device: str, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.randn(shape).to(device, dtype)
+
+
+def _linear(rows: int, device: str) -> Work:
+    x, weight = _normal(rows, 768, device=device), _normal(50257, 768, device=device)
+    return lambda: functional.linear(x, weight)
+
+
+def _matmul(dtype: torch.dtype, device: str) -> Work:
+    a, b = (_normal(1024, 1024, device=device, dtype=dtype) for _ in range(2))
+    return lambda: a @ b
+
+
+ELEMENTS = 4 << 20
+
+
+def _draw(function: Callable[..., Tensor], device: str) -> Work:
+    return lambda: function(ELEMENTS, device=device)
+
+
+def _dropout(device: str) -> Work:
+    x = torch.ones(ELEMENTS, device=device)
+    return lambda: functional.dropout(x, 0.1)
+
+
+def _tiny_adds(device: str) -> Work:
+    one = torch.ones(8, device=device)
+
+    def work() -> Tensor:
+        total = one
+        for _ in range(1000):
+            total = total + one
+        return total
+
+    return work
+
+
+TOKENS = 32
+
+
+def _decode(name: str, device: str) -> Work:
+    from transformers import AutoModelForCausalLM
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    prompt = torch.arange(1000, 1008, device=device)[None]
+    settings = {"do_sample": False, "min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
+    mask = torch.ones_like(prompt)
+    return lambda: model.generate(prompt, attention_mask=mask, pad_token_id=0, **settings)
+
+
+def _training_step(device: str) -> Work:
+    from transformers import GPT2Config, GPT2LMHeadModel
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    config = GPT2Config(n_layer=4, n_embd=128, n_head=4, vocab_size=256, n_positions=64)
+    model = GPT2LMHeadModel(config).to(device)
+    tokens = torch.randint(256, (8, 64)).to(device)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def work() -> Tensor:
+        loss: Tensor = model(tokens, labels=tokens).loss
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return work
+
+
+_WEIGHT_GB = 768 * 50257 * 4 / 1e9
+_GFLOP = 2 * 1024**3 / 1e9
+_MILLIONS = ELEMENTS / 1e6
+
+CASES = [
+    Case("linear, 1 row", partial(_linear, 1), "GB/s", _WEIGHT_GB, 1.5),
+    Case("linear, 4 rows", partial(_linear, 4), "GB/s", _WEIGHT_GB, 2.5),
+    Case("matmul fp32", partial(_matmul, torch.float32), "GFLOP/s", _GFLOP, 0.9),
+    Case("matmul bf16", partial(_matmul, torch.bfloat16), "GFLOP/s", _GFLOP, 5, tolerance=1e-2),
+    Case("rand", partial(_draw, torch.rand), "M/s", _MILLIONS, 5, tolerance=1e-2, random=True),
+    Case("randn", partial(_draw, torch.randn), "M/s", _MILLIONS, 5, tolerance=1e-2, random=True),
+    Case("dropout", _dropout, "M/s", _MILLIONS, 5, tolerance=1e-2, random=True),
+    Case("GPT-2 decoding", partial(_decode, "openai-community/gpt2"), "tokens/s", TOKENS, 1.3, 0),
+    Case(
+        "SmolLM2 decoding",
+        partial(_decode, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        "tokens/s",
+        TOKENS,
+        tolerance=0,
+    ),
+    # Dropout's masks differ, which moves the first loss a little.
+    Case("small GPT-2 training", _training_step, "steps/s", 1, tolerance=1e-2),
+    Case("tiny add", _tiny_adds, "k ops/s", 1),
+]
