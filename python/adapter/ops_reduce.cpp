@@ -119,6 +119,19 @@ void reduce_variance(Call &call) {
         cairn_variance(call.stream(), &out, &reduction.input(), correction, call.option<bool>()));
 }
 
+// Generation tests each token against a few special ones, which comparing with all does best.
+void is_in(Call &call) {
+    constexpr int64_t kFew = 64;
+    cairn_tensor elements = call.view(0);
+    const at::Tensor &tests = call.tensor(1);
+    accept_if(tests.is_privateuseone() && tests.numel() <= kFew && elements.rank < CAIRN_MAX_RANK &&
+              tests.scalar_type() == to_torch(elements.dtype) && elements.dtype != CAIRN_BOOL);
+    at::DimVector sizes(elements.rank + 1, 1);
+    sizes[0] = tests.numel();
+    at::Tensor found = call.tensor(0).eq(tests.reshape(sizes)).any(0);
+    call.set_result(0, call.flag(3) ? found.logical_not_() : found);
+}
+
 void scan(Call &call) {
     cairn_tensor input = call.view(0);
     int axis = axis_of(call.integer(1), input);
@@ -164,6 +177,7 @@ NativeOps reduction_ops() {
         {"linalg_vector_norm linalg_vector_norm.out", reduce_norm},
         {"var.correction var.correction_out", reduce_variance, false},
         {"std.correction std.correction_out", reduce_variance, true},
+        {"isin.Tensor_Tensor", is_in},
         {family("cumsum"), scan, CAIRN_SUM},
         {family("cumprod"), scan, CAIRN_PRODUCT},
         {"sort.stable sort.values_stable", sort},

@@ -130,6 +130,9 @@ at::Tensor copy_from(const at::Tensor &from, const at::Tensor &to, bool non_bloc
         TORCH_CHECK(side->is_cpu() || side->is_privateuseone(), "Cannot copy between npu and ",
                     side->device(), " directly; go through the CPU");
     at::assert_no_partial_overlap(to, from);
+    // Weights that are mapped from a file may sit at any address, and Cairn's must be aligned.
+    if (from.is_cpu() && reinterpret_cast<uintptr_t>(from.const_data_ptr()) % from.itemsize() != 0)
+        return copy_from(from.clone(), to, false);
     CopySide target(to, non_blocking);
     CopySide source(from, non_blocking);
     cairn_status status = target.view() && source.view()
