@@ -15,5 +15,6 @@ const cairn_isa ISA(isa) = {
     .folds = &ISA(folds),
     .matmul = &ISA(matmul),
     .attention = &ISA(attention),
+    .philox = ISA(philox),
     .random_bits = ISA(random_bits),
 };

@@ -111,6 +111,8 @@ typedef struct cairn_isa {
     const cairn_folds *folds;
     const cairn_matmul_kernels *matmul;
     const cairn_attention_kernels *attention;
+    /* Two whole groups of 64 words, laid out as philox.c describes. */
+    void (*philox)(uint32_t *out, uint64_t seed, uint64_t high_words, uint64_t first_group);
     /* The bits of the elements from `index` on. */
     void (*random_bits)(uint32_t *out, cairn_random_key key, uint64_t index, int64_t count);
 } cairn_isa;

@@ -19,6 +19,7 @@ extern const cairn_folds ISA(folds);
 extern const cairn_matmul_kernels ISA(matmul);
 extern const cairn_attention_kernels ISA(attention);
 
+void ISA(philox)(uint32_t *out, uint64_t seed, uint64_t high_words, uint64_t first_group);
 void ISA(random_bits)(uint32_t *out, cairn_random_key key, uint64_t index, int64_t count);
 
 #endif

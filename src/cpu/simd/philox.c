@@ -34,7 +34,7 @@ ALWAYS_INLINE void run_rounds(vec_bits words[WAYS][4], uint64_t seed) {
     }
 }
 
-static void fill_batch(uint32_t *out, cairn_random_key key, uint64_t first_group) {
+void ISA(philox)(uint32_t *out, uint64_t seed, uint64_t high_words, uint64_t first_group) {
     static const uint32_t steps[GROUP_COUNTERS] = {0, 1, 2,  3,  4,  5,  6,  7,
                                                    8, 9, 10, 11, 12, 13, 14, 15};
     const vec_bits zero = {0};
@@ -46,10 +46,10 @@ static void fill_batch(uint32_t *out, cairn_random_key key, uint64_t first_group
             uint64_t counter = (first_group + way) * GROUP_COUNTERS;
             words[way][0] = step + (uint32_t)counter;
             words[way][1] = zero + (uint32_t)(counter >> 32);
-            words[way][2] = zero + (uint32_t)(key.offset / 4);
-            words[way][3] = zero + (uint32_t)(key.offset / 4 >> 32);
+            words[way][2] = zero + (uint32_t)high_words;
+            words[way][3] = zero + (uint32_t)(high_words >> 32);
         }
-        run_rounds(words, key.seed);
+        run_rounds(words, seed);
         UNROLLED for (size_t i = 0; i < (size_t)WAYS * 4; i++)
             vec_store((float *)out + i * GROUP_COUNTERS + lane, (vec)words[i / 4][i % 4]);
     }
@@ -60,10 +60,10 @@ void ISA(random_bits)(uint32_t *out, cairn_random_key key, uint64_t index, int64
         int64_t skipped = (int64_t)(index % GROUP);
         int64_t taken = cairn_min(BATCH - skipped, count);
         if (taken == BATCH) {
-            fill_batch(out, key, index / GROUP);
+            ISA(philox)(out, key.seed, key.offset / 4, index / GROUP);
         } else {
             uint32_t batch[BATCH];
-            fill_batch(batch, key, index / GROUP);
+            ISA(philox)(batch, key.seed, key.offset / 4, index / GROUP);
             memcpy(out, batch + skipped, (size_t)taken * sizeof *out);
         }
         out += taken;

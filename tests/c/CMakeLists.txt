@@ -1,0 +1,35 @@
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
+
+add_library(test_support STATIC support.c)
+target_link_libraries(test_support PUBLIC cairn_testable PkgConfig::cmocka)
+
+# Runs a program with some settings. The label "threads" chooses what ThreadSanitizer runs.
+function(add_run program suffix label)
+  if(NOT TARGET test_${program})
+    add_executable(test_${program} test_${program}.c)
+    target_link_libraries(test_${program} PRIVATE test_support)
+  endif()
+  add_test(NAME ${program}.${suffix} COMMAND test_${program})
+  set_tests_properties(${program}.${suffix} PROPERTIES
+    ENVIRONMENT "${ARGN}" LABELS "${label}" SKIP_RETURN_CODE 77 TIMEOUT 300)
+endfunction()
+
+foreach(program IN ITEMS maths random kernels matmul attention index nn)
+  foreach(isa IN ITEMS baseline avx2 avx512)
+    add_run(${program} ${isa} kernels CAIRN_ISA=${isa} CAIRN_NUM_THREADS=2)
+  endforeach()
+endforeach()
+foreach(program IN ITEMS kernels matmul attention index)
+  add_run(${program} five_threads threads CAIRN_NUM_THREADS=5)
+endforeach()
+foreach(program IN ITEMS queue errors memory)
+  add_run(${program} one_ring threads PER_STREAM_QUEUE=0 CAIRN_NUM_THREADS=2)
+  add_run(${program} ring_per_stream threads PER_STREAM_QUEUE=1 CAIRN_NUM_THREADS=3)
+endforeach()
+add_run(arguments default runtime)
+add_run(process default runtime)
+
+add_test(NAME example COMMAND example_streams)
+add_test(NAME install
+  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/test_install.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})

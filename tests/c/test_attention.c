@@ -1,0 +1,129 @@
+#include "support.h"
+
+enum { BATCH = 2, HEADS = 4, GROUPS = 2, WIDTH = 19, VALUE_WIDTH = 24 };
+enum { QUERY, KEY, VALUE, OUT, PARTS };
+
+typedef struct problem {
+    int64_t queries, keys, diagonal;
+    bool causal, masked;
+    double dropout;
+} problem;
+
+typedef struct reference {
+    problem size;
+    const double *mask, *factors; /* what dropout multiplies each weight by */
+    double *values[PARTS], *grads[PARTS];
+} reference;
+
+static double dot(const double *a, const double *b, int count) {
+    double sum = 0;
+    for (int i = 0; i < count; i++)
+        sum += a[i] * b[i];
+    return sum;
+}
+
+static void add_scaled(double *to, const double *from, double factor, int count) {
+    for (int i = 0; i < count; i++)
+        to[i] += factor * from[i];
+}
+
+static void solve_row(const reference *r, int64_t row, double *weights) {
+    int64_t keys = r->size.keys;
+    int64_t query = row % r->size.queries;
+    int64_t first = row / r->size.queries / (HEADS / GROUPS) * keys;
+    const double *q = r->values[QUERY] + row * WIDTH;
+    const double *grad = r->grads[OUT] + row * VALUE_WIDTH;
+    double *out = r->values[OUT] + row * VALUE_WIDTH;
+    double total = 0;
+    for (int64_t j = 0; j < keys; j++) {
+        bool seen = (!r->size.causal || j <= query + r->size.diagonal) &&
+                    (!r->size.masked || r->mask[query * keys + j] != 0);
+        total += weights[j] = seen ? exp(0.25 * dot(q, r->values[KEY] + (first + j) * WIDTH, WIDTH)) : 0;
+    }
+    for (int64_t j = 0; total > 0 && j < keys; j++)
+        add_scaled(out, r->values[VALUE] + (first + j) * VALUE_WIDTH,
+                   weights[j] / total * r->factors[row * keys + j], VALUE_WIDTH);
+    for (int64_t j = 0; total > 0 && j < keys; j++) {
+        double weight = weights[j] / total;
+        double factor = r->factors[row * keys + j];
+        double pull = factor * dot(grad, r->values[VALUE] + (first + j) * VALUE_WIDTH, VALUE_WIDTH);
+        double score_grad = 0.25 * weight * (pull - dot(grad, out, VALUE_WIDTH));
+        add_scaled(r->grads[VALUE] + (first + j) * VALUE_WIDTH, grad, weight * factor, VALUE_WIDTH);
+        add_scaled(r->grads[KEY] + (first + j) * WIDTH, q, score_grad, WIDTH);
+        add_scaled(r->grads[QUERY] + row * WIDTH, r->values[KEY] + (first + j) * WIDTH, score_grad, WIDTH);
+    }
+}
+
+/* Attention's mask is the one that plain dropout gives rows padded to a multiple of 64. */
+static const double *dropout_factors(problem size) {
+    cairn_tensor ones =
+        empty(CAIRN_FLOAT32, SHAPE(size.queries * BATCH * HEADS, cairn_round_up(size.keys, 64)));
+    OK(cairn_fill(stream, &ones, cairn_real_value(1)));
+    OK(cairn_generator_set(generator, 5, 8));
+    OK(cairn_dropout(stream, generator, &ones, NULL, &ones, size.dropout));
+    OK(cairn_generator_set(generator, 5, 8));
+    ones = sliced(ones, 1, 0, size.keys);
+    return values_of(&ones);
+}
+
+static void check_attention(problem size, cairn_dtype dtype, double tolerance) {
+    const int64_t shapes[PARTS][4] = {{BATCH, size.queries, HEADS, WIDTH},
+                                      {BATCH, size.keys, GROUPS, WIDTH},
+                                      {BATCH, size.keys, GROUPS, VALUE_WIDTH},
+                                      {BATCH, size.queries, HEADS, VALUE_WIDTH}};
+    cairn_tensor parts[PARTS];
+    cairn_tensor grads[PARTS];
+    reference r = {.size = size};
+    for (int i = 0; i < PARTS; i++) {
+        parts[i] = transposed(normal(dtype, 4, shapes[i]), 1, 2);
+        grads[i] = normal(dtype, 4, parts[i].shape);
+        r.values[i] = i == OUT ? zeros(cairn_view_count(&parts[i])) : values_of(&parts[i]);
+        r.grads[i] = i == OUT ? values_of(&grads[i]) : zeros(cairn_view_count(&parts[i]));
+    }
+    cairn_tensor mask = empty(CAIRN_BOOL, SHAPE(size.queries, size.keys));
+    cairn_tensor logsumexp = empty(CAIRN_FLOAT32, SHAPE(BATCH, HEADS, size.queries));
+    cairn_tensor key = empty(CAIRN_INT64, SHAPE(2));
+    OK(cairn_bernoulli(stream, generator, &mask, cairn_real_value(0.6)));
+    r.mask = values_of(&mask);
+    r.factors = dropout_factors(size);
+    double *weights = zeros(size.keys);
+    for (int64_t row = 0; row < size.queries * BATCH * HEADS; row++)
+        solve_row(&r, row, weights);
+
+    cairn_attention attention = {.query = &parts[QUERY],
+                                 .key = &parts[KEY],
+                                 .value = &parts[VALUE],
+                                 .mask = size.masked ? &mask : NULL,
+                                 .scale = 0.25,
+                                 .dropout = size.dropout,
+                                 .causal = size.causal,
+                                 .diagonal = size.diagonal,
+                                 .out = &parts[OUT],
+                                 .logsumexp = &logsumexp,
+                                 .random_key = &key};
+    OK(cairn_attention_forward(stream, generator, &attention));
+    OK(cairn_attention_backward(stream, &grads[QUERY], &grads[KEY], &grads[VALUE], &grads[OUT],
+                                &attention));
+    CLOSE(&parts[OUT], r.values[OUT], tolerance);
+    for (int i = 0; i < OUT; i++)
+        CLOSE(&grads[i], r.grads[i], tolerance);
+}
+
+TEST(forward_and_backward_match_the_formula) {
+    static const problem problems[] = {{1, 1, 0, false, false, 0},
+                                       {1, 700, 0, false, true, 0},
+                                       {0, 5, 0, false, false, 0},
+                                       {5, 0, 0, false, false, 0},
+                                       {7, 3, 0, true, true, 0},
+                                       {131, 131, 0, true, false, 0},
+                                       {100, 600, 500, true, true, 0.25},
+                                       {120, 33, -87, true, false, 0},
+                                       {9, 70, 0, false, false, 0.5},
+                                       {3, 4, 0, false, false, 1}};
+    for (int i = 0; i < CAIRN_LENGTH(problems); i++) {
+        check_attention(problems[i], CAIRN_FLOAT32, 2e-5);
+        check_attention(problems[i], i % 2 ? CAIRN_FLOAT16 : CAIRN_BFLOAT16, i % 2 ? 3e-3 : 2e-2);
+    }
+}
+
+MAIN(CASE(forward_and_backward_match_the_formula))

@@ -1,0 +1,28 @@
+#!/usr/bin/env bash
+# Installs into a new prefix, then builds and runs the example with pkg-config and with CMake.
+set -euo pipefail
+source_dir=$1
+build_dir=$2
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+
+cmake --install "$build_dir" --prefix "$scratch/prefix" >/dev/null
+prefix/bin/cairn info | grep '^threads'
+
+PKG_CONFIG_PATH=$(dirname "$(find "$scratch/prefix" -name cairn.pc)")
+export PKG_CONFIG_PATH
+read -ra flags <<<"$(pkg-config --cflags --libs cairn)"
+cc -std=c11 -Wall -Wpedantic -Werror "$source_dir/examples/streams.c" "${flags[@]}" -o example
+LD_LIBRARY_PATH=$(pkg-config --variable=libdir cairn) ./example
+
+cat >CMakeLists.txt <<END
+cmake_minimum_required(VERSION 3.21)
+project(user C)
+find_package(cairn 0.1 REQUIRED)
+add_executable(example "$source_dir/examples/streams.c")
+target_link_libraries(example PRIVATE cairn::cairn)
+END
+cmake -S . -B user -DCMAKE_PREFIX_PATH="$scratch/prefix" >/dev/null
+cmake --build user >/dev/null
+user/example

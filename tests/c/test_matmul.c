@@ -1,0 +1,94 @@
+#include "support.h"
+
+enum layout { ROW_MAJOR, COLUMN_MAJOR, GAPPED, LAYOUTS };
+
+static cairn_tensor matrices(cairn_dtype dtype, int64_t batch, int64_t rows, int64_t columns,
+                             int layout) {
+    if (layout == COLUMN_MAJOR)
+        return transposed(normal(dtype, SHAPE(batch, columns, rows)), 1, 2);
+    if (layout == ROW_MAJOR)
+        return normal(dtype, SHAPE(batch, rows, columns));
+    cairn_tensor wide = normal(dtype, SHAPE(batch, rows, 2 * columns));
+    wide.shape[2] = columns;
+    wide.strides[2] = 2;
+    return wide;
+}
+
+static void check_product(cairn_dtype dtype, const int64_t size[4], int layouts) {
+    int64_t batch = size[0];
+    int64_t rows = size[1];
+    int64_t depth = size[2];
+    int64_t columns = size[3];
+    cairn_tensor a = matrices(dtype, batch, rows, depth, layouts % LAYOUTS);
+    cairn_tensor b = matrices(dtype, 1, depth, columns, layouts / LAYOUTS);
+    cairn_tensor out = matrices(dtype, batch, rows, columns, (layouts + layouts / LAYOUTS) % LAYOUTS);
+    cairn_tensor bias = normal(dtype, SHAPE(columns));
+    const double *as = values_of(&a);
+    const double *bs = values_of(&b);
+    const double *biases = values_of(&bias);
+    double *wanted = zeros(batch * rows * columns);
+    for (int64_t row = 0; row < batch * rows; row++) {
+        for (int64_t j = 0; j < columns; j++)
+            wanted[row * columns + j] = -2 * biases[j];
+        for (int64_t k = 0; k < depth; k++)
+            for (int64_t j = 0; j < columns; j++)
+                wanted[row * columns + j] += 0.125 * as[row * depth + k] * bs[k * columns + j];
+    }
+    OK(cairn_matmul(stream, &out, &a, &b, &bias, 0.125, -2));
+    CLOSE(&out, wanted, dtype == CAIRN_FLOAT32 ? 3e-5 : ldexp(1, -cairn_dtype_precision(dtype)));
+}
+
+TEST(every_path_matches_a_plain_loop) {
+    static const int64_t sizes[][4] = {
+        {1, 1, 1, 1},     {1, 0, 5, 3},    {2, 3, 0, 37},   {1, 1, 300, 1700}, {1, 2, 131, 77},
+        {1, 3, 4200, 50}, {1, 4, 65, 9001}, {1, 7, 520, 333}, {3, 8, 33, 17},    {1, 13, 200, 49},
+        {1, 31, 400, 70}, {1, 301, 97, 2}, {5, 50, 16, 50}, {1, 70, 801, 131}, {1, 2101, 390, 17},
+        {1, 40, 20, 1100}};
+    for (int i = 0; i < CAIRN_LENGTH(sizes); i++) {
+        for (int layouts = 0; layouts < LAYOUTS * LAYOUTS; layouts++) {
+            check_product(CAIRN_FLOAT32, sizes[i], layouts);
+            check_product((i + layouts) % 2 ? CAIRN_FLOAT16 : CAIRN_BFLOAT16, sizes[i], layouts);
+        }
+    }
+}
+
+/* Narrow pieces run on one thread and the whole on all, so threads change no bit either. */
+TEST(splitting_the_columns_changes_no_bit) {
+    const int64_t rows[] = {1, 4, 20, 100};
+    for (int i = 0; i < 2 * CAIRN_LENGTH(rows); i++) {
+        cairn_tensor a = matrices(CAIRN_FLOAT32, 1, rows[i / 2], 500, ROW_MAJOR);
+        cairn_tensor b = matrices(CAIRN_FLOAT32, 1, 500, 1100, i % 2);
+        cairn_tensor whole = empty(CAIRN_FLOAT32, SHAPE(1, rows[i / 2], 1100));
+        cairn_tensor pieced = empty(CAIRN_FLOAT32, SHAPE(1, rows[i / 2], 1100));
+        OK(cairn_matmul(stream, &whole, &a, &b, NULL, 1, 0));
+        for (int left = 0; left < 1100; left += 11) {
+            cairn_tensor part = sliced(b, 2, left, 11);
+            cairn_tensor out = sliced(pieced, 2, left, 11);
+            OK(cairn_matmul(stream, &out, &a, &part, NULL, 1, 0));
+        }
+        CLOSE(&pieced, values_of(&whole), 0);
+    }
+}
+
+TEST(level_two_ignores_layout_and_row_count) {
+    cairn_tensor a = normal(CAIRN_FLOAT32, SHAPE(50, 900));
+    cairn_tensor b = normal(CAIRN_FLOAT32, SHAPE(900, 70));
+    cairn_tensor other = transposed(empty(CAIRN_FLOAT32, SHAPE(70, 900)), 0, 1);
+    cairn_tensor all = empty(CAIRN_FLOAT32, SHAPE(50, 70));
+    cairn_tensor one = empty(CAIRN_FLOAT32, SHAPE(1, 70));
+    cairn_tensor first = sliced(a, 0, 0, 1);
+    OK(cairn_copy(stream, &other, &b));
+    OK(cairn_set_deterministic_level(2));
+    OK(cairn_matmul(stream, &all, &a, &b, NULL, 1, 0));
+    OK(cairn_matmul(stream, &one, &first, &other, NULL, 1, 0));
+    CLOSE(&one, values_of(&all), 0);
+}
+
+TEST(the_output_may_be_the_bias_and_a_factor) {
+    cairn_tensor x = holding((const double[]){1, 2, 3, 4}, CAIRN_FLOAT32, SHAPE(2, 2));
+    OK(cairn_matmul(stream, &x, &x, &x, &x, 1, 1));
+    CLOSE(&x, ((const double[]){8, 12, 18, 26}), 0);
+}
+
+MAIN(CASE(every_path_matches_a_plain_loop), CASE(splitting_the_columns_changes_no_bit),
+     CASE(level_two_ignores_layout_and_row_count), CASE(the_output_may_be_the_bias_and_a_factor))
