@@ -30,12 +30,9 @@ typedef struct cairn_attention {
 CAIRN_API cairn_status cairn_attention_forward(cairn_stream *stream, cairn_generator *generator,
                                                const cairn_attention *attention);
 
-CAIRN_API cairn_status cairn_attention_backward(cairn_stream *stream,
-                                                const cairn_tensor *grad_query,
-                                                const cairn_tensor *grad_key,
-                                                const cairn_tensor *grad_value,
-                                                const cairn_tensor *grad_out,
-                                                const cairn_attention *attention);
+CAIRN_API cairn_status cairn_attention_backward(
+    cairn_stream *stream, const cairn_tensor *grad_query, const cairn_tensor *grad_key,
+    const cairn_tensor *grad_value, const cairn_tensor *grad_out, const cairn_attention *attention);
 
 CAIRN_END_DECLS
 #endif

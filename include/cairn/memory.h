@@ -40,8 +40,8 @@ typedef enum cairn_gauge_kind {
     CAIRN_RESERVED_BYTES = 2,  /* taken from the system, with the cache and kernels' workspace */
     CAIRN_ALLOCATIONS = 3,
     CAIRN_SEGMENTS = 4,
-    CAIRN_PINNED_BYTES = 5,        /* in live pinned buffers, which no other gauge counts */
-    CAIRN_ALLOCATION_RETRIES = 6,  /* allocations that had to empty the cache first */
+    CAIRN_PINNED_BYTES = 5,       /* in live pinned buffers, which no other gauge counts */
+    CAIRN_ALLOCATION_RETRIES = 6, /* allocations that had to empty the cache first */
     CAIRN_ALLOCATION_FAILURES = 7
 } cairn_gauge_kind;
 

@@ -16,7 +16,9 @@ namespace npu {
 inline constexpr c10::DeviceType kType = c10::DeviceType::PrivateUse1;
 inline constexpr c10::DeviceIndex kDeviceCount = 1;
 
-inline c10::Device device() { return {kType, 0}; }
+inline c10::Device device() {
+    return {kType, 0};
+}
 
 // Throws the exception that matches the status.
 [[noreturn]] void raise(cairn_status status);

@@ -176,7 +176,8 @@ void register_overloads(torch::Library &library, const NativeOp &op) {
         size_t dot = std::min(full.find('.'), full.size());
         std::string name = "aten::" + full.substr(0, dot);
         std::string overload = full.substr(std::min(dot + 1, full.size()));
-        auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
+        auto handle =
+            c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
         library.impl(full.c_str(), torch::CppFunction::makeFromBoxedFunctor(
                                        std::make_unique<NativeKernel>(handle.schema(), op)));
     }

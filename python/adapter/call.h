@@ -1,5 +1,6 @@
 // Native ops. A handler unpacks an op's arguments and calls Cairn. Whatever it cannot express, or
-// Cairn refuses, is declined and becomes a host call, so odd cases get PyTorch's own result or error.
+// Cairn refuses, is declined and becomes a host call, so odd cases get PyTorch's own result or
+// error.
 #pragma once
 
 #include "adapter.h"

@@ -48,7 +48,9 @@ cairn_stream *stream_with_id(c10::StreamId id) {
     return stream;
 }
 
-c10::Stream wrap_stream(c10::StreamId id) { return c10::Stream(c10::Stream::UNSAFE, device(), id); }
+c10::Stream wrap_stream(c10::StreamId id) {
+    return c10::Stream(c10::Stream::UNSAFE, device(), id);
+}
 
 c10::Stream deal_stream() {
     static std::mutex lock;
@@ -62,7 +64,9 @@ c10::Stream deal_stream() {
     return wrap_stream(last);
 }
 
-cairn_event *as_event(void *event) { return static_cast<cairn_event *>(event); }
+cairn_event *as_event(void *event) {
+    return static_cast<cairn_event *>(event);
+}
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
     c10::DeviceType type() const override { return kType; }
@@ -202,7 +206,9 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 
 } // namespace
 
-cairn_stream *current_stream() { return stream_with_id(current_id); }
+cairn_stream *current_stream() {
+    return stream_with_id(current_id);
+}
 
 cairn_stream *stream_of(const c10::Stream &stream) {
     check_device(stream.device());

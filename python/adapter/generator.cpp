@@ -66,8 +66,9 @@ public:
     }
 
     static const GeneratorImpl &of(const c10::GeneratorImpl &any) {
-        TORCH_CHECK(any.device().type() == kType, "Expected a 'npu' device type for generator but found '",
-                    any.device().type(), "'");
+        TORCH_CHECK(any.device().type() == kType,
+                    "Expected a 'npu' device type for generator but found '", any.device().type(),
+                    "'");
         return static_cast<const GeneratorImpl &>(any);
     }
 
@@ -101,7 +102,8 @@ const at::Generator &default_generator() {
 }
 
 std::shared_ptr<cairn_generator> state_of(const std::optional<at::Generator> &generator) {
-    const at::Generator &chosen = generator && generator->defined() ? *generator : default_generator();
+    const at::Generator &chosen =
+        generator && generator->defined() ? *generator : default_generator();
     std::lock_guard<std::mutex> guard(chosen.unsafeGetGeneratorImpl()->mutex_);
     return GeneratorImpl::of(*chosen.unsafeGetGeneratorImpl()).state();
 }

@@ -41,7 +41,8 @@ struct AliasAllocator final : c10::Allocator {
 at::Tensor view_on(const c10::Storage &storage, const at::Tensor &model) {
     c10::DispatchKeySet keys(storage.device_type() == kType ? c10::DispatchKey::PrivateUse1
                                                             : c10::DispatchKey::CPU);
-    auto tensor = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, model.dtype());
+    auto tensor =
+        at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, model.dtype());
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides(),
                                                         model.storage_offset());
     tensor._set_conj(model.is_conj());
@@ -236,10 +237,10 @@ private:
         for (const TensorPair &pair : tensors_)
             if (pair.host.is_same(host))
                 return pair.device;
-        TORCH_CHECK_NOT_IMPLEMENTED(host.layout() == at::kStrided && !host.is_quantized() &&
-                                        !host.is_nested(),
-                                    name_, " gives a sparse, quantized or nested tensor, which the "
-                                           "npu device does not have");
+        TORCH_CHECK_NOT_IMPLEMENTED(
+            host.layout() == at::kStrided && !host.is_quantized() && !host.is_nested(), name_,
+            " gives a sparse, quantized or nested tensor, which the "
+            "npu device does not have");
         return view_on(to_device(host.storage()), host);
     }
 
@@ -251,7 +252,9 @@ private:
 
 } // namespace
 
-void host_call(const c10::OperatorHandle &op, torch::jit::Stack *stack) { HostCall(op).run(*stack); }
+void host_call(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+    HostCall(op).run(*stack);
+}
 
 void copy_on_host(const at::Tensor &to, const at::Tensor &from) {
     static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
@@ -266,7 +269,8 @@ std::map<std::string, int64_t> host_call_counts() {
 void register_host_calls(torch::Library &library, torch::Library &fallback) {
     fallback.fallback(torch::CppFunction::makeFromBoxedFunction<&host_call>());
     // These have a kernel for every device, which fails or is slow on one that it does not know.
-    for (const char *name : {"convolution", "_convolution", "convolution_backward", "native_group_norm"})
+    for (const char *name :
+         {"convolution", "_convolution", "convolution_backward", "native_group_norm"})
         library.impl(name, torch::CppFunction::makeFromBoxedFunction<&host_call>());
 }
 

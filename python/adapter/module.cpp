@@ -25,13 +25,18 @@ void register_all() {
     torch::Library &library = lasting_library("aten", c10::DispatchKey::PrivateUse1);
     register_device();
     register_tensors(library);
+    // A copy applies these bits itself. PyTorch would do so first, with a copy, and so without end.
+    for (c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative})
+        lasting_library("aten", key).impl("_copy_from", torch::CppFunction::makeFallthrough());
     register_native_ops(library);
     register_host_calls(library, lasting_library("_", c10::DispatchKey::PrivateUse1));
     register_recurrent_cells(library);
     register_recurrent_cells(lasting_library("aten", c10::DispatchKey::AutogradPrivateUse1));
 }
 
-void start() { current_stream(); }
+void start() {
+    current_stream();
+}
 
 int get_queue_mode() {
     int mode = 0;
@@ -39,8 +44,12 @@ int get_queue_mode() {
     return mode;
 }
 
-void set_queue_mode(int mode) { check(cairn_set_queue_mode(mode)); }
-void set_deterministic_level(int level) { check(cairn_set_deterministic_level(level)); }
+void set_queue_mode(int mode) {
+    check(cairn_set_queue_mode(mode));
+}
+void set_deterministic_level(int level) {
+    check(cairn_set_deterministic_level(level));
+}
 
 std::map<std::string, uint64_t> runtime_counts() {
     return {{"launches", cairn_count(CAIRN_COUNT_LAUNCHES)},

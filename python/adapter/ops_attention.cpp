@@ -22,21 +22,22 @@ int64_t choose_attention(const at::Tensor &query, const at::Tensor &key, const a
                          const std::optional<at::Tensor> &mask, double, bool, std::optional<double>,
                          bool grouped) {
     at::ScalarType type = query.scalar_type();
-    bool fused = (type == at::kFloat || type == at::kBFloat16 || type == at::kHalf) &&
-                 at::globalContext().userEnabledOverrideableSDP() && fits_attention(query, type) &&
-                 fits_attention(key, type) && fits_attention(value, type) &&
-                 query.sym_size(0) == key.sym_size(0) && query.sym_size(3) == key.sym_size(3) &&
-                 key.sym_sizes().slice(0, 3) == value.sym_sizes().slice(0, 3) && key.sym_size(1) > 0 &&
-                 (grouped ? query.sym_size(1) % key.sym_size(1) == 0
-                          : query.sym_size(1) == key.sym_size(1));
+    bool fused =
+        (type == at::kFloat || type == at::kBFloat16 || type == at::kHalf) &&
+        at::globalContext().userEnabledOverrideableSDP() && fits_attention(query, type) &&
+        fits_attention(key, type) && fits_attention(value, type) &&
+        query.sym_size(0) == key.sym_size(0) && query.sym_size(3) == key.sym_size(3) &&
+        key.sym_sizes().slice(0, 3) == value.sym_sizes().slice(0, 3) && key.sym_size(1) > 0 &&
+        (grouped ? query.sym_size(1) % key.sym_size(1) == 0 : query.sym_size(1) == key.sym_size(1));
     if (fused && mask && mask->defined())
         fused = !mask->requires_grad() && mask->is_privateuseone() && mask->dim() <= 4;
     return static_cast<int64_t>(fused ? at::SDPBackend::overrideable : at::SDPBackend::math);
 }
 
 void report_choice(Call &call) {
-    call.set_result(0, choose_attention(call.tensor(0), call.tensor(1), call.tensor(2),
-                                        call[3].toOptional<at::Tensor>(), 0, false, {}, call.flag(7)));
+    call.set_result(0,
+                    choose_attention(call.tensor(0), call.tensor(1), call.tensor(2),
+                                     call[3].toOptional<at::Tensor>(), 0, false, {}, call.flag(7)));
 }
 
 // With the heads inside the positions, which is how the next layer wants them.
@@ -59,8 +60,9 @@ struct AttentionInputs {
         attention.key = &key;
         attention.value = &value;
         attention.mask = mask.get();
-        attention.scale = call.has(scale) ? call.real(scale)
-                                          : 1 / std::sqrt(static_cast<double>(call.tensor(first).size(-1)));
+        attention.scale = call.has(scale)
+                              ? call.real(scale)
+                              : 1 / std::sqrt(static_cast<double>(call.tensor(first).size(-1)));
         attention.dropout = call.real(dropout);
         attention.causal = call.flag(dropout + 1);
     }

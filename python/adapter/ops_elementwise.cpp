@@ -66,7 +66,9 @@ private:
     std::optional<cairn_dtype> typed_number_;
 };
 
-cairn_function function_of(const Call &call) { return call.option<cairn_function>(); }
+cairn_function function_of(const Call &call) {
+    return call.option<cairn_function>();
+}
 
 // The op's arguments are the function's inputs, in order.
 void map_plain(Call &call) {
@@ -99,8 +101,12 @@ void map_scaled(Call &call, size_t first, size_t second, cairn_function plain) {
     inputs.add(2).run(plain == CAIRN_ADD ? CAIRN_ADD_SCALED : CAIRN_SUB_SCALED);
 }
 
-void map_add(Call &call) { map_scaled(call, 0, 1, function_of(call)); }
-void map_rsub(Call &call) { map_scaled(call, 1, 0, CAIRN_SUB); }
+void map_add(Call &call) {
+    map_scaled(call, 0, 1, function_of(call));
+}
+void map_rsub(Call &call) {
+    map_scaled(call, 1, 0, CAIRN_SUB);
+}
 
 void map_divide(Call &call) {
     std::string_view mode = call.has(2) ? call[2].toStringView() : "";
@@ -173,7 +179,9 @@ std::string comparison(const std::string &name) {
     return family(name, "Tensor", "Tensor_out") + family(name, "Scalar", "Scalar_out");
 }
 
-std::string gradient(const std::string &name) { return name + " " + name + ".grad_input"; }
+std::string gradient(const std::string &name) {
+    return name + " " + name + ".grad_input";
+}
 
 } // namespace
 
@@ -235,7 +243,8 @@ NativeOps elementwise_ops() {
         {family("clamp") + family("clamp", "Tensor", "Tensor_out") + family("clamp_min") +
              family("clamp_min", "Tensor", "Tensor_out"),
          map_clamp, CAIRN_MAXIMUM},
-        {family("clamp_max") + family("clamp_max", "Tensor", "Tensor_out"), map_clamp, CAIRN_MINIMUM},
+        {family("clamp_max") + family("clamp_max", "Tensor", "Tensor_out"), map_clamp,
+         CAIRN_MINIMUM},
         {comparison("lerp"), map_strict, CAIRN_LERP},
         {family("addcmul"), map_plain, CAIRN_ADDCMUL},
         {family("addcdiv"), map_strict, CAIRN_ADDCDIV},

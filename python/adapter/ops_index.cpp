@@ -7,7 +7,8 @@ namespace npu {
 namespace {
 
 // The sizes that cairn_take gives.
-at::DimVector taken_sizes(const cairn_tensor &table, int axis, size_t count, at::IntArrayRef picks) {
+at::DimVector taken_sizes(const cairn_tensor &table, int axis, size_t count,
+                          at::IntArrayRef picks) {
     at::DimVector sizes(table.shape, table.shape + axis);
     sizes.append(picks.begin(), picks.end());
     sizes.append(table.shape + axis + count, table.shape + table.rank);
@@ -22,7 +23,8 @@ public:
         std::vector<int> indexed;
         std::vector<int> others;
         for (int own = 0; own < whole.rank; own++) {
-            bool given = own < std::ssize(list) && list[own].isTensor() && list[own].toTensor().defined();
+            bool given =
+                own < std::ssize(list) && list[own].isTensor() && list[own].toTensor().defined();
             (given ? indexed : others).push_back(own);
             if (given)
                 add(list[own].toTensor());
@@ -60,8 +62,9 @@ private:
 
 void index_read(Call &call) {
     AdvancedIndex index(call.view(0), call[1].toListRef());
-    cairn_tensor out = call.output(0, taken_sizes(index.table, index.axis, index.count(), index.picks),
-                                   to_torch(index.table.dtype));
+    cairn_tensor out =
+        call.output(0, taken_sizes(index.table, index.axis, index.count(), index.picks),
+                    to_torch(index.table.dtype));
     launched(cairn_take(call.stream(), &out, &index.table, index.axis, index.indices.data(),
                         index.count(), CAIRN_INDEX_WRAP));
 }
@@ -72,7 +75,8 @@ void index_write(Call &call) {
     at::Tensor held = given.is_cpu() && given.dim() == 0 ? given.to(device()) : given;
     cairn_tensor values = view_of(held);
     launched(cairn_put(call.stream(), &index.table, &values, index.axis, index.indices.data(),
-                       index.count(), CAIRN_INDEX_WRAP | (call.flag(3) ? CAIRN_INDEX_ACCUMULATE : 0)));
+                       index.count(),
+                       CAIRN_INDEX_WRAP | (call.flag(3) ? CAIRN_INDEX_ACCUMULATE : 0)));
 }
 
 void take_slices(Call &call, const cairn_tensor &table, int axis, const cairn_tensor &index) {
@@ -84,7 +88,8 @@ void take_slices(Call &call, const cairn_tensor &table, int axis, const cairn_te
 cairn_tensor index_vector(const Call &call, size_t i) {
     cairn_tensor index = call.view(i);
     accept_if(index.rank <= 1);
-    return index.rank == 1 ? index : cairn_tensor{index.buffer, index.offset, index.dtype, 1, {1}, {1}};
+    return index.rank == 1 ? index
+                           : cairn_tensor{index.buffer, index.offset, index.dtype, 1, {1}, {1}};
 }
 
 void index_select(Call &call) {
@@ -143,7 +148,8 @@ void scatter(Call &call) {
     } else {
         number = new_tensor({}, call.tensor(0).scalar_type());
         values = view_of(number);
-        launched(cairn_fill(call.stream(), &values, value_within(call.scalar(3), number.scalar_type())));
+        launched(
+            cairn_fill(call.stream(), &values, value_within(call.scalar(3), number.scalar_type())));
     }
     cairn_tensor target = target_of(call);
     launched(cairn_scatter(call.stream(), &target, &values, axis, &index, call.option<unsigned>()));

@@ -55,8 +55,8 @@ void multiply_matrices(Call &call) {
 void multiply_by_vector(Call &call) {
     Factors factors(call);
     accept_if(factors.a.rank == call.option<int>() && factors.b.rank == 1);
-    cairn_tensor out = call.output(0, sizes_of(factors.a).slice(0, factors.a.rank - 1),
-                                   to_torch(factors.a.dtype));
+    cairn_tensor out =
+        call.output(0, sizes_of(factors.a).slice(0, factors.a.rank - 1), to_torch(factors.a.dtype));
     if (factors.a.rank == 1)
         factors.a = as_matrix(factors.a, false);
     factors.b = as_matrix(factors.b, true);

@@ -29,8 +29,8 @@ void softmax_backward(Call &call) {
     cairn_tensor out = call.view(1);
     int axis = axis_of(call.integer(2), grad);
     cairn_tensor result = call.output(0, sizes_of(grad), to_torch(grad.dtype));
-    launched(cairn_softmax_backward(call.stream(), call.option<cairn_softmax_kind>(), &result, &grad,
-                                    &out, axis));
+    launched(cairn_softmax_backward(call.stream(), call.option<cairn_softmax_kind>(), &result,
+                                    &grad, &out, axis));
 }
 
 // The input, the normalised shape in the argument after it, and the parameters.
@@ -50,7 +50,9 @@ struct NormInputs {
     }
 
     at::ScalarType type() const { return to_torch(input.dtype); }
-    at::ScalarType statistics_type() const { return input.dtype == CAIRN_FLOAT64 ? at::kDouble : at::kFloat; }
+    at::ScalarType statistics_type() const {
+        return input.dtype == CAIRN_FLOAT64 ? at::kDouble : at::kFloat;
+    }
 
     OptionalView gradient(Call &call, size_t k, size_t wanted, const cairn_tensor *of) const {
         if (!of || !call[wanted].toListRef()[k].toBool())
@@ -94,7 +96,8 @@ void normalise_backward(Call &call) {
     in.norm.rstd = &rstd;
     launched(cairn_norm_backward(call.stream(), in.gradient(call, 0, wanted, &in.input).get(),
                                  in.gradient(call, 1, wanted, in.weight.get()).get(),
-                                 in.gradient(call, 2, wanted, in.bias.get()).get(), &grad, &in.norm));
+                                 in.gradient(call, 2, wanted, in.bias.get()).get(), &grad,
+                                 &in.norm));
 }
 
 // The arguments (input, target, weight, reduction, ignore_index), from `first` on.
@@ -105,9 +108,15 @@ struct LossInputs {
         int64_t reduction = call.integer(first + 3);
         accept_if(input.rank == 2 && (!weight.get() || weight.get()->dtype == input.dtype));
         accept_if(reduction >= at::Reduction::None && reduction <= at::Reduction::Sum);
-        static_assert(CAIRN_LOSS_MEAN == +at::Reduction::Mean && CAIRN_LOSS_SUM == +at::Reduction::Sum);
-        entropy = {&input, &target, weight.get(), true, call.integer(first + 4),
-                   static_cast<cairn_loss_reduction>(reduction), &total_weight};
+        static_assert(CAIRN_LOSS_MEAN == +at::Reduction::Mean &&
+                      CAIRN_LOSS_SUM == +at::Reduction::Sum);
+        entropy = {&input,
+                   &target,
+                   weight.get(),
+                   true,
+                   call.integer(first + 4),
+                   static_cast<cairn_loss_reduction>(reduction),
+                   &total_weight};
     }
 
     bool per_row() const { return entropy.reduction == CAIRN_LOSS_NONE; }
@@ -121,7 +130,8 @@ struct LossInputs {
 void nll_loss(Call &call) {
     LossInputs in(call, 0);
     at::ScalarType type = to_torch(in.input.dtype);
-    cairn_tensor loss = call.output(0, sizes_of(in.input).slice(0, in.per_row() && !in.unbatched), type);
+    cairn_tensor loss =
+        call.output(0, sizes_of(in.input).slice(0, in.per_row() && !in.unbatched), type);
     loss = as_batch(loss, in.per_row() && in.unbatched);
     in.total_weight = call.output(1, {}, type);
     launched(cairn_cross_entropy_forward(call.stream(), &loss, &in.entropy));

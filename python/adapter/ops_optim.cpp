@@ -15,8 +15,9 @@ public:
             for (size_t i = 0; i < tensors.size(); i++) {
                 const at::Tensor &tensor = tensors[i].toTensor();
                 view_of(tensor);
-                accept_if(tensor.is_floating_point() &&
-                          (list < shaped ? tensor.sizes() == at(0, i).sizes() : tensor.numel() == 1));
+                accept_if(
+                    tensor.is_floating_point() &&
+                    (list < shaped ? tensor.sizes() == at(0, i).sizes() : tensor.numel() == 1));
             }
         }
     }
@@ -28,7 +29,9 @@ public:
     }
 
 private:
-    const at::Tensor &at(size_t list, size_t i) const { return call_[list].toListRef()[i].toTensor(); }
+    const at::Tensor &at(size_t list, size_t i) const {
+        return call_[list].toListRef()[i].toTensor();
+    }
 
     const Call &call_;
 };
@@ -37,7 +40,8 @@ private:
 class StepSettings {
 public:
     StepSettings(const Call &call, size_t rate, size_t decay, size_t maximize)
-        : scale_(call.optional_view(call.inputs() - 2)), skip_(call.optional_view(call.inputs() - 1)) {
+        : scale_(call.optional_view(call.inputs() - 2)),
+          skip_(call.optional_view(call.inputs() - 1)) {
         if (call[rate].isTensor() && !call.tensor(rate).is_cpu()) {
             rate_ = call.optional_view(rate);
             step_.learning_rate = cairn_tensor_value(rate_.get());
@@ -73,8 +77,9 @@ void fused_adam(Call &call) {
         OptionalView peak = call.flag(11) ? lists.view(4, i) : OptionalView();
         OptionalView count = lists.view(5, i);
         accept_if(count.get() && (peak.get() || !call.flag(11)));
-        cairn_adam adam = {mean.get(),   variance.get(), peak.get(),    cairn_tensor_value(count.get()),
-                           call.real(7), call.real(8),   call.real(10), call.option<bool>()};
+        cairn_adam adam = {
+            mean.get(),   variance.get(), peak.get(),    cairn_tensor_value(count.get()),
+            call.real(7), call.real(8),   call.real(10), call.option<bool>()};
         check(cairn_adam_step(call.stream(), settings.of(lists, i), &adam));
     }
 }

@@ -14,12 +14,14 @@ std::shared_ptr<cairn_generator> generator_of(const Call &call) {
 
 void uniform(Call &call) {
     cairn_tensor out = call.use_given_output(0);
-    launched(cairn_uniform(call.stream(), generator_of(call).get(), &out, call.real(1), call.real(2)));
+    launched(
+        cairn_uniform(call.stream(), generator_of(call).get(), &out, call.real(1), call.real(2)));
 }
 
 void normal(Call &call) {
     cairn_tensor out = call.use_given_output(0);
-    launched(cairn_normal(call.stream(), generator_of(call).get(), &out, call.real(1), call.real(2)));
+    launched(
+        cairn_normal(call.stream(), generator_of(call).get(), &out, call.real(1), call.real(2)));
 }
 
 void exponential(Call &call) {
@@ -62,8 +64,8 @@ void bernoulli(Call &call) {
 void bernoulli_out(Call &call) {
     cairn_tensor chances = call.view(0);
     cairn_tensor out = call.output(0, sizes_of(chances), call.given_output(0)->scalar_type());
-    launched(
-        cairn_bernoulli(call.stream(), generator_of(call).get(), &out, cairn_tensor_value(&chances)));
+    launched(cairn_bernoulli(call.stream(), generator_of(call).get(), &out,
+                             cairn_tensor_value(&chances)));
 }
 
 // This op takes no generator, so as a host call it would draw from the CPU's. It never declines.
@@ -102,7 +104,8 @@ void multinomial(Call &call) {
     sizes.back() = call.integer(1);
     cairn_tensor out = as_batch(call.output(0, sizes, at::kLong), weights.rank == 1);
     weights = as_batch(weights, weights.rank == 1);
-    launched(cairn_multinomial(call.stream(), generator_of(call).get(), &out, &weights, call.flag(2)));
+    launched(
+        cairn_multinomial(call.stream(), generator_of(call).get(), &out, &weights, call.flag(2)));
 }
 
 } // namespace

@@ -61,7 +61,9 @@ private:
 
 constexpr size_t kAbsent = SIZE_MAX;
 
-cairn_reduction reduction_of(const Call &call) { return call.option<cairn_reduction>(); }
+cairn_reduction reduction_of(const Call &call) {
+    return call.option<cairn_reduction>();
+}
 
 // The dtype= argument, which is always last. Without it, integers add up as int64.
 at::ScalarType sum_type(const Call &call) {

@@ -1,5 +1,5 @@
-// LSTM and GRU cells. PyTorch expects an accelerator to bring these, and has no CPU kernel for them.
-// They are written in plain ops, which autograd follows, so their workspace result is empty.
+// LSTM and GRU cells. PyTorch expects an accelerator to bring these, and has no CPU kernel for
+// them. They are written in plain ops, which autograd follows, so their workspace result is empty.
 #include "adapter.h"
 
 namespace npu {
@@ -16,15 +16,14 @@ lstm_cell(const at::Tensor &input_gates, const at::Tensor &hidden_gates, const a
           const OptionalTensor &input_bias, const OptionalTensor &hidden_bias) {
     enum Gate { kInput, kForget, kCandidate, kOutput };
     auto gates = biased(input_gates, input_bias).add(biased(hidden_gates, hidden_bias)).chunk(4, 1);
-    at::Tensor next =
-        gates[kForget].sigmoid().mul(cell).addcmul(gates[kInput].sigmoid(), gates[kCandidate].tanh());
+    at::Tensor next = gates[kForget].sigmoid().mul(cell).addcmul(gates[kInput].sigmoid(),
+                                                                 gates[kCandidate].tanh());
     return {gates[kOutput].sigmoid().mul(next.tanh()), next, next.new_empty({0})};
 }
 
-std::tuple<at::Tensor, at::Tensor> gru_cell(const at::Tensor &input_gates,
-                                            const at::Tensor &hidden_gates, const at::Tensor &hidden,
-                                            const OptionalTensor &input_bias,
-                                            const OptionalTensor &hidden_bias) {
+std::tuple<at::Tensor, at::Tensor>
+gru_cell(const at::Tensor &input_gates, const at::Tensor &hidden_gates, const at::Tensor &hidden,
+         const OptionalTensor &input_bias, const OptionalTensor &hidden_bias) {
     enum Gate { kReset, kUpdate, kCandidate };
     auto from_input = biased(input_gates, input_bias).chunk(3, 1);
     auto from_hidden = biased(hidden_gates, hidden_bias).chunk(3, 1);

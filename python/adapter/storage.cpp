@@ -10,7 +10,9 @@
 namespace npu {
 namespace {
 
-void free_buffer(void *buffer) { cairn_buffer_free(static_cast<cairn_buffer *>(buffer)); }
+void free_buffer(void *buffer) {
+    cairn_buffer_free(static_cast<cairn_buffer *>(buffer));
+}
 
 c10::DataPtr own_buffer(cairn_buffer *buffer, c10::Device where) {
     return {cairn_buffer_address(buffer), buffer, free_buffer, where};
@@ -145,7 +147,9 @@ std::optional<cairn_dtype> to_cairn(at::ScalarType type) {
     return std::nullopt;
 }
 
-at::ScalarType to_torch(cairn_dtype dtype) { return kDtypes[dtype]; }
+at::ScalarType to_torch(cairn_dtype dtype) {
+    return kDtypes[dtype];
+}
 
 bool describe_layout(const at::Tensor &tensor, cairn_tensor &view) {
     std::optional<cairn_dtype> dtype = to_cairn(tensor.scalar_type());
@@ -177,9 +181,10 @@ std::optional<cairn_operand> operand_of(const at::Tensor &tensor, cairn_access a
     cairn_buffer *buffer = buffer_of(tensor.storage().data_ptr());
     if (!buffer)
         return std::nullopt;
-    size_t size = at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
-    operand.tensor =
-        bytes_of(buffer, tensor.storage_offset() * tensor.element_size(), static_cast<int64_t>(size));
+    size_t size =
+        at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
+    operand.tensor = bytes_of(buffer, tensor.storage_offset() * tensor.element_size(),
+                              static_cast<int64_t>(size));
     if (access == CAIRN_WRITE && !tensor.is_non_overlapping_and_dense())
         operand.access = CAIRN_READ_WRITE;
     return operand;

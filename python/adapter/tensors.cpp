@@ -67,9 +67,8 @@ void lay_out(const at::Tensor &self, const c10::Storage &storage, int64_t offset
              at::IntArrayRef sizes, at::IntArrayRef strides) {
     at::detail::check_size_nonnegative(sizes);
     size_t needed =
-        strides.data()
-            ? at::detail::computeStorageNbytes(sizes, strides, self.itemsize(), offset)
-            : at::detail::computeStorageNbytesContiguous(sizes, self.itemsize(), offset);
+        strides.data() ? at::detail::computeStorageNbytes(sizes, strides, self.itemsize(), offset)
+                       : at::detail::computeStorageNbytesContiguous(sizes, self.itemsize(), offset);
     if (c10::multiply_integers(sizes) > 0 && needed > storage.nbytes())
         resize_storage(storage, needed);
     c10::TensorImpl *impl = self.unsafeGetTensorImpl();
@@ -89,8 +88,8 @@ const at::Tensor &resize(const at::Tensor &self, at::IntArrayRef sizes,
     return self;
 }
 
-at::Tensor &set_storage(at::Tensor &self, at::Storage storage, int64_t offset, at::IntArrayRef sizes,
-                        at::IntArrayRef strides) {
+at::Tensor &set_storage(at::Tensor &self, at::Storage storage, int64_t offset,
+                        at::IntArrayRef sizes, at::IntArrayRef strides) {
     at::native::checkSetStorage(self, std::move(storage), offset, sizes, strides, false);
     self.unsafeGetTensorImpl()->set_storage_offset(offset);
     lay_out(self, self.storage(), offset, sizes, strides);
@@ -115,7 +114,8 @@ public:
 
 private:
     void lend(const c10::Storage &storage) {
-        check(cairn_buffer_wrap(const_cast<void *>(storage.data()), storage.nbytes(), &view_.buffer));
+        check(
+            cairn_buffer_wrap(const_cast<void *>(storage.data()), storage.nbytes(), &view_.buffer));
         lent_.reset(view_.buffer);
         usable_ = true;
     }
@@ -151,7 +151,8 @@ at::Scalar item(const at::Tensor &self) {
     const cairn_operand *operands = operand ? &*operand : nullptr;
     cairn_stream *stream = current_stream();
     wait_for([&] { return cairn_host_begin(stream, operands, operand.has_value()); });
-    at::Tensor alias = at::from_blob(const_cast<void *>(self.const_data_ptr()), {}, self.scalar_type());
+    at::Tensor alias =
+        at::from_blob(const_cast<void *>(self.const_data_ptr()), {}, self.scalar_type());
     at::Scalar value = at::native::_local_scalar_dense_cpu(alias);
     check(cairn_host_end("item", operands, operand.has_value(), CAIRN_HOST_ACCESSED));
     return value;

@@ -8,15 +8,25 @@
 
 enum { CAIRN_CACHE_LINE = 64 };
 
-static inline int64_t cairn_min(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t cairn_max(int64_t a, int64_t b) { return a > b ? a : b; }
-static inline int64_t cairn_abs(int64_t a) { return a < 0 ? -a : a; }
+static inline int64_t cairn_min(int64_t a, int64_t b) {
+    return a < b ? a : b;
+}
+static inline int64_t cairn_max(int64_t a, int64_t b) {
+    return a > b ? a : b;
+}
+static inline int64_t cairn_abs(int64_t a) {
+    return a < 0 ? -a : a;
+}
 
 static inline int64_t cairn_clamp(int64_t value, int64_t low, int64_t high) {
     return cairn_max(low, cairn_min(value, high));
 }
 
-static inline int64_t cairn_ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-static inline int64_t cairn_round_up(int64_t a, int64_t b) { return cairn_ceil_div(a, b) * b; }
+static inline int64_t cairn_ceil_div(int64_t a, int64_t b) {
+    return (a + b - 1) / b;
+}
+static inline int64_t cairn_round_up(int64_t a, int64_t b) {
+    return cairn_ceil_div(a, b) * b;
+}
 
 #endif

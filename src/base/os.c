@@ -118,7 +118,9 @@ void *cairn_os_map(size_t size, bool keep_after_fork) {
     return start;
 }
 
-void cairn_os_unmap(void *address, size_t size) { munmap(address, size); }
+void cairn_os_unmap(void *address, size_t size) {
+    munmap(address, size);
+}
 
 cairn_status cairn_os_start_thread(const char *name, void *(*run)(void *), void *argument) {
     pthread_attr_t attributes;
@@ -151,12 +153,18 @@ void cairn_os_wake_all(atomic_uint *word) {
     syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
-void cairn_os_yield(void) { sched_yield(); }
+void cairn_os_yield(void) {
+    sched_yield();
+}
 
 #if defined(__x86_64__)
 enum { DEFAULT_FLOAT_MODE = 0x1F80, FLOAT_CONTROL_BITS = 0xFFC0 };
-static uint64_t get_float_mode(void) { return __builtin_ia32_stmxcsr(); }
-static void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr((unsigned)mode); }
+static uint64_t get_float_mode(void) {
+    return __builtin_ia32_stmxcsr();
+}
+static void set_float_mode(uint64_t mode) {
+    __builtin_ia32_ldmxcsr((unsigned)mode);
+}
 #elif defined(__aarch64__)
 enum { DEFAULT_FLOAT_MODE = 0, FLOAT_CONTROL_BITS = 0x7C89F00 };
 static uint64_t get_float_mode(void) {
@@ -164,11 +172,17 @@ static uint64_t get_float_mode(void) {
     __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
     return mode;
 }
-static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+static void set_float_mode(uint64_t mode) {
+    __asm__ volatile("msr fpcr, %0" : : "r"(mode));
+}
 #else
 enum { DEFAULT_FLOAT_MODE = 0, FLOAT_CONTROL_BITS = 0 };
-static uint64_t get_float_mode(void) { return 0; }
-static void set_float_mode(uint64_t mode) { (void)mode; }
+static uint64_t get_float_mode(void) {
+    return 0;
+}
+static void set_float_mode(uint64_t mode) {
+    (void)mode;
+}
 #endif
 
 uint64_t cairn_os_enter_default_float_mode(void) {

@@ -13,21 +13,27 @@ static _Thread_local bool in_host_function;
 static _Thread_local const char *op_label;
 
 /* The queue's thread writes these, so they keep off the lines that callers read. */
-static struct {
-    _Alignas(CAIRN_CACHE_LINE) _Atomic uint64_t values[COUNTERS];
-} counts;
+static struct { _Alignas(CAIRN_CACHE_LINE) _Atomic uint64_t values[COUNTERS]; } counts;
 
-const char *cairn_version(void) { return CAIRN_VERSION; }
+const char *cairn_version(void) {
+    return CAIRN_VERSION;
+}
 
-static void note_fork(void) { forked_child = true; }
-static void register_fork_handler(void) { pthread_atfork(NULL, NULL, note_fork); }
+static void note_fork(void) {
+    forked_child = true;
+}
+static void register_fork_handler(void) {
+    pthread_atfork(NULL, NULL, note_fork);
+}
 
 void cairn_watch_for_fork(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, register_fork_handler);
 }
 
-bool cairn_is_forked_child(void) { return forked_child; }
+bool cairn_is_forked_child(void) {
+    return forked_child;
+}
 
 cairn_status cairn_refuse_forked_child(void) {
     if (forked_child)
@@ -37,8 +43,12 @@ cairn_status cairn_refuse_forked_child(void) {
     return CAIRN_OK;
 }
 
-void cairn_set_in_host_function(bool inside) { in_host_function = inside; }
-bool cairn_in_host_function(void) { return in_host_function; }
+void cairn_set_in_host_function(bool inside) {
+    in_host_function = inside;
+}
+bool cairn_in_host_function(void) {
+    return in_host_function;
+}
 
 cairn_status cairn_check_may_wait(void) {
     if (in_host_function)
@@ -62,7 +72,9 @@ cairn_status cairn_set_deterministic_level(int level) {
     return CAIRN_OK;
 }
 
-int cairn_get_deterministic_level(void) { return atomic_load(&deterministic_level); }
+int cairn_get_deterministic_level(void) {
+    return atomic_load(&deterministic_level);
+}
 
 const char *cairn_set_op_label(const char *label) {
     const char *previous = op_label;
@@ -70,4 +82,6 @@ const char *cairn_set_op_label(const char *label) {
     return previous;
 }
 
-const char *cairn_op_label_or(const char *name) { return op_label ? op_label : name; }
+const char *cairn_op_label_or(const char *name) {
+    return op_label ? op_label : name;
+}

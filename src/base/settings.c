@@ -16,7 +16,7 @@ typedef struct choice {
 } choice;
 
 static const choice queue_modes[] = {{"0", 0}, {"1", 1}, {"2", 2}, {NULL, 0}};
-static const choice switches[] = {{"0", 0},   {"1", 1},   {"false", 0}, {"true", 1}, {"off", 0},
+static const choice switches[] = {{"0", 0},  {"1", 1},  {"false", 0}, {"true", 1}, {"off", 0},
                                   {"on", 1}, {"no", 0}, {"yes", 1},   {NULL, 0}};
 static const choice isas[] = {{"auto", CAIRN_ISA_AUTO},      {"baseline", CAIRN_ISA_BASELINE},
 #ifdef __aarch64__

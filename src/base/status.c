@@ -15,4 +15,6 @@ void cairn_set_error(const char *format, ...) {
     memcpy(message, text, sizeof text);
 }
 
-const char *cairn_last_error(void) { return message; }
+const char *cairn_last_error(void) {
+    return message;
+}

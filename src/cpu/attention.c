@@ -1,5 +1,6 @@
-/* Shares attention among the team. Forward, a unit is a block of one head's queries. Backward, it is
- * a group of heads, so that one thread owns each key's gradient and adds to it in a fixed order. */
+/* Shares attention among the team. Forward, a unit is a block of one head's queries. Backward, it
+ * is a group of heads, so that one thread owns each key's gradient and adds to it in a fixed order.
+ */
 #include "cpu/executor.h"
 #include "cpu/simd/isa.h"
 #include "cpu/team.h"
@@ -47,8 +48,8 @@ static void run_task(void *context, int64_t task, int seat) {
     int64_t groups = cairn_op_tensor(op, CAIRN_ATTENTION_KEY)->shape[1];
     int64_t blocks = query_blocks(op);
     int64_t end = cairn_task_start(shared->plan->units, task + 1, shared->plan->tasks);
-    for (int64_t unit = cairn_task_start(shared->plan->units, task, shared->plan->tasks); unit < end;
-         unit++) {
+    for (int64_t unit = cairn_task_start(shared->plan->units, task, shared->plan->tasks);
+         unit < end; unit++) {
         if (op->opcode == CAIRN_OP_ATTENTION)
             kernels->forward(op, shared->key, unit / blocks / heads, unit / blocks % heads,
                              unit % blocks * CAIRN_QUERY_BLOCK, scratch);

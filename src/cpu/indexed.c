@@ -41,9 +41,11 @@ static int collect_axes(const cairn_op *op, cairn_axis *axes) {
             continue;
         int followed = op->indexed.follows[axis];
         axes[count].size = list->shape[axis];
-        axes[count].strides[TABLE] = followed < 0 ? 0 : cairn_op_tensor(op, TABLE)->strides[followed];
+        axes[count].strides[TABLE] =
+            followed < 0 ? 0 : cairn_op_tensor(op, TABLE)->strides[followed];
         for (int i = LIST; i < op->operand_count; i++)
-            axes[count].strides[i] = cairn_broadcast_stride(cairn_op_tensor(op, i), list->rank, axis);
+            axes[count].strides[i] =
+                cairn_broadcast_stride(cairn_op_tensor(op, i), list->rank, axis);
         count++;
     }
     return cairn_join_axes(axes, count, op->operand_count);

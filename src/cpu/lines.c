@@ -57,9 +57,8 @@ static void write_wide(const line *to, int64_t start, int64_t count, const cairn
     int32_t narrow[PIECE];
     bool wide = cairn_type_bytes(type) == 8;
     if (!wide)
-        cairn_cpu_isa->loops
-            ->of[type == CAIRN_F32 ? CAIRN_P_TO_F32 : CAIRN_P_TO_I32][cairn_type_widened(type)](
-                narrow, values, NULL, NULL, count);
+        cairn_cpu_isa->loops->of[type == CAIRN_F32 ? CAIRN_P_TO_F32 : CAIRN_P_TO_I32]
+                                [cairn_type_widened(type)](narrow, values, NULL, NULL, count);
     cairn_cpu_isa->transfers->store[to->dtype](element(to, start),
                                                wide ? (const void *)values : narrow, &grid);
 }

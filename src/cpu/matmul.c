@@ -22,7 +22,7 @@ typedef struct plan {
     cairn_product_path path;
     bool swapped; /* the transposed product is the one worked out */
     int64_t batch, row_blocks, column_blocks, block_rows, block_columns, tasks;
-    int64_t slabs;           /* 1 unless the depth is cut too */
+    int64_t slabs;              /* 1 unless the depth is cut too */
     size_t scratch, slab_bytes; /* for each seat, and for all the slabs' sums before those */
 } plan;
 
@@ -113,7 +113,9 @@ static int64_t block_count(const plan *chosen) {
     return chosen->batch * chosen->slabs * chosen->row_blocks * chosen->column_blocks;
 }
 
-static int64_t slab_pitch(const plan *chosen) { return chosen->block_columns * chosen->column_blocks; }
+static int64_t slab_pitch(const plan *chosen) {
+    return chosen->block_columns * chosen->column_blocks;
+}
 
 static size_t launch_size(const cairn_op *op) {
     (void)op;
@@ -139,7 +141,8 @@ static size_t prepare(const cairn_op *op, void *launch) {
     int64_t blocks = block_count(chosen);
     chosen->tasks = chosen->batch * chosen->slabs == 1 ? blocks : cairn_min(blocks, tasks);
     if (chosen->slabs > 1)
-        chosen->slab_bytes = (size_t)(chosen->slabs * product.rows * slab_pitch(chosen)) * sizeof(float);
+        chosen->slab_bytes =
+            (size_t)(chosen->slabs * product.rows * slab_pitch(chosen)) * sizeof(float);
     chosen->scratch = cairn_cpu_isa->matmul->scratch_size(
         chosen->path, cairn_min(chosen->block_rows, product.rows),
         cairn_min(chosen->block_columns, product.columns), product.depth);
@@ -165,9 +168,11 @@ static void run_task(void *context, int64_t task, int seat) {
     const plan *chosen = shared->plan;
     int64_t per_item = chosen->row_blocks * chosen->column_blocks;
     int64_t end = cairn_task_start(block_count(chosen), task + 1, chosen->tasks);
-    for (int64_t block = cairn_task_start(block_count(chosen), task, chosen->tasks);
-         block < end; block++) {
-        cairn_product product = chosen->slabs > 1 ? slab_of(shared, block / per_item) : product_of(shared->op, block / per_item, chosen->swapped);
+    for (int64_t block = cairn_task_start(block_count(chosen), task, chosen->tasks); block < end;
+         block++) {
+        cairn_product product = chosen->slabs > 1
+                                    ? slab_of(shared, block / per_item)
+                                    : product_of(shared->op, block / per_item, chosen->swapped);
         int64_t top = block % per_item / chosen->column_blocks * chosen->block_rows;
         int64_t left = block % chosen->column_blocks * chosen->block_columns;
         product.rows = cairn_min(chosen->block_rows, product.rows - top);
@@ -177,7 +182,8 @@ static void run_task(void *context, int64_t task, int seat) {
         product.out = cairn_matrix_from(product.out, top, left);
         product.bias = cairn_matrix_from(product.bias, top, left);
         cairn_cpu_isa->matmul->multiply(chosen->path, &product,
-                                        shared->workspace + chosen->slab_bytes + (size_t)seat * chosen->scratch);
+                                        shared->workspace + chosen->slab_bytes +
+                                            (size_t)seat * chosen->scratch);
     }
 }
 

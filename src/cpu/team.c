@@ -35,9 +35,15 @@ static struct {
 
 static int team_size = 1;
 
-void cairn_team_resize(int threads) { team_size = threads; }
-int cairn_team_size(void) { return team_size; }
-int cairn_team_seats(int64_t count) { return (int)cairn_clamp(count, 1, team_size); }
+void cairn_team_resize(int threads) {
+    team_size = threads;
+}
+int cairn_team_size(void) {
+    return team_size;
+}
+int cairn_team_seats(int64_t count) {
+    return (int)cairn_clamp(count, 1, team_size);
+}
 
 int64_t cairn_team_task_count(int64_t units, double nanoseconds) {
     int64_t most = team_size == 1 ? 1 : cairn_min(units, (int64_t)team_size * TASKS_PER_THREAD);
@@ -46,7 +52,9 @@ int64_t cairn_team_task_count(int64_t units, double nanoseconds) {
     return cairn_max(count > team_size ? count - count % team_size : count, 1);
 }
 
-static bool any_left(uint64_t unclaimed) { return unclaimed >> 32 < (uint32_t)unclaimed; }
+static bool any_left(uint64_t unclaimed) {
+    return unclaimed >> 32 < (uint32_t)unclaimed;
+}
 
 static bool claim(bool from_front, int64_t *task) {
     uint64_t seen = atomic_load(&team.unclaimed);

@@ -181,7 +181,8 @@ size_t cairn_tiling_choose(const cairn_op *op, void *launch) {
         tiling->split = tiling->chunks > 1 && tiling->units < 4 * (int64_t)cairn_team_size() &&
                         cairn_team_task_count(tiling->chunks, cost) > 1;
     }
-    tiling->tasks = cairn_team_task_count(tiling->units * (tiling->split ? tiling->chunks : 1), cost);
+    tiling->tasks =
+        cairn_team_task_count(tiling->units * (tiling->split ? tiling->chunks : 1), cost);
     if (!tiling->split)
         return 0;
     return (size_t)(program->reduction_count * tiling->chunks * tiling->units * tiling->row_pitch);

@@ -1,7 +1,8 @@
 /* How the interpreter covers a kernel op's shape.
  *
  * The axes are folded into two, "down" and "across", and vectors run across. With no reduction,
- * across is the innermost axis. With a laned tree, across is the reduced axes; otherwise down is. */
+ * across is the innermost axis. With a laned tree, across is the reduced axes; otherwise down is.
+ */
 #ifndef CAIRN_CPU_TILING_H
 #define CAIRN_CPU_TILING_H
 

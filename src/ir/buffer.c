@@ -29,6 +29,10 @@ cairn_status cairn_buffer_wrap(void *data, size_t size, cairn_buffer **out) {
     return CAIRN_OK;
 }
 
-void *cairn_buffer_address(const cairn_buffer *buffer) { return buffer ? buffer->data : NULL; }
+void *cairn_buffer_address(const cairn_buffer *buffer) {
+    return buffer ? buffer->data : NULL;
+}
 
-size_t cairn_buffer_size(const cairn_buffer *buffer) { return buffer ? buffer->size : 0; }
+size_t cairn_buffer_size(const cairn_buffer *buffer) {
+    return buffer ? buffer->size : 0;
+}

@@ -35,7 +35,9 @@ cairn_dtype cairn_dtype_promote(cairn_dtype a, cairn_dtype b) {
     return high;
 }
 
-int cairn_dtype_precision(cairn_dtype dtype) { return facts[dtype].precision; }
+int cairn_dtype_precision(cairn_dtype dtype) {
+    return facts[dtype].precision;
+}
 
 bool cairn_dtype_holds_range(cairn_dtype dtype, int64_t low, int64_t high) {
     return low >= facts[dtype].low && high <= facts[dtype].high;

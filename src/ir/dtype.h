@@ -27,7 +27,9 @@ static inline int64_t cairn_dtype_bytes(cairn_dtype dtype) {
     return (int64_t)sizes[dtype];
 }
 
-static inline bool cairn_dtype_is_float(cairn_dtype dtype) { return dtype >= CAIRN_FLOAT16; }
+static inline bool cairn_dtype_is_float(cairn_dtype dtype) {
+    return dtype >= CAIRN_FLOAT16;
+}
 
 static inline cairn_kind cairn_dtype_kind(cairn_dtype dtype) {
     if (dtype == CAIRN_BOOL)
@@ -46,7 +48,9 @@ static inline cairn_dtype cairn_type_dtype(cairn_type type) {
     return dtypes[type];
 }
 
-static inline bool cairn_type_is_float(cairn_type type) { return type >= CAIRN_F32; }
+static inline bool cairn_type_is_float(cairn_type type) {
+    return type >= CAIRN_F32;
+}
 
 static inline int64_t cairn_type_bytes(cairn_type type) {
     return type == CAIRN_I64 || type == CAIRN_F64 ? 8 : 4;

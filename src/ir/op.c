@@ -19,8 +19,8 @@ static bool rows_are_contiguous(const cairn_op *op) {
     const cairn_tensor *largest = NULL;
     int64_t most = -1;
     for (int i = 0; i < op->operand_count; i++) {
-        cairn_extent extent = cairn_op_has(op, i) ? cairn_view_extent(cairn_op_tensor(op, i))
-                                                  : (cairn_extent){0, 0};
+        cairn_extent extent =
+            cairn_op_has(op, i) ? cairn_view_extent(cairn_op_tensor(op, i)) : (cairn_extent){0, 0};
         if (extent.end - extent.begin > most) {
             most = extent.end - extent.begin;
             largest = cairn_op_tensor(op, i);
@@ -44,8 +44,8 @@ void cairn_op_choose_tree(cairn_op *op, bool ignore_strides) {
     int64_t rows = 1;
     for (int axis = 0; axis < kernel->rank; axis++)
         *(kernel->reduced >> axis & 1 ? &length : &rows) *= kernel->shape[axis];
-    bool laned =
-        length >= CAIRN_TREE_LANES && (ignore_strides || rows < FEW_ROWS || rows_are_contiguous(op));
+    bool laned = length >= CAIRN_TREE_LANES &&
+                 (ignore_strides || rows < FEW_ROWS || rows_are_contiguous(op));
     int64_t unit = laned ? LANED_CHUNK : PLAIN_CHUNK;
     kernel->tree.lanes = laned ? CAIRN_TREE_LANES : 1;
     kernel->tree.chunk = cairn_round_up(cairn_max(cairn_ceil_div(length, MAX_CHUNKS), 1), unit);

@@ -85,7 +85,7 @@ typedef struct cairn_attention_attributes {
 enum { CAIRN_INDEXED_TABLE, CAIRN_INDEXED_LIST, CAIRN_INDEXED_FIRST_INDEX };
 
 typedef struct cairn_indexed_attributes {
-    int first_axis;                /* index k picks along the table's axis first_axis + k */
+    int first_axis;              /* index k picks along the table's axis first_axis + k */
     int follows[CAIRN_MAX_RANK]; /* the table's axis that each list axis walks, or -1 */
     bool wrap, accumulate;
 } cairn_indexed_attributes;

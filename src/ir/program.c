@@ -57,7 +57,9 @@ static void drop_unused(cairn_program *program) {
     program->length = length;
 }
 
-static void raise_to(int *count, int value) { *count = (int)cairn_max(*count, value); }
+static void raise_to(int *count, int value) {
+    *count = (int)cairn_max(*count, value);
+}
 
 static void count_needs(cairn_program *program) {
     program->pass_count = 1;

@@ -62,10 +62,10 @@ typedef struct cairn_instruction {
     uint8_t detail; /* for LOAD and STORE, the operand's dtype */
 
     /* The schedule, which cairn_schedule works out. */
-    uint8_t depth;  /* the reductions in a chain before this value is known */
-    uint8_t reg;    /* among the registers of its level */
-    bool in_place;  /* a LOAD that may be read where it lies; a STORE that its maker may write */
-    bool invariant; /* repeats a per-op value, so it is the same in every tile */
+    uint8_t depth;   /* the reductions in a chain before this value is known */
+    uint8_t reg;     /* among the registers of its level */
+    bool in_place;   /* a LOAD that may be read where it lies; a STORE that its maker may write */
+    bool invariant;  /* repeats a per-op value, so it is the same in every tile */
     uint16_t passes; /* bit p: a long row's pass p needs this per-point instruction */
 
     union {

@@ -14,7 +14,9 @@ void cairn_timeline_start(cairn_timeline *timeline) {
     }
 }
 
-cairn_timeline *cairn_timelines(void) { return atomic_load(&timelines); }
+cairn_timeline *cairn_timelines(void) {
+    return atomic_load(&timelines);
+}
 
 void cairn_timeline_finish(cairn_timeline *timeline, uint64_t ticket) {
     atomic_store(&timeline->done, ticket);

@@ -45,7 +45,9 @@ static pinned_range *pinned_ranges;
 static cairn_block *waiting; /* freed blocks with uses that may not have ended */
 static cairn_block *retired; /* segments that are off the books, but not yet unmapped */
 
-static cairn_pool *pool_of(const cairn_block *block) { return block->heap->owner; }
+static cairn_pool *pool_of(const cairn_block *block) {
+    return block->heap->owner;
+}
 
 cairn_status cairn_pool_create(cairn_pool_kind kind, cairn_pool **out) {
     cairn_pool *pool = calloc(1, sizeof *pool);
@@ -178,10 +180,9 @@ static cairn_block *take_from_new_segment(cairn_pool *pool, cairn_heap *heap, si
                                           bool may_wait) {
     size_t least = (size_t)cairn_round_up((int64_t)size, CAIRN_HUGE_PAGE);
     /* Under a tight limit, a roomy segment could take the place that another pool needs. */
-    bool roomy = heap == &pool->large && pool->kind == CAIRN_POOL_TENSORS &&
-                 least < SHARED_SEGMENT / 2 &&
-                 cairn_gauge_current(CAIRN_RESERVED_BYTES) + 8 * SHARED_SEGMENT <=
-                     cairn_memory_limit();
+    bool roomy =
+        heap == &pool->large && pool->kind == CAIRN_POOL_TENSORS && least < SHARED_SEGMENT / 2 &&
+        cairn_gauge_current(CAIRN_RESERVED_BYTES) + 8 * SHARED_SEGMENT <= cairn_memory_limit();
     if (may_wait && (retired || cairn_gauge_current(CAIRN_RESERVED_BYTES) >
                                     2 * cairn_most_active_bytes() + CACHE_SLACK))
         release_cache(true);

@@ -33,9 +33,13 @@ void cairn_gauge_add(cairn_gauge_kind kind, int64_t change) {
         most_active = cairn_max(most_active, gauge->current);
 }
 
-size_t cairn_gauge_current(cairn_gauge_kind kind) { return (size_t)gauges[kind].current; }
+size_t cairn_gauge_current(cairn_gauge_kind kind) {
+    return (size_t)gauges[kind].current;
+}
 
-size_t cairn_most_active_bytes(void) { return (size_t)most_active; }
+size_t cairn_most_active_bytes(void) {
+    return (size_t)most_active;
+}
 
 cairn_gauge cairn_memory_gauge(cairn_gauge_kind kind) {
     cairn_gauge gauge = {0};
@@ -67,7 +71,9 @@ size_t cairn_memory_total(void) {
     return atomic_load(&total);
 }
 
-void cairn_memory_set_limit(size_t bytes) { atomic_store(&limit, bytes); }
+void cairn_memory_set_limit(size_t bytes) {
+    atomic_store(&limit, bytes);
+}
 
 size_t cairn_memory_limit(void) {
     size_t bytes = atomic_load(&limit);

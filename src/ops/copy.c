@@ -10,7 +10,9 @@ enum { STAGED_BYTES = 1024 };
 
 enum { OUT, INPUT };
 
-static void write_copy(cairn_writer *w) { put(w, OUT, raw(w, INPUT)); }
+static void write_copy(cairn_writer *w) {
+    put(w, OUT, raw(w, INPUT));
+}
 
 static cairn_status launch_copy(cairn_stream *stream, const char *name, const cairn_tensor *out,
                                 cairn_value input) {
@@ -41,8 +43,8 @@ static cairn_status copy_staged(cairn_stream *stream, const cairn_tensor *out,
     return status;
 }
 
-/* Between equal dtypes, integers of the same size carry every bit, a NaN's too. Where the rows allow
- * it, several small elements go as one, which needs no widening. */
+/* Between equal dtypes, integers of the same size carry every bit, a NaN's too. Where the rows
+ * allow it, several small elements go as one, which needs no widening. */
 static void copy_as_bits(cairn_tensor *out, cairn_tensor *input) {
     int64_t bytes = cairn_dtype_bytes(out->dtype);
     if (out->dtype != input->dtype || bytes >= 4 || cairn_view_count(out) == 0)

@@ -61,7 +61,8 @@ static cairn_ssa wide_normal(cairn_writer *w) {
 
 static void write_normal(cairn_writer *w) {
     work_like(w, DRAW_OUT);
-    cairn_ssa value = w->type == CAIRN_F64 ? wide_normal(w) : unary(w, CAIRN_P_NORMAL, bits32(w, 0));
+    cairn_ssa value =
+        w->type == CAIRN_F64 ? wide_normal(w) : unary(w, CAIRN_P_NORMAL, bits32(w, 0));
     put(w, DRAW_OUT, variant(w) ? value : times_plus(w, value, get(w, SECOND), get(w, FIRST)));
 }
 
@@ -115,7 +116,8 @@ static void write_bernoulli(cairn_writer *w) {
     static const cairn_failure failure = {CAIRN_BAD_VALUE, "a probability is not from 0 to 1"};
     w->type = CAIRN_F64;
     cairn_ssa probability = get(w, FIRST);
-    require(w, both(w, at_most(w, number(w, 0), probability), at_most(w, probability, number(w, 1))),
+    require(w,
+            both(w, at_most(w, number(w, 0), probability), at_most(w, probability, number(w, 1))),
             &failure);
     put(w, DRAW_OUT, happens(w, probability));
 }

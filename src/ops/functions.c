@@ -8,19 +8,43 @@ static const double root_half = 0.70710678118654752;
 static const double root_two_over_pi = 0.79788456080286536;
 static const double gelu_cubic = 0.044715;
 
-static bool is_float(const cairn_writer *w) { return cairn_type_is_float(w->type); }
-static cairn_ssa one_plus(cairn_writer *w, cairn_ssa a) { return plus(w, number(w, 1), a); }
-static cairn_ssa one_minus(cairn_writer *w, cairn_ssa a) { return minus(w, number(w, 1), a); }
-static cairn_ssa scaled(cairn_writer *w, double by, cairn_ssa a) { return times(w, number(w, by), a); }
-static cairn_ssa is_negative(cairn_writer *w, cairn_ssa a) { return less(w, a, number(w, 0)); }
-static cairn_ssa is_positive(cairn_writer *w, cairn_ssa a) { return less(w, number(w, 0), a); }
+static bool is_float(const cairn_writer *w) {
+    return cairn_type_is_float(w->type);
+}
+static cairn_ssa one_plus(cairn_writer *w, cairn_ssa a) {
+    return plus(w, number(w, 1), a);
+}
+static cairn_ssa one_minus(cairn_writer *w, cairn_ssa a) {
+    return minus(w, number(w, 1), a);
+}
+static cairn_ssa scaled(cairn_writer *w, double by, cairn_ssa a) {
+    return times(w, number(w, by), a);
+}
+static cairn_ssa is_negative(cairn_writer *w, cairn_ssa a) {
+    return less(w, a, number(w, 0));
+}
+static cairn_ssa is_positive(cairn_writer *w, cairn_ssa a) {
+    return less(w, number(w, 0), a);
+}
 
-FORMULA(sign) { return minus(w, is_positive(w, x[0]), is_negative(w, x[0])); }
-FORMULA(inverse) { return reciprocal(w, x[0]); }
-FORMULA(inverse_root) { return reciprocal(w, unary(w, CAIRN_P_SQRT, x[0])); }
-FORMULA(square) { return times(w, x[0], x[0]); }
-FORMULA(cube) { return times(w, square(w, x), x[0]); }
-FORMULA(inverse_square) { return reciprocal(w, square(w, x)); }
+FORMULA(sign) {
+    return minus(w, is_positive(w, x[0]), is_negative(w, x[0]));
+}
+FORMULA(inverse) {
+    return reciprocal(w, x[0]);
+}
+FORMULA(inverse_root) {
+    return reciprocal(w, unary(w, CAIRN_P_SQRT, x[0]));
+}
+FORMULA(square) {
+    return times(w, x[0], x[0]);
+}
+FORMULA(cube) {
+    return times(w, square(w, x), x[0]);
+}
+FORMULA(inverse_square) {
+    return reciprocal(w, square(w, x));
+}
 
 FORMULA(itself) {
     (void)w;
@@ -36,28 +60,58 @@ FORMULA(log_one_plus) {
                   times(w, unary(w, CAIRN_P_LOG, sum), factor));
 }
 
-FORMULA(sigmoid_divisor) { return one_plus(w, unary(w, CAIRN_P_EXP, unary(w, CAIRN_P_NEG, x[0]))); }
-FORMULA(sigmoid) { return reciprocal(w, sigmoid_divisor(w, x)); }
-FORMULA(silu) { return over(w, x[0], sigmoid_divisor(w, x)); }
-FORMULA(relu) { return binary(w, CAIRN_P_MAX, x[0], number(w, 0)); }
-FORMULA(leaky_relu) { return choose(w, is_positive(w, x[0]), x[0], times(w, x[0], x[1])); }
-FORMULA(gelu_gate) { return one_plus(w, unary(w, CAIRN_P_ERF, scaled(w, root_half, x[0]))); }
-FORMULA(gelu) { return times(w, scaled(w, 0.5, x[0]), gelu_gate(w, x)); }
+FORMULA(sigmoid_divisor) {
+    return one_plus(w, unary(w, CAIRN_P_EXP, unary(w, CAIRN_P_NEG, x[0])));
+}
+FORMULA(sigmoid) {
+    return reciprocal(w, sigmoid_divisor(w, x));
+}
+FORMULA(silu) {
+    return over(w, x[0], sigmoid_divisor(w, x));
+}
+FORMULA(relu) {
+    return binary(w, CAIRN_P_MAX, x[0], number(w, 0));
+}
+FORMULA(leaky_relu) {
+    return choose(w, is_positive(w, x[0]), x[0], times(w, x[0], x[1]));
+}
+FORMULA(gelu_gate) {
+    return one_plus(w, unary(w, CAIRN_P_ERF, scaled(w, root_half, x[0])));
+}
+FORMULA(gelu) {
+    return times(w, scaled(w, 0.5, x[0]), gelu_gate(w, x));
+}
 
 FORMULA(gelu_tanh_gate) {
     cairn_ssa inner = times_plus(w, number(w, gelu_cubic), cube(w, x), x[0]);
     return unary(w, CAIRN_P_TANH, scaled(w, root_two_over_pi, inner));
 }
 
-FORMULA(gelu_tanh) { return times(w, scaled(w, 0.5, x[0]), one_plus(w, gelu_tanh_gate(w, x))); }
+FORMULA(gelu_tanh) {
+    return times(w, scaled(w, 0.5, x[0]), one_plus(w, gelu_tanh_gate(w, x)));
+}
 
-FORMULA(is_nan) { return unequal(w, x[0], x[0]); }
-FORMULA(logical_not) { return equal(w, x[0], number(w, 0)); }
-FORMULA(logical_and) { return both(w, truth(w, x[0]), truth(w, x[1])); }
-FORMULA(logical_or) { return either(w, truth(w, x[0]), truth(w, x[1])); }
-FORMULA(logical_xor) { return unequal(w, truth(w, x[0]), truth(w, x[1])); }
-FORMULA(greater) { return less(w, x[1], x[0]); }
-FORMULA(at_least) { return at_most(w, x[1], x[0]); }
+FORMULA(is_nan) {
+    return unequal(w, x[0], x[0]);
+}
+FORMULA(logical_not) {
+    return equal(w, x[0], number(w, 0));
+}
+FORMULA(logical_and) {
+    return both(w, truth(w, x[0]), truth(w, x[1]));
+}
+FORMULA(logical_or) {
+    return either(w, truth(w, x[0]), truth(w, x[1]));
+}
+FORMULA(logical_xor) {
+    return unequal(w, truth(w, x[0]), truth(w, x[1]));
+}
+FORMULA(greater) {
+    return less(w, x[1], x[0]);
+}
+FORMULA(at_least) {
+    return at_most(w, x[1], x[0]);
+}
 
 /* The function's own input comes second in the signature, after the output. */
 FORMULA(bitwise_not) {
@@ -99,12 +153,24 @@ FORMULA(floored_remainder) {
     return choose(w, overshoots(w, rest, x[1]), plus(w, rest, x[1]), rest);
 }
 
-FORMULA(add_scaled) { return times_plus(w, x[1], x[2], x[0]); }
-FORMULA(subtract_scaled) { return times_plus(w, x[1], unary(w, CAIRN_P_NEG, x[2]), x[0]); }
-FORMULA(where) { return choose(w, x[0], x[1], x[2]); }
-FORMULA(clamp) { return binary(w, CAIRN_P_MIN, binary(w, CAIRN_P_MAX, x[0], x[1]), x[2]); }
-FORMULA(add_product) { return plus(w, x[0], times(w, times(w, x[3], x[1]), x[2])); }
-FORMULA(add_quotient) { return plus(w, x[0], over(w, times(w, x[3], x[1]), x[2])); }
+FORMULA(add_scaled) {
+    return times_plus(w, x[1], x[2], x[0]);
+}
+FORMULA(subtract_scaled) {
+    return times_plus(w, x[1], unary(w, CAIRN_P_NEG, x[2]), x[0]);
+}
+FORMULA(where) {
+    return choose(w, x[0], x[1], x[2]);
+}
+FORMULA(clamp) {
+    return binary(w, CAIRN_P_MIN, binary(w, CAIRN_P_MAX, x[0], x[1]), x[2]);
+}
+FORMULA(add_product) {
+    return plus(w, x[0], times(w, times(w, x[3], x[1]), x[2]));
+}
+FORMULA(add_quotient) {
+    return plus(w, x[0], over(w, times(w, x[3], x[1]), x[2]));
+}
 
 /* From the nearer end, so that weights of 0 and 1 give the ends exactly. */
 FORMULA(interpolate) {
@@ -113,11 +179,21 @@ FORMULA(interpolate) {
     return times_plus(w, weight, minus(w, x[1], x[0]), choose(w, early, x[0], x[1]));
 }
 
-FORMULA(tanh_backward) { return times(w, x[0], one_minus(w, square(w, x + 1))); }
-FORMULA(sigmoid_backward) { return times(w, times(w, x[0], one_minus(w, x[1])), x[1]); }
-FORMULA(threshold_backward) { return choose(w, at_most(w, x[1], x[2]), number(w, 0), x[0]); }
-FORMULA(leaky_relu_backward) { return choose(w, is_positive(w, x[1]), x[0], times(w, x[0], x[2])); }
-FORMULA(dropout_backward) { return times(w, times(w, x[0], x[1]), x[2]); }
+FORMULA(tanh_backward) {
+    return times(w, x[0], one_minus(w, square(w, x + 1)));
+}
+FORMULA(sigmoid_backward) {
+    return times(w, times(w, x[0], one_minus(w, x[1])), x[1]);
+}
+FORMULA(threshold_backward) {
+    return choose(w, at_most(w, x[1], x[2]), number(w, 0), x[0]);
+}
+FORMULA(leaky_relu_backward) {
+    return choose(w, is_positive(w, x[1]), x[0], times(w, x[0], x[2]));
+}
+FORMULA(dropout_backward) {
+    return times(w, times(w, x[0], x[1]), x[2]);
+}
 
 FORMULA(silu_backward) {
     cairn_ssa gate = sigmoid(w, x + 1);
@@ -251,6 +327,10 @@ const cairn_function_entry *cairn_find_power(double exponent, bool floating) {
     return &functions[CAIRN_POW];
 }
 
-int cairn_function_number(const cairn_function_entry *entry) { return (int)(entry - functions); }
+int cairn_function_number(const cairn_function_entry *entry) {
+    return (int)(entry - functions);
+}
 
-const cairn_function_entry *cairn_function_at(int number) { return &functions[number]; }
+const cairn_function_entry *cairn_function_at(int number) {
+    return &functions[number];
+}

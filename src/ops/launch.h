@@ -14,10 +14,9 @@ cairn_status cairn_check_views(const char *name, const cairn_tensor *const *view
                                bool optional);
 
 #define CAIRN_CHECK_LIST(name, optional, ...)                                                      \
-    CAIRN_TRY(cairn_check_views(name, (const cairn_tensor *const[]){__VA_ARGS__},                  \
-                                sizeof((const cairn_tensor *const[]){__VA_ARGS__}) /               \
-                                    sizeof(void *),                                                \
-                                optional))
+    CAIRN_TRY(cairn_check_views(                                                                   \
+        name, (const cairn_tensor *const[]){__VA_ARGS__},                                          \
+        sizeof((const cairn_tensor *const[]){__VA_ARGS__}) / sizeof(void *), optional))
 #define CAIRN_CHECK_TENSORS(name, ...) CAIRN_CHECK_LIST(name, false, __VA_ARGS__)
 #define CAIRN_CHECK_OPTIONAL(name, ...) CAIRN_CHECK_LIST(name, true, __VA_ARGS__)
 
@@ -40,6 +39,8 @@ cairn_status cairn_scratch_tensor(cairn_scratch *scratch, cairn_stream *stream, 
 /* Frees the tensors, and passes `status` on. */
 cairn_status cairn_scratch_end(cairn_scratch *scratch, cairn_status status);
 
-static inline bool cairn_strides_may_matter(void) { return cairn_get_deterministic_level() < 2; }
+static inline bool cairn_strides_may_matter(void) {
+    return cairn_get_deterministic_level() < 2;
+}
 
 #endif

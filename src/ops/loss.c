@@ -10,7 +10,9 @@ static const char name[] = "cross_entropy";
 static const cairn_failure bad_target = {CAIRN_OUT_OF_RANGE,
                                          "a target is out of bounds for the number of classes"};
 
-static cairn_ssa counts(cairn_writer *w) { return unequal(w, raw(w, TARGET), raw(w, IGNORED)); }
+static cairn_ssa counts(cairn_writer *w) {
+    return unequal(w, raw(w, TARGET), raw(w, IGNORED));
+}
 
 static void write_safe_targets(cairn_writer *w) {
     w->type = CAIRN_I64;
@@ -49,13 +51,15 @@ static void write_gradient(cairn_writer *w) {
     enum { GRAD = OWN, TOTAL_WEIGHT, WEIGHTS, LOGITS, CLASS, CLASSES };
     work_like(w, OUT);
     cairn_ssa target = raw(w, TARGET);
-    cairn_ssa in_range = both(w, at_most(w, number_like(w, target, 0), target),
-                              less(w, target, raw(w, CLASSES)));
+    cairn_ssa in_range =
+        both(w, at_most(w, number_like(w, target, 0), target), less(w, target, raw(w, CLASSES)));
     require(w, either(w, in_range, equal(w, target, raw(w, IGNORED))), &bad_target);
-    cairn_ssa grad = has(w, TOTAL_WEIGHT) ? over(w, get(w, GRAD), get(w, TOTAL_WEIGHT)) : get(w, GRAD);
+    cairn_ssa grad =
+        has(w, TOTAL_WEIGHT) ? over(w, get(w, GRAD), get(w, TOTAL_WEIGHT)) : get(w, GRAD);
     cairn_ssa hit = equal(w, raw(w, CLASS), target);
     if (has(w, WEIGHTS))
-        grad = times(w, grad, working(w, row_sum(w, choose(w, hit, get(w, WEIGHTS), number(w, 0)))));
+        grad =
+            times(w, grad, working(w, row_sum(w, choose(w, hit, get(w, WEIGHTS), number(w, 0)))));
     grad = choose(w, counts(w), grad, number(w, 0));
     cairn_ssa result = choose(w, hit, minus(w, number(w, 0), grad), number(w, 0));
     if (has(w, LOGITS)) {
@@ -98,8 +102,8 @@ static void add_targets(cairn_kernel *kernel, const cairn_cross_entropy *entropy
 }
 
 /* Replaces each row's picked logit with its log probability. */
-static cairn_status normalise(cairn_stream *stream, const cairn_tensor *logits, cairn_tensor *picked,
-                              cairn_scratch *scratch) {
+static cairn_status normalise(cairn_stream *stream, const cairn_tensor *logits,
+                              cairn_tensor *picked, cairn_scratch *scratch) {
     cairn_tensor result;
     cairn_dtype dtype = cairn_type_dtype(cairn_dtype_type(logits->dtype));
     CAIRN_TRY(cairn_scratch_tensor(scratch, stream, dtype, 2, picked->shape, &result));
@@ -130,7 +134,8 @@ static cairn_status forward(cairn_stream *stream, const cairn_tensor *loss,
     if (!entropy->is_log_probability)
         CAIRN_TRY(normalise(stream, entropy->input, &picked, scratch));
     if (entropy->weight) {
-        CAIRN_TRY(cairn_scratch_tensor(scratch, stream, entropy->weight->dtype, 2, column, &weights));
+        CAIRN_TRY(
+            cairn_scratch_tensor(scratch, stream, entropy->weight->dtype, 2, column, &weights));
         CAIRN_TRY(cairn_take(stream, &weights, entropy->weight, 0, &targets, 1, 0));
     }
 
@@ -167,7 +172,8 @@ cairn_status cairn_cross_entropy_backward(cairn_stream *stream, const cairn_tens
     cairn_kernel_output(&kernel, grad_input, CAIRN_PER_POINT);
     add_targets(&kernel, entropy);
     cairn_kernel_input(&kernel, &grad);
-    cairn_kernel_input(&kernel, entropy->reduction == CAIRN_LOSS_MEAN ? entropy->total_weight : NULL);
+    cairn_kernel_input(&kernel,
+                       entropy->reduction == CAIRN_LOSS_MEAN ? entropy->total_weight : NULL);
     cairn_kernel_input(&kernel, entropy->weight);
     cairn_kernel_input(&kernel, entropy->is_log_probability ? NULL : entropy->input);
     cairn_kernel_counter(&kernel, 1U << CLASS_AXIS);

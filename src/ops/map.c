@@ -52,7 +52,8 @@ static cairn_status resolve(cairn_function function, const cairn_value *inputs, 
                   entry->inputs, inputs ? count : 0);
     for (int i = 0; i < count; i++)
         CAIRN_TRY(cairn_check_value(entry->name, inputs[i]));
-    cairn_dtype common = promote(inputs, (entry->flags & CAIRN_HAS_CONDITION) != 0, entry->promoted);
+    cairn_dtype common =
+        promote(inputs, (entry->flags & CAIRN_HAS_CONDITION) != 0, entry->promoted);
     if ((entry->flags & CAIRN_BECOMES_FLOAT) && !cairn_dtype_is_float(common))
         common = CAIRN_FLOAT32;
     if (!(entry->flags >> cairn_dtype_kind(common) & 1))
@@ -118,16 +119,26 @@ static bool is_row_major(const cairn_tensor *view) {
     return true;
 }
 
+/* An axis of size 1 keeps its stride, and so its say in the order, unless it is broadcast. */
+static int64_t stride_along(const cairn_tensor *input, const cairn_tensor *out, int axis) {
+    int own = axis - (out->rank - input->rank);
+    return own < 0 || input->shape[own] != out->shape[axis] ? 0 : cairn_abs(input->strides[own]);
+}
+
 /* Positive if `axis` belongs outside `other`, negative if inside, and 0 if no input cares. */
 static int compare_axes(const cairn_value *inputs, int count, const cairn_tensor *out, int axis,
                         int other) {
     for (int i = 0; i < count; i++) {
         if (!inputs[i].tensor)
             continue;
-        int64_t stride = cairn_abs(cairn_broadcast_stride(inputs[i].tensor, out->rank, axis));
-        int64_t rival = cairn_abs(cairn_broadcast_stride(inputs[i].tensor, out->rank, other));
-        if (stride && rival && stride != rival)
+        int64_t stride = stride_along(inputs[i].tensor, out, axis);
+        int64_t rival = stride_along(inputs[i].tensor, out, other);
+        if (!stride || !rival)
+            continue;
+        if (stride != rival)
             return stride > rival ? 1 : -1;
+        if (out->shape[axis] > out->shape[other])
+            return 1;
     }
     return 0;
 }
@@ -163,17 +174,21 @@ cairn_status cairn_map_describe(cairn_function function, const cairn_value *inpu
     CAIRN_TRY(resolve(function, inputs, count, &self));
     cairn_tensor shape;
     shape.rank = 0;
-    bool row_major = true;
     for (int i = 0; i < count; i++) {
         const cairn_tensor *input = inputs[i].tensor;
         CAIRN_REQUIRE(!input || cairn_broadcast_with(&shape, input),
                       "%s: the shapes %s and %s do not broadcast", self.entry->name,
                       CAIRN_SHAPE_OF(&shape), CAIRN_SHAPE_OF(input));
-        row_major &= !input || is_row_major(input);
     }
     CAIRN_TRY(cairn_check_shape(self.entry->name, shape.rank, shape.shape));
     cairn_tensor described = cairn_view_dense(self.result, shape.rank, shape.shape);
-    if (!row_major)
+    bool plain = true;
+    for (int i = 0; i < count; i++) {
+        const cairn_tensor *input = inputs[i].tensor;
+        plain &=
+            !input || input->rank == 0 || (cairn_same_shape(input, &shape) && is_row_major(input));
+    }
+    if (!plain)
         follow_input_order(inputs, count, &described);
     *out = described;
     return CAIRN_OK;

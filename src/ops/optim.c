@@ -6,7 +6,9 @@
 enum { PARAMETER = 0, GRAD = 2, RATE = 4, DECAY, GRAD_SCALE, SKIP, OWN };
 enum { MAXIMIZE = 1, DECAYS = 2, NESTEROV = 4, FIRST_STEP = 8, DECOUPLED = 16 };
 
-static cairn_ssa old(cairn_writer *w, int updated) { return get(w, updated + 1); }
+static cairn_ssa old(cairn_writer *w, int updated) {
+    return get(w, updated + 1);
+}
 
 static cairn_ssa setting(cairn_writer *w, int argument) {
     return as_type(w, raw(w, argument), CAIRN_F64);
@@ -60,8 +62,8 @@ static void write_adam(cairn_writer *w) {
     cairn_ssa grad = gradient(w);
     cairn_ssa beta1 = setting(w, BETA1);
     cairn_ssa beta2 = setting(w, BETA2);
-    cairn_ssa mean = times_plus(w, minus(w, grad, old(w, MEAN)), working(w, complement(w, beta1)),
-                                old(w, MEAN));
+    cairn_ssa mean =
+        times_plus(w, minus(w, grad, old(w, MEAN)), working(w, complement(w, beta1)), old(w, MEAN));
     cairn_ssa variance = times_plus(w, times(w, grad, working(w, complement(w, beta2))), grad,
                                     times(w, old(w, VARIANCE), working(w, beta2)));
     update(w, MEAN, mean);
@@ -76,7 +78,8 @@ static void write_adam(cairn_writer *w) {
     cairn_ssa spread = times_plus(w, unary(w, CAIRN_P_SQRT, variance), unbias, get(w, EPSILON));
     cairn_ssa from = old(w, PARAMETER);
     if ((variant(w) & (DECAYS | DECOUPLED)) == (DECAYS | DECOUPLED))
-        from = times(w, from, working(w, complement(w, times(w, setting(w, RATE), setting(w, DECAY)))));
+        from = times(w, from,
+                     working(w, complement(w, times(w, setting(w, RATE), setting(w, DECAY)))));
     descend(w, from, over(w, mean, spread), over(w, setting(w, RATE), mean_bias));
 }
 
@@ -143,7 +146,8 @@ cairn_status cairn_adam_step(cairn_stream *stream, const cairn_step *step, const
     CAIRN_REQUIRE_POINTER(adam);
     CAIRN_CHECK_TENSORS("adam", adam->mean, adam->variance);
     cairn_kernel kernel;
-    CAIRN_TRY(begin_step(&kernel, "adam", write_adam, step, adam->decoupled_decay ? DECOUPLED : 0U));
+    CAIRN_TRY(
+        begin_step(&kernel, "adam", write_adam, step, adam->decoupled_decay ? DECOUPLED : 0U));
     CAIRN_TRY(add_state(&kernel, adam->mean, true, true));
     CAIRN_TRY(add_state(&kernel, adam->variance, true, true));
     CAIRN_TRY(add_state(&kernel, adam->max_variance, true, true));

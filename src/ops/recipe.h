@@ -1,10 +1,13 @@
-/* The words that recipes are written in. Arguments are numbered in the order that they were added. */
+/* The words that recipes are written in. Arguments are numbered in the order that they were added.
+ */
 #ifndef CAIRN_OPS_RECIPE_H
 #define CAIRN_OPS_RECIPE_H
 
 #include "ops/kernel.h"
 
-static inline uint64_t variant(const cairn_writer *w) { return w->signature.variant; }
+static inline uint64_t variant(const cairn_writer *w) {
+    return w->signature.variant;
+}
 
 static inline bool has(const cairn_writer *w, int argument) {
     return w->signature.arguments[argument].role != CAIRN_ROLE_ABSENT;
@@ -51,7 +54,9 @@ static inline cairn_ssa working(cairn_writer *w, cairn_ssa value) {
     return as_type(w, value, w->type);
 }
 
-static inline cairn_ssa get(cairn_writer *w, int argument) { return working(w, raw(w, argument)); }
+static inline cairn_ssa get(cairn_writer *w, int argument) {
+    return working(w, raw(w, argument));
+}
 
 /* Does nothing for an absent output. */
 static inline void put(cairn_writer *w, int argument, cairn_ssa value) {

@@ -64,10 +64,9 @@ static cairn_status begin_reduction(cairn_kernel *kernel, const char *name, cair
     CAIRN_CHECK_TENSORS(name, out, input);
     uint32_t reduced = 0;
     *length = 1;
-    CAIRN_REQUIRE(out->rank == input->rank &&
-                      cairn_view_broadcasts_to(out, input->rank, input->shape),
-                  "%s: the shape %s does not reduce to %s", name, CAIRN_SHAPE_OF(input),
-                  CAIRN_SHAPE_OF(out));
+    CAIRN_REQUIRE(
+        out->rank == input->rank && cairn_view_broadcasts_to(out, input->rank, input->shape),
+        "%s: the shape %s does not reduce to %s", name, CAIRN_SHAPE_OF(input), CAIRN_SHAPE_OF(out));
     for (int axis = 0; axis < input->rank; axis++) {
         if (out->shape[axis] == 1) {
             reduced |= 1U << axis;

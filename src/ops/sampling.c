@@ -45,7 +45,9 @@ static cairn_ssa checked_weights(cairn_writer *w) {
     return over(w, weight, peak);
 }
 
-static void write_weights(cairn_writer *w) { put(w, DRAW_OUT, checked_weights(w)); }
+static void write_weights(cairn_writer *w) {
+    put(w, DRAW_OUT, checked_weights(w));
+}
 
 /* Categories race with exponential times, and the first to finish are the sample. */
 static void write_speeds(cairn_writer *w) {
@@ -80,8 +82,9 @@ static cairn_status search_running_sums(cairn_stream *stream, cairn_generator *g
     return cairn_launch(stream, &op, NULL);
 }
 
-static cairn_status sample(cairn_stream *stream, cairn_generator *generator, const cairn_tensor *out,
-                           const cairn_tensor *weights, bool races, cairn_scratch *scratch) {
+static cairn_status sample(cairn_stream *stream, cairn_generator *generator,
+                           const cairn_tensor *out, const cairn_tensor *weights, bool races,
+                           cairn_scratch *scratch) {
     cairn_dtype dtype = races ? cairn_type_dtype(cairn_dtype_type(weights->dtype)) : CAIRN_FLOAT64;
     cairn_tensor scores;
     CAIRN_TRY(cairn_scratch_tensor(scratch, stream, dtype, 2, weights->shape, &scores));

@@ -42,7 +42,8 @@ void cairn_generator_destroy(cairn_generator *generator) {
 
 cairn_status cairn_generator_set(cairn_generator *generator, uint64_t seed, uint64_t offset) {
     CAIRN_REQUIRE_POINTER(generator);
-    CAIRN_REQUIRE(offset % OFFSET_STEP == 0, "offset must be a multiple of 4, not %" PRIu64, offset);
+    CAIRN_REQUIRE(offset % OFFSET_STEP == 0, "offset must be a multiple of 4, not %" PRIu64,
+                  offset);
     lock(generator);
     generator->key = (cairn_random_key){seed, offset};
     unlock(generator);

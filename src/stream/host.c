@@ -33,7 +33,8 @@ cairn_status cairn_host_begin(cairn_stream *stream, const cairn_operand *operand
     CAIRN_TRY(cairn_stream_settle(stream));
     CAIRN_TRY(cairn_stream_synchronize(stream));
     char cause[CAIRN_MESSAGE_SIZE];
-    return cairn_inputs_are_valid(operands, count, cause) ? CAIRN_OK : cairn_fail_invalid_read(cause);
+    return cairn_inputs_are_valid(operands, count, cause) ? CAIRN_OK
+                                                          : cairn_fail_invalid_read(cause);
 }
 
 cairn_status cairn_host_end(const char *name, const cairn_operand *operands, int count,

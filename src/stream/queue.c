@@ -47,7 +47,9 @@ cairn_status cairn_queue_create(cairn_queue **out) {
     return CAIRN_OK;
 }
 
-cairn_timeline *cairn_queue_timeline(cairn_queue *queue) { return &queue->timeline; }
+cairn_timeline *cairn_queue_timeline(cairn_queue *queue) {
+    return &queue->timeline;
+}
 
 static bool has_tasks(cairn_queue *queue) {
     return !cairn_timeline_reached(&queue->timeline, atomic_load(&queue->timeline.issued));
@@ -196,8 +198,10 @@ cairn_status cairn_queue_wait(cairn_stream *stream, cairn_timeline *timeline, ui
                               int mode) {
     if (cairn_timeline_reached(timeline, ticket))
         return CAIRN_OK;
-    /* Even on the stream's own ring this takes a ticket, so that waiting for the stream covers it. */
-    return add_marker(stream, (cairn_task){.kind = CAIRN_TASK_WAIT, .wait = {timeline, ticket}}, mode);
+    /* Even on the stream's own ring this takes a ticket, so that waiting for the stream covers it.
+     */
+    return add_marker(stream, (cairn_task){.kind = CAIRN_TASK_WAIT, .wait = {timeline, ticket}},
+                      mode);
 }
 
 cairn_status cairn_queue_stamp(cairn_stream *stream, cairn_stamp *stamp, int mode) {

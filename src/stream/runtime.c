@@ -47,9 +47,13 @@ cairn_status cairn_runtime_start(void) {
     return status;
 }
 
-const cairn_settings *cairn_runtime_settings(void) { return &settings; }
+const cairn_settings *cairn_runtime_settings(void) {
+    return &settings;
+}
 
-int cairn_runtime_queue_mode(void) { return atomic_load(&queue_mode); }
+int cairn_runtime_queue_mode(void) {
+    return atomic_load(&queue_mode);
+}
 
 cairn_status cairn_get_queue_mode(int *mode) {
     CAIRN_REQUIRE_POINTER(mode);
@@ -86,7 +90,8 @@ cairn_status cairn_visit_info(cairn_info_visitor visit, void *context) {
     visit_number(visit, context, "task queue mode", (size_t)cairn_runtime_queue_mode(), "");
     visit("queue per stream", settings.per_stream_queue ? "yes" : "no", context);
     visit("launch blocking", settings.launch_blocking ? "yes" : "no", context);
-    visit_number(visit, context, "deterministic level", (size_t)cairn_get_deterministic_level(), "");
+    visit_number(visit, context, "deterministic level", (size_t)cairn_get_deterministic_level(),
+                 "");
     visit_number(visit, context, "memory limit", cairn_memory_limit() >> 20, " MiB");
     visit("huge pages", cairn_os_huge_page_policy(), context);
     return CAIRN_OK;

@@ -116,8 +116,8 @@ cairn_status cairn_stream_settle(cairn_stream *stream) {
     if (!atomic_load(&stream->waits_for_device))
         return CAIRN_OK;
     for (cairn_timeline *other = cairn_timelines(); other; other = other->next)
-        CAIRN_TRY(
-            cairn_queue_wait(stream, other, atomic_load(&other->issued), cairn_runtime_queue_mode()));
+        CAIRN_TRY(cairn_queue_wait(stream, other, atomic_load(&other->issued),
+                                   cairn_runtime_queue_mode()));
     atomic_store(&stream->waits_for_device, false);
     return CAIRN_OK;
 }

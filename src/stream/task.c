@@ -11,7 +11,9 @@ void cairn_stamp_drop(cairn_stamp *stamp) {
         free(stamp);
 }
 
-static void *launch_of(cairn_task *task) { return task->op.operands + task->op.operand_count; }
+static void *launch_of(cairn_task *task) {
+    return task->op.operands + task->op.operand_count;
+}
 
 size_t cairn_task_size(const cairn_op *op) {
     return sizeof(cairn_task) + (size_t)op->operand_count * sizeof(cairn_operand) +

@@ -113,9 +113,13 @@ void gate_close(gate *self, cairn_stream *held) {
     sem_wait(&self->entered);
 }
 
-void gate_open(gate *self) { sem_post(&self->opened); }
+void gate_open(gate *self) {
+    sem_post(&self->opened);
+}
 
-bool has_ring_per_stream(void) { return cairn_runtime_settings()->per_stream_queue; }
+bool has_ring_per_stream(void) {
+    return cairn_runtime_settings()->per_stream_queue;
+}
 
 int start_test(void **state) {
     (void)state;

@@ -26,7 +26,9 @@ void expect_status(cairn_status got, cairn_status wanted, const char *text, cons
 
 /* Expands to a rank and a shape. */
 #define SHAPE(...)                                                                                 \
-    (int)(sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)), (const int64_t[]) { __VA_ARGS__ }
+    (int)(sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)), (const int64_t[]) {                 \
+        __VA_ARGS__                                                                                \
+    }
 
 /* Has guard bytes on both sides, which are checked when the test ends. */
 cairn_tensor empty(cairn_dtype dtype, int rank, const int64_t *shape);

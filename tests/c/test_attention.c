@@ -38,7 +38,8 @@ static void solve_row(const reference *r, int64_t row, double *weights) {
     for (int64_t j = 0; j < keys; j++) {
         bool seen = (!r->size.causal || j <= query + r->size.diagonal) &&
                     (!r->size.masked || r->mask[query * keys + j] != 0);
-        total += weights[j] = seen ? exp(0.25 * dot(q, r->values[KEY] + (first + j) * WIDTH, WIDTH)) : 0;
+        total += weights[j] =
+            seen ? exp(0.25 * dot(q, r->values[KEY] + (first + j) * WIDTH, WIDTH)) : 0;
     }
     for (int64_t j = 0; total > 0 && j < keys; j++)
         add_scaled(out, r->values[VALUE] + (first + j) * VALUE_WIDTH,
@@ -50,7 +51,8 @@ static void solve_row(const reference *r, int64_t row, double *weights) {
         double score_grad = 0.25 * weight * (pull - dot(grad, out, VALUE_WIDTH));
         add_scaled(r->grads[VALUE] + (first + j) * VALUE_WIDTH, grad, weight * factor, VALUE_WIDTH);
         add_scaled(r->grads[KEY] + (first + j) * WIDTH, q, score_grad, WIDTH);
-        add_scaled(r->grads[QUERY] + row * WIDTH, r->values[KEY] + (first + j) * WIDTH, score_grad, WIDTH);
+        add_scaled(r->grads[QUERY] + row * WIDTH, r->values[KEY] + (first + j) * WIDTH, score_grad,
+                   WIDTH);
     }
 }
 
@@ -110,16 +112,12 @@ static void check_attention(problem size, cairn_dtype dtype, double tolerance) {
 }
 
 TEST(forward_and_backward_match_the_formula) {
-    static const problem problems[] = {{1, 1, 0, false, false, 0},
-                                       {1, 700, 0, false, true, 0},
-                                       {0, 5, 0, false, false, 0},
-                                       {5, 0, 0, false, false, 0},
-                                       {7, 3, 0, true, true, 0},
-                                       {131, 131, 0, true, false, 0},
-                                       {100, 600, 500, true, true, 0.25},
-                                       {120, 33, -87, true, false, 0},
-                                       {9, 70, 0, false, false, 0.5},
-                                       {3, 4, 0, false, false, 1}};
+    static const problem problems[] = {
+        {1, 1, 0, false, false, 0},        {1, 700, 0, false, true, 0},
+        {0, 5, 0, false, false, 0},        {5, 0, 0, false, false, 0},
+        {7, 3, 0, true, true, 0},          {131, 131, 0, true, false, 0},
+        {100, 600, 500, true, true, 0.25}, {120, 33, -87, true, false, 0},
+        {9, 70, 0, false, false, 0.5},     {3, 4, 0, false, false, 1}};
     for (int i = 0; i < CAIRN_LENGTH(problems); i++) {
         check_attention(problems[i], CAIRN_FLOAT32, 2e-5);
         check_attention(problems[i], i % 2 ? CAIRN_FLOAT16 : CAIRN_BFLOAT16, i % 2 ? 3e-3 : 2e-2);

@@ -27,7 +27,8 @@ static double worst_ulps(cairn_primitive primitive, double (*exact)(double)) {
                 assert_true(isnan(wanted) ? isnan(out[i]) : out[i] == (float)wanted);
                 continue;
             }
-            double ulp = wanted == 0 ? FLT_TRUE_MIN : fmax(ldexp(1, ilogb(wanted) - 23), FLT_TRUE_MIN);
+            double ulp =
+                wanted == 0 ? FLT_TRUE_MIN : fmax(ldexp(1, ilogb(wanted) - 23), FLT_TRUE_MIN);
             assert_false(isnan(out[i]));
             worst = fmax(worst, fabs(out[i] - wanted) / ulp);
         }
@@ -55,7 +56,7 @@ TEST(float_functions_are_within_two_ulps) {
 TEST(the_double_logarithm_is_within_two_ulps) {
     static double in[BATCH];
     static double out[BATCH];
-    for (int power = -1074; power < 1024; power += power > -4 && power < 4 ? 1 : 67) {
+    for (int power = -1074; power<1024; power += power> - 4 && power < 4 ? 1 : 67) {
         for (int i = 0; i < BATCH; i++)
             in[i] = ldexp(1 + (double)i / BATCH, power);
         apply(CAIRN_P_LOG, CAIRN_F64, out, in);

@@ -21,7 +21,8 @@ static void check_product(cairn_dtype dtype, const int64_t size[4], int layouts)
     int64_t columns = size[3];
     cairn_tensor a = matrices(dtype, batch, rows, depth, layouts % LAYOUTS);
     cairn_tensor b = matrices(dtype, 1, depth, columns, layouts / LAYOUTS);
-    cairn_tensor out = matrices(dtype, batch, rows, columns, (layouts + layouts / LAYOUTS) % LAYOUTS);
+    cairn_tensor out =
+        matrices(dtype, batch, rows, columns, (layouts + layouts / LAYOUTS) % LAYOUTS);
     cairn_tensor bias = normal(dtype, SHAPE(columns));
     const double *as = values_of(&a);
     const double *bs = values_of(&b);
@@ -40,10 +41,10 @@ static void check_product(cairn_dtype dtype, const int64_t size[4], int layouts)
 
 TEST(every_path_matches_a_plain_loop) {
     static const int64_t sizes[][4] = {
-        {1, 1, 1, 1},     {1, 0, 5, 3},    {2, 3, 0, 37},   {1, 1, 300, 1700}, {1, 2, 131, 77},
-        {1, 3, 4200, 50}, {1, 4, 65, 9001}, {1, 7, 520, 333}, {3, 8, 33, 17},    {1, 13, 200, 49},
-        {1, 31, 400, 70}, {1, 301, 97, 2}, {5, 50, 16, 50}, {1, 70, 801, 131}, {1, 2101, 390, 17},
-        {1, 40, 20, 1100}};
+        {1, 1, 1, 1},    {1, 0, 5, 3},      {2, 3, 0, 37},      {1, 1, 300, 1700},
+        {1, 2, 131, 77}, {1, 3, 4200, 50},  {1, 4, 65, 9001},   {1, 7, 520, 333},
+        {3, 8, 33, 17},  {1, 13, 200, 49},  {1, 31, 400, 70},   {1, 301, 97, 2},
+        {5, 50, 16, 50}, {1, 70, 801, 131}, {1, 2101, 390, 17}, {1, 40, 20, 1100}};
     for (int i = 0; i < CAIRN_LENGTH(sizes); i++) {
         for (int layouts = 0; layouts < LAYOUTS * LAYOUTS; layouts++) {
             check_product(CAIRN_FLOAT32, sizes[i], layouts);

@@ -4,7 +4,9 @@
 
 #define MIB ((size_t)1 << 20)
 
-static int64_t current(cairn_gauge_kind kind) { return cairn_memory_gauge(kind).current; }
+static int64_t current(cairn_gauge_kind kind) {
+    return cairn_memory_gauge(kind).current;
+}
 
 static cairn_buffer *allocate(cairn_stream *on, size_t size) {
     cairn_buffer *buffer = NULL;
@@ -145,7 +147,8 @@ TEST(missing_workspace_fails_the_call_or_in_mode_two_the_op) {
     OK(cairn_matmul(stream, &y, &x, &x, NULL, 1, 0));
     FAILS(cairn_synchronize(), CAIRN_OUT_OF_MEMORY, "workspace of matmul");
     cairn_memory_set_limit(cairn_memory_total());
-    FAILS(cairn_host_begin(stream, &(cairn_operand){y, CAIRN_READ}, 1), CAIRN_INVALID_DATA, "memory");
+    FAILS(cairn_host_begin(stream, &(cairn_operand){y, CAIRN_READ}, 1), CAIRN_INVALID_DATA,
+          "memory");
     OK(cairn_matmul(stream, &y, &x, &x, NULL, 1, 0));
     OK(cairn_host_begin(stream, &(cairn_operand){y, CAIRN_READ}, 1));
 }
@@ -159,7 +162,9 @@ TEST(growing_shapes_do_not_fill_the_cache) {
 }
 
 MAIN(CASE(blocks_never_overlap_and_all_go_back), CASE(segments_start_on_huge_pages),
-     CASE(a_full_ring_peaks_where_mode_zero_does), CASE(a_recorded_block_waits_for_the_other_stream),
-     CASE(pinned_memory_outlasts_its_queued_copy), CASE(the_limit_empties_the_cache_before_it_refuses),
+     CASE(a_full_ring_peaks_where_mode_zero_does),
+     CASE(a_recorded_block_waits_for_the_other_stream),
+     CASE(pinned_memory_outlasts_its_queued_copy),
+     CASE(the_limit_empties_the_cache_before_it_refuses),
      CASE(missing_workspace_fails_the_call_or_in_mode_two_the_op),
      CASE(growing_shapes_do_not_fill_the_cache))

@@ -32,7 +32,8 @@ TEST(cross_entropy_takes_logits) {
             gradient[row * CLASSES + i] =
                 2 * share * (exp(x[row * CLASSES + i]) / exponentials - (i == targets[row]));
     }
-    cairn_cross_entropy entropy = {&logits, &target, &weight, false, IGNORED, CAIRN_LOSS_MEAN, &total};
+    cairn_cross_entropy entropy = {&logits, &target,         &weight, false,
+                                   IGNORED, CAIRN_LOSS_MEAN, &total};
     OK(cairn_cross_entropy_forward(stream, &loss, &entropy));
     OK(cairn_cross_entropy_backward(stream, &grad, &pull, &entropy));
     CLOSE(&loss, &mean, 1e-6);
@@ -64,7 +65,8 @@ TEST(adamw_takes_plain_numbers) {
     const double *grads = values_of(&grad);
     cairn_step step = {&parameter, &grad, cairn_real_value(0.1), 0.5, false, NULL, NULL};
     for (int count = 1; count <= 3; count++) {
-        cairn_adam adam = {&mean, &variance, NULL, cairn_integer_value(count), 0.9, 0.99, 1e-8, true};
+        cairn_adam adam = {&mean, &variance, NULL, cairn_integer_value(count),
+                           0.9,   0.99,      1e-8, true};
         OK(cairn_adam_step(stream, &step, &adam));
         /* With a steady gradient, the corrected moments are the gradient and its square. */
         for (int i = 0; i < 5000; i++)

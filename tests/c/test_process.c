@@ -50,7 +50,9 @@ static int start_twice(void) {
     return !(refused && cairn_get_queue_mode(&mode) == CAIRN_OK && mode == 2);
 }
 
-TEST(a_mended_setting_works_at_the_next_call) { assert_int_equal(exit_code_of(start_twice), 0); }
+TEST(a_mended_setting_works_at_the_next_call) {
+    assert_int_equal(exit_code_of(start_twice), 0);
+}
 
 static cairn_buffer *inherited;
 

@@ -19,7 +19,9 @@ static bool is_idle(cairn_stream *asked) {
     return idle;
 }
 
-static void pause_briefly(void) { nanosleep(&(struct timespec){.tv_nsec = 20000000}, NULL); }
+static void pause_briefly(void) {
+    nanosleep(&(struct timespec){.tv_nsec = 20000000}, NULL);
+}
 
 static const char *note_thread(const cairn_operand *operands, int count, void *context) {
     (void)operands, (void)count;
@@ -96,7 +98,8 @@ static cairn_status chain_step(const worker *self, int i, cairn_event *event) {
     CAIRN_TRY(cairn_set_queue_mode(i / 7 % 3));
     CAIRN_TRY(cairn_tensor_allocate(self->stream, CAIRN_INT64, 1, self->total.shape, &tripled));
     CAIRN_TRY(cairn_map(self->stream, CAIRN_MUL, &tripled,
-                        (cairn_value[]){cairn_tensor_value(&self->total), cairn_integer_value(3)}, 2));
+                        (cairn_value[]){cairn_tensor_value(&self->total), cairn_integer_value(3)},
+                        2));
     CAIRN_TRY(cairn_map(self->stream, CAIRN_ADD, &self->total,
                         (cairn_value[]){cairn_tensor_value(&tripled), cairn_integer_value(i)}, 2));
     cairn_buffer_free(tripled.buffer);
@@ -123,7 +126,8 @@ TEST(order_holds_while_every_thread_switches_modes) {
     enum { THREADS = 4, ROUNDS = 1200 };
     worker workers[THREADS];
     for (int i = 0; i < THREADS; i++) {
-        workers[i] = (worker){.stream = stream, .total = zero_counters(i % 2 ? 70000 : 3), .rounds = ROUNDS};
+        workers[i] =
+            (worker){.stream = stream, .total = zero_counters(i % 2 ? 70000 : 3), .rounds = ROUNDS};
         if (i >= 2)
             OK(cairn_stream_create(&workers[i].stream));
     }
@@ -228,5 +232,5 @@ MAIN(CASE(only_mode_zero_runs_on_the_calling_thread),
      CASE(mode_two_takes_workspace_on_the_queues_thread), CASE(a_full_ring_blocks_the_caller),
      CASE(order_holds_while_every_thread_switches_modes),
      CASE(a_streams_first_op_waits_for_the_device),
-     CASE(streams_overtake_only_with_rings_of_their_own), CASE(a_wait_is_for_the_record_that_it_saw),
-     CASE(events_time_the_work_and_not_the_calls))
+     CASE(streams_overtake_only_with_rings_of_their_own),
+     CASE(a_wait_is_for_the_record_that_it_saw), CASE(events_time_the_work_and_not_the_calls))

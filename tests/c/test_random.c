@@ -3,7 +3,9 @@
 
 enum { MANY = 200000 };
 
-static uint64_t joined(const uint32_t *words) { return (uint64_t)words[1] << 32 | words[0]; }
+static uint64_t joined(const uint32_t *words) {
+    return (uint64_t)words[1] << 32 | words[0];
+}
 
 /* The three philox4x32-10 vectors that Random123 publishes in its kat_vectors file. */
 TEST(philox_gives_the_published_answers) {
@@ -52,7 +54,8 @@ TEST(a_value_depends_on_its_index_and_not_on_the_layout) {
 static uint64_t mixed_in(uint64_t hash, const cairn_tensor *tensor) {
     const double *values = values_of(tensor);
     for (int64_t i = 0; i < cairn_view_count(tensor); i++)
-        hash = (hash ^ hash >> 29 ^ (uint64_t)(cairn_word){.real = values[i]}.integer) * 0x100000001B3;
+        hash =
+            (hash ^ hash >> 29 ^ (uint64_t)(cairn_word){.real = values[i]}.integer) * 0x100000001B3;
     return hash;
 }
 
@@ -85,9 +88,15 @@ TEST(a_seed_keeps_its_numbers) {
     assert_int_equal(mixed_in(hash, &whole) ^ split, UINT64_C(0x4F52BA7E9CF3AD91));
 }
 
-static double normal_cdf(double x) { return erfc(-(x - 1) / 2 / sqrt(2)) / 2; }
-static double uniform_cdf(double x) { return (x + 2) / 5; }
-static double exponential_cdf(double x) { return 1 - exp(-3 * x); }
+static double normal_cdf(double x) {
+    return erfc(-(x - 1) / 2 / sqrt(2)) / 2;
+}
+static double uniform_cdf(double x) {
+    return (x + 2) / 5;
+}
+static double exponential_cdf(double x) {
+    return 1 - exp(-3 * x);
+}
 
 /* Kolmogorov and Smirnov's test, at a level of one in a thousand. */
 static void check_distribution(const cairn_tensor *sample, double (*cdf)(double)) {
@@ -118,7 +127,8 @@ static void check_shares(const cairn_tensor *sample, const double *shares, int c
         seen[(int)values[i]]++;
     }
     for (int i = 0; i < count; i++)
-        assert_true(fabs(seen[i] - shares[i] * MANY) <= 4.5 * sqrt(MANY * shares[i] * (1 - shares[i])));
+        assert_true(fabs(seen[i] - shares[i] * MANY) <=
+                    4.5 * sqrt(MANY * shares[i] * (1 - shares[i])));
 }
 
 TEST(whole_distributions_have_their_shares) {

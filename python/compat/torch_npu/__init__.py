@@ -4,7 +4,6 @@ import sys
 from importlib.metadata import version
 
 from torch_cairn import npu
-
 from torch_npu import _C
 from torch_npu._attention import npu_fusion_attention
 

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
+
 from torch_cairn import npu
 
 _UNBOUNDED = 2**31 - 1

@@ -21,21 +21,24 @@ class Stream(torch.Stream):
         where = torch.device("npu", index_of(device))
         return super().__new__(cls, where, priority=priority)
 
-    def record_event(self, event: torch.Event | None = None) -> torch.Event:
-        event = Event() if event is None else event
-        event.record(self)
-        return event
+
+class _NpuEvents(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch.Event) and instance.device.type == "npu"
 
 
-class Event(torch.Event):
-    """A point in a stream. Waiting on one never spins for long, whatever `blocking` says."""
+class Event(metaclass=_NpuEvents):
+    """A point in a stream. Waiting on one never spins for long, whatever `blocking` says.
 
-    def __new__(
+    It is a plain `torch.Event`, because PyTorch's methods refuse a subclass's instances.
+    """
+
+    def __new__(  # type: ignore[misc]
         cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
-    ) -> Event:
+    ) -> torch.Event:
         if interprocess:
             raise NotImplementedError("npu events cannot be shared between processes")
-        return super().__new__(cls, "npu", enable_timing=enable_timing, blocking=blocking)
+        return torch.Event("npu", enable_timing=enable_timing, blocking=blocking)
 
 
 def _with_id(stream_id: int, like: torch.Stream) -> Stream:

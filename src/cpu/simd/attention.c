@@ -1,5 +1,6 @@
 /* One thread's part of attention. Scores exist only for one block of queries and keys at a time:
- * forward keeps a running maximum and sum for each query, and backward works the scores out again. */
+ * forward keeps a running maximum and sum for each query, and backward works the scores out again.
+ */
 #include "cpu/simd/product.h"
 
 enum { KEY_BLOCK = 512 };
@@ -9,7 +10,7 @@ typedef struct block {
     const cairn_op *op;
     cairn_random_key key;
     int64_t batch, head, group;
-    int64_t top, rows;    /* the queries */
+    int64_t top, rows;     /* the queries */
     int64_t left, columns; /* the keys in hand */
     int64_t keys, width, value_width;
     int64_t pitch; /* of scores and gradients */
@@ -48,7 +49,8 @@ static block lay_out(const cairn_op *op, float *scratch) {
 
 static size_t scratch_size(const cairn_op *op) {
     block self = lay_out(op, NULL);
-    int64_t side = cairn_max(cairn_max(self.width, self.value_width), cairn_max(self.pitch, self.rows));
+    int64_t side =
+        cairn_max(cairn_max(self.width, self.value_width), cairn_max(self.pitch, self.rows));
     size_t most = 0;
     for (int path = 0; path < CAIRN_PATH_COUNT; path++) {
         size_t size = ISA(matmul).scratch_size((cairn_product_path)path, side, side, side);
@@ -116,14 +118,19 @@ static void apply_mask(const block *self, int64_t row, float *scores, int64_t co
     float *loaded = self->row;
     widen_block(loaded, 0, mask, 1, count);
     if (mask.dtype == CAIRN_BOOL) {
-        SIMD for (int64_t i = 0; i < count; i++) scores[i] =
-            maths_bits(loaded[i]) ? scores[i] : -__builtin_inff();
+        SIMD
+        for (int64_t i = 0; i < count; i++)
+            scores[i] = maths_bits(loaded[i]) ? scores[i] : -__builtin_inff();
     } else {
-        SIMD for (int64_t i = 0; i < count; i++) scores[i] += loaded[i];
+        SIMD
+        for (int64_t i = 0; i < count; i++)
+            scores[i] += loaded[i];
     }
 }
 
-static int64_t padded(const block *self) { return cairn_round_up(self->columns, VEC_LANES); }
+static int64_t padded(const block *self) {
+    return cairn_round_up(self->columns, VEC_LANES);
+}
 
 /* Keys that a query may not see, and the padding to whole vectors, score -infinity. */
 static void score(const block *self) {
@@ -137,12 +144,16 @@ static void score(const block *self) {
         int64_t seen = cairn_clamp(keys_seen(self, row) - self->left, 0, self->columns);
         if (cairn_op_has(self->op, CAIRN_ATTENTION_MASK))
             apply_mask(self, row, scores, seen);
-        SIMD for (int64_t i = seen; i < end; i++) scores[i] = -__builtin_inff();
+        SIMD
+        for (int64_t i = seen; i < end; i++)
+            scores[i] = -__builtin_inff();
     }
 }
 
 static void exponentiate(float *scores, int64_t count, float shift) {
-    SIMD for (int64_t i = 0; i < count; i++) scores[i] = maths_exp(scores[i] - shift);
+    SIMD
+    for (int64_t i = 0; i < count; i++)
+        scores[i] = maths_exp(scores[i] - shift);
 }
 
 /* Passes NaN over, which the exponentials then bring into the sum. */
@@ -163,7 +174,9 @@ static float sum_of(const float *values, int64_t count) {
 }
 
 static void scale_row(float *values, int64_t count, float factor) {
-    SIMD for (int64_t i = 0; i < count; i++) values[i] *= factor;
+    SIMD
+    for (int64_t i = 0; i < count; i++)
+        values[i] *= factor;
 }
 
 /* Leaves in self->row what each of the query's weights is multiplied by: 0, or 1 / (1 - dropout).
@@ -179,12 +192,16 @@ static const float *dropout_factors(const block *self, int64_t row) {
     const float factor = keep > 0 ? (float)(1 / keep) : 0;
     const uint32_t *bits = self->bits;
     float *factors = self->row;
-    SIMD for (int64_t i = 0; i < count; i++) factors[i] = bits[i] >> 1 < threshold ? factor : 0;
+    SIMD
+    for (int64_t i = 0; i < count; i++)
+        factors[i] = bits[i] >> 1 < threshold ? factor : 0;
     return factors;
 }
 
 static void multiply_row(float *values, const float *factors, int64_t count) {
-    SIMD for (int64_t i = 0; i < count; i++) values[i] *= factors[i];
+    SIMD
+    for (int64_t i = 0; i < count; i++)
+        values[i] *= factors[i];
 }
 
 static void enter_queries(block *self, int64_t head, int64_t top) {
@@ -240,7 +257,8 @@ static void forward(const cairn_op *op, cairn_random_key key, int64_t batch, int
     }
     for (int64_t row = 0; row < self.rows; row++) {
         bool blind = totals[row] == 0;
-        scale_row(self.sums + row * self.value_width, self.value_width, blind ? 0 : 1 / totals[row]);
+        scale_row(self.sums + row * self.value_width, self.value_width,
+                  blind ? 0 : 1 / totals[row]);
         if (cairn_op_has(op, CAIRN_ATTENTION_LOGSUMEXP))
             *logsumexp_of(&self, row) = blind ? 0 : peaks[row] + maths_log(totals[row]);
     }
@@ -270,7 +288,9 @@ static void differentiate_row(const block *self, int64_t row, float weighted) {
     const float *factors = self->op->attention.dropout > 0 ? dropout_factors(self, row) : NULL;
     if (factors)
         multiply_row(gradients, factors, count);
-    SIMD for (int64_t i = 0; i < count; i++) gradients[i] = weights[i] * (gradients[i] - weighted);
+    SIMD
+    for (int64_t i = 0; i < count; i++)
+        gradients[i] = weights[i] * (gradients[i] - weighted);
     if (factors)
         multiply_row(weights, factors, count);
 }

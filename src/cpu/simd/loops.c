@@ -17,7 +17,8 @@ enum {
     static void name##_##type(void *out, const void *first, const void *second, const void *third, \
                               int64_t count) {                                                     \
         const bool selects = CAIRN_P_##name == CAIRN_P_SELECT;                                     \
-        SIMD for (int64_t i = 0; i < count; i++) {                                                 \
+        SIMD                                                                                       \
+        for (int64_t i = 0; i < count; i++) {                                                      \
             const type a = ((const type *)first)[i];                                               \
             const type b = ARITY_##name > 1 ? ((const type *)second)[i] : 0;                       \
             const type c = selects            ? (type)(((const I32 *)third)[i] != 0)               \

@@ -82,7 +82,8 @@ ALWAYS_INLINE float maths_log(float x) {
     int tiny = x < 0x1p-126F;
     float usual =
         maths_log_normal(x * maths_choose(tiny, 0x1p23F, 1.0F), maths_choose(tiny, -23.0F, 0.0F));
-    float special = maths_choose(x == 0, -__builtin_inff(), maths_choose(x < 0, __builtin_nanf(""), x));
+    float special =
+        maths_choose(x == 0, -__builtin_inff(), maths_choose(x < 0, __builtin_nanf(""), x));
     return maths_choose((x > 0) & (x < __builtin_inff()), usual, special);
 }
 
@@ -140,10 +141,9 @@ ALWAYS_INLINE float maths_normal(int32_t bits) {
     static const float middle[] = {4.12022345e-08F,  4.91797948e-07F, -5.00202805e-06F,
                                    -6.28709631e-06F, 0.000309204886F, -0.00177275517F,
                                    -0.00590828573F,  0.348802388F,    2.12331367F};
-    static const float tail[] = {5.49662509e-05F, 2.3055476e-05F,   -0.000434007525F,
-                                 0.000724277576F, -0.000868801668F, 0.0014870367F,
-                                 -0.00294685876F, 0.00464497367F,   1.42463684F,
-                                 4.7170887F};
+    static const float tail[] = {
+        5.49662509e-05F, 2.3055476e-05F,  -0.000434007525F, 0.000724277576F, -0.000868801668F,
+        0.0014870367F,   -0.00294685876F, 0.00464497367F,   1.42463684F,     4.7170887F};
     int32_t low = bits & INT32_MAX;
     float outside = __builtin_fmaf((float)low, 0x1p-31F, 0x1p-32F);
     float inside = __builtin_fmaf((float)(INT32_MAX - low), 0x1p-31F, 0x1p-32F);
@@ -159,7 +159,9 @@ ALWAYS_INLINE int64_t maths_quotient(int64_t a, int64_t b) {
     return b == 0 ? 0 : a / b;
 }
 
-ALWAYS_INLINE int64_t maths_remainder(int64_t a, int64_t b) { return b == 0 || b == -1 ? 0 : a % b; }
+ALWAYS_INLINE int64_t maths_remainder(int64_t a, int64_t b) {
+    return b == 0 || b == -1 ? 0 : a % b;
+}
 
 ALWAYS_INLINE uint64_t maths_multiply_high(int64_t a, int64_t b) {
     return (uint64_t)(__extension__(unsigned __int128)(uint64_t) a * (uint64_t)b >> 64);
@@ -176,7 +178,9 @@ ALWAYS_INLINE uint64_t maths_power(int64_t base, int64_t exponent) {
     return result;
 }
 
-ALWAYS_INLINE float maths_from_bf16(uint16_t bits) { return maths_float((uint32_t)bits << 16); }
+ALWAYS_INLINE float maths_from_bf16(uint16_t bits) {
+    return maths_float((uint32_t)bits << 16);
+}
 
 ALWAYS_INLINE uint16_t maths_to_bf16(float value) {
     uint32_t bits = maths_bits(value);

@@ -1,9 +1,9 @@
 /* Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011).
  *
- * The key is the seed. Counter words 2 and 3 are the offset divided by 4. Elements come in groups of
- * 64, which 16 counters fill with no shuffling at any vector width: element i is output word
- * i / 16 % 4 of the counter whose words 0 and 1 are i / 64 * 16 + i % 16. Stored seeds depend on
- * this layout, so it must not change. */
+ * The key is the seed. Counter words 2 and 3 are the offset divided by 4. Elements come in groups
+ * of 64, which 16 counters fill with no shuffling at any vector width: element i is output word i /
+ * 16 % 4 of the counter whose words 0 and 1 are i / 64 * 16 + i % 16. Stored seeds depend on this
+ * layout, so it must not change. */
 #include "cpu/simd/parts.h"
 
 enum {

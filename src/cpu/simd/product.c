@@ -86,7 +86,7 @@ static void multiply(cairn_product_path path, const cairn_product *product, void
     }
     for (int64_t left = 0; left < product->columns; left += VEC_LANES)
         ISA(finish_block)
-        (product, 0, left, zeros, 0, product->rows, cairn_min(VEC_LANES, product->columns - left));
+    (product, 0, left, zeros, 0, product->rows, cairn_min(VEC_LANES, product->columns - left));
 }
 
 const cairn_matmul_kernels ISA(matmul) = {choose_path, scratch_size, multiply, ISA(join_slabs)};

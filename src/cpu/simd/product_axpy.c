@@ -16,7 +16,7 @@ typedef struct streams {
     const char *b;
     int64_t b_step;  /* bytes from row to row */
     int64_t spacing; /* rows from stream to stream */
-    int64_t ahead;  /* bytes to the row to fetch */
+    int64_t ahead;   /* bytes to the row to fetch */
     float *sums;
     int64_t pitch, columns;
 } streams;
@@ -27,7 +27,8 @@ ALWAYS_INLINE void add_vector(const streams *from, vec a[TILE_ROWS][STREAMS(1)],
     UNROLLED for (int i = 0; i < rows; i++) sums[i] =
         vec_load(from->sums + i * from->pitch + column);
     UNROLLED for (int k = 0; k < depth; k++) {
-        vec b = vec_load_some(from->b + k * from->spacing * from->b_step + column * float_bytes(dtype), count, dtype);
+        vec b = vec_load_some(
+            from->b + k * from->spacing * from->b_step + column * float_bytes(dtype), count, dtype);
         UNROLLED for (int i = 0; i < rows; i++) sums[i] = vec_fma(a[i][k], b, sums[i]);
     }
     UNROLLED for (int i = 0; i < rows; i++)
@@ -42,8 +43,8 @@ ALWAYS_INLINE void add_streams(const streams *given, int rows, int depth, cairn_
         vec_splat(from.a[i / depth * CAIRN_SLAB_DEPTH + i % depth * from.spacing]);
     int64_t column = 0;
     for (; column + line <= from.columns; column += line) {
-        UNROLLED for (int k = 0; k < depth; k++)
-            vec_fetch(from.b, k * from.spacing * from.b_step + column * float_bytes(dtype) + from.ahead);
+        UNROLLED for (int k = 0; k < depth; k++) vec_fetch(
+            from.b, k * from.spacing * from.b_step + column * float_bytes(dtype) + from.ahead);
         UNROLLED for (int64_t step = 0; step < line; step += VEC_LANES)
             add_vector(&from, a, column + step, VEC_LANES, rows, depth, dtype);
     }
@@ -77,7 +78,8 @@ static int64_t strip_pitch(int64_t rows, int64_t columns) {
 
 int64_t ISA(axpy_floats)(int64_t rows, int64_t columns, int64_t depth) {
     (void)depth;
-    return rows * (CAIRN_SLAB_DEPTH + 2 * cairn_round_up(cairn_min(columns, STRIP_FLOATS), LINE_FLOATS));
+    return rows *
+           (CAIRN_SLAB_DEPTH + 2 * cairn_round_up(cairn_min(columns, STRIP_FLOATS), LINE_FLOATS));
 }
 
 static void sum_slab(streams from, int64_t rows, int64_t depth, cairn_dtype dtype) {
@@ -118,7 +120,8 @@ void ISA(multiply_axpy)(const cairn_product *product, float *scratch) {
         from.ahead = fetch_distance(from.b_step, from.columns * bytes);
         for (int64_t k = 0; k < product->depth; k += CAIRN_SLAB_DEPTH) {
             int64_t depth = cairn_min(CAIRN_SLAB_DEPTH, product->depth - k);
-            widen_block(scratch, CAIRN_SLAB_DEPTH, cairn_matrix_from(product->a, 0, k), rows, depth);
+            widen_block(scratch, CAIRN_SLAB_DEPTH, cairn_matrix_from(product->a, 0, k), rows,
+                        depth);
             from.b = cairn_matrix_from(product->b, k, left).data;
             from.sums = k == 0 ? totals : slab;
             sum_slab(from, rows, depth, product->b.dtype);

@@ -40,7 +40,8 @@ ALWAYS_INLINE void add_step(vec sums[TILE_ROWS][2], const float *a, const float 
     UNROLLED for (int64_t j = 0; j < vectors; j++) across[j] = vec_load(b + j * VEC_LANES);
     UNROLLED for (int64_t i = 0; i < rows; i++) {
         vec down = vec_splat(a[by_depth ? i : i * ROW_PITCH]);
-        UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = vec_fma(down, across[j], sums[i][j]);
+        UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] =
+            vec_fma(down, across[j], sums[i][j]);
     }
 }
 
@@ -184,7 +185,9 @@ static int64_t widest_block(void) {
 }
 
 /* Rows of sums are a line longer than they need be, so that they do not share cache sets. */
-static int64_t sums_pitch(int64_t width) { return cairn_round_up(width, TILE_COLUMNS) + LINE_FLOATS; }
+static int64_t sums_pitch(int64_t width) {
+    return cairn_round_up(width, TILE_COLUMNS) + LINE_FLOATS;
+}
 
 int64_t ISA(packed_floats)(int64_t rows, int64_t columns, int64_t depth) {
     int64_t pitch = sums_pitch(cairn_min(columns, widest_block()));
@@ -214,9 +217,10 @@ static void multiply_panel(const block *self, int64_t row) {
         plan_fetches(&ahead, cairn_matrix_from(product->out, top, self->left), rows, self->columns);
     int64_t next_rows = cairn_min(TILE_ROWS, self->rows - row - rows);
     if (next_rows > 0 && by_depth)
-        plan_fetches(&ahead,
-                     cairn_transposed(cairn_matrix_from(product->a, top + rows + next_rows - 1, self->k)),
-                     self->depth, 1);
+        plan_fetches(
+            &ahead,
+            cairn_transposed(cairn_matrix_from(product->a, top + rows + next_rows - 1, self->k)),
+            self->depth, 1);
     else if (next_rows > 0)
         plan_fetches(&ahead, cairn_matrix_from(product->a, top + rows, self->k), next_rows,
                      self->depth);

@@ -32,8 +32,12 @@ ALWAYS_INLINE int64_t store_vectors(void *to, const void *from, int64_t count, c
 #define DEFINE_TRANSFERS(dtype, stored, held, loaded, narrowed)                                    \
     typedef stored stored_##dtype;                                                                 \
     typedef held held_##dtype;                                                                     \
-    ALWAYS_INLINE held widen_##dtype(stored x) { return (held)(loaded); }                          \
-    ALWAYS_INLINE stored narrow_##dtype(held x) { return (stored)(narrowed); }                     \
+    ALWAYS_INLINE held widen_##dtype(stored x) {                                                   \
+        return (held)(loaded);                                                                     \
+    }                                                                                              \
+    ALWAYS_INLINE stored narrow_##dtype(held x) {                                                  \
+        return (stored)(narrowed);                                                                 \
+    }                                                                                              \
                                                                                                    \
     static void load_##dtype(void *to, const void *from, const cairn_grid *grid) {                 \
         const cairn_grid g = *grid;                                                                \
@@ -42,10 +46,14 @@ ALWAYS_INLINE int64_t store_vectors(void *to, const void *from, int64_t count, c
             const stored *in = (const stored *)from + row * g.row_stride;                          \
             if (g.column_stride == 1) {                                                            \
                 int64_t done = load_vectors(out, in, g.columns, CAIRN_##dtype);                    \
-                SIMD for (int64_t i = done; i < g.columns; i++) out[i] = widen_##dtype(in[i]);     \
+                SIMD                                                                               \
+                for (int64_t i = done; i < g.columns; i++)                                         \
+                    out[i] = widen_##dtype(in[i]);                                                 \
             } else if (g.column_stride == 0) {                                                     \
                 const held value = widen_##dtype(*in);                                             \
-                SIMD for (int64_t i = 0; i < g.columns; i++) out[i] = value;                       \
+                SIMD                                                                               \
+                for (int64_t i = 0; i < g.columns; i++)                                            \
+                    out[i] = value;                                                                \
             } else {                                                                               \
                 for (int64_t i = 0; i < g.columns; i++)                                            \
                     out[i] = widen_##dtype(in[i * g.column_stride]);                               \
@@ -60,7 +68,9 @@ ALWAYS_INLINE int64_t store_vectors(void *to, const void *from, int64_t count, c
             const held *in = (const held *)from + row * g.pitch;                                   \
             if (g.column_stride == 1) {                                                            \
                 int64_t done = store_vectors(out, in, g.columns, CAIRN_##dtype);                   \
-                SIMD for (int64_t i = done; i < g.columns; i++) out[i] = narrow_##dtype(in[i]);    \
+                SIMD                                                                               \
+                for (int64_t i = done; i < g.columns; i++)                                         \
+                    out[i] = narrow_##dtype(in[i]);                                                \
             } else {                                                                               \
                 for (int64_t i = 0; i < g.columns; i++)                                            \
                     out[i * g.column_stride] = narrow_##dtype(in[i]);                              \
@@ -89,8 +99,9 @@ ALWAYS_INLINE int64_t store_vectors(void *to, const void *from, int64_t count, c
         stored_##dtype *sums = table;                                                              \
         const stored *in = list;                                                                   \
         if (!offsets) {                                                                            \
-            SIMD for (int64_t i = 0; i < count; i++) sums[i] =                                     \
-                narrow_##dtype(widen_##dtype(sums[i]) + widen_##dtype(in[i]));                     \
+            SIMD                                                                                   \
+            for (int64_t i = 0; i < count; i++)                                                    \
+                sums[i] = narrow_##dtype(widen_##dtype(sums[i]) + widen_##dtype(in[i]));           \
         }                                                                                          \
         for (int64_t i = 0; offsets && i < count; i++)                                             \
             sums[offsets[i]] =                                                                     \

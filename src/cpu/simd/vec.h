@@ -49,7 +49,9 @@ typedef uint32_t vec_bits __attribute__((vector_size(VEC_LANES * 4)));
 typedef double vec_doubles __attribute__((vector_size(VEC_LANES * 4)));
 typedef uint16_t vec_halves __attribute__((vector_size(VEC_LANES * 2)));
 
-ALWAYS_INLINE vec vec_splat(float value) { return value - (vec){0}; }
+ALWAYS_INLINE vec vec_splat(float value) {
+    return value - (vec){0};
+}
 
 ALWAYS_INLINE vec vec_load(const float *from) {
     vec value;
@@ -57,7 +59,9 @@ ALWAYS_INLINE vec vec_load(const float *from) {
     return value;
 }
 
-ALWAYS_INLINE void vec_store(float *to, vec value) { memcpy(to, &value, sizeof value); }
+ALWAYS_INLINE void vec_store(float *to, vec value) {
+    memcpy(to, &value, sizeof value);
+}
 
 /* Half a vector's worth of floats, as doubles. */
 ALWAYS_INLINE vec_doubles vec_load_doubled(const void *from) {
@@ -155,7 +159,9 @@ ALWAYS_INLINE void vec_multiply_wide(vec_bits value, uint32_t factor, vec_bits *
 
 /* The functions below take float32, bfloat16 or float16, which should be a constant. */
 
-ALWAYS_INLINE int64_t float_bytes(cairn_dtype dtype) { return dtype == CAIRN_FLOAT32 ? 4 : 2; }
+ALWAYS_INLINE int64_t float_bytes(cairn_dtype dtype) {
+    return dtype == CAIRN_FLOAT32 ? 4 : 2;
+}
 
 ALWAYS_INLINE float scalar_load_as(const void *from, cairn_dtype dtype) {
     if (dtype == CAIRN_FLOAT32)

@@ -1,0 +1,34 @@
+import sys
+
+import pytest
+import torch
+
+import torch_cairn  # noqa: F401
+
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(autouse=True)
+def clean_device():
+    """Every test starts seeded and in mode 1, and must leave no error on any stream."""
+    torch.manual_seed(0)
+    torch.npu.set_task_queue_enable(1)
+    yield
+    torch.npu.synchronize()
+
+
+@pytest.fixture(params=[0, 1, 2], ids="mode{}".format)
+def mode(request):
+    torch.npu.set_task_queue_enable(request.param)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def transformers():
+    """As it is without torch_npu, which would change the CPU's attention too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, "torch_npu", None)
+        import transformers
+
+        assert not transformers.utils.is_torch_npu_available()
+        yield transformers

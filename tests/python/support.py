@@ -1,0 +1,88 @@
+"""What the tests share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
+DTYPES = [*FLOATS, *INTEGERS, torch.bool]
+SPECIALS = [float("nan"), float("inf"), float("-inf"), 0.0, -0.0, 1.0, -1.0, 0.5, 1e-40, 100.0]
+
+
+def sample(shape, dtype=torch.float32, special=False):
+    if dtype == torch.bool:
+        return torch.rand(shape) < 0.5
+    if not dtype.is_floating_point:
+        return torch.randint(0 if dtype == torch.uint8 else -9, 10, shape, dtype=dtype)
+    values = torch.randn(shape, dtype=torch.float64) * 2
+    if special:
+        odd = torch.tensor(SPECIALS, dtype=torch.float64)[torch.randint(len(SPECIALS), shape)]
+        values = torch.where(torch.rand(shape) < 0.3, odd, values)
+    return values.to(dtype)
+
+
+def to_npu(tensor):
+    """A copy with the same strides and offset, gaps and repeats included."""
+    whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage()).to("npu")
+    placed = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return placed.requires_grad_(tensor.requires_grad)
+
+
+def on_npu(tree):
+    return tree_map_only(torch.Tensor, to_npu, tree)
+
+
+def on_cpu(tree):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), tree)
+
+
+@contextmanager
+def no_host_calls():
+    before = torch.npu.host_call_stats()
+    yield
+    assert dict(torch.npu.host_call_stats().items() - before.items()) == {}
+
+
+def assert_native_agrees(function, *arguments, **tolerances):
+    """The function makes no host call on npu, and gives what it gives on the CPU."""
+    placed = on_npu(arguments)
+    with no_host_calls():
+        actual = function(*placed)
+    assert all(leaf.is_npu for leaf in tree_leaves(actual))
+    torch.testing.assert_close(on_cpu(actual), function(*arguments), equal_nan=True, **tolerances)
+
+
+def with_gradients(function):
+    """Makes a function give its floating arguments' gradients as well."""
+
+    def run(*arguments):
+        leaves = [a.detach().requires_grad_(a.is_floating_point()) for a in arguments]
+        out = function(*leaves)
+        pull = torch.linspace(-1, 2, out.numel()).view(out.shape).to(out.device, out.dtype)
+        wanted = [leaf for leaf in leaves if leaf.requires_grad]
+        return out.detach(), torch.autograd.grad(out, wanted, pull)
+
+    return run
+
+
+def run_python(source, **settings):
+    return subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(source)],
+        env=os.environ | settings,
+        capture_output=True,
+        text=True,
+        timeout=120,
+        check=False,
+    )
+
+
+def output_of(source, **settings):
+    result = run_python(source, **settings)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
