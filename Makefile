@@ -57,7 +57,7 @@ test-python: setup
 
 lint: setup
 	@scripts/install-packages clang-format clang-tidy
-	clang-format --dry-run --Werror $(C_FILES)
+	@clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
@@ -65,7 +65,7 @@ lint: setup
 	scripts/tidy
 
 format: setup
-	clang-format -i $(C_FILES)
+	@clang-format -i $(C_FILES)
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format --quiet
 
