@@ -32,7 +32,8 @@ CAIRN_API cairn_status cairn_host_begin(cairn_stream *stream, const cairn_operan
 typedef enum cairn_host_outcome {
     CAIRN_HOST_ACCESSED = 0, /* plain reads and writes */
     CAIRN_HOST_COMPUTED = 1, /* an op, which counts as a host call */
-    CAIRN_HOST_FAILED = 2    /* an op that failed: its CAIRN_WRITE operands are invalid */
+    CAIRN_HOST_REFUSED = 2,  /* an op that failed before it wrote anything */
+    CAIRN_HOST_FAILED = 3    /* an op that failed on the way: what it writes is invalid */
 } cairn_host_outcome;
 
 CAIRN_API cairn_status cairn_host_end(const char *name, const cairn_operand *operands, int count,

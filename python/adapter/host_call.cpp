@@ -71,6 +71,18 @@ bool may_stay_on_cpu(const c10::FunctionSchema &schema, const c10::Argument &arg
                         (name == "indices" && schema.name().find("index") != std::string::npos));
 }
 
+// CPU kernels check their arguments before they write, but meet a bad index, a zero divisor or a
+// singular matrix on the way. Only the message tells the two apart.
+bool is_about_data(const std::exception &error) {
+    const auto *own = dynamic_cast<const c10::Error *>(&error);
+    std::string_view text = own ? own->what_without_backtrace() : error.what();
+    auto has = [text](const char *words) { return text.find(words) != std::string_view::npos; };
+    if (has("Dimension out of range"))
+        return false;
+    return has("out of bounds") || has("out of range") || has("ZeroDivisionError") ||
+           dynamic_cast<const c10::LinAlgError *>(&error);
+}
+
 class HostCall {
 public:
     explicit HostCall(const c10::OperatorHandle &op)
@@ -81,16 +93,16 @@ public:
         size_t first = stack.size() - schema.arguments().size();
         for (size_t i = first; i < stack.size(); i++)
             stack[i] = to_host(stack[i], schema.arguments()[i - first]);
-        call_kernel(stack, true);
+        call_kernel(stack);
         for (size_t i = first; i < stack.size(); i++)
             stack[i] = map_tensors(stack[i], [this](const at::Tensor &t) { return to_device(t); });
     }
 
-    // Either side may be on the CPU. A copy fails before it writes, so a failure spoils nothing.
+    // Either side may be on the CPU.
     void copy(const at::Tensor &to, const at::Tensor &from) {
         torch::jit::Stack stack = {to.is_cpu() ? to : alias(to, CAIRN_WRITE),
                                    from.is_cpu() ? from : alias(from, CAIRN_READ), false};
-        call_kernel(stack, false);
+        call_kernel(stack);
     }
 
 private:
@@ -103,7 +115,7 @@ private:
         c10::Storage device, host;
     };
 
-    void call_kernel(torch::jit::Stack &stack, bool failure_spoils_outputs) {
+    void call_kernel(torch::jit::Stack &stack) {
         std::vector<cairn_operand> before = operands();
         cairn_stream *stream = current_stream();
         wait_for([&] { return cairn_host_begin(stream, before.data(), std::ssize(before)); });
@@ -111,10 +123,8 @@ private:
             at::AutoDispatchBelowADInplaceOrView no_autograd;
             c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
             op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
-        } catch (...) {
-            for (cairn_operand &operand : before)
-                operand.access = failure_spoils_outputs ? operand.access : CAIRN_READ;
-            end(before, CAIRN_HOST_FAILED);
+        } catch (const std::exception &error) {
+            end(before, is_about_data(error) ? CAIRN_HOST_FAILED : CAIRN_HOST_REFUSED);
             throw;
         }
         adopt_resized();

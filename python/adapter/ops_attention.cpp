@@ -28,6 +28,7 @@ int64_t choose_attention(const at::Tensor &query, const at::Tensor &key, const a
         fits_attention(key, type) && fits_attention(value, type) &&
         query.sym_size(0) == key.sym_size(0) && query.sym_size(3) == key.sym_size(3) &&
         key.sym_sizes().slice(0, 3) == value.sym_sizes().slice(0, 3) && key.sym_size(1) > 0 &&
+        key.sym_size(3) > 0 &&
         (grouped ? query.sym_size(1) % key.sym_size(1) == 0 : query.sym_size(1) == key.sym_size(1));
     if (fused && mask && mask->defined())
         fused = !mask->requires_grad() && mask->is_privateuseone() && mask->dim() <= 4;

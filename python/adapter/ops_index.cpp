@@ -130,6 +130,9 @@ void gather(Call &call) {
 cairn_tensor target_of(Call &call) {
     cairn_tensor self = call.view(0);
     cairn_tensor target = call.output_like(0, call.tensor(0), to_torch(self.dtype));
+    // The copy would overwrite an index or a source that is also the out= tensor.
+    for (size_t i = 2; i <= 3 && !call.in_place() && call.given_output(0); i++)
+        accept_if(!call[i].isTensor() || !call.given_output(0)->is_alias_of(call.tensor(i)));
     if (!call.in_place())
         launched(cairn_copy(call.stream(), &target, &self));
     return target;

@@ -4,6 +4,7 @@ import atexit
 import sys
 
 import torch
+from torch.utils import backend_registration
 
 from torch_cairn import _C
 
@@ -39,7 +40,7 @@ def _report_last_error() -> None:
 
 
 _check_pytorch()
-torch.utils.rename_privateuse1_backend("npu")
+backend_registration.rename_privateuse1_backend("npu")
 _C.register()
 
 from torch_cairn import npu  # noqa: E402  (it needs the device to exist)
@@ -48,7 +49,7 @@ torch._register_device_module("npu", npu)
 sys.modules["torch.npu.random"] = npu.random
 sys.modules["torch.npu.memory"] = npu.memory
 sys.modules["torch.npu.streams"] = npu.streams
-torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
 atexit.register(_report_last_error)
 
 __all__ = ["npu"]

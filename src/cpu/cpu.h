@@ -19,7 +19,7 @@ size_t cairn_cpu_launch_size(const cairn_op *op);
 size_t cairn_cpu_prepare(const cairn_op *op, void *launch);
 
 /* Runs the op to its end, with the team's help if it is free. The workspace is aligned to a cache
- * line, and carries nothing from op to op. Needs 160 KiB of stack. */
+ * line, and carries nothing from op to op. */
 cairn_status cairn_cpu_run(const cairn_op *op, const void *launch, void *workspace);
 
 #endif

@@ -1,4 +1,6 @@
 /* Runs a kernel op tile by tile, and folds its rows in the order that its tree fixes. */
+#include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "cpu/executor.h"
@@ -209,11 +211,38 @@ static void run_split_pass(sweep *self, const job *shared, int64_t begin, int64_
     }
 }
 
+static pthread_key_t registers_key;
+static bool has_registers_key;
+
+static void make_registers_key(void) {
+    has_registers_key = pthread_key_create(&registers_key, free) == 0;
+}
+
+/* Callers run ops too, and their stacks may be small. NULL if there is no memory. */
+static char *own_registers(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, make_registers_key);
+    char *registers = has_registers_key ? pthread_getspecific(registers_key) : NULL;
+    if (registers || !has_registers_key)
+        return registers;
+    registers = aligned_alloc(CAIRN_CACHE_LINE, CAIRN_REGISTER_BYTES);
+    if (pthread_setspecific(registers_key, registers) == 0)
+        return registers;
+    free(registers);
+    return NULL;
+}
+
 static void run_task(void *context, int64_t task, int seat) {
     (void)seat;
     job *shared = context;
     const cairn_tiling *tiling = shared->tiling;
-    _Alignas(CAIRN_CACHE_LINE) char registers[CAIRN_REGISTER_BYTES];
+    static const cairn_failure no_registers = {CAIRN_OUT_OF_MEMORY,
+                                               "out of host memory for a thread's registers"};
+    char *registers = own_registers();
+    if (!registers) {
+        atomic_store(&shared->failure, &no_registers);
+        return;
+    }
     sweep self;
     cairn_machine_start(&self.machine, shared->op, tiling, registers);
     self.program = shared->op->kernel.program;

@@ -8,7 +8,7 @@
 
 #include "cpu/axes.h"
 
-/* The interpreter's registers for one tile, which live on the stack. */
+/* The interpreter's registers for one tile. Each thread has its own. */
 enum { CAIRN_REGISTER_BYTES = 128 << 10 };
 
 typedef enum cairn_sweep { CAIRN_POINTWISE, CAIRN_FOLD_ACROSS, CAIRN_FOLD_DOWN } cairn_sweep;

@@ -4,45 +4,35 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "ir/view.h"
+#include "ir/footprint.h"
 
 /* Past this many, regions merge: that can only call more bytes invalid, never fewer. */
 enum { MAX_REGIONS = 16 };
 
-typedef struct region {
-    cairn_extent extent;
-    /* The failed view, if it had gaps and is still whole; rank -1 otherwise. Writing this same view
-     * mends the region, although it does not cover the extent. */
-    cairn_tensor view;
-} region;
-
 struct cairn_damage {
     int count;
-    region regions[MAX_REGIONS];
+    cairn_footprint regions[MAX_REGIONS];
     char cause[CAIRN_MESSAGE_SIZE];
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* Stands for a wholly invalid buffer when there is no memory for a record. */
-static cairn_damage unrecorded = {
-    1, {{{0, INT64_MAX}, {.rank = -1}}}, "an op failed while the host was out of memory"};
+static cairn_damage unrecorded = {1,
+                                  {{.extent = {0, INT64_MAX / 2}, .run = INT64_MAX / 2}},
+                                  "an op failed while the host was out of memory"};
 
 static bool is_damaged(const cairn_tensor *view) {
     return view->buffer && atomic_load_explicit(&view->buffer->damage, memory_order_acquire);
 }
 
-static bool extents_meet(cairn_extent a, cairn_extent b) {
-    return cairn_max(a.begin, b.begin) < cairn_min(a.end, b.end);
-}
-
 static bool find_cause(const cairn_tensor *view, char cause[CAIRN_MESSAGE_SIZE]) {
-    cairn_extent extent = cairn_view_extent(view);
+    cairn_footprint read = cairn_footprint_of(view);
     bool found = false;
     pthread_mutex_lock(&lock);
     const cairn_damage *damage = atomic_load(&view->buffer->damage);
     for (int i = 0; damage && i < damage->count; i++)
-        found |= extents_meet(extent, damage->regions[i].extent);
+        found |= cairn_footprints_may_meet(&read, &damage->regions[i]);
     if (found)
         snprintf(cause, CAIRN_MESSAGE_SIZE, "%s", damage->cause);
     pthread_mutex_unlock(&lock);
@@ -66,33 +56,31 @@ cairn_status cairn_fail_invalid_read(const char *cause) {
                       cause);
 }
 
-static void add_region(cairn_damage *damage, const region *added) {
-    if (added->extent.begin >= added->extent.end)
+static void add_region(cairn_damage *damage, cairn_footprint added) {
+    if (added.extent.begin >= added.extent.end)
         return;
-    if (damage->count < MAX_REGIONS) {
-        damage->regions[damage->count++] = *added;
-        return;
+    if (damage->count == MAX_REGIONS) {
+        cairn_extent last = damage->regions[--damage->count].extent;
+        added = cairn_solid_footprint(cairn_min(last.begin, added.extent.begin),
+                                      cairn_max(last.end, added.extent.end));
     }
-    region *last = &damage->regions[MAX_REGIONS - 1];
-    last->extent.begin = cairn_min(last->extent.begin, added->extent.begin);
-    last->extent.end = cairn_max(last->extent.end, added->extent.end);
-    last->view.rank = -1;
+    damage->regions[damage->count++] = added;
 }
 
+/* A region ends when the same bytes are written, and shrinks when a solid write meets it. */
 static void remove_view(cairn_damage *damage, const cairn_tensor *view) {
     const cairn_damage before = *damage;
-    cairn_extent written = cairn_view_extent(view);
-    bool dense = cairn_view_is_dense(view);
+    cairn_footprint written = cairn_footprint_of(view);
     damage->count = 0;
     for (int i = 0; i < before.count; i++) {
-        const region *old = &before.regions[i];
-        if (cairn_same_shape(&old->view, view) && cairn_views_coincide(&old->view, view))
+        const cairn_footprint *old = &before.regions[i];
+        if (cairn_footprints_equal(old, &written))
             continue;
-        if (dense && extents_meet(old->extent, written)) {
-            add_region(damage, &(region){{old->extent.begin, written.begin}, {.rank = -1}});
-            add_region(damage, &(region){{written.end, old->extent.end}, {.rank = -1}});
+        if (written.rank == 0 && cairn_footprints_may_meet(old, &written)) {
+            add_region(damage, cairn_solid_footprint(old->extent.begin, written.extent.begin));
+            add_region(damage, cairn_solid_footprint(written.extent.end, old->extent.end));
         } else {
-            add_region(damage, old);
+            add_region(damage, *old);
         }
     }
 }
@@ -103,8 +91,9 @@ static void mend(const cairn_tensor *view) {
     cairn_damage *damage = atomic_load(&buffer->damage);
     if (damage && damage != &unrecorded)
         remove_view(damage, view);
-    bool whole = cairn_view_is_dense(view) &&
-                 (size_t)(cairn_view_count(view) * cairn_dtype_bytes(view->dtype)) == buffer->size;
+    cairn_footprint written = cairn_footprint_of(view);
+    bool whole =
+        written.rank == 0 && (size_t)(written.extent.end - written.extent.begin) == buffer->size;
     if (damage && (whole || damage->count == 0)) {
         atomic_store(&buffer->damage, NULL);
         cairn_damage_free(damage);
@@ -115,7 +104,7 @@ static void mend(const cairn_tensor *view) {
 void cairn_mark_written(const cairn_operand *operands, int count) {
     for (int i = 0; i < count; i++) {
         const cairn_tensor *view = &operands[i].tensor;
-        if (!(operands[i].access & CAIRN_WRITE) || !view->buffer)
+        if (!(operands[i].access & CAIRN_WRITE) || cairn_view_count(view) == 0)
             continue;
         atomic_fetch_add_explicit(&view->buffer->version, 1, memory_order_relaxed);
         if (operands[i].access == CAIRN_WRITE && is_damaged(view))
@@ -133,7 +122,7 @@ void cairn_mark_invalid(const cairn_tensor *view, const char *cause) {
         damage = calloc(1, sizeof *damage);
     if (damage && damage != &unrecorded) {
         remove_view(damage, view);
-        add_region(damage, &(region){cairn_view_extent(view), *view});
+        add_region(damage, cairn_footprint_of(view));
         snprintf(damage->cause, sizeof damage->cause, "%s", cause);
     }
     atomic_store(&view->buffer->damage, damage ? damage : &unrecorded);

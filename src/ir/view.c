@@ -97,20 +97,6 @@ bool cairn_view_broadcasts_to(const cairn_tensor *view, int rank, const int64_t 
     return true;
 }
 
-bool cairn_view_is_dense(const cairn_tensor *view) {
-    int64_t count = cairn_view_count(view);
-    for (int64_t covered = 1; covered < count;) {
-        int axis = 0;
-        while (axis < view->rank &&
-               (view->shape[axis] == 1 || cairn_abs(view->strides[axis]) != covered))
-            axis++;
-        if (axis == view->rank)
-            return false;
-        covered *= view->shape[axis];
-    }
-    return true;
-}
-
 bool cairn_view_repeats(const cairn_tensor *view) {
     for (int axis = 0; axis < view->rank; axis++)
         if (view->shape[axis] > 1 && view->strides[axis] == 0)

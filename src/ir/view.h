@@ -59,9 +59,6 @@ static inline bool cairn_same_shape(const cairn_tensor *a, const cairn_tensor *b
     return cairn_view_has_shape(a, b->rank, b->shape);
 }
 
-/* Whether the elements fill the extent, once each, in some order of the axes. */
-bool cairn_view_is_dense(const cairn_tensor *view);
-
 /* Whether an axis repeats an element, so that the view cannot be written. */
 bool cairn_view_repeats(const cairn_tensor *view);
 

@@ -23,12 +23,14 @@ static cairn_status launch_copy(cairn_stream *stream, const char *name, const ca
     return cairn_kernel_launch(&kernel, stream, NULL);
 }
 
+/* Lent memory that is also pinned may have writes queued, which must come first. */
 static bool is_worth_staging(const cairn_tensor *out, const cairn_tensor *input) {
     if (!input->buffer || input->buffer->home != CAIRN_HOME_CALLER || cairn_view_count(out) == 0)
         return false;
     cairn_extent extent = cairn_view_extent(input);
     return extent.end > extent.begin && extent.end - extent.begin <= STAGED_BYTES &&
-           out->buffer->home == CAIRN_HOME_DEVICE && cairn_runtime_queue_mode() > 0;
+           out->buffer->home == CAIRN_HOME_DEVICE && cairn_runtime_queue_mode() > 0 &&
+           !cairn_is_pinned(input->buffer->data);
 }
 
 static cairn_status copy_staged(cairn_stream *stream, const cairn_tensor *out,

@@ -45,8 +45,8 @@ cairn_status cairn_host_end(const char *name, const cairn_operand *operands, int
                   (int)outcome);
     if (outcome != CAIRN_HOST_ACCESSED)
         cairn_count_one(CAIRN_COUNT_HOST_CALLS);
-    for (int i = 0; i < count; i++) {
-        if (outcome == CAIRN_HOST_FAILED && operands[i].access == CAIRN_WRITE)
+    for (int i = 0; i < count && outcome != CAIRN_HOST_REFUSED; i++) {
+        if (outcome == CAIRN_HOST_FAILED && (operands[i].access & CAIRN_WRITE))
             cairn_mark_invalid(&operands[i].tensor, name);
         else
             cairn_mark_written(&operands[i], 1);

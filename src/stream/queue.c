@@ -62,7 +62,7 @@ static void try_running(cairn_queue *queue, uint64_t last) {
     uint64_t ticket = atomic_load(&queue->timeline.done) + 1;
     for (; ticket <= last && ticket <= atomic_load(&queue->timeline.issued); ticket++) {
         cairn_task *task = queue->ring[ticket % CAIRN_RING_SLOTS];
-        cairn_status status = cairn_task_run(task, queue->workspace);
+        cairn_status status = cairn_task_run(task, queue->workspace, true);
         if (status != CAIRN_OK)
             cairn_stream_keep_error(task->stream, status);
         cairn_timeline_finish(&queue->timeline, ticket);
@@ -141,7 +141,7 @@ static cairn_status dispatch(cairn_queue *queue, cairn_task *task, int mode) {
         cairn_status status =
             task->kind == CAIRN_TASK_OP ? cairn_stream_take_error(task->stream) : CAIRN_OK;
         if (status == CAIRN_OK)
-            status = cairn_task_run(task, queue->workspace);
+            status = cairn_task_run(task, queue->workspace, false);
         put_by(queue, task);
         return status;
     }

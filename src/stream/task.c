@@ -63,7 +63,7 @@ static bool invalidate_outputs(const cairn_op *op, const char *cause) {
     return on_host;
 }
 
-static cairn_status run_op(cairn_task *task, cairn_pool *workspace_pool) {
+static cairn_status run_op(cairn_task *task, cairn_pool *workspace_pool, bool was_queued) {
     const cairn_op *op = &task->op;
     char cause[CAIRN_MESSAGE_SIZE];
     if (!cairn_inputs_are_valid(op->operands, op->operand_count, cause))
@@ -75,16 +75,17 @@ static cairn_status run_op(cairn_task *task, cairn_pool *workspace_pool) {
         status = cairn_cpu_run(op, launch_of(task), task->workspace);
     if (block)
         cairn_pool_give_back(block);
+    /* A scatter fails before it writes. If its own call says so, the table is simply unchanged. */
     if (status == CAIRN_OK)
         cairn_mark_written(op->operands, op->operand_count);
-    else
+    else if (was_queued || op->opcode != CAIRN_OP_SCATTER)
         invalidate_outputs(op, cairn_last_error());
     return status;
 }
 
-cairn_status cairn_task_run(cairn_task *task, cairn_pool *workspace_pool) {
+cairn_status cairn_task_run(cairn_task *task, cairn_pool *workspace_pool, bool was_queued) {
     if (task->kind == CAIRN_TASK_OP)
-        return run_op(task, workspace_pool);
+        return run_op(task, workspace_pool, was_queued);
     if (task->kind == CAIRN_TASK_WAIT)
         cairn_timeline_wait(task->wait.timeline, task->wait.ticket);
     else

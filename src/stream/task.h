@@ -44,8 +44,9 @@ void cairn_task_set_op(cairn_task *task, const cairn_op *op);
 cairn_status cairn_task_prepare(cairn_task *task, cairn_pool *pool, bool may_wait,
                                 cairn_block **block);
 
-/* Prepares the op if that is still to do. Its outputs end up valid or marked invalid. */
-cairn_status cairn_task_run(cairn_task *task, cairn_pool *workspace_pool);
+/* Prepares the op if that is still to do. Its outputs end up valid or marked invalid.
+ * A task that was not queued runs inside its own call, so nothing can be counting on it yet. */
+cairn_status cairn_task_run(cairn_task *task, cairn_pool *workspace_pool, bool was_queued);
 
 /* Lets go of what the task holds. */
 void cairn_task_clear(cairn_task *task);

@@ -75,8 +75,10 @@ TEST(only_the_bytes_that_failed_are_invalid) {
     }
     OK(read_all(&whole));
 
-    middle.strides[0] = 3;
+    cairn_tensor beside = start;
+    middle.strides[0] = beside.strides[0] = 3;
     spoil(&middle);
+    OK(read_all(&beside));
     OK(cairn_map(stream, CAIRN_ABS, &middle, (cairn_value[]){cairn_tensor_value(&middle)}, 1));
     FAILS(read_all(&whole), CAIRN_INVALID_DATA, "take");
     OK(cairn_fill(stream, &middle, cairn_real_value(1)));

@@ -26,6 +26,8 @@ AT_THE_CALL = {
     "too_many_samples": lambda x: x.multinomial(5),
     "norm_shape": lambda x: F.layer_norm(x, (3,)),
     "copy_shape": lambda x: x.copy_(x.t().clone()),
+    "out_after_bad_shapes": lambda x: torch.add(x + 1, x.t() + 1, out=x),
+    "out_is_the_source": lambda x: torch.scatter(x * 0, 0, x.long(), x, out=x),
     "item": lambda x: x.item(),
 }
 
@@ -93,13 +95,43 @@ def test_a_failed_ops_output_cannot_be_read_until_it_is_overwritten(read):
         torch.npu.synchronize()
     derived = failed * 2
     for tensor in (failed, derived, derived.view(1, 1)):
-        with pytest.raises(RuntimeError, match="invalid until it is overwritten.*index 5"):
+        with pytest.raises(RuntimeError, match=r"invalid until it is overwritten.*index 5"):
             tensor.__deepcopy__({}).cpu() if read == "__deepcopy__" else getattr(tensor, read)()
     with pytest.raises(RuntimeError, match="invalid"):
         derived.item()
     torch.tan(torch.zeros(1, device="npu"), out=derived)
     failed.fill_(4)
     assert (failed.item(), derived.item()) == (4, 0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_failed_slice_spoils_only_itself(dtype):
+    cache = torch.zeros(3, 5, 4, device="npu", dtype=dtype)
+    failed = cache[0][torch.tensor([0, 1, 5], device="npu")]
+    with pytest.raises(IndexError):
+        torch.npu.synchronize()
+    cache[:, 2] = failed
+    cache[:, 3:] += 1
+    with pytest.raises(RuntimeError, match="invalid"):
+        cache.cpu()
+    cache[:, 2] = cache[:, 3] * 2
+    assert cache.sum().item() == 3 * 4 * (2 + 2)
+
+
+def test_a_bad_index_in_mode_0_leaves_the_target_as_it_was():
+    torch.npu.set_task_queue_enable(0)
+    x = torch.zeros(3, device="npu")
+    with pytest.raises(IndexError):
+        x[torch.tensor([0, 9])] = 1
+    assert x.tolist() == [0, 0, 0]
+
+
+def test_a_half_done_host_call_is_invalid():
+    x = torch.zeros(3, device="npu")
+    with pytest.raises(IndexError):
+        x.index_fill_(0, torch.tensor([0, 9], device="npu"), 5)
+    with pytest.raises(RuntimeError, match="aten::index_fill_"):
+        x.cpu()
 
 
 def test_a_failed_host_calls_output_is_invalid():

@@ -109,6 +109,27 @@ def test_pinned_copies_are_queued(mode):
     assert torch.equal(back, torch.arange(100_000) * 2)
 
 
+def test_a_blocking_copy_from_pinned_memory_comes_after_queued_writes():
+    busy = torch.randn(600, 600, device="npu")
+    for value in range(5):
+        busy @ busy
+        pinned = torch.full((4,), value, device="npu").to("cpu", non_blocking=True)
+        assert pinned.to("npu").tolist() == [value] * 4
+
+
+def test_a_thread_with_a_small_stack_can_run_ops():
+    printed = output_of(
+        """
+        import threading, torch, torch_cairn
+        threading.stack_size(128 << 10)
+        x = torch.ones(40, 40, device="npu")
+        threading.Thread(target=lambda: print((x @ x + 1).sum().item())).start()
+        """,
+        TASK_QUEUE_ENABLE="0",
+    )
+    assert printed == "65600.0\n"
+
+
 def test_a_copy_from_ordinary_memory_is_done_with_it_on_return():
     for size in (4, 100_000):
         torch.randn(500, 500, device="npu").matrix_power(8)

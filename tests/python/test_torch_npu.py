@@ -92,11 +92,13 @@ def test_transformers_finds_the_device_and_trains_on_it():
         from transformers.integrations.npu_flash_attention import npu_flash_attn_func
         x = torch.randn(2, 6, 4, 8)
         heads = x.transpose(1, 2)
-        expected = torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        attend = torch.nn.functional.scaled_dot_product_attention
+        expected = attend(heads, heads, heads, is_causal=True)
         actual = npu_flash_attn_func(x.npu(), x.npu(), x.npu(), causal=True)
         torch.testing.assert_close(actual.cpu().transpose(1, 2), expected)
         config = transformers.LlamaConfig(
-            vocab_size=50, hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=4
+            vocab_size=50, hidden_size=32, intermediate_size=32, num_hidden_layers=1,
+            num_attention_heads=4,
         )
         tokens = torch.arange(8, device="npu")[None]
         model = transformers.LlamaForCausalLM(config).npu()

@@ -1,0 +1,26 @@
+/* The bytes that a view covers, whatever its dtype and the order of its axes. */
+#ifndef CAIRN_IR_FOOTPRINT_H
+#define CAIRN_IR_FOOTPRINT_H
+
+#include "ir/view.h"
+
+/* A run of bytes from `extent.begin`, repeated along each of the axes. With none, it is solid. */
+typedef struct cairn_footprint {
+    cairn_extent extent;
+    int64_t run;
+    int rank;
+    int64_t repeats[CAIRN_MAX_RANK], steps[CAIRN_MAX_RANK]; /* the smallest step first */
+} cairn_footprint;
+
+cairn_footprint cairn_footprint_of(const cairn_tensor *view);
+
+static inline cairn_footprint cairn_solid_footprint(int64_t begin, int64_t end) {
+    return (cairn_footprint){.extent = {begin, end}, .run = end - begin};
+}
+
+bool cairn_footprints_equal(const cairn_footprint *a, const cairn_footprint *b);
+
+/* False only if no byte is in both. It can tell slices of one tensor apart, such as two columns. */
+bool cairn_footprints_may_meet(const cairn_footprint *a, const cairn_footprint *b);
+
+#endif
