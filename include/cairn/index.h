@@ -28,7 +28,8 @@ CAIRN_API cairn_status cairn_gather(cairn_stream *stream, const cairn_tensor *ou
                                     const cairn_tensor *input, int axis, const cairn_tensor *index,
                                     unsigned flags);
 
-/* The reverse of cairn_gather. `values` broadcasts to the index's shape. */
+/* The reverse of cairn_gather. `values` broadcasts to the index's shape. It accumulates 16-bit
+ * floats in float32, where cairn_put rounds after each addition. */
 CAIRN_API cairn_status cairn_scatter(cairn_stream *stream, const cairn_tensor *target,
                                      const cairn_tensor *values, int axis,
                                      const cairn_tensor *index, unsigned flags);

@@ -118,7 +118,9 @@ private:
     void call_kernel(torch::jit::Stack &stack) {
         std::vector<cairn_operand> before = operands();
         cairn_stream *stream = current_stream();
-        wait_for([&] { return cairn_host_begin(stream, before.data(), std::ssize(before)); });
+        wait_for([&] {
+            return cairn_host_begin(stream, before.data(), static_cast<int>(before.size()));
+        });
         try {
             at::AutoDispatchBelowADInplaceOrView no_autograd;
             c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -199,7 +201,7 @@ private:
     }
 
     void end(const std::vector<cairn_operand> &used, cairn_host_outcome outcome) const {
-        check(cairn_host_end(name_.c_str(), used.data(), std::ssize(used), outcome));
+        check(cairn_host_end(name_.c_str(), used.data(), static_cast<int>(used.size()), outcome));
         std::lock_guard<std::mutex> guard(counts_lock);
         counts[op_.schema().name()]++;
     }
@@ -279,8 +281,8 @@ std::map<std::string, int64_t> host_call_counts() {
 void register_host_calls(torch::Library &library, torch::Library &fallback) {
     fallback.fallback(torch::CppFunction::makeFromBoxedFunction<&host_call>());
     // These have a kernel for every device, which fails or is slow on one that it does not know.
-    for (const char *name :
-         {"convolution", "_convolution", "convolution_backward", "native_group_norm"})
+    for (const char *name : {"convolution", "_convolution", "convolution_backward",
+                             "native_group_norm", "mode.values"})
         library.impl(name, torch::CppFunction::makeFromBoxedFunction<&host_call>());
 }
 

@@ -41,10 +41,12 @@ void report_choice(Call &call) {
                                      call[3].toOptional<at::Tensor>(), 0, false, {}, call.flag(7)));
 }
 
-// With the heads inside the positions, which is how the next layer wants them.
+// Heads lie inside positions if they do in `like`, so that the views that follow need no copy.
 cairn_tensor heads_output(Call &call, size_t k, const cairn_tensor &like, int64_t width) {
     TORCH_CHECK(like.rank == 4, "attention: the query, key and value need four dimensions");
     const int64_t *shape = like.shape;
+    if (like.strides[1] >= like.strides[2])
+        return call.output(k, {shape[0], shape[1], shape[2], width}, to_torch(like.dtype));
     int64_t row = std::max<int64_t>(width, 1);
     int64_t position = row * std::max<int64_t>(shape[1], 1);
     return call.output(k, {shape[0], shape[1], shape[2], width}, to_torch(like.dtype),

@@ -111,6 +111,9 @@ void map_rsub(Call &call) {
 void map_divide(Call &call) {
     std::string_view mode = call.has(2) ? call[2].toStringView() : "";
     accept_if(!call.has(2) || mode == "trunc" || mode == "floor");
+    // The CPU rounds a 16-bit quotient before it truncates, which can change the whole number.
+    for (size_t i : {0, 1})
+        accept_if(!call.has(2) || !c10::isReducedFloatingType(call.tensor(i).scalar_type()));
     cairn_function rounded = mode == "trunc" ? CAIRN_DIV_TRUNC : CAIRN_DIV_FLOOR;
     MapInputs(call).add(0).add(1).run(call.has(2) ? rounded : CAIRN_DIV);
 }

@@ -162,6 +162,11 @@ void record_tensor(at::Tensor &self, c10::Stream stream) {
     record_stream(self.storage().data_ptr(), stream);
 }
 
+// nn.TransformerEncoder asks this before it packs a padded batch into a nested tensor.
+bool can_nest(const at::Tensor &, const at::Tensor &) {
+    return false;
+}
+
 // Lets Module.to swap a parameter's data in place, which keeps tied weights tied.
 bool can_swap_data(const at::Tensor &self, const at::Tensor &from) {
     auto is_plain = [](const at::Tensor &tensor) {
@@ -191,6 +196,7 @@ void register_tensors(torch::Library &library) {
     library.impl("view_as_complex", TORCH_FN(at::native::view_as_complex));
     library.impl("_copy_from", TORCH_FN(copy_from));
     library.impl("_local_scalar_dense", TORCH_FN(item));
+    library.impl("_nested_tensor_from_mask_left_aligned", TORCH_FN(can_nest));
     library.impl("record_stream", TORCH_FN(record_tensor));
     library.impl("_has_compatible_shallow_copy_type", TORCH_FN(can_swap_data));
 }

@@ -35,13 +35,7 @@ typedef struct job {
 static cairn_matrix matrix_of(const cairn_op *op, int operand, int64_t item) {
     const cairn_tensor *out = cairn_op_tensor(op, CAIRN_MATMUL_OUT);
     const cairn_tensor *view = cairn_op_tensor(op, operand);
-    if (!cairn_op_has(op, operand))
-        return (cairn_matrix){0};
-    char *data = cairn_view_data(view);
-    if (data)
-        data += cairn_batch_offset(view, out, out->rank - 2, item) * cairn_dtype_bytes(view->dtype);
-    return (cairn_matrix){data, view->dtype, cairn_broadcast_stride(view, out->rank, out->rank - 2),
-                          cairn_broadcast_stride(view, out->rank, out->rank - 1)};
+    return cairn_matrix_in(view, out->rank, cairn_batch_offset(view, out, out->rank - 2, item));
 }
 
 static cairn_product product_of(const cairn_op *op, int64_t item, bool swapped) {
@@ -55,7 +49,7 @@ static cairn_product product_of(const cairn_op *op, int64_t item, bool swapped) 
                              .out = matrix_of(op, CAIRN_MATMUL_OUT, item),
                              .bias = matrix_of(op, CAIRN_MATMUL_BIAS, item),
                              .alpha = op->matmul.alpha,
-                             .beta = op->matmul.beta};
+                             .beta = cairn_op_has(op, CAIRN_MATMUL_BIAS) ? op->matmul.beta : 0};
     if (!swapped)
         return product;
     cairn_product other = product;
@@ -158,7 +152,7 @@ static cairn_product slab_of(const job *shared, int64_t slab) {
     product.a = cairn_matrix_from(product.a, 0, k);
     product.b = cairn_matrix_from(product.b, k, 0);
     product.out = cairn_matrix_from(sums, slab * product.rows, 0);
-    product.bias.data = NULL;
+    product.beta = 0;
     product.alpha = 1;
     return product;
 }

@@ -126,7 +126,7 @@ static void size_tiles(const cairn_op *op, cairn_tiling *tiling) {
     const cairn_program *program = op->kernel.program;
     int64_t point_cost = cairn_max(program->registers[CAIRN_PER_POINT], 1) * program->point_bytes;
     /* A reduction has a second register, for the chunk in hand. */
-    int64_t row_cost = (program->registers[CAIRN_PER_ROW] + program->reduction_count) * 8;
+    int64_t row_cost = (program->registers[CAIRN_PER_ROW] + program->reduction_count) * INT64_C(8);
     int64_t most_rows = ROW_BYTES / cairn_max(row_cost, 8);
     int64_t room = POINT_BYTES / point_cost;
     int64_t usual = cairn_clamp(L1_SHARE / point_cost, TILE_UNIT, MAX_TILE);

@@ -110,10 +110,31 @@ cairn_status cairn_gather(cairn_stream *stream, const cairn_tensor *out, const c
     return pick_elements(&self, stream, index);
 }
 
+static cairn_status widen(cairn_stream *stream, cairn_scratch *scratch, cairn_tensor *tensor) {
+    const cairn_tensor narrow = *tensor;
+    CAIRN_TRY(
+        cairn_scratch_tensor(scratch, stream, CAIRN_FLOAT32, narrow.rank, narrow.shape, tensor));
+    return cairn_copy(stream, tensor, &narrow);
+}
+
+/* A bfloat16 sum of ones stops growing at 256, so 16-bit sums are made in float32. */
+static cairn_status scatter_widened(indexing *self, cairn_stream *stream,
+                                    const cairn_tensor *target, const cairn_tensor *index,
+                                    cairn_scratch *scratch) {
+    CAIRN_TRY(widen(stream, scratch, &self->operands[CAIRN_INDEXED_TABLE].tensor));
+    CAIRN_TRY(widen(stream, scratch, &self->operands[CAIRN_INDEXED_LIST].tensor));
+    CAIRN_TRY(pick_elements(self, stream, index));
+    return cairn_copy(stream, target, &self->operands[CAIRN_INDEXED_TABLE].tensor);
+}
+
 cairn_status cairn_scatter(cairn_stream *stream, const cairn_tensor *target,
                            const cairn_tensor *values, int axis, const cairn_tensor *index,
                            unsigned flags) {
     indexing self;
     CAIRN_TRY(begin(&self, "scatter", CAIRN_OP_SCATTER, target, values, axis, flags));
-    return pick_elements(&self, stream, index);
+    bool narrow = target->dtype == CAIRN_BFLOAT16 || target->dtype == CAIRN_FLOAT16;
+    if (!narrow || !(flags & CAIRN_INDEX_ACCUMULATE) || values->dtype != target->dtype)
+        return pick_elements(&self, stream, index);
+    cairn_scratch scratch = {0};
+    return cairn_scratch_end(&scratch, scatter_widened(&self, stream, target, index, &scratch));
 }

@@ -95,6 +95,16 @@ def test_modules_train(name):
         )
 
 
+@torch.no_grad()
+def test_a_transformer_encoder_evaluates_a_padded_batch():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    expected = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval()
+    placed = nn.TransformerEncoder(layer, 2).npu().eval()
+    x, padding = sample((2, 5, 16)), torch.arange(5) >= torch.tensor([[3], [4]])
+    actual = placed(x.npu(), src_key_padding_mask=padding.npu())
+    torch.testing.assert_close(actual.cpu(), expected(x, src_key_padding_mask=padding))
+
+
 def test_moving_a_model_keeps_weights_tied():
     model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
     weight = model[1].weight = model[0].weight

@@ -92,6 +92,11 @@ def test_attention(kind, dtype):
         assert_close_to_float64(with_gradients(attend), query, key, value, seen, bias)
 
 
+def test_attention_keeps_the_querys_layout():
+    for x in (torch.randn(2, 3, 5, 8), torch.randn(2, 5, 3, 8).transpose(1, 2)):
+        assert F.scaled_dot_product_attention(*[x.npu()] * 3).stride() == x.stride()
+
+
 def test_attention_is_one_launch():
     x = torch.randn(1, 2, 8, 16, device="npu")
     torch.npu.synchronize()

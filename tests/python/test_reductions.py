@@ -131,6 +131,13 @@ def test_repeated_indices_accumulate(dtype):
     assert_native_agrees(accumulate, x, values, torch.randint(5, (12,)), torch.randint(5, (12, 40)))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_long_scatter_add_does_not_stall(dtype):
+    total = torch.zeros(2, dtype=dtype, device="npu")
+    total.scatter_add_(0, total.new_zeros(4000, dtype=torch.long), total.new_ones(4000))
+    assert total.tolist() == [4000, 0]
+
+
 @pytest.mark.parametrize("padding", [None, 2])
 def test_embedding(padding):
     function = with_gradients(lambda table, ids: F.embedding(ids, table, padding))

@@ -62,13 +62,9 @@ static size_t scratch_size(const cairn_op *op) {
 /* A head's matrix in a four-axis operand, from `row` on. */
 static cairn_matrix matrix_of(const block *self, int operand, int64_t head, int64_t row) {
     const cairn_tensor *view = cairn_op_tensor(self->op, operand);
-    cairn_matrix matrix = {cairn_view_data(view), view->dtype, cairn_broadcast_stride(view, 4, 2),
-                           cairn_broadcast_stride(view, 4, 3)};
-    if (matrix.data)
-        matrix.data += (self->batch * cairn_broadcast_stride(view, 4, 0) +
-                        head * cairn_broadcast_stride(view, 4, 1)) *
-                       cairn_dtype_bytes(view->dtype);
-    return cairn_matrix_from(matrix, row, 0);
+    int64_t offset = self->batch * cairn_broadcast_stride(view, 4, 0) +
+                     head * cairn_broadcast_stride(view, 4, 1);
+    return cairn_matrix_from(cairn_matrix_in(view, 4, offset), row, 0);
 }
 
 static cairn_matrix queries_of(const block *self, int operand) {
@@ -98,9 +94,7 @@ static float *logsumexp_of(const block *self, int64_t row) {
 /* sizes: rows, columns and depth. */
 static void multiply(const block *self, cairn_matrix out, bool add, float alpha, cairn_matrix a,
                      cairn_matrix b, const int64_t sizes[3]) {
-    cairn_product product = {sizes[0], sizes[1], sizes[2], a, b, out, {0}, alpha, 1.0F};
-    if (add)
-        product.bias = out;
+    cairn_product product = {sizes[0], sizes[1], sizes[2], a, b, out, out, alpha, add};
     ISA(matmul).multiply(ISA(matmul).choose_path(&product, self->op->attention.fixed_order),
                          &product, self->product_scratch);
 }
@@ -117,14 +111,11 @@ static void apply_mask(const block *self, int64_t row, float *scores, int64_t co
     cairn_matrix mask = cairn_matrix_from(queries_of(self, CAIRN_ATTENTION_MASK), row, self->left);
     float *loaded = self->row;
     widen_block(loaded, 0, mask, 1, count);
-    if (mask.dtype == CAIRN_BOOL) {
-        SIMD
-        for (int64_t i = 0; i < count; i++)
-            scores[i] = maths_bits(loaded[i]) ? scores[i] : -__builtin_inff();
-    } else {
-        SIMD
-        for (int64_t i = 0; i < count; i++)
-            scores[i] += loaded[i];
+    const bool is_bool = mask.dtype == CAIRN_BOOL;
+    SIMD
+    for (int64_t i = 0; i < count; i++) {
+        float kept = maths_choose(maths_bits(loaded[i]) != 0, scores[i], -__builtin_inff());
+        scores[i] = is_bool ? kept : scores[i] + loaded[i];
     }
 }
 
@@ -236,8 +227,9 @@ static void weigh_row(const block *self, int64_t row, float *peak, float *total)
         multiply_row(scores, dropout_factors(self, row), padded(self));
 }
 
-static void forward(const cairn_op *op, cairn_random_key key, int64_t batch, int64_t head,
-                    int64_t first_query, void *scratch) {
+__attribute__((nonnull)) static void forward(const cairn_op *op, cairn_random_key key,
+                                             int64_t batch, int64_t head, int64_t first_query,
+                                             void *scratch) {
     block self = lay_out(op, scratch);
     self.key = key;
     self.batch = batch;
@@ -323,8 +315,8 @@ static void backward_queries(block *self) {
     store_block(queries_of(self, CAIRN_ATTENTION_GRAD_QUERY), self->sums, self->rows, self->width);
 }
 
-static void backward(const cairn_op *op, cairn_random_key key, int64_t batch, int64_t group,
-                     void *scratch) {
+__attribute__((nonnull)) static void backward(const cairn_op *op, cairn_random_key key,
+                                              int64_t batch, int64_t group, void *scratch) {
     const int64_t *query = cairn_op_tensor(op, CAIRN_ATTENTION_QUERY)->shape;
     int64_t sharing = query[1] / cairn_op_tensor(op, CAIRN_ATTENTION_KEY)->shape[1];
     block self = lay_out(op, scratch);

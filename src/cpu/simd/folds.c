@@ -22,8 +22,10 @@ ALWAYS_INLINE wide combine(wide a, wide b, cairn_fold fold, bool real) {
     if (fold == CAIRN_FOLD_PRODUCT)
         return real ? (wide)(x * y) : (wide)((wide_unsigned)a * (wide_unsigned)b);
     wide takes_b = fold == CAIRN_FOLD_MAX ? (wide)(a < b) : (wide)(a > b);
+    /* Only NaN differs from itself. */
     if (real)
-        takes_b = (fold == CAIRN_FOLD_MAX ? (wide)(x < y) : (wide)(x > y)) | (wide)(y != y);
+        takes_b =
+            (fold == CAIRN_FOLD_MAX ? (wide)(x < y) : (wide)(x > y)) | (wide)(y != (vec_doubles)b);
     return (b & takes_b) | (a & ~takes_b);
 }
 

@@ -57,14 +57,25 @@ static inline cairn_matrix cairn_transposed(cairn_matrix matrix) {
 }
 
 static inline cairn_matrix cairn_matrix_from(cairn_matrix matrix, int64_t row, int64_t column) {
-    if (matrix.data)
-        matrix.data += (row * matrix.row_stride + column * matrix.column_stride) *
-                       cairn_dtype_bytes(matrix.dtype);
+    matrix.data +=
+        (row * matrix.row_stride + column * matrix.column_stride) * cairn_dtype_bytes(matrix.dtype);
     return matrix;
 }
 
-/* out = alpha * a b + beta * bias. Each matrix is float32, bfloat16 or float16. The bias has no
- * data, or has out's dtype; it may be `out` itself. */
+/* The matrix at `offset` elements into a view that broadcasts to `rank` axes. A view that is empty
+ * or left out gives one that goes nowhere, so it too may be offset. */
+static inline cairn_matrix cairn_matrix_in(const cairn_tensor *view, int rank, int64_t offset) {
+    static float nowhere;
+    char *data = cairn_view_data(view);
+    if (!data)
+        return (cairn_matrix){(char *)&nowhere, view->dtype, 0, 0};
+    return (cairn_matrix){data + offset * cairn_dtype_bytes(view->dtype), view->dtype,
+                          cairn_broadcast_stride(view, rank, rank - 2),
+                          cairn_broadcast_stride(view, rank, rank - 1)};
+}
+
+/* out = alpha * a b + beta * bias. Each matrix is float32, bfloat16 or float16. The bias is not
+ * read if beta is 0. Otherwise it has out's dtype, and may be `out` itself. */
 typedef struct cairn_product {
     int64_t rows, columns, depth;
     cairn_matrix a, b, out, bias;

@@ -19,12 +19,13 @@ ALWAYS_INLINE void finish_row(const cairn_product *product, char *out, const cha
                               const float *sums, int64_t columns, cairn_dtype dtype) {
     const vec alpha = vec_splat(product->alpha);
     const vec beta = vec_splat(product->beta);
+    const bool biased = product->beta != 0;
     const int64_t out_stride = product->out.column_stride;
     const int64_t bias_stride = product->bias.column_stride;
     const int64_t bytes = float_bytes(dtype);
     for (int64_t i = 0; i < columns; i += VEC_LANES) {
         vec value = vec_load(sums + i) * alpha;
-        if (bias)
+        if (biased)
             value = vec_fma(
                 beta, load_strided(bias + i * bias_stride * bytes, bias_stride, columns - i, dtype),
                 value);

@@ -39,7 +39,7 @@ ALWAYS_INLINE void add_streams(const streams *given, int rows, int depth, cairn_
     const streams from = *given;
     const int64_t line = CAIRN_CACHE_LINE / float_bytes(dtype);
     vec a[TILE_ROWS][STREAMS(1)];
-    UNROLLED for (int i = 0; i < rows * depth; i++) a[i / depth][i % depth] =
+    UNROLLED for (int64_t i = 0; i < (int64_t)rows * depth; i++) a[i / depth][i % depth] =
         vec_splat(from.a[i / depth * CAIRN_SLAB_DEPTH + i % depth * from.spacing]);
     int64_t column = 0;
     for (; column + line <= from.columns; column += line) {

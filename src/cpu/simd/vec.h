@@ -201,7 +201,7 @@ ALWAYS_INLINE vec vec_widen(vec_halves halves, cairn_dtype dtype) {
 ALWAYS_INLINE vec_halves vec_narrow(vec value, cairn_dtype dtype) {
     if (dtype == CAIRN_BFLOAT16) {
         vec_bits bits = (vec_bits)value;
-        vec_bits is_nan = (vec_bits)(value != value);
+        vec_bits is_nan = (vec_bits)((bits & 0x7FFFFFFF) > 0x7F800000);
         bits = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
         return __builtin_convertvector((bits & ~is_nan) | (0x7FC0 & is_nan), vec_halves);
     }
