@@ -6,12 +6,15 @@ enum {
     /* This many products are summed before they join the total, which fixes this path's bits. A
      * panel this deep stays in L1, and the totals are touched rarely. */
     DEPTH_BLOCK = 384,
-    TILE_ROWS = VEC_REGISTERS == 32 ? 12 : 6,
+    TILE_ROWS = 6,
+    /* Two tiles high, so that packing a column-major `a` uses most of each cache line. */
+    PANEL_ROWS = 2 * TILE_ROWS,
+    TILE_VECTORS = VEC_REGISTERS / 8,
     ROW_STEP = TILE_ROWS / 3, /* a short last panel runs in multiples of this */
-    TILE_COLUMNS = 2 * VEC_LANES,
+    TILE_COLUMNS = TILE_VECTORS * VEC_LANES,
     /* A panel keeps the order that `a` has in memory, so packing it never transposes. */
     ROW_PITCH = DEPTH_BLOCK + LINE_FLOATS,
-    DEPTH_PITCH = (TILE_ROWS + VEC_LANES - 1) / VEC_LANES * VEC_LANES,
+    DEPTH_PITCH = (PANEL_ROWS + VEC_LANES - 1) / VEC_LANES * VEC_LANES,
     PANEL_FLOATS = DEPTH_PITCH * ROW_PITCH,
     MAX_BLOCK_ROWS = 2064, /* bounds the running sums; b is packed again for each such block */
     MAX_BLOCK_COLUMNS = 512,
@@ -34,9 +37,9 @@ typedef struct tile {
     fetches *ahead;
 } tile;
 
-ALWAYS_INLINE void add_step(vec sums[TILE_ROWS][2], const float *a, const float *b, int rows,
-                            int vectors, bool by_depth) {
-    vec across[2];
+ALWAYS_INLINE void add_step(vec sums[TILE_ROWS][TILE_VECTORS], const float *a, const float *b,
+                            int rows, int vectors, bool by_depth) {
+    vec across[TILE_VECTORS];
     UNROLLED for (int64_t j = 0; j < vectors; j++) across[j] = vec_load(b + j * VEC_LANES);
     UNROLLED for (int64_t i = 0; i < rows; i++) {
         vec down = vec_splat(a[by_depth ? i : i * ROW_PITCH]);
@@ -52,12 +55,12 @@ ALWAYS_INLINE void multiply_tile(const tile *work, int rows, int vectors, bool b
     fetches *ahead = work->ahead;
     const char *const *line = ahead->lines + ahead->done;
     const char *const *last_line = ahead->lines + ahead->count;
-    vec sums[TILE_ROWS][2];
+    vec sums[TILE_ROWS][TILE_VECTORS];
     UNROLLED for (int i = 0; i < rows; i++) {
-        sums[i][0] = sums[i][1] = vec_splat(0);
-        if (work->earlier) {
-            vec_fetch(work->earlier, i * work->pitch * 4);
-            vec_fetch(work->earlier, (i * work->pitch + TILE_COLUMNS - 1) * 4);
+        UNROLLED for (int64_t j = 0; j < vectors; j++) {
+            sums[i][j] = vec_splat(0);
+            if (work->earlier)
+                vec_fetch(work->earlier, (i * work->pitch + j * VEC_LANES) * 4);
         }
     }
     int64_t left = work->depth;
@@ -81,7 +84,12 @@ ALWAYS_INLINE void multiply_tile(const tile *work, int rows, int vectors, bool b
     }
 }
 
-#define TILE_SHAPES(ROW) ROW(1, 1) ROW(1, 2) ROW(2, 1) ROW(2, 2) ROW(3, 1) ROW(3, 2)
+#if VEC_REGISTERS == 32
+#define TILE_WIDTHS(ROW, steps) ROW(steps, 1) ROW(steps, 2) ROW(steps, 3) ROW(steps, 4)
+#else
+#define TILE_WIDTHS(ROW, steps) ROW(steps, 1) ROW(steps, 2)
+#endif
+#define TILE_SHAPES(ROW) TILE_WIDTHS(ROW, 1) TILE_WIDTHS(ROW, 2) TILE_WIDTHS(ROW, 3)
 #define DEFINE_TILES(steps, vectors)                                                               \
     static void by_row_##steps##_##vectors(const tile *work) {                                     \
         multiply_tile(work, (steps)*ROW_STEP, vectors, false);                                     \
@@ -93,7 +101,7 @@ ALWAYS_INLINE void multiply_tile(const tile *work, int rows, int vectors, bool b
     [(steps)-1][(vectors)-1] = {by_row_##steps##_##vectors, by_depth_##steps##_##vectors},
 
 TILE_SHAPES(DEFINE_TILES)
-static void (*const tiles[3][2][2])(const tile *) = {TILE_SHAPES(LIST_TILES)};
+static void (*const tiles[3][TILE_VECTORS][2])(const tile *) = {TILE_SHAPES(LIST_TILES)};
 
 ALWAYS_INLINE void pack_b_rows(float *packed, cairn_matrix b, int64_t depth, int64_t columns,
                                cairn_dtype dtype) {
@@ -161,7 +169,7 @@ static void pack_a(float *panel, cairn_matrix a, int64_t readable, int64_t depth
         WITH_FLOAT_DTYPE(a.dtype, pack_a_by_depth, panel, a, readable, depth);
         return;
     }
-    int64_t rows = cairn_min(readable, TILE_ROWS);
+    int64_t rows = cairn_min(readable, PANEL_ROWS);
     widen_block(panel, ROW_PITCH, a, rows, depth);
     for (int64_t row = rows; row % ROW_STEP != 0; row++)
         memset(panel + row * ROW_PITCH, 0, (size_t)depth * sizeof(float));
@@ -192,8 +200,8 @@ static int64_t sums_pitch(int64_t width) {
 int64_t ISA(packed_floats)(int64_t rows, int64_t columns, int64_t depth) {
     int64_t pitch = sums_pitch(cairn_min(columns, widest_block()));
     int64_t running =
-        depth > DEPTH_BLOCK ? cairn_round_up(cairn_min(rows, MAX_BLOCK_ROWS), TILE_ROWS) : 0;
-    return PANEL_FLOATS + pitch * (cairn_min(depth, DEPTH_BLOCK) + TILE_ROWS + running);
+        depth > DEPTH_BLOCK ? cairn_round_up(cairn_min(rows, MAX_BLOCK_ROWS), PANEL_ROWS) : 0;
+    return PANEL_FLOATS + pitch * (cairn_min(depth, DEPTH_BLOCK) + PANEL_ROWS + running);
 }
 
 typedef struct block {
@@ -207,7 +215,7 @@ static void multiply_panel(const block *self, int64_t row) {
     bool by_depth = product->a.row_stride == 1 && product->a.column_stride != 1;
     bool last = self->k + self->depth == product->depth;
     int64_t top = self->top + row;
-    int64_t rows = cairn_min(TILE_ROWS, self->rows - row);
+    int64_t rows = cairn_min(PANEL_ROWS, self->rows - row);
     pack_a(self->panel, cairn_matrix_from(product->a, top, self->k), product->rows - top,
            self->depth, by_depth);
 
@@ -215,7 +223,7 @@ static void multiply_panel(const block *self, int64_t row) {
     ahead.count = ahead.done = 0;
     if (last)
         plan_fetches(&ahead, cairn_matrix_from(product->out, top, self->left), rows, self->columns);
-    int64_t next_rows = cairn_min(TILE_ROWS, self->rows - row - rows);
+    int64_t next_rows = cairn_min(PANEL_ROWS, self->rows - row - rows);
     if (next_rows > 0 && by_depth)
         plan_fetches(
             &ahead,
@@ -226,15 +234,18 @@ static void multiply_panel(const block *self, int64_t row) {
                      self->depth);
 
     for (int64_t j = 0; j < self->columns; j += TILE_COLUMNS) {
-        int64_t at = row * self->pitch + j;
-        tile work = {.a = self->panel,
-                     .b = self->packed + j * self->depth,
-                     .depth = self->depth,
-                     .earlier = self->k > 0 ? self->running + at : NULL,
-                     .sums = last ? self->strip + j : self->running + at,
-                     .pitch = self->pitch,
-                     .ahead = &ahead};
-        tiles[(rows - 1) / ROW_STEP][self->columns - j > VEC_LANES][by_depth](&work);
+        int64_t vectors = cairn_ceil_div(cairn_min(self->columns - j, TILE_COLUMNS), VEC_LANES);
+        for (int64_t i = 0; i < rows; i += TILE_ROWS) {
+            int64_t at = (row + i) * self->pitch + j;
+            tile work = {.a = self->panel + (by_depth ? i : i * ROW_PITCH),
+                         .b = self->packed + j * self->depth,
+                         .depth = self->depth,
+                         .earlier = self->k > 0 ? self->running + at : NULL,
+                         .sums = last ? self->strip + i * self->pitch + j : self->running + at,
+                         .pitch = self->pitch,
+                         .ahead = &ahead};
+            tiles[(cairn_min(rows - i, TILE_ROWS) - 1) / ROW_STEP][vectors - 1][by_depth](&work);
+        }
     }
     if (last)
         ISA(finish_block)(product, top, self->left, self->strip, self->pitch, rows, self->columns);
@@ -245,7 +256,7 @@ void ISA(multiply_packed)(const cairn_product *product, float *scratch) {
     int64_t width = cairn_round_up(cairn_ceil_div(product->columns, blocks), TILE_COLUMNS);
     block self = {.product = product, .pitch = sums_pitch(width), .panel = scratch};
     self.strip = scratch + PANEL_FLOATS;
-    self.packed = self.strip + TILE_ROWS * self.pitch;
+    self.packed = self.strip + PANEL_ROWS * self.pitch;
     self.running = self.packed + cairn_min(product->depth, DEPTH_BLOCK) * self.pitch;
     for (self.top = 0; self.top < product->rows; self.top += MAX_BLOCK_ROWS) {
         self.rows = cairn_min(MAX_BLOCK_ROWS, product->rows - self.top);
@@ -255,7 +266,7 @@ void ISA(multiply_packed)(const cairn_product *product, float *scratch) {
                 self.depth = cairn_min(DEPTH_BLOCK, product->depth - self.k);
                 pack_b(self.packed, cairn_matrix_from(product->b, self.k, self.left), self.depth,
                        self.columns);
-                for (int64_t row = 0; row < self.rows; row += TILE_ROWS)
+                for (int64_t row = 0; row < self.rows; row += PANEL_ROWS)
                     multiply_panel(&self, row);
             }
         }
