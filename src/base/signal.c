@@ -14,7 +14,7 @@ static void relax(void) {
 #endif
 }
 
-static bool spin(bool (*ready)(void *), void *context, int64_t spin_ns) {
+bool cairn_spin_until(bool (*ready)(void *), void *context, int64_t spin_ns) {
     int64_t deadline = 0;
     for (;;) {
         for (int look = 0; look < LOOKS_BETWEEN_YIELDS; look++) {
@@ -33,7 +33,7 @@ static bool spin(bool (*ready)(void *), void *context, int64_t spin_ns) {
 
 void cairn_signal_await(cairn_signal *signal, bool (*ready)(void *), void *context,
                         int64_t spin_ns) {
-    if (spin(ready, context, spin_ns))
+    if (cairn_spin_until(ready, context, spin_ns))
         return;
     do {
         unsigned word = atomic_fetch_or(&signal->word, 1) | 1;

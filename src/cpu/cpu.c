@@ -117,3 +117,12 @@ cairn_status cairn_cpu_run(const cairn_op *op, const void *launch, void *workspa
     cairn_count_one(CAIRN_COUNT_LAUNCHES);
     return status;
 }
+
+static bool is_reached(void *context) {
+    const cairn_point *point = context;
+    return cairn_timeline_reached(point->timeline, point->ticket);
+}
+
+void cairn_cpu_help_until(cairn_timeline *timeline, uint64_t ticket) {
+    cairn_team_stand_in(is_reached, &(cairn_point){timeline, ticket});
+}

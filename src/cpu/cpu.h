@@ -5,6 +5,7 @@
 #include "base/settings.h"
 #include "cairn/runtime.h"
 #include "ir/op.h"
+#include "ir/timeline.h"
 
 /* Chooses the instruction set and the team's size, before any op is prepared. */
 cairn_status cairn_cpu_start(const cairn_settings *settings);
@@ -21,5 +22,9 @@ size_t cairn_cpu_prepare(const cairn_op *op, void *launch);
 /* Runs the op to its end, with the team's help if it is free. The workspace is aligned to a cache
  * line, and carries nothing from op to op. */
 cairn_status cairn_cpu_run(const cairn_op *op, const void *launch, void *workspace);
+
+/* Lends a thread that is about to wait for `ticket` to the ops that are running. It already has a
+ * core, where a helper that wakes beside it may not get one for milliseconds. May return early. */
+void cairn_cpu_help_until(cairn_timeline *timeline, uint64_t ticket);
 
 #endif

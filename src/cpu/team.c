@@ -25,6 +25,7 @@ static struct {
     void *context;
     uint64_t job;
     atomic_int seats_taken;
+    atomic_int helping; /* threads with a helper's place; there are team_size - 1 places */
 
     _Alignas(CAIRN_CACHE_LINE) _Atomic int64_t helped; /* tasks that helpers have finished */
     cairn_signal finished;
@@ -68,27 +69,73 @@ static bool claim(bool from_front, int64_t *task) {
     return false;
 }
 
-static bool has_work(void *unused) {
-    (void)unused;
+static bool has_tasks(void) {
     return any_left(atomic_load(&team.unclaimed));
+}
+static bool has_place(void) {
+    return atomic_load(&team.helping) < team_size - 1;
+}
+
+static bool take_place(void) {
+    for (int seen = atomic_load(&team.helping); seen < team_size - 1;)
+        if (atomic_compare_exchange_weak(&team.helping, &seen, seen + 1))
+            return true;
+    return false;
+}
+
+/* It returns only when no task is left, so whoever takes the place next cannot need another seat in
+ * the same job. */
+static void run_tasks(void) {
+    uint64_t job = 0;
+    int seat = 0;
+    for (int64_t task = 0; claim(false, &task);) {
+        if (job != team.job)
+            seat = atomic_fetch_add(&team.seats_taken, 1);
+        job = team.job;
+        team.task(team.context, task, seat);
+        atomic_fetch_add(&team.helped, 1);
+        cairn_signal_notify(&team.finished);
+    }
+}
+
+static bool is_needed(void *unused) {
+    (void)unused;
+    return has_tasks() && has_place();
 }
 
 static void *help(void *unused) {
-    uint64_t job = 0;
-    int seat = 0;
     cairn_os_enter_default_float_mode();
     for (;;) {
-        cairn_signal_await(&team.work, has_work, unused, HELPER_SPIN_NS);
-        for (int64_t task = 0; claim(false, &task);) {
-            if (job != team.job)
-                seat = atomic_fetch_add(&team.seats_taken, 1);
-            job = team.job;
-            team.task(team.context, task, seat);
-            atomic_fetch_add(&team.helped, 1);
-            cairn_signal_notify(&team.finished);
+        cairn_signal_await(&team.work, is_needed, unused, HELPER_SPIN_NS);
+        if (take_place()) {
+            run_tasks();
+            atomic_fetch_sub(&team.helping, 1);
         }
     }
     return NULL;
+}
+
+typedef struct visit {
+    bool (*done)(void *);
+    void *context;
+} visit;
+
+static bool is_needed_or_done(void *context) {
+    const visit *self = context;
+    return has_tasks() || self->done(self->context);
+}
+
+void cairn_team_stand_in(bool (*done)(void *), void *context) {
+    visit self = {done, context};
+    if (!take_place())
+        return;
+    uint64_t mode = cairn_os_enter_default_float_mode();
+    while (cairn_spin_until(is_needed_or_done, &self, HELPER_SPIN_NS) && !done(context))
+        run_tasks();
+    cairn_os_restore_float_mode(mode);
+    atomic_fetch_sub(&team.helping, 1);
+    if (has_tasks())
+        cairn_signal_notify(&team.work);
 }
 
 /* A helper that cannot start is not missed: the others take its tasks. */
@@ -118,7 +165,8 @@ void cairn_team_run(int64_t count, cairn_team_task task, void *context) {
     atomic_store_explicit(&team.helped, 0, memory_order_relaxed);
     /* The leader starts with task 0 in hand, so that every seat is one that has a task. */
     atomic_store(&team.unclaimed, UINT64_C(1) << 32 | (uint64_t)count);
-    cairn_signal_notify(&team.work);
+    if (has_place())
+        cairn_signal_notify(&team.work);
     int64_t index = 0;
     int64_t others = count;
     do {

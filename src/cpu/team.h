@@ -2,6 +2,7 @@
 #ifndef CAIRN_CPU_TEAM_H
 #define CAIRN_CPU_TEAM_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -27,5 +28,8 @@ static inline int64_t cairn_task_start(int64_t units, int64_t task, int64_t coun
 /* Runs tasks 0 to count - 1 and waits for them. The caller takes part, and does them all if the
  * team is busy or late. `count` is below 2^31. */
 void cairn_team_run(int64_t count, cairn_team_task task, void *context);
+
+/* Takes a helper's place, if one is free, until `done` says so or the team falls idle. */
+void cairn_team_stand_in(bool (*done)(void *), void *context);
 
 #endif

@@ -27,13 +27,8 @@ void cairn_timeline_finish(cairn_timeline *timeline, uint64_t ticket) {
     }
 }
 
-typedef struct request {
-    cairn_timeline *timeline;
-    uint64_t ticket;
-} request;
-
 static bool ask_and_look(void *context) {
-    const request *asked = context;
+    const cairn_point *asked = context;
     uint64_t wanted = atomic_load(&asked->timeline->wanted);
     while (asked->ticket < wanted &&
            !atomic_compare_exchange_weak(&asked->timeline->wanted, &wanted, asked->ticket)) {
@@ -42,7 +37,7 @@ static bool ask_and_look(void *context) {
 }
 
 void cairn_timeline_wait(cairn_timeline *timeline, uint64_t ticket) {
-    request asked = {timeline, ticket};
+    cairn_point asked = {timeline, ticket};
     if (!cairn_timeline_reached(timeline, ticket))
         cairn_signal_await(&timeline->progress, ask_and_look, &asked, WAIT_SPIN_NS);
 }

@@ -15,6 +15,11 @@ typedef struct cairn_timeline {
     struct cairn_timeline *next;
 } cairn_timeline;
 
+typedef struct cairn_point {
+    cairn_timeline *timeline;
+    uint64_t ticket;
+} cairn_point;
+
 /* Starts a zeroed timeline, and adds it to the list of all. */
 void cairn_timeline_start(cairn_timeline *timeline);
 

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/os.h"
+#include "cpu/cpu.h"
 
 enum {
     /* Longer than the gaps between a Python program's ops, so a busy caller never pays to wake. */
@@ -90,6 +91,8 @@ void cairn_queue_finish(cairn_queue *queue, uint64_t ticket) {
     if (cairn_timeline_reached(&queue->timeline, ticket))
         return;
     try_running(queue, ticket);
+    if (!cairn_timeline_reached(&queue->timeline, ticket))
+        cairn_cpu_help_until(&queue->timeline, ticket);
     cairn_timeline_wait(&queue->timeline, ticket);
 }
 

@@ -20,7 +20,7 @@ cairn_status cairn_queue_wait(cairn_stream *stream, cairn_timeline *timeline, ui
 cairn_status cairn_queue_stamp(cairn_stream *stream, cairn_stamp *stamp, int mode);
 
 /* Waits until the task with this ticket has run. If the queue's thread has not started on the
- * tasks, this one runs them, which saves two wake-ups. */
+ * tasks, this one runs them, which saves two wake-ups; otherwise it helps with them. */
 void cairn_queue_finish(cairn_queue *queue, uint64_t ticket);
 
 #endif

@@ -20,10 +20,7 @@ typedef struct cairn_task {
     cairn_task_kind kind;
     cairn_stream *stream;
     union {
-        struct {
-            cairn_timeline *timeline;
-            uint64_t ticket;
-        } wait;
+        cairn_point wait;
         cairn_stamp *stamp;
         struct {
             bool prepared;

@@ -105,7 +105,7 @@ static void (*const tiles[3][TILE_VECTORS][2])(const tile *) = {TILE_SHAPES(LIST
 
 ALWAYS_INLINE void pack_b_rows(float *packed, cairn_matrix b, int64_t depth, int64_t columns,
                                cairn_dtype dtype) {
-    enum { ROWS_AHEAD = 4 };
+    enum { ROWS_AHEAD = 12 };
     const int64_t bytes = float_bytes(dtype);
     for (int64_t k = 0; k < depth; k++) {
         const char *row = b.data + k * b.row_stride * bytes;
