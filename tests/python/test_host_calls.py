@@ -1,6 +1,7 @@
 """Ops with no native kernel, and tensors' life outside ops."""
 
 import copy
+import gc
 import io
 import pickle
 
@@ -42,6 +43,7 @@ def test_a_cpu_kernel_works_on_the_devices_own_memory():
 def test_outputs_end_up_in_the_devices_blocks():
     x = torch.arange(1 << 16, device="npu")
     out = x.new_empty(0)
+    gc.collect()
     before = torch.npu.memory_allocated()
     made = x.nonzero()
     assert torch.masked_select(x, x >= 1 << 15, out=out) is out

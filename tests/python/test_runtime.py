@@ -1,5 +1,6 @@
 """Queue modes, streams, events, memory and the process's life, from Python."""
 
+import gc
 import threading
 
 import pytest
@@ -84,6 +85,7 @@ def test_events_order_and_time_streams(mode):
 
 
 def test_memory_statistics_follow_tensors():
+    gc.collect()
     torch.npu.empty_cache()
     torch.npu.reset_peak_memory_stats()
     allocated, reserved = torch.npu.memory_allocated(), torch.npu.memory_reserved()
