@@ -16,7 +16,7 @@ def main() -> None:
     job = parser.add_mutually_exclusive_group(required=True)
     job.add_argument("--text", nargs="+", type=Path, metavar="FILE", help="text to train on")
     job.add_argument("--model", help="a model's name on the Hugging Face Hub, or its folder")
-    parser.add_argument("--steps", type=_positive, default=600, help="training steps")
+    parser.add_argument("--steps", type=_positive, default=1000, help="training steps")
     parser.add_argument("--tokens", type=_positive, default=32, help="tokens to generate")
     parser.add_argument("--prompt", default="A cairn is a pile of stones that")
     options = parser.parse_args()

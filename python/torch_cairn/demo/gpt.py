@@ -35,10 +35,10 @@ class GPT(nn.Module):
         super().__init__()
         self.context = context
         self.symbols = nn.Embedding(BYTES, width)
-        self.positions = nn.Parameter(torch.randn(context, width) * 0.02)
+        self.positions = nn.Parameter(torch.randn(context, width) * 0.1)
         self.blocks = nn.Sequential(*(Block(width, heads, dropout) for _ in range(layers)))
         self.norm = nn.LayerNorm(width)
-        nn.init.normal_(self.symbols.weight, std=0.02)
+        nn.init.normal_(self.symbols.weight, std=0.1)
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.blocks(self.symbols(tokens) + self.positions[: tokens.shape[1]])
