@@ -39,7 +39,9 @@ set(objects $<TARGET_OBJECTS:cairn_common>)
 file(GLOB simd_sources CONFIGURE_DEPENDS cpu/simd/*.c)
 foreach(isa IN LISTS isas)
   add_library(cairn_${isa} OBJECT ${simd_sources})
-  target_compile_options(cairn_${isa} PRIVATE ${${isa}_flags} -Wno-psabi)
+  # Every primitive's loop asks to be vectorised, and Clang warns of those that call libm.
+  target_compile_options(cairn_${isa} PRIVATE
+    ${${isa}_flags} -Wno-psabi $<$<C_COMPILER_ID:Clang>:-Wno-pass-failed>)
   target_link_libraries(cairn_${isa} PRIVATE cairn_internal)
   list(APPEND objects $<TARGET_OBJECTS:cairn_${isa}>)
 endforeach()

@@ -16,8 +16,10 @@ def _load(name: str) -> tuple[Any, Any]:
     sys.modules.setdefault("torch_npu", None)  # type: ignore[arg-type]
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    if name.startswith("~"):
+    if name.startswith(("~", "/", ".")):
         name = str(Path(name).expanduser())
+        if not Path(name).is_dir():
+            raise ValueError(f"there is no folder {name}")
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     return AutoTokenizer.from_pretrained(name), model
 

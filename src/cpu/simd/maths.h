@@ -108,7 +108,7 @@ ALWAYS_INLINE double maths_log64(double x) {
     double usual = __builtin_fma(power, 0.6931471805599453,
                                  __builtin_fma(power, 2.3190468138462996e-17, small));
     double special = x == 0 ? -__builtin_inf() : (x < 0 ? __builtin_nan("") : x);
-    return (x > 0) & (x < __builtin_inf()) ? usual : special;
+    return ((x > 0) & (x < __builtin_inf())) ? usual : special;
 }
 
 ALWAYS_INLINE float maths_tanh(float x) {
