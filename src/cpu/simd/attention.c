@@ -27,10 +27,9 @@ static float *reserve(block *self, float *scratch, int64_t count) {
 }
 
 /* With no scratch, this only measures. */
-static block lay_out(const cairn_op *op, float *scratch) {
+static block lay_out(const cairn_op *op, bool backward, float *scratch) {
     const int64_t *query = cairn_op_tensor(op, CAIRN_ATTENTION_QUERY)->shape;
     const int64_t *value = cairn_op_tensor(op, CAIRN_ATTENTION_VALUE)->shape;
-    bool backward = op->opcode == CAIRN_OP_ATTENTION_BACKWARD;
     block self = {.op = op, .keys = value[2], .width = query[3], .value_width = value[3]};
     self.rows = cairn_min(query[2], CAIRN_QUERY_BLOCK);
     self.pitch = (cairn_ceil_div(cairn_min(self.keys, KEY_BLOCK), LINE_FLOATS) | 1) * LINE_FLOATS;
@@ -48,7 +47,7 @@ static block lay_out(const cairn_op *op, float *scratch) {
 }
 
 static size_t scratch_size(const cairn_op *op) {
-    block self = lay_out(op, NULL);
+    block self = lay_out(op, op->opcode == CAIRN_OP_ATTENTION_BACKWARD, NULL);
     int64_t side =
         cairn_max(cairn_max(self.width, self.value_width), cairn_max(self.pitch, self.rows));
     size_t most = 0;
@@ -230,7 +229,7 @@ static void weigh_row(const block *self, int64_t row, float *peak, float *total)
 __attribute__((nonnull)) static void forward(const cairn_op *op, cairn_random_key key,
                                              int64_t batch, int64_t head, int64_t first_query,
                                              void *scratch) {
-    block self = lay_out(op, scratch);
+    block self = lay_out(op, false, scratch);
     self.key = key;
     self.batch = batch;
     enter_queries(&self, head, first_query);
@@ -319,7 +318,7 @@ __attribute__((nonnull)) static void backward(const cairn_op *op, cairn_random_k
                                               int64_t batch, int64_t group, void *scratch) {
     const int64_t *query = cairn_op_tensor(op, CAIRN_ATTENTION_QUERY)->shape;
     int64_t sharing = query[1] / cairn_op_tensor(op, CAIRN_ATTENTION_KEY)->shape[1];
-    block self = lay_out(op, scratch);
+    block self = lay_out(op, true, scratch);
     self.key = key;
     self.batch = batch;
     memset(self.key_sums, 0, (size_t)(self.keys * self.width) * sizeof(float));
