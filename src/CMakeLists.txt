@@ -8,13 +8,13 @@ target_compile_definitions(cairn_internal INTERFACE _GNU_SOURCE CAIRN_VERSION="$
 target_compile_options(cairn_internal INTERFACE
   -Wpedantic -Wstrict-prototypes -ffp-contract=off -fno-math-errno -fno-trapping-math
   -fno-strict-aliasing -fopenmp-simd)
-target_link_libraries(cairn_internal INTERFACE Threads::Threads m)
+target_link_libraries(cairn_internal INTERFACE Threads::Threads m ${CMAKE_DL_LIBS})
 
 set(isas baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   list(APPEND isas avx2 avx512)
-  set(avx2_flags -DCAIRN_FOR_AVX2 -mavx2 -mfma -mf16c -mtune=haswell)
-  set(avx512_flags -DCAIRN_FOR_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
+  set(avx2_flags -mavx2 -mfma -mf16c -mtune=haswell)
+  set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c
     -mtune=skylake-avx512 -mprefer-vector-width=512)
   if(CAIRN_WITH_SLEEF)
     find_path(SLEEF_INCLUDE_DIR sleef.h)
@@ -32,7 +32,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS */*.c)
-add_library(cairn_common OBJECT ${sources})
+include(../cmake/embed_prelude.cmake)
+add_library(cairn_common OBJECT ${sources} ${CMAKE_CURRENT_BINARY_DIR}/prelude.c)
 target_link_libraries(cairn_common PRIVATE cairn_internal)
 set(objects $<TARGET_OBJECTS:cairn_common>)
 
@@ -42,6 +43,9 @@ foreach(isa IN LISTS isas)
   # Every primitive's loop asks to be vectorised, and Clang warns of those that call libm.
   target_compile_options(cairn_${isa} PRIVATE
     ${${isa}_flags} -Wno-psabi $<$<C_COMPILER_ID:Clang>:-Wno-pass-failed>)
+  string(TOUPPER ${isa} upper)
+  list(JOIN ${isa}_flags " " flags)
+  target_compile_definitions(cairn_${isa} PRIVATE CAIRN_FOR_${upper} CAIRN_ISA_FLAGS="${flags}")
   target_link_libraries(cairn_${isa} PRIVATE cairn_internal)
   list(APPEND objects $<TARGET_OBJECTS:cairn_${isa}>)
 endforeach()

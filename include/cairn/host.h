@@ -19,7 +19,8 @@ typedef struct cairn_operand {
 typedef const char *(*cairn_host_function)(const cairn_operand *operands, int count, void *context);
 
 /* Queues `function` like any op. It is skipped if it would read invalid data. `name` and `context`
- * must last until the stream has passed it. */
+ * must last until the stream has passed it, and under capture `context` as long as the graph. A
+ * replay may move the operands, so the function must take their addresses from its arguments. */
 CAIRN_API cairn_status cairn_host_call(cairn_stream *stream, const char *name,
                                        const cairn_operand *operands, int count,
                                        cairn_host_function function, void *context);

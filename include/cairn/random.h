@@ -13,17 +13,23 @@ typedef struct cairn_generator cairn_generator;
 
 CAIRN_API cairn_status cairn_generator_create(uint64_t seed, cairn_generator **out);
 
-/* Allowed while its ops are queued. Accepts NULL. */
+/* Allowed while its ops are queued, and while graphs draw from it. Accepts NULL. */
 CAIRN_API void cairn_generator_destroy(cairn_generator *generator);
 
-/* The offset is a multiple of 4. */
-CAIRN_API cairn_status cairn_generator_set(cairn_generator *generator, uint64_t seed,
-                                           uint64_t offset);
-CAIRN_API cairn_status cairn_generator_get(cairn_generator *generator, uint64_t *seed,
-                                           uint64_t *offset);
+typedef struct cairn_generator_state {
+    uint64_t seed;
+    uint64_t offset; /* a multiple of 4 */
+    /* 0, or the number of the capture under which the state was got. The offset then counts from
+     * wherever the generator stood at that graph's latest replay. */
+    uint64_t capture;
+} cairn_generator_state;
 
-/* Moves the offset on as an op would, and gives a number with which to seed other code. */
-CAIRN_API cairn_status cairn_generator_split(cairn_generator *generator, uint64_t *seed);
+/* `stream` may be NULL. If it is being captured, these work on the capture's own counter, which
+ * starts at 0 and whose last value each replay adds to the real offset. The seed cannot change. */
+CAIRN_API cairn_status cairn_generator_get(cairn_stream *stream, cairn_generator *generator,
+                                           cairn_generator_state *state);
+CAIRN_API cairn_status cairn_generator_set(cairn_stream *stream, cairn_generator *generator,
+                                           cairn_generator_state state);
 
 /* Floating outputs. Uniform values lie in [low, high), and exponential ones are above 0. */
 CAIRN_API cairn_status cairn_uniform(cairn_stream *stream, cairn_generator *generator,

@@ -25,7 +25,7 @@ typedef enum cairn_status {
     CAIRN_BAD_VALUE = 5,    /* a tensor holds a value that the op refuses, such as a zero divisor */
     CAIRN_INVALID_DATA = 6, /* the data comes from an op that failed */
     CAIRN_BAD_SETTING = 7,
-    CAIRN_BAD_STATE = 8, /* the call is not allowed here: after fork, or inside a host call */
+    CAIRN_BAD_STATE = 8, /* the call is not allowed here: after fork, in a host call or capture */
     CAIRN_HOST_CALL_FAILED = 9,
     CAIRN_SYSTEM_ERROR = 10
 } cairn_status;

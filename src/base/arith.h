@@ -1,7 +1,8 @@
-/* Integer helpers. */
+/* Arithmetic helpers. */
 #ifndef CAIRN_BASE_ARITH_H
 #define CAIRN_BASE_ARITH_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #define CAIRN_LENGTH(array) ((int)(sizeof(array) / sizeof((array)[0])))
@@ -27,6 +28,11 @@ static inline int64_t cairn_ceil_div(int64_t a, int64_t b) {
 }
 static inline int64_t cairn_round_up(int64_t a, int64_t b) {
     return cairn_ceil_div(a, b) * b;
+}
+
+/* Tells 0 from -0, as == does not. */
+static inline bool cairn_same_bits(double a, double b) {
+    return a == b && !__builtin_signbit(a) == !__builtin_signbit(b);
 }
 
 #endif

@@ -1,7 +1,8 @@
 #include "base/process.h"
 
 #include <pthread.h>
-#include <stdatomic.h>
+#include <stdarg.h>
+#include <stdio.h>
 
 #include "base/arith.h"
 
@@ -55,6 +56,17 @@ cairn_status cairn_check_may_wait(void) {
         return CAIRN_FAIL(CAIRN_BAD_STATE,
                           "a host call's function cannot launch work or wait for the device");
     return cairn_refuse_forked_child();
+}
+
+void cairn_warn_once(atomic_bool *said, const char *format, ...) {
+    if (atomic_exchange(said, true))
+        return;
+    char text[2 * CAIRN_MESSAGE_SIZE];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    fprintf(stderr, "cairn: %s\n", text);
 }
 
 void cairn_count_one(cairn_counter counter) {

@@ -2,6 +2,8 @@
 #ifndef CAIRN_BASE_PROCESS_H
 #define CAIRN_BASE_PROCESS_H
 
+#include <stdatomic.h>
+
 #include "base/status.h"
 #include "cairn/runtime.h"
 
@@ -17,6 +19,10 @@ bool cairn_in_host_function(void);
 
 /* Fails wherever waiting for the device could never end. */
 cairn_status cairn_check_may_wait(void);
+
+/* Prints a line on standard error, unless *said is already set. For trouble that loses nothing. */
+void cairn_warn_once(atomic_bool *said, const char *format, ...)
+    __attribute__((format(printf, 2, 3), cold));
 
 void cairn_count_one(cairn_counter counter);
 

@@ -1,5 +1,6 @@
 #include "base/settings.h"
 
+#include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,7 +9,7 @@
 #include "base/arith.h"
 #include "base/os.h"
 
-enum { VALUE_SIZE = 64 };
+enum { VALUE_SIZE = PATH_MAX, USUAL_CACHE_SIZE = 256 << 20 };
 
 typedef struct choice {
     const char *text;
@@ -87,4 +88,69 @@ cairn_status cairn_settings_read(cairn_settings *out) {
                             .threads = threads,
                             .isa = (cairn_isa_choice)isa};
     return CAIRN_OK;
+}
+
+/* Digits are read by hand, because strtod follows the locale. */
+static const char *read_decimal(const char *text, double *out) {
+    const char *start = text;
+    double scale = 1;
+    for (*out = 0; isdigit((unsigned char)*text); text++)
+        *out = *out * 10 + (*text - '0');
+    if (text > start && *text == '.')
+        for (text++; isdigit((unsigned char)*text); text++)
+            *out += (*text - '0') * (scale /= 10);
+    return text > start ? text : NULL;
+}
+
+/* K, KB and KiB all mean 1,024 bytes, and so on. */
+static cairn_status read_size(const char *name, size_t *out) {
+    static const char units[] = "kmgt";
+    char value[VALUE_SIZE];
+    if (!read_value(name, value))
+        return CAIRN_OK;
+    double size = 0;
+    const char *rest = read_decimal(value, &size);
+    if (rest) {
+        rest += strspn(rest, " ");
+        const char *unit = *rest ? strchr(units, tolower((unsigned char)*rest)) : NULL;
+        if (unit) {
+            size *= (double)(UINT64_C(1024) << 10 * (unit - units));
+            rest += strncasecmp(rest + 1, "ib", 2) == 0 ? 2 : 1;
+        }
+        rest += tolower((unsigned char)*rest) == 'b';
+    }
+    if (!rest || *rest || size >= 0x1p62)
+        return CAIRN_FAIL(CAIRN_BAD_SETTING,
+                          "%s should be a size such as 500M or 1.5GiB, not \"%s\"", name, value);
+    *out = (size_t)size;
+    return CAIRN_OK;
+}
+
+/* A leading ~ stands for the home folder. Leaves `out` alone when the variable is unset. */
+static cairn_status read_path(const char *name, char out[PATH_MAX]) {
+    char value[VALUE_SIZE];
+    if (!read_value(name, value))
+        return CAIRN_OK;
+    const char *home = getenv("HOME");
+    bool at_home = value[0] == '~' && (value[1] == '/' || value[1] == '\0');
+    if (at_home && (!home || !*home))
+        return CAIRN_FAIL(CAIRN_BAD_SETTING, "%s starts with ~, but HOME is not set", name);
+    if (snprintf(out, PATH_MAX, "%s%s", at_home ? home : "", value + at_home) >= PATH_MAX - 1)
+        return CAIRN_FAIL(CAIRN_BAD_SETTING, "%s is too long for a path", name);
+    return CAIRN_OK;
+}
+
+cairn_status cairn_jit_settings_read(cairn_jit_settings *out) {
+    const char *caches = getenv("XDG_CACHE_HOME");
+    const char *home = getenv("HOME");
+    *out = (cairn_jit_settings){.compiler = "cc", .cache_size = USUAL_CACHE_SIZE};
+    if (caches && *caches == '/')
+        snprintf(out->cache_folder, PATH_MAX, "%s/cairn", caches);
+    else if (home && *home)
+        snprintf(out->cache_folder, PATH_MAX, "%s/.cache/cairn", home);
+    CAIRN_TRY(read_path("CAIRN_CACHE_DIR", out->cache_folder));
+    CAIRN_TRY(read_path("CAIRN_CC", out->compiler));
+    if (strcasecmp(out->compiler, "none") == 0)
+        out->compiler[0] = '\0';
+    return read_size("CAIRN_CACHE_SIZE", &out->cache_size);
 }

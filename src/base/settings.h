@@ -2,7 +2,9 @@
 #ifndef CAIRN_BASE_SETTINGS_H
 #define CAIRN_BASE_SETTINGS_H
 
+#include <limits.h>
 #include <stdbool.h>
+#include <stddef.h>
 
 #include "base/status.h"
 
@@ -25,5 +27,14 @@ typedef struct cairn_settings {
 
 /* Letter case, outer spaces and quotes do not matter, and an empty value counts as unset. */
 cairn_status cairn_settings_read(cairn_settings *out);
+
+/* These are read each time that a graph is compiled. */
+typedef struct cairn_jit_settings {
+    char compiler[PATH_MAX];     /* empty if no code is to be generated */
+    char cache_folder[PATH_MAX]; /* empty if the user has no home */
+    size_t cache_size;
+} cairn_jit_settings;
+
+cairn_status cairn_jit_settings_read(cairn_jit_settings *out);
 
 #endif

@@ -4,7 +4,7 @@
 
 #include "base/settings.h"
 #include "cairn/runtime.h"
-#include "ir/op.h"
+#include "ir/listing.h"
 #include "ir/timeline.h"
 
 /* Chooses the instruction set and the team's size, before any op is prepared. */
@@ -22,6 +22,17 @@ size_t cairn_cpu_prepare(const cairn_op *op, void *launch);
 /* Runs the op to its end, with the team's help if it is free. The workspace is aligned to a cache
  * line, and carries nothing from op to op. */
 cairn_status cairn_cpu_run(const cairn_op *op, const void *launch, void *workspace);
+
+/* Gives each node of a plan's steps its launch, with generated code where that can be had, and
+ * finds the workspace that serves them all. */
+cairn_status cairn_cpu_prepare_steps(const cairn_list *steps, size_t *workspace);
+
+/* Runs the step's nodes that are not skipped, as one launch. */
+cairn_status cairn_cpu_run_step(const cairn_node *step, void *workspace);
+
+/* One of the functions that were generated for a node, from its parameters on; NULL past the last.
+ */
+const char *cairn_cpu_source(const cairn_node *node, int number);
 
 /* Lends a thread that is about to wait for `ticket` to the ops that are running. It already has a
  * core, where a helper that wakes beside it may not get one for milliseconds. May return early. */

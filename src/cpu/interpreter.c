@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "cpu/executor.h"
+#include "cpu/script.h"
 #include "cpu/simd/isa.h"
 #include "cpu/team.h"
 #include "cpu/tile.h"
@@ -25,20 +26,27 @@ typedef struct sweep {
     cairn_word lanes[CAIRN_MAX_REDUCTIONS][CAIRN_TREE_LANES]; /* of a row that spans tiles */
 } sweep;
 
+static void run_tile(cairn_machine *machine, cairn_tile tile) {
+    const cairn_program *program = machine->op->kernel.program;
+    machine->tiles[CAIRN_PER_POINT] = tile;
+    if (machine->tiling->script) {
+        cairn_machine_follow_script(machine, 0, NULL, true, true);
+        return;
+    }
+    for (int i = 0; i < program->length; i++)
+        if (program->instructions[i].level == CAIRN_PER_POINT &&
+            !program->instructions[i].invariant)
+            cairn_machine_step(machine, i);
+}
+
 static void run_pointwise(cairn_machine *machine, int64_t begin, int64_t end) {
     const cairn_tiling *tiling = machine->tiling;
-    const cairn_program *program = machine->op->kernel.program;
     int64_t tiles_across = cairn_ceil_div(tiling->across, tiling->tile_across);
     int64_t top = begin / tiles_across * tiling->tile_down;
     int64_t left = begin % tiles_across * tiling->tile_across;
     for (int64_t unit = begin; unit < end; unit++) {
-        machine->tiles[CAIRN_PER_POINT] =
-            (cairn_tile){top, cairn_min(tiling->tile_down, tiling->down - top), left,
-                         cairn_min(tiling->tile_across, tiling->across - left)};
-        for (int i = 0; i < program->length; i++)
-            if (program->instructions[i].level == CAIRN_PER_POINT &&
-                !program->instructions[i].invariant)
-                cairn_machine_step(machine, i);
+        run_tile(machine, (cairn_tile){top, cairn_min(tiling->tile_down, tiling->down - top), left,
+                                       cairn_min(tiling->tile_across, tiling->across - left)});
         left += tiling->tile_across;
         if (left >= tiling->across) {
             left = 0;
@@ -95,6 +103,10 @@ static void fold_tile(sweep *self, const cairn_instruction *reduce, cairn_word *
 /* The rows fit one tile, so every value is worked out once. */
 static void run_short_rows(sweep *self) {
     enter_span(self, 0, self->length);
+    if (self->machine.tiling->script) {
+        cairn_machine_follow_script(&self->machine, 0, self->lanes, true, true);
+        return;
+    }
     for (int i = 0; i < self->program->length; i++) {
         const cairn_instruction *instruction = &self->program->instructions[i];
         if (instruction->primitive == CAIRN_P_REDUCE)
@@ -111,6 +123,11 @@ static void run_chunk(sweep *self, int pass, int64_t chunk) {
     for (int64_t start = begin; start < end; start += longest_span(self)) {
         int64_t length = cairn_min(longest_span(self), end - start);
         enter_span(self, start, length);
+        if (self->machine.tiling->script) {
+            cairn_machine_follow_script(&self->machine, pass, self->lanes, start == begin,
+                                        start + length == end);
+            continue;
+        }
         for (int i = 0; i < self->program->length; i++) {
             const cairn_instruction *instruction = &self->program->instructions[i];
             if (!(instruction->passes >> pass & 1) || instruction->invariant)
@@ -232,12 +249,13 @@ static char *own_registers(void) {
     return NULL;
 }
 
+static const cairn_failure no_registers = {CAIRN_OUT_OF_MEMORY,
+                                           "out of host memory for a thread's registers"};
+
 static void run_task(void *context, int64_t task, int seat) {
     (void)seat;
     job *shared = context;
     const cairn_tiling *tiling = shared->tiling;
-    static const cairn_failure no_registers = {CAIRN_OUT_OF_MEMORY,
-                                               "out of host memory for a thread's registers"};
     char *registers = own_registers();
     if (!registers) {
         atomic_store(&shared->failure, &no_registers);
@@ -259,7 +277,7 @@ static void run_task(void *context, int64_t task, int seat) {
     } else {
         for (int64_t group = begin; group < end; group++) {
             enter_group(&self, group);
-            if (tiling->chunks == 1 && self.length <= longest_span(&self))
+            if (tiling->script ? tiling->script->whole_rows : cairn_rows_fit_tile(tiling))
                 run_short_rows(&self);
             else
                 run_long_rows(&self);
@@ -275,8 +293,30 @@ static cairn_status run(const cairn_op *op, const void *launch, void *workspace)
     int passes = tiling->split ? op->kernel.program->pass_count : 1;
     for (; tiling->units > 0 && shared.pass < passes; shared.pass++)
         cairn_team_run(tiling->tasks, run_task, &shared);
-    const cairn_failure *failure = atomic_load(&shared.failure);
-    return failure ? CAIRN_FAIL(failure->status, "%s: %s", op->name, failure->message) : CAIRN_OK;
+    return cairn_status_of_failure(op, atomic_load(&shared.failure));
+}
+
+const cairn_failure *cairn_kernel_run_task(const cairn_op *op, const void *launch, int64_t task) {
+    job alone = {.op = op, .tiling = launch};
+    run_task(&alone, task, 0);
+    return atomic_load(&alone.failure);
+}
+
+const cairn_failure *cairn_kernel_run_block(const cairn_op *op, const void *launch, int64_t top,
+                                            int64_t left, int64_t rows, int64_t columns) {
+    const cairn_tiling *tiling = launch;
+    char *registers = own_registers();
+    if (!registers)
+        return &no_registers;
+    cairn_machine machine;
+    cairn_machine_start(&machine, op, tiling, registers);
+    int64_t width = cairn_min(columns, tiling->tile_across);
+    int64_t height = tiling->tile_down * tiling->tile_across / width;
+    for (int64_t row = 0; row < rows; row += height)
+        for (int64_t column = 0; column < columns; column += width)
+            run_tile(&machine, (cairn_tile){top + row, cairn_min(height, rows - row), left + column,
+                                            cairn_min(width, columns - column)});
+    return machine.failure;
 }
 
 const cairn_executor cairn_kernel_executor = {cairn_tiling_size, cairn_tiling_choose, run};

@@ -30,7 +30,29 @@ typedef struct job {
     const cairn_op *op;
     const plan *plan;
     char *workspace;
+    const cairn_op *epilogue;
+    const void *epilogue_launch;
+    _Atomic(const cairn_failure *) failure;
 } job;
+
+/* Where the part of the product that one thread has in hand starts. */
+typedef struct corner {
+    job *shared;
+    int64_t top, left;
+} corner;
+
+static void run_epilogue(void *context, int64_t top, int64_t left, int64_t rows, int64_t columns) {
+    const corner *part = context;
+    job *shared = part->shared;
+    const int64_t starts[] = {part->top + top, part->left + left};
+    const int64_t sizes[] = {rows, columns};
+    bool swapped = shared->plan->swapped;
+    const cairn_failure *failure =
+        cairn_kernel_run_block(shared->epilogue, shared->epilogue_launch, starts[swapped],
+                               starts[!swapped], sizes[swapped], sizes[!swapped]);
+    if (failure)
+        atomic_store(&shared->failure, failure);
+}
 
 static cairn_matrix matrix_of(const cairn_op *op, int operand, int64_t item) {
     const cairn_tensor *out = cairn_op_tensor(op, CAIRN_MATMUL_OUT);
@@ -158,7 +180,7 @@ static cairn_product slab_of(const job *shared, int64_t slab) {
 }
 
 static void run_task(void *context, int64_t task, int seat) {
-    const job *shared = context;
+    job *shared = context;
     const plan *chosen = shared->plan;
     int64_t per_item = chosen->row_blocks * chosen->column_blocks;
     int64_t end = cairn_task_start(block_count(chosen), task + 1, chosen->tasks);
@@ -175,20 +197,29 @@ static void run_task(void *context, int64_t task, int seat) {
         product.b = cairn_matrix_from(product.b, 0, left);
         product.out = cairn_matrix_from(product.out, top, left);
         product.bias = cairn_matrix_from(product.bias, top, left);
+        product.written = shared->epilogue && chosen->slabs == 1 ? run_epilogue : NULL;
+        product.context = &(corner){shared, top, left};
         cairn_cpu_isa->matmul->multiply(chosen->path, &product,
                                         shared->workspace + chosen->slab_bytes +
                                             (size_t)seat * chosen->scratch);
     }
 }
 
-static cairn_status run(const cairn_op *op, const void *launch, void *workspace) {
-    job shared = {op, launch, workspace};
+cairn_status cairn_run_matmul(const cairn_op *op, const void *launch, void *workspace,
+                              const cairn_op *epilogue, const void *epilogue_launch) {
+    job shared = {op, launch, workspace, epilogue, epilogue_launch, NULL};
     cairn_team_run(shared.plan->tasks, run_task, &shared);
     if (shared.plan->slabs > 1) {
         cairn_product product = product_of(op, 0, shared.plan->swapped);
+        product.written = epilogue ? run_epilogue : NULL;
+        product.context = &(corner){&shared, 0, 0};
         cairn_cpu_isa->matmul->join_slabs(&product, workspace, slab_pitch(shared.plan));
     }
-    return CAIRN_OK;
+    return cairn_status_of_failure(op, atomic_load(&shared.failure));
+}
+
+static cairn_status run(const cairn_op *op, const void *launch, void *workspace) {
+    return cairn_run_matmul(op, launch, workspace, NULL, NULL);
 }
 
 const cairn_executor cairn_matmul_executor = {launch_size, prepare, run};

@@ -7,6 +7,8 @@ enum {
     L1_SHARE = 20 << 10,
     /* Past this, dispatch costs nothing more, and large tiles overlap memory and maths less. */
     MAX_TILE = 1024,
+    /* Generated code overlaps them by itself, and only has its calls to spread. */
+    MAX_SCRIPTED_TILE = 8192,
     /* Tiles are cut at multiples of this, which suits every vector width and Philox's groups. */
     TILE_UNIT = 64,
     /* A row that fits this much is read once, not once for each pass. That is worth leaving L1. */
@@ -83,10 +85,16 @@ static int64_t points_along(const cairn_axis *axes, int count) {
     return points;
 }
 
-static void arrange_axes(const cairn_op *op, cairn_tiling *tiling) {
+void cairn_tiling_arrange(const cairn_op *op, bool is_epilogue, cairn_tiling *tiling) {
     const cairn_program *program = op->kernel.program;
     cairn_axis *axes = tiling->axes;
-    if (op->kernel.reduced == 0 && program->registers[CAIRN_PER_ROW] == 0) {
+    tiling->script = NULL;
+    if (is_epilogue) {
+        tiling->sweep = CAIRN_POINTWISE;
+        tiling->across_axes = cairn_join_axes(axes, collect_axes(op, 2, axes), op->operand_count);
+        tiling->down_axes =
+            cairn_join_axes(axes + 1, collect_axes(op, 1, axes + 1), op->operand_count);
+    } else if (op->kernel.reduced == 0 && program->registers[CAIRN_PER_ROW] == 0) {
         int count = collect_kept_axes(op, axes);
         tiling->sweep = CAIRN_POINTWISE;
         tiling->across_axes = 1;
@@ -130,6 +138,11 @@ static void size_tiles(const cairn_op *op, cairn_tiling *tiling) {
     int64_t most_rows = ROW_BYTES / cairn_max(row_cost, 8);
     int64_t room = POINT_BYTES / point_cost;
     int64_t usual = cairn_clamp(L1_SHARE / point_cost, TILE_UNIT, MAX_TILE);
+    if (tiling->script && program->registers[CAIRN_PER_POINT] == 0)
+        usual = MAX_SCRIPTED_TILE;
+    else if (tiling->script)
+        usual = INT64_C(1) << (63 - __builtin_clzll(
+                                        (uint64_t)cairn_max(L1_SHARE / point_cost, TILE_UNIT)));
     if (usual > room)
         usual = TILE_UNIT / 2;
     else
@@ -139,10 +152,10 @@ static void size_tiles(const cairn_op *op, cairn_tiling *tiling) {
         if (program->pass_count > 1 && tiling->across <= cairn_min(room, op->kernel.tree.chunk))
             widest = tiling->across;
     } else if (is_transposed(op, tiling)) {
-        widest = cairn_max(usual / TRANSPOSED_DOWN, TRANSPOSED_DOWN);
+        widest = cairn_clamp(usual / TRANSPOSED_DOWN, TRANSPOSED_DOWN, MAX_TILE / TRANSPOSED_DOWN);
     }
     if (tiling->sweep == CAIRN_FOLD_DOWN)
-        widest = cairn_min(widest, most_rows);
+        widest = cairn_min(widest, cairn_min(most_rows, MAX_TILE));
     /* Lanes follow a point's place in its row, so a laned row is cut only at multiples of them. */
     tiling->tile_across = tiling->sweep == CAIRN_FOLD_ACROSS ? cairn_min(tiling->across, widest)
                                                              : even_piece(tiling->across, widest);
@@ -159,17 +172,21 @@ static void size_tiles(const cairn_op *op, cairn_tiling *tiling) {
 
 /* A rough cost for each point, which only decides how far to share the work. */
 static double nanoseconds_per_point(const cairn_program *program) {
-    return 0.06 * program->length + 0.5 * program->draw_count;
+    return 0.06 * program->length + 0.5 * (double)cairn_min(program->draw_count, 4);
 }
 
 size_t cairn_tiling_choose(const cairn_op *op, void *launch) {
+    cairn_tiling_arrange(op, false, launch);
+    return cairn_tiling_cut(op, launch);
+}
+
+size_t cairn_tiling_cut(const cairn_op *op, cairn_tiling *tiling) {
     const cairn_program *program = op->kernel.program;
-    cairn_tiling *tiling = launch;
-    arrange_axes(op, tiling);
     size_tiles(op, tiling);
     int64_t tiles_across = cairn_ceil_div(tiling->across, tiling->tile_across);
     int64_t tiles_down = cairn_ceil_div(tiling->down, tiling->tile_down);
     double cost = (double)tiling->across * (double)tiling->down * nanoseconds_per_point(program);
+    tiling->nanoseconds = cost;
     tiling->split = false;
     tiling->chunks = 1;
     tiling->units = tiles_across * tiles_down;

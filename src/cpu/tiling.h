@@ -23,12 +23,26 @@ typedef struct cairn_tiling {
     int64_t chunks;                 /* in a row */
     bool split;                     /* threads share each row, chunk by chunk */
     int64_t tasks;
-    cairn_axis axes[]; /* those across, then those down */
+    double nanoseconds;                /* a guess at the whole op's time on one core */
+    const struct cairn_script *script; /* NULL unless generated code runs the tiles */
+    cairn_axis axes[];                 /* those across, then those down */
 } cairn_tiling;
 
 size_t cairn_tiling_size(const cairn_op *op);
 
-/* Returns the workspace that a split sweep needs. */
+/* Chooses the sweep and its axes, with no script. An epilogue's two axes stay as they are. */
+void cairn_tiling_arrange(const cairn_op *op, bool is_epilogue, cairn_tiling *tiling);
+
+/* Chooses tiles and tasks, and returns the workspace that a split sweep needs. */
+size_t cairn_tiling_cut(const cairn_op *op, cairn_tiling *tiling);
+
+/* Both of those. */
 size_t cairn_tiling_choose(const cairn_op *op, void *launch);
+
+static inline bool cairn_rows_fit_tile(const cairn_tiling *tiling) {
+    return tiling->chunks == 1 &&
+           (tiling->sweep == CAIRN_FOLD_ACROSS ? tiling->across <= tiling->tile_across
+                                               : tiling->down <= tiling->tile_down);
+}
 
 #endif

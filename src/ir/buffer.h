@@ -15,7 +15,10 @@ struct cairn_buffer {
     size_t size;
     cairn_home home;
     atomic_int holds;                      /* one for the user, and one for each queued use */
-    struct cairn_block *block;             /* the allocator's; NULL once the user has freed it */
+    struct cairn_block *block;             /* the allocator's; NULL once it has gone back */
+    int keeps;                             /* the allocator's: graphs that need the block */
+    bool is_freed;                         /* the allocator's */
+    _Atomic uint64_t made_in;              /* the number of a recording, or 0 */
     _Atomic(struct cairn_damage *) damage; /* NULL while every byte is valid */
     _Atomic uint64_t version;              /* changes with each write, in the order that ops run */
 };

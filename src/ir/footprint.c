@@ -59,3 +59,16 @@ bool cairn_footprints_may_meet(const cairn_footprint *a, const cairn_footprint *
     return cairn_max(a->extent.begin, b->extent.begin) < cairn_min(a->extent.end, b->extent.end) &&
            !are_apart_modulo_a_step(a, b) && !are_apart_modulo_a_step(b, a);
 }
+
+bool cairn_views_may_meet(const cairn_tensor *a, const cairn_tensor *b) {
+    if (!a->buffer || a->buffer != b->buffer)
+        return false;
+    cairn_footprint first = cairn_footprint_of(a);
+    cairn_footprint second = cairn_footprint_of(b);
+    return cairn_footprints_may_meet(&first, &second);
+}
+
+bool cairn_view_fills_buffer(const cairn_tensor *view) {
+    cairn_footprint print = cairn_footprint_of(view);
+    return print.rank == 0 && (size_t)(print.extent.end - print.extent.begin) == view->buffer->size;
+}

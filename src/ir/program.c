@@ -94,8 +94,21 @@ static void count_needs(cairn_program *program) {
     }
 }
 
-/* A row too long for the registers is read once for each depth of reduction, and once to store. */
+/* Stores wait for the last pass that loads, and for the reductions that they need. */
+static int storing_pass(const cairn_program *program) {
+    int pass = (int)cairn_max(program->pass_count - 2, 0);
+    for (int i = 0; i < program->length; i++) {
+        const cairn_instruction *instruction = &program->instructions[i];
+        if (has_effect(instruction) && instruction->level == CAIRN_PER_POINT)
+            raise_to(&pass, instruction->depth);
+    }
+    return pass;
+}
+
+/* A row too long for the registers is read once for each depth of reduction, and perhaps once more
+ * to store. */
 static void assign_passes(cairn_program *program) {
+    int last = storing_pass(program);
     for (int i = program->length - 1; i >= 0; i--) {
         cairn_instruction *instruction = &program->instructions[i];
         if (instruction->primitive == CAIRN_P_REDUCE)
@@ -103,7 +116,7 @@ static void assign_passes(cairn_program *program) {
         else if (instruction->level != CAIRN_PER_POINT)
             continue;
         else if (has_effect(instruction))
-            instruction->passes = (uint16_t)(1U << (program->pass_count - 1));
+            instruction->passes = (uint16_t)(1U << last);
         for (int k = 0; k < instruction->arity; k++) {
             cairn_instruction *argument = &program->instructions[instruction->arguments[k]];
             if (argument->level == CAIRN_PER_POINT)

@@ -11,7 +11,7 @@
 enum {
     CAIRN_MAX_INSTRUCTIONS = 192,
     CAIRN_MAX_KERNEL_OPERANDS = 16,
-    CAIRN_MAX_SCALARS = 12,
+    CAIRN_MAX_SCALARS = 20,
     CAIRN_MAX_REDUCTIONS = 8
 };
 
@@ -74,11 +74,15 @@ typedef struct cairn_instruction {
     };
 } cairn_instruction;
 
+static inline bool cairn_names_operand(const cairn_instruction *instruction) {
+    return instruction->primitive >= CAIRN_P_LOAD && instruction->primitive <= CAIRN_P_RANDOM;
+}
+
 /* Never changed once built, and shared by every op that uses it. */
 typedef struct cairn_program {
     int length;
     int operand_count, scalar_count, reduction_count, draw_count;
-    int pass_count;   /* over a row, counting the last one, which stores */
+    int pass_count;   /* over a row: one more than the longest chain of reductions */
     int registers[3]; /* for each level */
     int point_bytes;  /* of the widest per-point value */
     cairn_instruction instructions[];

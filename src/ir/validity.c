@@ -91,10 +91,7 @@ static void mend(const cairn_tensor *view) {
     cairn_damage *damage = atomic_load(&buffer->damage);
     if (damage && damage != &unrecorded)
         remove_view(damage, view);
-    cairn_footprint written = cairn_footprint_of(view);
-    bool whole =
-        written.rank == 0 && (size_t)(written.extent.end - written.extent.begin) == buffer->size;
-    if (damage && (whole || damage->count == 0)) {
+    if (damage && (cairn_view_fills_buffer(view) || damage->count == 0)) {
         atomic_store(&buffer->damage, NULL);
         cairn_damage_free(damage);
     }
@@ -127,6 +124,20 @@ void cairn_mark_invalid(const cairn_tensor *view, const char *cause) {
     }
     atomic_store(&view->buffer->damage, damage ? damage : &unrecorded);
     pthread_mutex_unlock(&lock);
+}
+
+bool cairn_invalidate_outputs(const cairn_operand *operands, int count, const char *cause) {
+    bool on_host = false;
+    for (int i = 0; i < count; i++) {
+        const cairn_tensor *view = &operands[i].tensor;
+        if (!(operands[i].access & CAIRN_WRITE) || !view->buffer)
+            continue;
+        if (view->buffer->home == CAIRN_HOME_DEVICE)
+            cairn_mark_invalid(view, cause);
+        else
+            on_host = true;
+    }
+    return on_host;
 }
 
 void cairn_damage_free(cairn_damage *damage) {

@@ -20,6 +20,11 @@ void cairn_mark_written(const cairn_operand *operands, int count);
 /* Cannot fail: with no memory for the details, the whole buffer becomes invalid. */
 void cairn_mark_invalid(const cairn_tensor *view, const char *cause);
 
+/* Marks the written operands invalid, and returns whether any is host memory. Its owner reads and
+ * writes that without asking, so a mark would protect nobody and go stale: the stream must report
+ * an error instead. */
+bool cairn_invalidate_outputs(const cairn_operand *operands, int count, const char *cause);
+
 void cairn_damage_free(cairn_damage *damage);
 
 #endif

@@ -21,6 +21,8 @@
 struct cairn_pool {
     cairn_heap small, large;
     cairn_pool_kind kind;
+    int64_t segments;
+    bool is_abandoned;
     cairn_pool *next;
 };
 
@@ -121,6 +123,7 @@ static void retire_idle(cairn_pool *pool) {
     cairn_heap_remove_idle(&pool->small, &retired);
     cairn_heap_remove_idle(&pool->large, &retired);
     for (const cairn_block *segment = retired; segment != already; segment = segment->next) {
+        pool->segments--;
         if (pool->kind == CAIRN_POOL_PINNED)
             forget_pinned_range(segment->data);
         else
@@ -130,17 +133,8 @@ static void retire_idle(cairn_pool *pool) {
 
 /* A free block may still be in use by queued ops, so nothing is unmapped until they have run. The
  * lock is let go meanwhile, because the queue's thread may need it. */
-static void release_cache(bool may_wait) {
-    if (may_wait && waiting) {
-        cairn_memory_unlock();
-        cairn_timelines_wait();
-        cairn_memory_lock();
-    }
-    recycle_waiting();
-    retire_idle(&pinned_pool);
-    for (cairn_pool *pool = pools; pool; pool = pool->next)
-        retire_idle(pool);
-    if (!may_wait || !retired)
+static void unmap_retired(void) {
+    if (!retired)
         return;
     cairn_block *segment = retired;
     retired = NULL;
@@ -152,6 +146,54 @@ static void release_cache(bool may_wait) {
         free(segment);
     }
     cairn_memory_lock();
+}
+
+static void end_abandoned_pools(void) {
+    for (cairn_pool **link = &pools; *link;) {
+        cairn_pool *pool = *link;
+        if (pool->is_abandoned && pool->segments == 0) {
+            *link = pool->next;
+            free(pool);
+        } else {
+            link = &pool->next;
+        }
+    }
+}
+
+static void release_cache(bool may_wait) {
+    if (may_wait && waiting) {
+        cairn_memory_unlock();
+        cairn_timelines_wait();
+        cairn_memory_lock();
+    }
+    recycle_waiting();
+    retire_idle(&pinned_pool);
+    for (cairn_pool *pool = pools; pool; pool = pool->next)
+        retire_idle(pool);
+    end_abandoned_pools();
+    if (may_wait)
+        unmap_retired();
+}
+
+/* Tensors that outlive their graph leave idle segments in its pool, which nothing else can use. */
+static void trim(cairn_pool *pool, bool abandons) {
+    cairn_memory_lock();
+    pool->is_abandoned = abandons;
+    recycle_waiting();
+    for (cairn_pool *other = pools; other; other = other->next)
+        if (other == pool || other->is_abandoned)
+            retire_idle(other);
+    end_abandoned_pools();
+    unmap_retired();
+    cairn_memory_unlock();
+}
+
+void cairn_pool_trim(cairn_pool *pool) {
+    trim(pool, false);
+}
+
+void cairn_pool_abandon(cairn_pool *pool) {
+    trim(pool, true);
 }
 
 static bool grow(cairn_pool *pool, cairn_heap *heap, size_t size) {
@@ -167,6 +209,7 @@ static bool grow(cairn_pool *pool, cairn_heap *heap, size_t size) {
         free(range);
         return false;
     }
+    pool->segments++;
     if (pinned) {
         *range = (pinned_range){data, size, pinned_ranges};
         pinned_ranges = range;
@@ -234,15 +277,19 @@ cairn_status cairn_pool_take(cairn_pool *pool, size_t size, bool may_wait, cairn
     return status;
 }
 
-void cairn_pool_give_back(cairn_block *block) {
-    cairn_memory_lock();
-    count_live(block, -1);
+static void give_back(cairn_block *block) {
     for (cairn_use *use = block->uses; use; use = use->next)
         use->ticket = atomic_load(&use->timeline->issued);
     if (!try_recycle(block)) {
         block->next = waiting;
         waiting = block;
     }
+}
+
+void cairn_pool_give_back(cairn_block *block) {
+    cairn_memory_lock();
+    count_live(block, -1);
+    give_back(block);
     cairn_memory_unlock();
 }
 
@@ -270,13 +317,41 @@ cairn_status cairn_buffer_allocate_pinned(size_t size, cairn_buffer **out) {
     return cairn_pool_allocate(&pinned_pool, size, out);
 }
 
+/* Needs the lock, and ends it with one hold. */
+static void unlock_and_drop(cairn_buffer *buffer) {
+    if (buffer->block && buffer->is_freed && buffer->keeps == 0) {
+        give_back(buffer->block);
+        buffer->block = NULL;
+    }
+    cairn_memory_unlock();
+    cairn_buffer_drop(buffer);
+}
+
 void cairn_buffer_free(cairn_buffer *buffer) {
     if (!buffer || cairn_is_forked_child())
         return;
+    cairn_memory_lock();
     if (buffer->block)
-        cairn_pool_give_back(buffer->block);
-    buffer->block = NULL;
-    cairn_buffer_drop(buffer);
+        count_live(buffer->block, -1);
+    buffer->is_freed = true;
+    unlock_and_drop(buffer);
+}
+
+bool cairn_buffer_keep(cairn_buffer *buffer) {
+    cairn_memory_lock();
+    bool kept = !buffer->is_freed || buffer->block;
+    if (kept) {
+        buffer->keeps++;
+        cairn_buffer_hold(buffer);
+    }
+    cairn_memory_unlock();
+    return kept;
+}
+
+void cairn_buffer_let_go(cairn_buffer *buffer) {
+    cairn_memory_lock();
+    buffer->keeps--;
+    unlock_and_drop(buffer);
 }
 
 cairn_status cairn_buffer_note_use(cairn_buffer *buffer, const cairn_pool *own_pool,

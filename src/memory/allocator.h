@@ -17,8 +17,13 @@ typedef enum cairn_pool_kind {
     CAIRN_POOL_PINNED
 } cairn_pool_kind;
 
-/* Pools are never freed. */
 cairn_status cairn_pool_create(cairn_pool_kind kind, cairn_pool **out);
+
+/* Gives the pool's idle segments back to the system, which may wait for all queued work. */
+void cairn_pool_trim(cairn_pool *pool);
+
+/* The same, for a pool that nothing more is taken from. It ends when its last block has. */
+void cairn_pool_abandon(cairn_pool *pool);
 
 /* To make room, this may wait for all queued work. A thread that is running such work passes false,
  * and the memory that it displaces is then unmapped by a later caller who may wait. */
@@ -26,6 +31,11 @@ cairn_status cairn_pool_take(cairn_pool *pool, size_t size, bool may_wait, cairn
 void cairn_pool_give_back(cairn_block *block);
 
 cairn_status cairn_pool_allocate(cairn_pool *pool, size_t size, cairn_buffer **out);
+
+/* Holds the buffer, and its block too, past cairn_buffer_free. False if that has already let the
+ * block go. Whatever uses a kept buffer must have ended before it is let go. */
+bool cairn_buffer_keep(cairn_buffer *buffer);
+void cairn_buffer_let_go(cairn_buffer *buffer);
 
 /* Once freed, the buffer's block waits for the work that `timeline` has been issued by then. A
  * buffer that comes from `own_pool` needs no such wait. */

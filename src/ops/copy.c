@@ -1,6 +1,7 @@
 /* Ops that move or make elements, with no arithmetic on tensors. */
 #include <string.h>
 
+#include "cairn/graph.h"
 #include "ops/recipe.h"
 #include "stream/runtime.h"
 
@@ -24,13 +25,14 @@ static cairn_status launch_copy(cairn_stream *stream, const char *name, const ca
 }
 
 /* Lent memory that is also pinned may have writes queued, which must come first. */
-static bool is_worth_staging(const cairn_tensor *out, const cairn_tensor *input) {
-    if (!input->buffer || input->buffer->home != CAIRN_HOME_CALLER || cairn_view_count(out) == 0)
+static bool is_worth_staging(cairn_stream *stream, const cairn_tensor *out,
+                             const cairn_tensor *input) {
+    if (!input->buffer || input->buffer->home != CAIRN_HOME_CALLER)
         return false;
     cairn_extent extent = cairn_view_extent(input);
     return extent.end > extent.begin && extent.end - extent.begin <= STAGED_BYTES &&
            out->buffer->home == CAIRN_HOME_DEVICE && cairn_runtime_queue_mode() > 0 &&
-           !cairn_is_pinned(input->buffer->data);
+           !cairn_stream_is_capturing(stream) && !cairn_is_pinned(input->buffer->data);
 }
 
 static cairn_status copy_staged(cairn_stream *stream, const cairn_tensor *out,
@@ -49,7 +51,7 @@ static cairn_status copy_staged(cairn_stream *stream, const cairn_tensor *out,
  * allow it, several small elements go as one, which needs no widening. */
 static void copy_as_bits(cairn_tensor *out, cairn_tensor *input) {
     int64_t bytes = cairn_dtype_bytes(out->dtype);
-    if (out->dtype != input->dtype || bytes >= 4 || cairn_view_count(out) == 0)
+    if (out->dtype != input->dtype || bytes >= 4)
         return;
     out->dtype = input->dtype = bytes == 2 ? CAIRN_INT16 : CAIRN_UINT8;
     int64_t group = 4 / bytes;
@@ -80,10 +82,12 @@ cairn_status cairn_copy(cairn_stream *stream, const cairn_tensor *out, const cai
     CAIRN_REQUIRE(cairn_view_broadcasts_to(input, out->rank, out->shape),
                   "copy: the shape %s does not broadcast to %s", CAIRN_SHAPE_OF(input),
                   CAIRN_SHAPE_OF(out));
+    if (cairn_view_count(out) == 0)
+        return cairn_stream_check(stream);
     cairn_tensor to = *out;
     cairn_tensor from = *input;
     copy_as_bits(&to, &from);
-    if (is_worth_staging(&to, &from))
+    if (is_worth_staging(stream, &to, &from))
         return copy_staged(stream, &to, &from);
     return launch_copy(stream, "copy", &to, cairn_tensor_value(&from));
 }

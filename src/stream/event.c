@@ -1,14 +1,17 @@
 /* An event is a ticket on a stream's timeline, so each record stands by itself: waiting on one is
- * not disturbed by the next. Only a timed event adds a task. */
+ * not disturbed by the next. Only a timed event adds a task. Under capture it is a
+ * reading of the stream's clock instead, and once that capture has ended it counts as done. */
 #include <stdlib.h>
 
 #include "base/process.h"
 #include "stream/queue.h"
+#include "stream/recording.h"
 #include "stream/runtime.h"
 
 typedef struct record {
     cairn_stream *stream; /* NULL until the first record */
     uint64_t ticket;
+    uint64_t recording; /* 0 unless it was recorded under capture, when it has no stream */
 } record;
 
 struct cairn_event {
@@ -16,6 +19,7 @@ struct cairn_event {
     bool timed;
     record latest;
     cairn_stamp *stamp;
+    cairn_clock clock; /* under the recorder's lock */
 };
 
 cairn_status cairn_event_create(bool timed, cairn_event **out) {
@@ -37,9 +41,23 @@ void cairn_event_destroy(cairn_event *event) {
     free(event);
 }
 
+static void set_latest(cairn_event *event, record latest, cairn_stamp *stamp) {
+    pthread_mutex_lock(&event->lock);
+    cairn_stamp_drop(event->stamp);
+    event->stamp = stamp;
+    event->latest = latest;
+    pthread_mutex_unlock(&event->lock);
+}
+
 cairn_status cairn_event_record(cairn_event *event, cairn_stream *stream) {
     CAIRN_REQUIRE_POINTER(event);
     CAIRN_TRY(cairn_stream_check(stream));
+    cairn_recording *recording = cairn_recording_lock(stream);
+    if (recording) {
+        event->clock = *cairn_recording_clock(recording, stream);
+        set_latest(event, (record){.recording = recording->number}, NULL);
+        return cairn_recording_unlock(CAIRN_OK);
+    }
     cairn_stamp *stamp = NULL;
     if (event->timed) {
         CAIRN_TRY(cairn_stream_settle(stream));
@@ -53,11 +71,7 @@ cairn_status cairn_event_record(cairn_event *event, cairn_stream *stream) {
             return status;
         }
     }
-    pthread_mutex_lock(&event->lock);
-    cairn_stamp_drop(event->stamp);
-    event->stamp = stamp;
-    event->latest = (record){stream, atomic_load(&stream->last_ticket)};
-    pthread_mutex_unlock(&event->lock);
+    set_latest(event, (record){stream, atomic_load(&stream->last_ticket), 0}, stamp);
     return CAIRN_OK;
 }
 
@@ -70,6 +84,18 @@ static cairn_status latest_record(cairn_event *event, record *out) {
     return CAIRN_OK;
 }
 
+/* The record of an event that is to be waited for on the host. */
+static cairn_status awaitable_record(cairn_event *event, record *out) {
+    CAIRN_TRY(latest_record(event, out));
+    const cairn_recording *recording = cairn_recording_lock_numbered(out->recording);
+    if (!recording)
+        return CAIRN_OK;
+    return cairn_recording_unlock(
+        recording->member_count > 0
+            ? cairn_refuse_under_capture(recording->members[0], "wait for or query an event")
+            : CAIRN_OK);
+}
+
 static bool is_done(record point) {
     return !point.stream ||
            cairn_timeline_reached(cairn_queue_timeline(point.stream->queue), point.ticket);
@@ -78,14 +104,14 @@ static bool is_done(record point) {
 cairn_status cairn_event_query(cairn_event *event, bool *done) {
     record point;
     CAIRN_REQUIRE_POINTER(done);
-    CAIRN_TRY(latest_record(event, &point));
+    CAIRN_TRY(awaitable_record(event, &point));
     *done = is_done(point);
     return *done && point.stream ? cairn_stream_take_error(point.stream) : CAIRN_OK;
 }
 
 cairn_status cairn_event_synchronize(cairn_event *event) {
     record point;
-    CAIRN_TRY(latest_record(event, &point));
+    CAIRN_TRY(awaitable_record(event, &point));
     if (!point.stream)
         return CAIRN_OK;
     cairn_queue_finish(point.stream->queue, point.ticket);
@@ -96,7 +122,13 @@ cairn_status cairn_stream_wait_event(cairn_stream *stream, cairn_event *event) {
     record point;
     CAIRN_TRY(cairn_stream_check(stream));
     CAIRN_TRY(latest_record(event, &point));
-    if (!point.stream || point.stream == stream)
+    cairn_recording *recording = cairn_recording_lock_numbered(point.recording);
+    if (recording)
+        return cairn_recording_unlock(recording->member_count > 0
+                                          ? cairn_recording_join(recording, stream, &event->clock)
+                                          : CAIRN_OK);
+    /* The end of a capture waits for all earlier work. */
+    if (!point.stream || point.stream == stream || cairn_stream_is_capturing(stream))
         return CAIRN_OK;
     return cairn_queue_wait(stream, cairn_queue_timeline(point.stream->queue), point.ticket,
                             cairn_runtime_queue_mode());
@@ -108,8 +140,11 @@ static cairn_status time_of(cairn_event *event, int64_t *nanoseconds) {
     CAIRN_TRY(cairn_refuse_forked_child());
     pthread_mutex_lock(&event->lock);
     bool known = event->stamp && is_done(event->latest);
+    bool captured = event->latest.recording != 0;
     *nanoseconds = known ? event->stamp->nanoseconds : 0;
     pthread_mutex_unlock(&event->lock);
+    if (captured)
+        return CAIRN_FAIL(CAIRN_BAD_STATE, "an event that was recorded under capture has no time");
     if (!known)
         return CAIRN_FAIL(CAIRN_BAD_STATE,
                           "both events must be recorded and done; synchronize them first");

@@ -1,7 +1,7 @@
 /* Host calls: queued ones, and those that the caller runs itself between begin and end. */
 #include "base/process.h"
 #include "ir/validity.h"
-#include "stream/stream.h"
+#include "stream/recording.h"
 
 static cairn_status check_operands(const char *name, const cairn_operand *operands, int count) {
     CAIRN_REQUIRE(name, "a host call needs a name");
@@ -30,6 +30,10 @@ cairn_status cairn_host_call(cairn_stream *stream, const char *name, const cairn
 cairn_status cairn_host_begin(cairn_stream *stream, const cairn_operand *operands, int count) {
     CAIRN_TRY(cairn_stream_check(stream));
     CAIRN_TRY(check_operands(__func__, operands, count));
+    CAIRN_TRY(cairn_refuse_under_capture(stream, "read or write a tensor from the host"));
+    for (int i = 0; i < count; i++)
+        if (operands[i].tensor.buffer)
+            CAIRN_TRY(cairn_note_unrecorded_use(operands[i].tensor.buffer));
     CAIRN_TRY(cairn_stream_settle(stream));
     CAIRN_TRY(cairn_stream_synchronize(stream));
     char cause[CAIRN_MESSAGE_SIZE];

@@ -5,6 +5,7 @@
 
 #include "base/os.h"
 #include "cpu/cpu.h"
+#include "stream/generator.h"
 
 enum {
     /* Longer than the gaps between a Python program's ops, so a busy caller never pays to wake. */
@@ -177,6 +178,30 @@ static cairn_status add_op(cairn_stream *stream, const cairn_op *op, int mode) {
 cairn_status cairn_queue_op(cairn_stream *stream, const cairn_op *op, int mode) {
     pthread_mutex_lock(&stream->queue->lock);
     cairn_status status = add_op(stream, op, mode);
+    pthread_mutex_unlock(&stream->queue->lock);
+    return status;
+}
+
+static cairn_status add_replay(cairn_stream *stream, cairn_recording *recording, int mode) {
+    cairn_task *task = NULL;
+    size_t keys = (size_t)recording->key_sources.count * sizeof(cairn_random_key);
+    CAIRN_TRY(take_task(stream, sizeof *task + keys, mode, &task));
+    task->kind = CAIRN_TASK_REPLAY;
+    task->recording = recording;
+    cairn_status status = mode == 0 ? cairn_stream_take_error(stream) : CAIRN_OK;
+    if (status == CAIRN_OK)
+        status = cairn_take_replay_keys(recording, cairn_task_keys(task));
+    if (status != CAIRN_OK) {
+        put_by(stream->queue, task);
+        return status;
+    }
+    atomic_fetch_add(&recording->replays, 1);
+    return dispatch(stream->queue, task, mode);
+}
+
+cairn_status cairn_queue_replay(cairn_stream *stream, cairn_recording *recording, int mode) {
+    pthread_mutex_lock(&stream->queue->lock);
+    cairn_status status = add_replay(stream, recording, mode);
     pthread_mutex_unlock(&stream->queue->lock);
     return status;
 }

@@ -8,6 +8,7 @@
 #include "base/process.h"
 #include "cpu/cpu.h"
 #include "ir/timeline.h"
+#include "stream/recording.h"
 
 enum { NOT_STARTED = -1 };
 
@@ -70,6 +71,9 @@ cairn_status cairn_get_queue_mode(int *mode) {
 cairn_status cairn_set_queue_mode(int mode) {
     CAIRN_REQUIRE(mode >= 0 && mode <= 2, "TASK_QUEUE_ENABLE should be 0, 1 or 2, not %d", mode);
     CAIRN_TRY(cairn_runtime_start());
+    if (cairn_any_recording_is_open())
+        return CAIRN_FAIL(CAIRN_BAD_STATE,
+                          "Cannot change TASK_QUEUE_ENABLE during NPU graph capture");
     if (!settings.launch_blocking && !atomic_load(&exiting))
         atomic_store(&queue_mode, mode);
     return CAIRN_OK;

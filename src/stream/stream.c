@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/process.h"
+#include "stream/generator.h"
 #include "stream/queue.h"
 #include "stream/runtime.h"
 
@@ -72,6 +73,7 @@ cairn_status cairn_default_stream(cairn_stream **out) {
 cairn_status cairn_stream_destroy(cairn_stream *stream) {
     CAIRN_TRY(cairn_stream_check(stream));
     CAIRN_REQUIRE(stream != atomic_load(&default_stream), "the default stream cannot be destroyed");
+    CAIRN_TRY(cairn_refuse_under_capture(stream, "destroy a stream"));
     cairn_status status = cairn_stream_synchronize(stream);
     atomic_store(&stream->in_use, false);
     return status;
@@ -82,6 +84,15 @@ cairn_status cairn_stream_check(const cairn_stream *stream) {
     CAIRN_REQUIRE(atomic_load_explicit(&stream->in_use, memory_order_relaxed),
                   "the stream has been destroyed");
     return cairn_check_may_wait();
+}
+
+cairn_status cairn_refuse_under_capture(cairn_stream *stream, const char *deed) {
+    if (cairn_stream_is_capturing(stream))
+        return CAIRN_FAIL(CAIRN_BAD_STATE,
+                          "Cannot %s during NPU graph capture: the stream is capturing, and its "
+                          "work runs only when the graph is replayed",
+                          deed);
+    return CAIRN_OK;
 }
 
 void cairn_stream_keep_error(cairn_stream *stream, cairn_status status) {
@@ -123,15 +134,21 @@ cairn_status cairn_stream_settle(cairn_stream *stream) {
 }
 
 cairn_status cairn_stream_submit(cairn_stream *stream, cairn_op *op, cairn_generator *generator) {
+    cairn_recording *recording = cairn_recording_lock(stream);
+    if (recording)
+        return cairn_recording_unlock(cairn_recording_add(recording, stream, op, generator));
     CAIRN_TRY(cairn_stream_take_error(stream));
     CAIRN_TRY(cairn_stream_settle(stream));
     int mode = cairn_runtime_queue_mode();
     for (int i = 0; i < op->operand_count; i++) {
         cairn_buffer *buffer = op->operands[i].tensor.buffer;
-        if (buffer && buffer->home == CAIRN_HOME_CALLER)
+        if (!buffer)
+            continue;
+        if (buffer->home == CAIRN_HOME_CALLER)
             mode = 0;
-        if (buffer && buffer->home == CAIRN_HOME_PINNED)
+        if (buffer->home == CAIRN_HOME_PINNED)
             CAIRN_TRY(cairn_buffer_record_stream(buffer, stream));
+        CAIRN_TRY(cairn_note_unrecorded_use(buffer));
     }
     int draws = cairn_op_draw_count(op);
     if (draws > 0)
@@ -141,6 +158,7 @@ cairn_status cairn_stream_submit(cairn_stream *stream, cairn_op *op, cairn_gener
 
 cairn_status cairn_stream_synchronize(cairn_stream *stream) {
     CAIRN_TRY(cairn_stream_check(stream));
+    CAIRN_TRY(cairn_refuse_under_capture(stream, "wait for a stream"));
     cairn_queue_finish(stream->queue, atomic_load(&stream->last_ticket));
     return cairn_stream_take_error(stream);
 }
@@ -148,6 +166,7 @@ cairn_status cairn_stream_synchronize(cairn_stream *stream) {
 cairn_status cairn_stream_query(cairn_stream *stream, bool *idle) {
     CAIRN_TRY(cairn_stream_check(stream));
     CAIRN_REQUIRE_POINTER(idle);
+    CAIRN_TRY(cairn_refuse_under_capture(stream, "query a stream"));
     *idle = cairn_timeline_reached(cairn_queue_timeline(stream->queue),
                                    atomic_load(&stream->last_ticket));
     /* A caller that polls goes on to read the results, just as one that waits does. */
@@ -156,6 +175,7 @@ cairn_status cairn_stream_query(cairn_stream *stream, bool *idle) {
 
 cairn_status cairn_synchronize(void) {
     CAIRN_TRY(cairn_check_may_wait());
+    CAIRN_TRY(cairn_check_may_synchronize());
     for (cairn_stream *stream = atomic_load(&streams); stream; stream = stream->next)
         cairn_queue_finish(stream->queue, atomic_load(&stream->last_ticket));
     for (cairn_stream *stream = atomic_load(&streams); stream; stream = stream->next)
@@ -166,7 +186,13 @@ cairn_status cairn_synchronize(void) {
 cairn_status cairn_buffer_allocate(cairn_stream *stream, size_t size, cairn_buffer **out) {
     CAIRN_TRY(cairn_stream_check(stream));
     CAIRN_REQUIRE_POINTER(out);
-    return cairn_pool_allocate(stream->pool, size, out);
+    const cairn_recording *recording = cairn_recording_lock(stream);
+    if (!recording)
+        return cairn_pool_allocate(stream->pool, size, out);
+    cairn_status status = cairn_pool_allocate(recording->pool, size, out);
+    if (status == CAIRN_OK)
+        atomic_store(&(*out)->made_in, recording->number);
+    return cairn_recording_unlock(status);
 }
 
 cairn_status cairn_buffer_record_stream(cairn_buffer *buffer, cairn_stream *stream) {

@@ -14,8 +14,9 @@ struct cairn_stream {
     struct cairn_queue *queue;
     cairn_pool *pool;
     atomic_bool in_use;
-    atomic_bool waits_for_device; /* before its next op */
-    _Atomic uint64_t last_ticket; /* on its queue's timeline */
+    atomic_bool waits_for_device;                /* before its next op */
+    _Atomic uint64_t last_ticket;                /* on its queue's timeline */
+    _Atomic(struct cairn_recording *) recording; /* set under the recorder's lock */
     struct cairn_stream *next;
 
     /* The first error since the last was reported. The lock guards the message. */
@@ -27,6 +28,9 @@ struct cairn_stream {
 /* Fails for a stream that is NULL or destroyed, and wherever the runtime cannot be used. */
 cairn_status cairn_stream_check(const cairn_stream *stream);
 
+/* Fails if the stream is being captured. `deed` finishes "Cannot ... during capture". */
+cairn_status cairn_refuse_under_capture(cairn_stream *stream, const char *deed);
+
 /* Keeps `status`, with this thread's message, for the stream's next launch or wait. */
 void cairn_stream_keep_error(cairn_stream *stream, cairn_status status);
 cairn_status cairn_stream_take_error(cairn_stream *stream);
@@ -36,10 +40,8 @@ cairn_status cairn_stream_settle(cairn_stream *stream);
 
 /* Queues a copy of a valid op behind the stream's earlier work; the caller may free its buffers at
  * once. An op that draws random numbers gets its key from `generator`. Blocks while the ring is
- * full. On failure nothing was queued; an op that ran on this thread returns its own failure. */
+ * full. On failure nothing was queued; an op that ran on this thread returns its own failure.
+ * While the stream is being recorded, the op is added to the recording instead. */
 cairn_status cairn_stream_submit(cairn_stream *stream, cairn_op *op, cairn_generator *generator);
-
-/* Takes the key for `draws` draws, and moves the generator past them. */
-cairn_status cairn_generator_draw(cairn_generator *generator, int draws, cairn_random_key *key);
 
 #endif

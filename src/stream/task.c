@@ -5,6 +5,7 @@
 #include "base/os.h"
 #include "cpu/cpu.h"
 #include "ir/validity.h"
+#include "stream/replay.h"
 
 void cairn_stamp_drop(cairn_stamp *stamp) {
     if (stamp && atomic_fetch_sub(&stamp->holds, 1) == 1)
@@ -47,27 +48,13 @@ cairn_status cairn_task_prepare(cairn_task *task, cairn_pool *pool, bool may_wai
     return CAIRN_OK;
 }
 
-/* Returns whether any output is host memory. Its owner reads and writes that without asking, so a
- * mark would protect nobody and go stale: the stream must report an error instead. */
-static bool invalidate_outputs(const cairn_op *op, const char *cause) {
-    bool on_host = false;
-    for (int i = 0; i < op->operand_count; i++) {
-        const cairn_tensor *view = cairn_op_tensor(op, i);
-        if (!(op->operands[i].access & CAIRN_WRITE) || !view->buffer)
-            continue;
-        if (view->buffer->home == CAIRN_HOME_DEVICE)
-            cairn_mark_invalid(view, cause);
-        else
-            on_host = true;
-    }
-    return on_host;
-}
-
 static cairn_status run_op(cairn_task *task, cairn_pool *workspace_pool, bool was_queued) {
     const cairn_op *op = &task->op;
     char cause[CAIRN_MESSAGE_SIZE];
     if (!cairn_inputs_are_valid(op->operands, op->operand_count, cause))
-        return invalidate_outputs(op, cause) ? cairn_fail_invalid_read(cause) : CAIRN_OK;
+        return cairn_invalidate_outputs(op->operands, op->operand_count, cause)
+                   ? cairn_fail_invalid_read(cause)
+                   : CAIRN_OK;
     cairn_block *block = NULL;
     cairn_status status =
         task->prepared ? CAIRN_OK : cairn_task_prepare(task, workspace_pool, false, &block);
@@ -79,13 +66,18 @@ static cairn_status run_op(cairn_task *task, cairn_pool *workspace_pool, bool wa
     if (status == CAIRN_OK)
         cairn_mark_written(op->operands, op->operand_count);
     else if (was_queued || op->opcode != CAIRN_OP_SCATTER)
-        invalidate_outputs(op, cairn_last_error());
+        cairn_invalidate_outputs(op->operands, op->operand_count, cairn_last_error());
     return status;
 }
 
 cairn_status cairn_task_run(cairn_task *task, cairn_pool *workspace_pool, bool was_queued) {
     if (task->kind == CAIRN_TASK_OP)
         return run_op(task, workspace_pool, was_queued);
+    if (task->kind == CAIRN_TASK_REPLAY) {
+        cairn_status status = cairn_replay_run(task->recording, cairn_task_keys(task));
+        atomic_fetch_sub(&task->recording->replays, 1);
+        return status;
+    }
     if (task->kind == CAIRN_TASK_WAIT)
         cairn_timeline_wait(task->wait.timeline, task->wait.ticket);
     else

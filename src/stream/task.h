@@ -1,4 +1,5 @@
-/* A task is one entry of a queue: an op with all that it needs, a wait, or a time stamp. */
+/* A task is one entry of a queue: an op with all that it needs, a replay, a wait, or a time stamp.
+ */
 #ifndef CAIRN_STREAM_TASK_H
 #define CAIRN_STREAM_TASK_H
 
@@ -12,7 +13,12 @@ typedef struct cairn_stamp {
 
 void cairn_stamp_drop(cairn_stamp *stamp);
 
-typedef enum cairn_task_kind { CAIRN_TASK_OP, CAIRN_TASK_WAIT, CAIRN_TASK_STAMP } cairn_task_kind;
+typedef enum cairn_task_kind {
+    CAIRN_TASK_OP,
+    CAIRN_TASK_REPLAY,
+    CAIRN_TASK_WAIT,
+    CAIRN_TASK_STAMP
+} cairn_task_kind;
 
 typedef struct cairn_task {
     size_t capacity;         /* bytes, with this header */
@@ -22,6 +28,7 @@ typedef struct cairn_task {
     union {
         cairn_point wait;
         cairn_stamp *stamp;
+        struct cairn_recording *recording; /* its keys follow this header */
         struct {
             bool prepared;
             void *workspace;
@@ -29,6 +36,10 @@ typedef struct cairn_task {
         };
     };
 } cairn_task;
+
+static inline cairn_random_key *cairn_task_keys(cairn_task *task) {
+    return (cairn_random_key *)(task + 1);
+}
 
 size_t cairn_task_size(const cairn_op *op);
 

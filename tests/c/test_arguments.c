@@ -59,17 +59,16 @@ TEST(operands_must_fit_each_other) {
 TEST(a_refused_draw_leaves_the_generator_alone) {
     cairn_tensor x = empty(CAIRN_FLOAT32, SHAPE(2, 3));
     cairn_tensor bytes = empty(CAIRN_UINT8, SHAPE(300));
-    uint64_t seed = 0;
-    uint64_t offset = 1;
+    cairn_generator_state now = {1, 6, 0};
     REFUSED(cairn_uniform(stream, generator, &x, 1, 0), "not a range");
     REFUSED(cairn_normal(stream, generator, &x, 0, NAN), "deviation");
     REFUSED(cairn_dropout(stream, generator, &x, NULL, &x, 1.5), "from 0 to 1");
     REFUSED(cairn_integers(stream, generator, &bytes, 0, 256), "uint8");
     REFUSED(cairn_permutation(stream, generator, &bytes), "cannot count");
     REFUSED(cairn_normal(stream, NULL, &x, 0, 1), "generator is NULL");
-    REFUSED(cairn_generator_set(generator, 1, 6), "offset must be a multiple of 4");
-    OK(cairn_generator_get(generator, &seed, &offset));
-    assert_true(seed == 7 && offset == 0);
+    REFUSED(cairn_generator_set(NULL, generator, now), "offset must be a multiple of 4");
+    OK(cairn_generator_get(NULL, generator, &now));
+    assert_true(now.seed == 7 && now.offset == 0);
 }
 
 TEST(handles_and_switches_are_checked) {

@@ -61,9 +61,9 @@ static const double *dropout_factors(problem size) {
     cairn_tensor ones =
         empty(CAIRN_FLOAT32, SHAPE(size.queries * BATCH * HEADS, cairn_round_up(size.keys, 64)));
     OK(cairn_fill(stream, &ones, cairn_real_value(1)));
-    OK(cairn_generator_set(generator, 5, 8));
+    OK(cairn_generator_set(NULL, generator, (cairn_generator_state){5, 8, 0}));
     OK(cairn_dropout(stream, generator, &ones, NULL, &ones, size.dropout));
-    OK(cairn_generator_set(generator, 5, 8));
+    OK(cairn_generator_set(NULL, generator, (cairn_generator_state){5, 8, 0}));
     ones = sliced(ones, 1, 0, size.keys);
     return values_of(&ones);
 }

@@ -28,7 +28,7 @@ TEST(philox_gives_the_published_answers) {
 
 TEST(uniform_values_are_the_top_bits_of_their_counters) {
     cairn_tensor out = empty(CAIRN_FLOAT32, SHAPE(50001));
-    OK(cairn_generator_set(generator, 99, 40));
+    OK(cairn_generator_set(NULL, generator, (cairn_generator_state){99, 40, 0}));
     OK(cairn_uniform(stream, generator, &out, 0, 1));
     double *wanted = zeros(50001);
     for (uint64_t i = 0; i < 50001; i++) {
@@ -45,7 +45,7 @@ TEST(a_value_depends_on_its_index_and_not_on_the_layout) {
                              sliced(empty(CAIRN_FLOAT32, SHAPE(301, 90)), 1, 3, 70),
                              empty(CAIRN_FLOAT32, SHAPE(5))};
     for (int i = 0; i < CAIRN_LENGTH(others); i++) {
-        OK(cairn_generator_set(generator, 7, 0));
+        OK(cairn_generator_set(NULL, generator, (cairn_generator_state){7, 0, 0}));
         OK(cairn_normal(stream, generator, &others[i], 0, 1));
         CLOSE(&others[i], values_of(&plain), 0);
     }
@@ -83,9 +83,7 @@ TEST(a_seed_keeps_its_numbers) {
     OK(cairn_bernoulli(stream, generator, &whole, cairn_real_value(0.4)));
     hash = mixed_in(hash, &whole);
     OK(cairn_permutation(stream, generator, &whole));
-    uint64_t split = 0;
-    OK(cairn_generator_split(generator, &split));
-    assert_int_equal(mixed_in(hash, &whole) ^ split, UINT64_C(0x4F52BA7E9CF3AD91));
+    assert_int_equal(mixed_in(hash, &whole), UINT64_C(0x2DE7EB4748C045BA));
 }
 
 static double normal_cdf(double x) {

@@ -93,7 +93,7 @@ static float *logsumexp_of(const block *self, int64_t row) {
 /* sizes: rows, columns and depth. */
 static void multiply(const block *self, cairn_matrix out, bool add, float alpha, cairn_matrix a,
                      cairn_matrix b, const int64_t sizes[3]) {
-    cairn_product product = {sizes[0], sizes[1], sizes[2], a, b, out, out, alpha, add};
+    cairn_product product = {sizes[0], sizes[1], sizes[2], a, b, out, out, alpha, add, NULL, NULL};
     ISA(matmul).multiply(ISA(matmul).choose_path(&product, self->op->attention.fixed_order),
                          &product, self->product_scratch);
 }

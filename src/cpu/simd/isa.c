@@ -9,6 +9,7 @@ const cairn_isa ISA(isa) = {
 #else
     .maths_library = "libm (built without SLEEF, so sin, cos, pow and float64 maths are slower)",
 #endif
+    .compiler_flags = CAIRN_ISA_FLAGS,
     .lanes = VEC_LANES,
     .loops = &ISA(loops),
     .transfers = &ISA(transfers),

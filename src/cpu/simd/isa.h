@@ -80,6 +80,9 @@ typedef struct cairn_product {
     int64_t rows, columns, depth;
     cairn_matrix a, b, out, bias;
     float alpha, beta;
+    /* NULL, or called with each block of `out` as soon as it is written. */
+    void (*written)(void *context, int64_t top, int64_t left, int64_t rows, int64_t columns);
+    void *context;
 } cairn_product;
 
 /* Each path sums in its own order, which does not change with the columns that are worked out
@@ -116,7 +119,8 @@ typedef struct cairn_attention_kernels {
 
 typedef struct cairn_isa {
     const char *name, *maths_library;
-    int lanes; /* floats in a vector */
+    const char *compiler_flags; /* for generated code */
+    int lanes;                  /* floats in a vector */
     const cairn_loops *loops;
     const cairn_transfers *transfers;
     const cairn_folds *folds;

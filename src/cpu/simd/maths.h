@@ -188,6 +188,13 @@ ALWAYS_INLINE uint16_t maths_to_bf16(float value) {
     return (uint16_t)(value != value ? 0x7FC0 : rounded);
 }
 
+/* Both of those in turn, with no 16-bit value between them to narrow the vectors. */
+ALWAYS_INLINE float maths_round_to_bf16(float value) {
+    uint32_t bits = maths_bits(value);
+    return maths_choose(value != value, maths_float(0x7FC00000),
+                        maths_float((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000U));
+}
+
 ALWAYS_INLINE float maths_from_f16(uint16_t bits) {
     uint32_t size = bits & 0x7FFFU;
     uint32_t normal = (size << 13) + (size >= 0x7C00 ? 224U << 23 : 112U << 23);

@@ -47,6 +47,8 @@ void ISA(finish_block)(const cairn_product *product, int64_t top, int64_t left, 
                          cairn_matrix_from(product->out, top + row, left).data,
                          cairn_matrix_from(product->bias, top + row, left).data, sums + row * pitch,
                          columns);
+    if (product->written)
+        product->written(product->context, top, left, rows, columns);
 }
 
 static cairn_product_path choose_path(const cairn_product *product, bool fixed_order) {

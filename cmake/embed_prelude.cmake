@@ -1,0 +1,10 @@
+# Writes prelude.c, which holds the text that generated source starts with.
+set(prelude_parts cpu/prelude.h cpu/simd/maths.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${prelude_parts})
+file(READ cpu/prelude.h prelude)
+file(READ cpu/simd/maths.h maths)
+string(REPLACE "#include <stdint.h>" "" maths "${maths}")
+string(REPLACE "#include \"cpu/simd/maths.h\"" "${maths}" prelude "${prelude}")
+string(HEX "${prelude}" prelude)
+string(REGEX REPLACE "(..)" "0x\\1," prelude "${prelude}")
+file(CONFIGURE OUTPUT prelude.c CONTENT "const char cairn_prelude[] = {${prelude}0};\n")

@@ -1,0 +1,46 @@
+#include "compiler/passes.h"
+
+bool cairn_has_other_effects(const cairn_op *op) {
+    if (op->opcode != CAIRN_OP_KERNEL)
+        return op->opcode == CAIRN_OP_HOST_CALL || op->opcode == CAIRN_OP_GATHER ||
+               op->opcode == CAIRN_OP_SCATTER;
+    for (int i = 0; i < op->kernel.program->length; i++)
+        if (op->kernel.program->instructions[i].primitive == CAIRN_P_CHECK)
+            return true;
+    return false;
+}
+
+static cairn_status copy_source(cairn_plan *plan) {
+    const cairn_list *source = &plan->source.nodes;
+    plan->origins = calloc((size_t)source->count + 1, sizeof *plan->origins);
+    if (!plan->origins)
+        return CAIRN_NO_HEAP("a plan");
+    for (int i = 0; i < source->count; i++) {
+        const cairn_node *recorded = source->items[i];
+        cairn_node *node = cairn_node_create(&recorded->op);
+        CAIRN_TRY(cairn_list_adopt(&plan->steps, node));
+        node->key = recorded->key;
+        node->counter = recorded->counter;
+        node->origins = node->last_origin = &plan->origins[i];
+        node->origins->number = i;
+    }
+    return CAIRN_OK;
+}
+
+cairn_status cairn_compile(cairn_plan *plan) {
+    CAIRN_TRY(copy_source(plan));
+    CAIRN_TRY(cairn_share_common_ops(plan));
+    CAIRN_TRY(cairn_drop_dead_ops(plan));
+    CAIRN_TRY(cairn_fuse_kernels(plan));
+    CAIRN_TRY(cairn_drop_dead_ops(plan));
+    CAIRN_TRY(cairn_attach_epilogues(plan));
+    CAIRN_TRY(cairn_group_siblings(plan));
+    return cairn_place_temporaries(plan);
+}
+
+void cairn_plan_clear(cairn_plan *plan) {
+    cairn_list_clear(&plan->steps, cairn_node_free);
+    cairn_listing_clear(&plan->source);
+    free(plan->origins);
+    *plan = (cairn_plan){0};
+}

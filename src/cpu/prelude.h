@@ -1,0 +1,98 @@
+/* The start of all generated source. The build embeds this file, with maths.h in the place of its
+ * name, so that generated source includes nothing. */
+typedef __INT8_TYPE__ int8_t;
+typedef __INT16_TYPE__ int16_t;
+typedef __INT32_TYPE__ int32_t;
+typedef __INT64_TYPE__ int64_t;
+typedef __UINT8_TYPE__ uint8_t;
+typedef __UINT16_TYPE__ uint16_t;
+typedef __UINT32_TYPE__ uint32_t;
+typedef __UINT64_TYPE__ uint64_t;
+#define INT32_MAX __INT32_MAX__
+#define INT64_MAX __INT64_MAX__
+#define UINT64_C(digits) digits##ULL
+
+#include "cpu/simd/maths.h"
+
+typedef int32_t I32;
+typedef int64_t I64;
+typedef float F32;
+typedef double F64;
+
+/* As cairn_port. */
+typedef struct port {
+    char *at;
+    I64 down, across;
+} port;
+
+#define SIMD _Pragma("omp simd")
+
+/* A row is worked on a piece at a time, and each piece is then folded into the lanes. */
+enum { LANES = 16, PIECE = 256 };
+
+/* Folds in the order that cairn_tree fixes. An extreme is exact, so its lanes keep the values' own
+ * type; sums and products run in the wide one. */
+#define DEFINE_FOLD(name, Value, Lane, Wide, identity, expression)                                 \
+    typedef Value name##_value;                                                                    \
+    typedef Lane name##_lane;                                                                      \
+    ALWAYS_INLINE Wide name##_identity(void) {                                                     \
+        return identity;                                                                           \
+    }                                                                                              \
+    ALWAYS_INLINE Wide name##_wide(Wide a, Wide b) {                                               \
+        return (Wide)(expression);                                                                 \
+    }                                                                                              \
+    ALWAYS_INLINE Lane name##_join(Lane a, Lane b) {                                               \
+        return (Lane)(expression);                                                                 \
+    }                                                                                              \
+    ALWAYS_INLINE void name##_start(Lane lanes[LANES], const Wide *kept, int first) {              \
+        SIMD                                                                                       \
+        for (int i = 0; i < LANES; i++)                                                            \
+            lanes[i] = identity;                                                                   \
+        if (!first) {                                                                              \
+            SIMD                                                                                   \
+            for (int i = 0; i < LANES; i++)                                                        \
+                lanes[i] = (Lane)kept[i];                                                          \
+        }                                                                                          \
+    }                                                                                              \
+    ALWAYS_INLINE void name##_add(Lane lanes[LANES], Value piece[PIECE], I64 count) {              \
+        for (I64 i = count; i % LANES != 0; i++)                                                   \
+            piece[i] = identity;                                                                   \
+        for (I64 done = 0; done < count; done += LANES) {                                          \
+            SIMD                                                                                   \
+            for (int i = 0; i < LANES; i++)                                                        \
+                lanes[i] = name##_join(lanes[i], piece[done + i]);                                 \
+        }                                                                                          \
+    }                                                                                              \
+    ALWAYS_INLINE void name##_end(Lane lanes[LANES], Wide kept[LANES], Wide result[1], int last) { \
+        Lane eight[8], four[4];                                                                    \
+        if (!last) {                                                                               \
+            SIMD                                                                                   \
+            for (int i = 0; i < LANES; i++)                                                        \
+                kept[i] = lanes[i];                                                                \
+            return;                                                                                \
+        }                                                                                          \
+        SIMD                                                                                       \
+        for (int i = 0; i < 8; i++)                                                                \
+            eight[i] = name##_join(lanes[i], lanes[i + 8]);                                        \
+        SIMD                                                                                       \
+        for (int i = 0; i < 4; i++)                                                                \
+            four[i] = name##_join(eight[i], eight[i + 4]);                                         \
+        *result = name##_join(name##_join(four[0], four[2]), name##_join(four[1], four[3]));       \
+    }
+
+#define DEFINE_FLOAT_FOLDS(Value)                                                                  \
+    DEFINE_FOLD(sum_##Value, Value, F64, F64, 0, a + b)                                            \
+    DEFINE_FOLD(product_##Value, Value, F64, F64, 1, a *b)                                         \
+    DEFINE_FOLD(max_##Value, Value, Value, F64, -__builtin_inff(), ((a < b) | (b != b)) ? b : a)   \
+    DEFINE_FOLD(min_##Value, Value, Value, F64, __builtin_inff(), ((a > b) | (b != b)) ? b : a)
+
+#define DEFINE_INTEGER_FOLDS(Value, most)                                                          \
+    DEFINE_FOLD(sum_##Value, Value, I64, I64, 0, (uint64_t)a + (uint64_t)b)                        \
+    DEFINE_FOLD(product_##Value, Value, I64, I64, 1, (uint64_t)a *(uint64_t)b)                     \
+    DEFINE_FOLD(max_##Value, Value, Value, I64, -(most)-1, a < b ? b : a)                          \
+    DEFINE_FOLD(min_##Value, Value, Value, I64, most, a > b ? b : a)
+
+DEFINE_FLOAT_FOLDS(F32)
+DEFINE_FLOAT_FOLDS(F64)
+DEFINE_INTEGER_FOLDS(I32, INT32_MAX)
+DEFINE_INTEGER_FOLDS(I64, INT64_MAX)

@@ -1,0 +1,170 @@
+#include "base/process.h"
+#include "graph/dump.h"
+#include "graph/pool.h"
+#include "stream/queue.h"
+#include "stream/replay.h"
+#include "stream/runtime.h"
+
+struct cairn_graph {
+    pthread_mutex_t lock;
+    cairn_recording *recording; /* NULL once it is reset */
+    cairn_graph_memory *memory;
+    cairn_stream *capturing; /* NULL unless the capture is open */
+    cairn_graph *next;       /* among those whose end is put off */
+};
+
+/* A host call's function cannot wait, so a graph that it destroys is ended by a later call. */
+static _Atomic(cairn_graph *) put_off;
+
+static void reset(cairn_graph *graph) {
+    if (graph->recording)
+        cairn_recording_destroy(graph->recording);
+    if (graph->memory)
+        cairn_graph_memory_leave(graph->memory);
+    graph->recording = NULL;
+    graph->memory = NULL;
+    graph->capturing = NULL;
+}
+
+static void end_those_put_off(void) {
+    cairn_graph *graph = atomic_load(&put_off) ? atomic_exchange(&put_off, NULL) : NULL;
+    for (cairn_graph *next = NULL; graph; graph = next) {
+        next = graph->next;
+        reset(graph);
+        pthread_mutex_destroy(&graph->lock);
+        free(graph);
+    }
+}
+
+static cairn_status enter(cairn_graph *graph) {
+    CAIRN_REQUIRE(graph, "the graph is NULL");
+    CAIRN_TRY(cairn_check_may_wait());
+    end_those_put_off();
+    pthread_mutex_lock(&graph->lock);
+    return CAIRN_OK;
+}
+
+static cairn_status leave(cairn_graph *graph, cairn_status status) {
+    pthread_mutex_unlock(&graph->lock);
+    return status;
+}
+
+cairn_status cairn_graph_create(cairn_graph **out) {
+    CAIRN_REQUIRE_POINTER(out);
+    cairn_graph *graph = calloc(1, sizeof *graph);
+    if (!graph)
+        return CAIRN_NO_HEAP("a graph");
+    pthread_mutex_init(&graph->lock, NULL);
+    *out = graph;
+    return CAIRN_OK;
+}
+
+void cairn_graph_destroy(cairn_graph *graph) {
+    if (!graph || cairn_is_forked_child())
+        return;
+    graph->next = atomic_load(&put_off);
+    while (!atomic_compare_exchange_weak(&put_off, &graph->next, graph)) {
+    }
+    if (!cairn_in_host_function())
+        end_those_put_off();
+}
+
+cairn_status cairn_graph_reset(cairn_graph *graph) {
+    CAIRN_TRY(enter(graph));
+    reset(graph);
+    return leave(graph, CAIRN_OK);
+}
+
+static cairn_status begin(cairn_graph *graph, cairn_stream *stream, uint64_t pool,
+                          cairn_capture_mode mode) {
+    cairn_stream *usual = NULL;
+    CAIRN_TRY(cairn_default_stream(&usual));
+    if (cairn_runtime_queue_mode() == 2)
+        return CAIRN_FAIL(CAIRN_BAD_STATE, "Do not support TASK_QUEUE_ENABLE = 2 during NPU graph "
+                                           "capture, please export TASK_QUEUE_ENABLE=1/0.");
+    if (graph->recording)
+        return CAIRN_FAIL(CAIRN_BAD_STATE,
+                          "This NPUGraph instance already owns a captured graph. To capture "
+                          "another, reset it or make a new one.");
+    if (stream == usual)
+        return CAIRN_FAIL(CAIRN_BAD_STATE, "NPU graphs must be captured on a non-default stream. "
+                                           "They may be replayed on any.");
+    CAIRN_TRY(cairn_graph_memory_join(pool, &graph->memory));
+    cairn_status status =
+        cairn_recording_open(stream, graph->memory->blocks, mode, &graph->recording);
+    if (status == CAIRN_OK)
+        graph->capturing = stream;
+    else
+        reset(graph);
+    return status;
+}
+
+cairn_status cairn_graph_begin(cairn_graph *graph, cairn_stream *stream, uint64_t pool,
+                               cairn_capture_mode mode) {
+    CAIRN_TRY(cairn_stream_check(stream));
+    CAIRN_REQUIRE((unsigned)mode <= CAIRN_CAPTURE_RELAXED, "%d is not a capture mode", (int)mode);
+    CAIRN_TRY(enter(graph));
+    return leave(graph, begin(graph, stream, pool, mode));
+}
+
+static cairn_status compile(cairn_graph *graph) {
+    graph->capturing = NULL;
+    CAIRN_TRY(cairn_recording_close(graph->recording));
+    CAIRN_TRY(cairn_recording_compile(graph->recording));
+    graph->recording->arena = &graph->memory->arena;
+    return cairn_graph_memory_settle(graph->memory, graph->recording->memory_size);
+}
+
+static cairn_status end(cairn_graph *graph, const cairn_stream *stream) {
+    if (!graph->capturing)
+        return CAIRN_FAIL(CAIRN_BAD_STATE, "Called NPUGraph::capture_end with no capture open.");
+    if (graph->capturing != stream)
+        return CAIRN_FAIL(CAIRN_BAD_STATE, "Capture must end on the same stream it began on.");
+    cairn_status status = compile(graph);
+    if (status != CAIRN_OK)
+        reset(graph);
+    return status;
+}
+
+cairn_status cairn_graph_end(cairn_graph *graph, cairn_stream *stream) {
+    CAIRN_TRY(cairn_stream_check(stream));
+    CAIRN_TRY(enter(graph));
+    return leave(graph, end(graph, stream));
+}
+
+static cairn_status check_captured(const cairn_graph *graph, const char *call) {
+    if (!graph->recording || graph->capturing)
+        return CAIRN_FAIL(CAIRN_BAD_STATE,
+                          "Called NPUGraph::%s without a preceding successful capture.", call);
+    return CAIRN_OK;
+}
+
+static cairn_status replay(const cairn_graph *graph, cairn_stream *stream) {
+    CAIRN_TRY(cairn_refuse_under_capture(stream, "replay a graph"));
+    CAIRN_TRY(check_captured(graph, "replay"));
+    CAIRN_TRY(cairn_stream_take_error(stream));
+    CAIRN_TRY(cairn_stream_settle(stream));
+    return cairn_queue_replay(stream, graph->recording, cairn_runtime_queue_mode());
+}
+
+cairn_status cairn_graph_replay(cairn_graph *graph, cairn_stream *stream) {
+    CAIRN_TRY(cairn_stream_check(stream));
+    CAIRN_TRY(enter(graph));
+    return leave(graph, replay(graph, stream));
+}
+
+cairn_status cairn_graph_pool(cairn_graph *graph, uint64_t *pool) {
+    CAIRN_REQUIRE_POINTER(pool);
+    CAIRN_TRY(enter(graph));
+    cairn_status status = check_captured(graph, "pool()");
+    if (status == CAIRN_OK)
+        *pool = graph->memory->number;
+    return leave(graph, status);
+}
+
+cairn_status cairn_graph_dump(cairn_graph *graph, cairn_dump_format format, const char *path) {
+    CAIRN_TRY(enter(graph));
+    cairn_status status = check_captured(graph, "debug_dump");
+    return leave(graph, status == CAIRN_OK ? cairn_dump_plan(&graph->recording->plan, format, path)
+                                           : status);
+}

@@ -1,0 +1,24 @@
+/* The memory that graphs capture into, and the arena that they replay in. */
+#ifndef CAIRN_GRAPH_POOL_H
+#define CAIRN_GRAPH_POOL_H
+
+#include "stream/recording.h"
+
+/* It lasts while some graph uses it. */
+typedef struct cairn_graph_memory {
+    uint64_t number;
+    int users;
+    cairn_pool *blocks;
+    cairn_arena arena;
+    cairn_buffer *arena_buffer;
+    struct cairn_graph_memory *next;
+} cairn_graph_memory;
+
+/* Finds or makes the pool with this number; 0 makes a new one. */
+cairn_status cairn_graph_memory_join(uint64_t number, cairn_graph_memory **out);
+void cairn_graph_memory_leave(cairn_graph_memory *memory);
+
+/* Grows the arena to at least `size`, and gives back what a capture's temporaries took. */
+cairn_status cairn_graph_memory_settle(cairn_graph_memory *memory, size_t size);
+
+#endif

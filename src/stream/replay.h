@@ -1,0 +1,14 @@
+/* Compiling a closed recording, and running it as one task. */
+#ifndef CAIRN_STREAM_REPLAY_H
+#define CAIRN_STREAM_REPLAY_H
+
+#include "stream/recording.h"
+
+/* Sets its memory size. It can be replayed once it has an arena with that much. */
+cairn_status cairn_recording_compile(cairn_recording *recording);
+
+/* Runs every step that can run, and returns the first failure. Takes no memory unless an op fails.
+ */
+cairn_status cairn_replay_run(cairn_recording *recording, const cairn_random_key *keys);
+
+#endif
