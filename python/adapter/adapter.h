@@ -30,10 +30,15 @@ inline void check(cairn_status status) {
 
 void check_device(c10::Device given);
 
-// Makes a call that waits. It lets go of the GIL meanwhile, if this thread holds it.
+// Lets go of the GIL meanwhile, if this thread holds it.
+void without_gil(c10::function_ref<void()> call);
+
+// The same for a call that waits, and raises its failure.
 void wait_for(c10::function_ref<cairn_status()> call);
 
 cairn_stream *current_stream();
+// The current stream if it is being captured, and otherwise null. It never starts the runtime.
+cairn_stream *capturing_stream();
 cairn_stream *stream_of(const c10::Stream &stream);
 
 c10::Allocator *device_allocator();
@@ -77,6 +82,7 @@ std::map<std::string, int64_t> host_call_counts();
 
 // Importing the module changes nothing in PyTorch until these are called.
 void register_device();
+void register_graphs(void (*before_capture)());
 void register_tensors(torch::Library &library);
 void register_host_calls(torch::Library &library, torch::Library &fallback);
 void register_recurrent_cells(torch::Library &library);

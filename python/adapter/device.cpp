@@ -24,11 +24,16 @@ void check_device(c10::Device given) {
                 device());
 }
 
-void wait_for(c10::function_ref<cairn_status()> call) {
+void without_gil(c10::function_ref<void()> call) {
     PyThreadState *state = Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
-    cairn_status status = call();
+    call();
     if (state)
         PyEval_RestoreThread(state);
+}
+
+void wait_for(c10::function_ref<cairn_status()> call) {
+    cairn_status status = CAIRN_OK;
+    without_gil([&] { status = call(); });
     check(status);
 }
 
@@ -42,8 +47,11 @@ thread_local c10::StreamId current_id = 0;
 
 cairn_stream *stream_with_id(c10::StreamId id) {
     cairn_stream *stream = id > 0 && id <= kPoolSize ? streams[id].load() : nullptr;
-    if (id == 0)
+    if (id == 0) {
         check(cairn_default_stream(&stream));
+        if (!streams[0].load(std::memory_order_relaxed))
+            streams[0] = stream;
+    }
     TORCH_CHECK(stream, "There is no npu stream with id ", id);
     return stream;
 }
@@ -58,6 +66,8 @@ c10::Stream deal_stream() {
     stream_with_id(0); // refuses a forked child, which may have inherited the lock
     std::lock_guard<std::mutex> guard(lock);
     last = last % kPoolSize + 1;
+    for (int tries = 1; tries < kPoolSize && cairn_stream_is_capturing(streams[last]); tries++)
+        last = last % kPoolSize + 1;
     cairn_stream *stream = streams[last];
     check(stream ? cairn_stream_wait_device(stream) : cairn_stream_create(&stream));
     streams[last] = stream;
@@ -113,6 +123,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
         bool idle = false;
         check(cairn_stream_query(stream_of(stream), &idle));
         return idle;
+    }
+
+    bool isStreamCapturing(const c10::Stream &stream) const override {
+        return cairn_stream_is_capturing(stream_of(stream));
     }
 
     void synchronizeStream(const c10::Stream &stream) const override {
@@ -208,6 +222,11 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 
 cairn_stream *current_stream() {
     return stream_with_id(current_id);
+}
+
+cairn_stream *capturing_stream() {
+    cairn_stream *stream = streams[current_id];
+    return cairn_stream_is_capturing(stream) ? stream : nullptr;
 }
 
 cairn_stream *stream_of(const c10::Stream &stream) {

@@ -14,11 +14,33 @@ using SharedState = std::shared_ptr<cairn_generator>;
 // The stored form of the state: the seed, then the offset, each in eight little-endian bytes.
 using StateWords = std::array<uint64_t, 2>;
 
-SharedState new_state(StateWords words) {
+// A state that is got under capture counts from that graph's replay. Its tensor remembers which
+// graph, out of sight, so that another graph or eager code can restore it.
+struct CapturedState {
+    StateWords words;
+    uint64_t capture;
+};
+
+void free_captured_state(void *state) {
+    delete static_cast<CapturedState *>(state);
+}
+
+c10::Storage storage_for(cairn_generator_state state) {
+    auto *kept = new CapturedState{{state.seed, state.offset}, state.capture};
+    return {c10::Storage::use_byte_size_t(), sizeof kept->words,
+            c10::DataPtr(kept->words.data(), kept, free_captured_state, c10::kCPU)};
+}
+
+void refuse_under_capture(const char *call) {
+    TORCH_CHECK(!capturing_stream(), "Cannot call NPUGeneratorImpl::", call,
+                " during NPU graph capture");
+}
+
+SharedState new_state(cairn_generator_state start) {
     cairn_generator *created = nullptr;
-    check(cairn_generator_create(words[0], &created));
+    check(cairn_generator_create(start.seed, &created));
     SharedState state(created, cairn_generator_destroy);
-    check(cairn_generator_set(created, words[0], words[1]));
+    check(cairn_generator_set(nullptr, created, start));
     return state;
 }
 
@@ -30,12 +52,26 @@ public:
 
     const SharedState &state() const { return state_; }
 
-    void set_current_seed(uint64_t seed) override { write({seed, 0}); }
-    void set_offset(uint64_t offset) override { write({current_seed(), offset}); }
-    uint64_t current_seed() const override { return read()[0]; }
-    uint64_t get_offset() const override { return read()[1]; }
+    uint64_t current_seed() const override { return read().seed; }
+
+    void set_current_seed(uint64_t seed) override {
+        cairn_generator_state state = capturing_stream() ? read() : cairn_generator_state{};
+        state.seed = seed;
+        write(state);
+    }
+
+    void set_offset(uint64_t offset) override {
+        refuse_under_capture("set_offset");
+        write({current_seed(), offset, 0});
+    }
+
+    uint64_t get_offset() const override {
+        refuse_under_capture("get_offset");
+        return read().offset;
+    }
 
     uint64_t seed() override {
+        refuse_under_capture("seed");
         uint64_t fresh = c10::detail::getNonDeterministicRandom(true);
         set_current_seed(fresh);
         return fresh;
@@ -47,13 +83,18 @@ public:
         auto size = static_cast<size_t>(bytes.numel());
         TORCH_CHECK(size == sizeof words || size == sizeof words[0], "RNG state is wrong size");
         std::memcpy(words.data(), bytes.data(), size);
-        write(words);
+        const auto *captured =
+            bytes.storage().data_ptr().cast_context<CapturedState>(free_captured_state);
+        write({words[0], words[1], captured && size == sizeof words ? captured->capture : 0});
     }
 
     c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
-        StateWords words = read();
+        cairn_generator_state state = read();
+        StateWords words = {state.seed, state.offset};
         at::TensorBase bytes = at::detail::empty_cpu({sizeof words}, at::kByte);
         std::memcpy(bytes.mutable_data_ptr(), words.data(), sizeof words);
+        if (state.capture != 0)
+            bytes.unsafeGetTensorImpl()->set_storage_keep_dtype(storage_for(state));
         return bytes.getIntrusivePtr();
     }
 
@@ -73,15 +114,20 @@ public:
     }
 
 private:
-    GeneratorImpl *clone_impl() const override { return new GeneratorImpl(new_state(read())); }
-
-    StateWords read() const {
-        StateWords words = {0, 0};
-        check(cairn_generator_get(state_.get(), &words[0], &words[1]));
-        return words;
+    GeneratorImpl *clone_impl() const override {
+        refuse_under_capture("clone_impl");
+        return new GeneratorImpl(new_state(read()));
     }
 
-    void write(StateWords words) { check(cairn_generator_set(state_.get(), words[0], words[1])); }
+    cairn_generator_state read() const {
+        cairn_generator_state state = {};
+        check(cairn_generator_get(capturing_stream(), state_.get(), &state));
+        return state;
+    }
+
+    void write(cairn_generator_state state) {
+        check(cairn_generator_set(capturing_stream(), state_.get(), state));
+    }
 
     SharedState state_;
 };
@@ -89,7 +135,8 @@ private:
 } // namespace
 
 at::Generator new_generator() {
-    return at::make_generator<GeneratorImpl>(new_state({c10::default_rng_seed_val, 0}));
+    refuse_under_capture("NPUGeneratorImpl");
+    return at::make_generator<GeneratorImpl>(new_state({c10::default_rng_seed_val, 0, 0}));
 }
 
 const at::Generator &default_generator() {

@@ -1,9 +1,8 @@
 // Ops with no native kernel: PyTorch's CPU kernel runs on aliases of the device's memory.
-#include "adapter.h"
+#include "host_call.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 
 #include <algorithm>
 #include <cstring>
@@ -37,40 +36,6 @@ struct AliasAllocator final : c10::Allocator {
     }
 };
 
-// A tensor laid out like `model`, on another storage.
-at::Tensor view_on(const c10::Storage &storage, const at::Tensor &model) {
-    c10::DispatchKeySet keys(storage.device_type() == kType ? c10::DispatchKey::PrivateUse1
-                                                            : c10::DispatchKey::CPU);
-    auto tensor =
-        at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, model.dtype());
-    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides(),
-                                                        model.storage_offset());
-    tensor._set_conj(model.is_conj());
-    tensor._set_neg(model.is_neg());
-    return tensor;
-}
-
-// Applies `change` to each defined tensor in a value, which may be a list.
-template <class Change>
-c10::IValue map_tensors(const c10::IValue &value, const Change &change) {
-    if (value.isTensor())
-        return value.toTensor().defined() ? c10::IValue(change(value.toTensor())) : value;
-    if (!value.isTensorList() && !value.isOptionalTensorList())
-        return value;
-    c10::impl::GenericList changed(value.toList().elementType());
-    for (const c10::IValue &element : value.toListRef())
-        changed.push_back(map_tensors(element, change));
-    return changed;
-}
-
-// As on a card, a CPU tensor may stand beside npu ones only as a number, an index or a length.
-bool may_stay_on_cpu(const c10::FunctionSchema &schema, const c10::Argument &argument,
-                     const at::Tensor &tensor, bool written) {
-    const std::string &name = argument.name();
-    return !written && (tensor.dim() == 0 || name.ends_with("lengths") ||
-                        (name == "indices" && schema.name().find("index") != std::string::npos));
-}
-
 // CPU kernels check their arguments before they write, but meet a bad index, a zero divisor or a
 // singular matrix on the way. Only the message tells the two apart.
 bool is_about_data(const std::exception &error) {
@@ -93,7 +58,7 @@ public:
         size_t first = stack.size() - schema.arguments().size();
         for (size_t i = first; i < stack.size(); i++)
             stack[i] = to_host(stack[i], schema.arguments()[i - first]);
-        call_kernel(stack);
+        run_kernel(stack);
         for (size_t i = first; i < stack.size(); i++)
             stack[i] = map_tensors(stack[i], [this](const at::Tensor &t) { return to_device(t); });
     }
@@ -102,7 +67,7 @@ public:
     void copy(const at::Tensor &to, const at::Tensor &from) {
         torch::jit::Stack stack = {to.is_cpu() ? to : alias(to, CAIRN_WRITE),
                                    from.is_cpu() ? from : alias(from, CAIRN_READ), false};
-        call_kernel(stack);
+        run_kernel(stack);
     }
 
 private:
@@ -115,16 +80,14 @@ private:
         c10::Storage device, host;
     };
 
-    void call_kernel(torch::jit::Stack &stack) {
+    void run_kernel(torch::jit::Stack &stack) {
         std::vector<cairn_operand> before = operands();
         cairn_stream *stream = current_stream();
         wait_for([&] {
             return cairn_host_begin(stream, before.data(), static_cast<int>(before.size()));
         });
         try {
-            at::AutoDispatchBelowADInplaceOrView no_autograd;
-            c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-            op_.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+            call_kernel(op_, c10::DispatchKey::CPU, stack);
         } catch (const std::exception &error) {
             end(before, is_about_data(error) ? CAIRN_HOST_FAILED : CAIRN_HOST_REFUSED);
             throw;
@@ -138,29 +101,12 @@ private:
             check_device(value.toDevice());
             return c10::Device(c10::kCPU);
         }
-        if (value.isGenerator() || (value.isNone() && argument.name() == "generator"))
-            return cpu_generator(value.toOptional<at::Generator>());
-        bool written = argument.alias_info() && argument.alias_info()->isWrite();
-        int access = written ? CAIRN_READ_WRITE : CAIRN_READ;
-        if (argument.is_out())
-            access = CAIRN_WRITE;
+        if (is_generator(value, argument))
+            return at::detail::createCPUGenerator(draw_seed(value).item().toLong());
         return map_tensors(value, [&](const at::Tensor &tensor) {
-            if (tensor.is_privateuseone())
-                return alias(tensor, access);
-            TORCH_CHECK(tensor.is_cpu() && may_stay_on_cpu(op_.schema(), argument, tensor, written),
-                        "Expected all tensors to be on the same device, but found at least two "
-                        "devices, ",
-                        device(), " and ", tensor.device(), "! (when checking argument '",
-                        argument.name(), "' of ", name_, ")");
-            return tensor;
+            check_beside_npu(op_, argument, tensor);
+            return tensor.is_privateuseone() ? alias(tensor, access_of(argument)) : tensor;
         });
-    }
-
-    // The process's own CPU generator is left alone, and the npu one decides the numbers.
-    static at::Generator cpu_generator(const std::optional<at::Generator> &given) {
-        uint64_t seed = 0;
-        check(cairn_generator_split(state_of(given).get(), &seed));
-        return at::detail::createCPUGenerator(seed);
     }
 
     // Each tensor and each storage is aliased once, so the kernel sees the overlaps that there are.
@@ -202,8 +148,7 @@ private:
 
     void end(const std::vector<cairn_operand> &used, cairn_host_outcome outcome) const {
         check(cairn_host_end(name_.c_str(), used.data(), static_cast<int>(used.size()), outcome));
-        std::lock_guard<std::mutex> guard(counts_lock);
-        counts[op_.schema().name()]++;
+        count_host_call(op_);
     }
 
     void adopt_resized() {
@@ -264,13 +209,79 @@ private:
 
 } // namespace
 
+at::Tensor view_on(const c10::Storage &storage, const at::Tensor &model) {
+    c10::DispatchKeySet keys(c10::computeDispatchKey({}, {}, storage.device()));
+    auto tensor =
+        at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, model.dtype());
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides(),
+                                                        model.storage_offset());
+    tensor._set_conj(model.is_conj());
+    tensor._set_neg(model.is_neg());
+    return tensor;
+}
+
+cairn_access access_of(const c10::Argument &argument) {
+    if (argument.is_out())
+        return CAIRN_WRITE;
+    return argument.alias_info() && argument.alias_info()->isWrite() ? CAIRN_READ_WRITE
+                                                                     : CAIRN_READ;
+}
+
+// As on a card, a CPU tensor may stand beside npu ones only as a number, an index or a length.
+void check_beside_npu(const c10::OperatorHandle &op, const c10::Argument &argument,
+                      const at::Tensor &tensor) {
+    const std::string &name = argument.name();
+    bool may_stay = tensor.is_cpu() && access_of(argument) == CAIRN_READ &&
+                    (tensor.dim() == 0 || name.ends_with("lengths") ||
+                     (name == "indices" && op.schema().name().find("index") != std::string::npos));
+    TORCH_CHECK(tensor.is_privateuseone() || may_stay,
+                "Expected all tensors to be on the same device, but found at least two devices, ",
+                device(), " and ", tensor.device(), "! (when checking argument '", name, "' of ",
+                op.operator_name(), ")");
+}
+
+bool is_generator(const c10::IValue &value, const c10::Argument &argument) {
+    return value.isGenerator() || (value.isNone() && argument.name() == "generator");
+}
+
+at::Tensor draw_seed(const c10::IValue &generator) {
+    at::Tensor seed = new_tensor({}, at::kLong);
+    cairn_tensor view;
+    describe(seed, view);
+    check(cairn_integers(current_stream(), state_of(generator.toOptional<at::Generator>()).get(),
+                         &view, INT64_MIN, INT64_MAX));
+    return seed;
+}
+
+void call_kernel(const c10::OperatorHandle &op, c10::DispatchKey key, torch::jit::Stack &stack) {
+    at::AutoDispatchBelowADInplaceOrView no_autograd;
+    c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    op.redispatchBoxed(c10::DispatchKeySet(key), &stack);
+}
+
+void count_host_call(const c10::OperatorHandle &op) {
+    std::lock_guard<std::mutex> guard(counts_lock);
+    counts[op.schema().name()]++;
+}
+
+const c10::OperatorHandle &copy_op() {
+    static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
+    return copy;
+}
+
 void host_call(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
-    HostCall(op).run(*stack);
+    if (capturing_stream())
+        capture_host_call(op, *stack);
+    else
+        HostCall(op).run(*stack);
 }
 
 void copy_on_host(const at::Tensor &to, const at::Tensor &from) {
-    static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
-    HostCall(copy).copy(to, from);
+    torch::jit::Stack stack = {to, from, false};
+    if (capturing_stream() && !to.is_cpu() && !from.is_cpu())
+        capture_host_call(copy_op(), stack);
+    else
+        HostCall(copy_op()).copy(to, from);
 }
 
 std::map<std::string, int64_t> host_call_counts() {

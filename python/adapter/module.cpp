@@ -21,9 +21,19 @@ torch::Library &lasting_library(const char *space, c10::DispatchKey key) {
     return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
 }
 
+void tell_transformers() {
+    pybind11::gil_scoped_acquire gil;
+    pybind11::module_::import("torch_cairn._transformers").attr("report_captures")();
+}
+
+bool is_capturing() {
+    return capturing_stream() != nullptr;
+}
+
 void register_all() {
     torch::Library &library = lasting_library("aten", c10::DispatchKey::PrivateUse1);
     register_device();
+    register_graphs(tell_transformers);
     register_tensors(library);
     // A copy applies these bits itself. PyTorch would do so first, with a copy, and so without end.
     for (c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative})
@@ -92,6 +102,8 @@ PYBIND11_MODULE(_C, module) {
     define("set_deterministic_level", &npu::set_deterministic_level);
     define("memory_total", &cairn_memory_total);
     define("set_memory_limit", &cairn_memory_set_limit);
+    define("is_capturing", &npu::is_capturing);
+    define("new_graph_pool", &cairn_graph_new_pool);
     define("runtime_counts", &npu::runtime_counts);
     define("host_call_counts", &npu::host_call_counts);
     define("info", &npu::runtime_info);

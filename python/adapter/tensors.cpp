@@ -130,6 +130,10 @@ at::Tensor copy_from(const at::Tensor &from, const at::Tensor &to, bool non_bloc
         TORCH_CHECK(side->is_cpu() || side->is_privateuseone(), "Cannot copy between npu and ",
                     side->device(), " directly; go through the CPU");
     at::assert_no_partial_overlap(to, from);
+    // As in any other op, a CPU tensor with no axes is a number, which a capture keeps as it is.
+    if (from.is_cpu() && from.dim() == 0 && capturing_stream() &&
+        !(non_blocking && buffer_of(from.storage().data_ptr())))
+        return to.fill_(from.to(to.scalar_type()).item());
     // Weights that are mapped from a file may sit at any address, and Cairn's must be aligned.
     if (from.is_cpu() && reinterpret_cast<uintptr_t>(from.const_data_ptr()) % from.itemsize() != 0)
         return copy_from(from.clone(), to, false);
@@ -147,6 +151,9 @@ at::Tensor copy_from(const at::Tensor &from, const at::Tensor &to, bool non_bloc
 
 at::Scalar item(const at::Tensor &self) {
     TORCH_CHECK(self.numel() > 0, "Cannot read a number from a tensor with no elements");
+    TORCH_CHECK(!capturing_stream(),
+                "Cannot read a tensor's value with item() during NPU graph capture: the stream is "
+                "capturing, and its work runs only when the graph is replayed");
     std::optional<cairn_operand> operand = operand_of(self, CAIRN_READ);
     const cairn_operand *operands = operand ? &*operand : nullptr;
     cairn_stream *stream = current_stream();

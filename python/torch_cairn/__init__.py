@@ -47,6 +47,7 @@ from torch_cairn import npu  # noqa: E402  (it needs the device to exist)
 
 torch._register_device_module("npu", npu)
 sys.modules["torch.npu.random"] = npu.random
+sys.modules["torch.npu.graphs"] = npu.graphs
 sys.modules["torch.npu.memory"] = npu.memory
 sys.modules["torch.npu.streams"] = npu.streams
 backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)

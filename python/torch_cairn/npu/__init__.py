@@ -1,6 +1,6 @@
 """`torch.npu`. Where `torch.cuda` has the same name, it means the same."""
 
-from torch_cairn.npu import memory, random, streams
+from torch_cairn.npu import graphs, memory, random, streams
 from torch_cairn.npu._device import (
     _is_in_bad_fork,
     _lazy_init,
@@ -17,6 +17,7 @@ from torch_cairn.npu._device import (
     set_device,
     synchronize,
 )
+from torch_cairn.npu._graphed import make_graphed_callables
 from torch_cairn.npu._runtime import (
     get_deterministic_level,
     get_task_queue_enable,
@@ -25,6 +26,7 @@ from torch_cairn.npu._runtime import (
     set_deterministic_level,
     set_task_queue_enable,
 )
+from torch_cairn.npu.graphs import NPUGraph, graph, graph_pool_handle, is_current_stream_capturing
 from torch_cairn.npu.memory import (
     empty_cache,
     max_memory_allocated,
@@ -65,6 +67,7 @@ _initialized = True
 
 __all__ = [
     "Event",
+    "NPUGraph",
     "Stream",
     "_is_in_bad_fork",
     "_lazy_init",
@@ -82,12 +85,17 @@ __all__ = [
     "get_rng_state",
     "get_rng_state_all",
     "get_task_queue_enable",
+    "graph",
+    "graph_pool_handle",
+    "graphs",
     "host_call_stats",
     "init",
     "initial_seed",
     "is_available",
     "is_bf16_supported",
+    "is_current_stream_capturing",
     "is_initialized",
+    "make_graphed_callables",
     "manual_seed",
     "manual_seed_all",
     "max_memory_allocated",

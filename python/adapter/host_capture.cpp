@@ -1,0 +1,313 @@
+// Host calls under capture. The op's results are laid out now, and it runs at each replay.
+#include "host_call.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+#include <c10/core/CPUAllocator.h>
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+namespace npu {
+namespace {
+
+c10::Storage blank_storage(size_t size, c10::DeviceType type) {
+    c10::Allocator *allocator =
+        type == c10::kCPU ? c10::GetCPUAllocator() : c10::GetAllocator(type);
+    c10::Storage storage(c10::Storage::use_byte_size_t(), size, allocator, true);
+    if (type == c10::kCPU && size > 0)
+        std::memset(storage.mutable_data(), 0, size);
+    return storage;
+}
+
+// The op, run on zeros or on meta tensors, to learn the layouts of its results.
+class Rehearsal {
+public:
+    Rehearsal(const c10::OperatorHandle &op, torch::jit::Stack arguments, c10::DeviceType type)
+        : type_(type), results_(std::move(arguments)) {
+        for (size_t i = 0; i < results_.size(); i++)
+            results_[i] = stand_in(results_[i], op.schema().arguments()[i]);
+        call_kernel(op, type == c10::kCPU ? c10::DispatchKey::CPU : c10::DispatchKey::Meta,
+                    results_);
+    }
+
+    // Resizes the outputs that the op resized, and gives its results on the device. Each that is
+    // new, and no view of an argument, is also added to `made`; the others leave gaps there.
+    torch::jit::Stack adopt(std::vector<at::Tensor> &made) const {
+        for (const auto &[own, other] : tensors_) {
+            if (own.sizes() == other.sizes())
+                continue;
+            own.resize_(other.sizes());
+            if (other.is_non_overlapping_and_dense())
+                own.unsafeGetTensorImpl()->set_sizes_and_strides(other.sizes(), other.strides());
+        }
+        torch::jit::Stack results;
+        for (const c10::IValue &result : results_)
+            results.push_back(map_tensors(result, [&](const at::Tensor &other) {
+                at::Tensor own = find_argument(other);
+                made.push_back(own.defined() ? at::Tensor() : tensor_like(other));
+                return own.defined() ? own : made.back();
+            }));
+        return results;
+    }
+
+private:
+    c10::IValue stand_in(const c10::IValue &value, const c10::Argument &argument) {
+        if (value.isDevice() && value.toDevice().type() == kType)
+            return c10::Device(type_);
+        if (is_generator(value, argument))
+            return type_ == c10::kCPU ? at::detail::createCPUGenerator() : c10::IValue();
+        return map_tensors(value, [this](const at::Tensor &own) {
+            return own.is_privateuseone() ? stand_in(own) : own;
+        });
+    }
+
+    at::Tensor stand_in(const at::Tensor &own) {
+        c10::Storage storage;
+        for (const auto &[earlier, other] : tensors_) {
+            if (earlier.is_same(own))
+                return other;
+            if (earlier.is_alias_of(own))
+                storage = other.storage();
+        }
+        tensors_.emplace_back(
+            own, view_on(storage ? storage : blank_storage(own.storage().nbytes(), type_), own));
+        return tensors_.back().second;
+    }
+
+    at::Tensor find_argument(const at::Tensor &result) const {
+        TORCH_CHECK_NOT_IMPLEMENTED(result.layout() == at::kStrided && !result.is_quantized(),
+                                    "The npu device has no sparse or quantized tensors");
+        at::Tensor view;
+        for (const auto &[own, other] : tensors_) {
+            if (other.is_same(result))
+                return own;
+            if (other.is_alias_of(result))
+                view = view_on(own.storage(), result);
+        }
+        return view;
+    }
+
+    static at::Tensor tensor_like(const at::Tensor &model) {
+        at::Tensor tensor = new_tensor(model.sizes(), model.strides(), model.scalar_type());
+        tensor._set_conj(model.is_conj());
+        tensor._set_neg(model.is_neg());
+        return tensor;
+    }
+
+    c10::DeviceType type_;
+    torch::jit::Stack results_;
+    std::vector<std::pair<at::Tensor, at::Tensor>> tensors_; // each argument, and its stand-in
+};
+
+bool shape_may_depend_on_data(const c10::OperatorHandle &op) {
+    return op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);
+}
+
+// Meta kernels disagree with the CPU's about some strides, dtypes and empty results, and later ops'
+// bits follow strides. So PyTorch's own ops are tried on zeros. Others may have side effects.
+Rehearsal rehearse(const c10::OperatorHandle &op, const torch::jit::Stack &arguments) {
+    std::exception_ptr complaint;
+    if (op.schema().name().starts_with("aten::") && !shape_may_depend_on_data(op)) {
+        try {
+            return {op, arguments, c10::kCPU};
+        } catch (const c10::Error &) {
+            complaint = std::current_exception();
+        }
+    }
+    try {
+        return {op, arguments, c10::kMeta};
+    } catch (const std::exception &error) {
+        if (complaint)
+            std::rethrow_exception(complaint);
+        TORCH_CHECK(!shape_may_depend_on_data(op), "Cannot run ", op.operator_name(),
+                    " during NPU graph capture: the shape of its result depends on the data");
+        const auto *own = dynamic_cast<const c10::Error *>(&error);
+        TORCH_CHECK(false, "Cannot run ", op.operator_name(),
+                    " during NPU graph capture: it needs a fake or meta kernel, to give the shape "
+                    "of its result. ",
+                    own ? own->what_without_backtrace() : error.what());
+    }
+}
+
+// Holds no tensor that Python has seen, so that neither running nor freeing it takes the GIL.
+class CapturedCall {
+public:
+    CapturedCall(const c10::OperatorHandle &op, const torch::jit::Stack &arguments,
+                 const std::vector<at::Tensor> &made)
+        : op_(op) {
+        for (size_t i = 0; i < arguments.size(); i++)
+            arguments_.push_back(keep(arguments[i], op.schema().arguments()[i]));
+        for (const at::Tensor &result : made)
+            results_.push_back(result.defined() ? add_operand(result, CAIRN_WRITE) : at::Tensor());
+    }
+
+    // The graph takes the call over.
+    static void record(std::unique_ptr<CapturedCall> owned) {
+        std::vector<at::Tensor> tensors = std::move(owned->tensors_);
+        std::vector<cairn_operand> operands;
+        for (size_t i = 0; i < tensors.size(); i++) {
+            int access = owned->accesses_[i];
+            for (size_t other = 0; other < tensors.size(); other++)
+                if (access == CAIRN_WRITE && tensors[other].is_alias_of(tensors[i]))
+                    access |= owned->accesses_[other];
+            std::optional<cairn_operand> operand =
+                operand_of(tensors[i], static_cast<cairn_access>(access));
+            TORCH_CHECK(operand, "Cannot capture a tensor whose memory the npu does not own");
+            operands.push_back(*operand);
+        }
+        check(cairn_capture_adopt(
+            current_stream(), [](void *call) { delete static_cast<CapturedCall *>(call); },
+            owned.get()));
+        CapturedCall *call = owned.release();
+        check(cairn_host_call(current_stream(), call->op_.schema().name().c_str(), operands.data(),
+                              static_cast<int>(operands.size()), replay, call));
+    }
+
+private:
+    // Gives the meta tensor that stands for the operand.
+    at::Tensor add_operand(const at::Tensor &tensor, int access) {
+        for (size_t i = 0; i < tensors_.size(); i++) {
+            if (tensors_[i].is_same(tensor)) {
+                accesses_[i] |= access;
+                return layouts_[i];
+            }
+        }
+        tensors_.push_back(tensor);
+        accesses_.push_back(access);
+        return layouts_.emplace_back(view_on(blank_storage(0, c10::kMeta), tensor));
+    }
+
+    c10::IValue keep(const c10::IValue &value, const c10::Argument &argument) {
+        if (value.isDevice() && value.toDevice().type() == kType)
+            return c10::Device(c10::kCPU);
+        if (is_generator(value, argument)) {
+            seeded_.push_back(arguments_.size());
+            return add_operand(draw_seed(value), CAIRN_READ);
+        }
+        return map_tensors(value, [&](const at::Tensor &tensor) {
+            if (tensor.is_privateuseone())
+                return add_operand(tensor, access_of(argument));
+            at::Tensor copy = view_on(blank_storage(tensor.storage().nbytes(), c10::kCPU), tensor);
+            if (copy.storage().nbytes() > 0)
+                std::memcpy(copy.storage().mutable_data(), tensor.storage().data(),
+                            copy.storage().nbytes());
+            if (tensor.unsafeGetTensorImpl()->is_wrapped_number())
+                copy.unsafeGetTensorImpl()->set_wrapped_number(true);
+            return copy;
+        });
+    }
+
+    std::vector<at::Tensor> alias(const cairn_operand *operands) const {
+        std::vector<at::Tensor> aliases;
+        for (size_t i = 0; i < layouts_.size(); i++) {
+            const cairn_tensor &view = operands[i].tensor;
+            size_t first = 0;
+            while (operands[first].tensor.buffer != view.buffer)
+                first++;
+            c10::Storage storage =
+                first < i
+                    ? aliases[first].storage()
+                    : c10::Storage(c10::Storage::use_byte_size_t(), cairn_buffer_size(view.buffer),
+                                   c10::DataPtr(cairn_buffer_address(view.buffer), c10::kCPU));
+            aliases.push_back(view_on(storage, layouts_[i]));
+        }
+        return aliases;
+    }
+
+    void copy_result(const at::Tensor &to, const at::Tensor &from) const {
+        TORCH_CHECK(to.sizes() == from.sizes() && to.dtype() == from.dtype(), "it gave ",
+                    from.dtype(), " ", from.sizes(), " where the capture has ", to.dtype(), " ",
+                    to.sizes(), ", so the shape of its result depends on the data");
+        if (to.strides() != from.strides() || to.is_conj() != from.is_conj() ||
+            to.is_neg() != from.is_neg()) {
+            torch::jit::Stack stack = {to, from, false};
+            call_kernel(copy_op(), c10::DispatchKey::CPU, stack);
+        } else if (to.numel() > 0) {
+            std::memcpy(to.mutable_data_ptr(), from.const_data_ptr(),
+                        at::detail::computeStorageNbytes(to.sizes(), to.strides(), to.itemsize()));
+        }
+    }
+
+    void run(const cairn_operand *operands) const {
+        std::vector<at::Tensor> aliases = alias(operands);
+        auto real = [&](const at::Tensor &tensor) {
+            auto found = std::ranges::find_if(
+                layouts_, [&](const at::Tensor &layout) { return layout.is_same(tensor); });
+            return found == layouts_.end() ? tensor : aliases[found - layouts_.begin()];
+        };
+        torch::jit::Stack stack;
+        for (const c10::IValue &argument : arguments_)
+            stack.push_back(map_tensors(argument, real));
+        for (size_t i : seeded_)
+            stack[i] = at::detail::createCPUGenerator(
+                *static_cast<const uint64_t *>(stack[i].toTensor().const_data_ptr()));
+        count_host_call(op_);
+        call_kernel(op_, c10::DispatchKey::CPU, stack);
+        std::vector<at::Tensor> results;
+        for (const c10::IValue &result : stack)
+            map_tensors(result,
+                        [&](const at::Tensor &tensor) { return results.emplace_back(tensor); });
+        TORCH_CHECK(results.size() == results_.size(), "it gave ", results.size(),
+                    " tensors where the capture has ", results_.size());
+        for (size_t i = 0; i < layouts_.size(); i++)
+            TORCH_CHECK(aliases[i].sizes() == layouts_[i].sizes(),
+                        "it resized an output, so the shape of its result depends on the data");
+        for (size_t i = 0; i < results.size(); i++)
+            if (results_[i].defined())
+                copy_result(real(results_[i]), results[i]);
+    }
+
+    static const char *replay(const cairn_operand *operands, int, void *call) {
+        thread_local std::string message;
+        try {
+            static_cast<const CapturedCall *>(call)->run(operands);
+            return nullptr;
+        } catch (const c10::Error &error) {
+            message = error.what_without_backtrace();
+        } catch (const std::exception &error) {
+            message = error.what();
+        } catch (...) {
+            message = "its kernel threw something that is not an exception";
+        }
+        return message.c_str();
+    }
+
+    c10::OperatorHandle op_;
+    torch::jit::Stack arguments_;
+    std::vector<size_t> seeded_;      // the arguments that hold a seed in the place of a generator
+    std::vector<at::Tensor> layouts_; // one for each operand
+    std::vector<at::Tensor> results_; // each result's layout, if it has to be copied
+    std::vector<at::Tensor> tensors_; // the operands themselves, until the call is recorded
+    std::vector<int> accesses_;
+};
+
+bool returns_tensors(const c10::Argument &result) {
+    c10::TypePtr type = result.type();
+    while (!type->containedTypes().empty())
+        type = type->containedTypes()[0];
+    return type->kind() == c10::TypeKind::TensorType;
+}
+
+} // namespace
+
+void capture_host_call(const c10::OperatorHandle &op, torch::jit::Stack &stack) {
+    const c10::FunctionSchema &schema = op.schema();
+    TORCH_CHECK(std::ranges::all_of(schema.returns(), returns_tensors), "Cannot run ",
+                op.operator_name(),
+                " during NPU graph capture: it returns a value that depends on the data");
+    torch::jit::Stack arguments = torch::jit::pop(stack, schema.arguments().size());
+    for (size_t i = 0; i < arguments.size(); i++)
+        map_tensors(arguments[i], [&](const at::Tensor &tensor) {
+            check_beside_npu(op, schema.arguments()[i], tensor);
+            return tensor;
+        });
+    std::vector<at::Tensor> made;
+    if (!schema.returns().empty())
+        for (c10::IValue &result : rehearse(op, arguments).adopt(made))
+            stack.push_back(std::move(result));
+    CapturedCall::record(std::make_unique<CapturedCall>(op, arguments, made));
+}
+
+} // namespace npu

@@ -1,0 +1,1 @@
+"""The helpers that tests written for torch_npu import."""

@@ -1,0 +1,115 @@
+"""Capturing a stream's work once, and replaying it with one call."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, ClassVar
+
+import torch
+
+from torch_cairn import _C
+from torch_cairn.npu import streams
+
+Pool = tuple[int, int]
+
+_ERROR_MODES = ("global", "thread_local", "relaxed")
+
+
+def is_current_stream_capturing() -> bool:
+    return _C.is_capturing()
+
+
+def graph_pool_handle() -> Pool:
+    """A new pool's handle. Graphs that are given the same one share their temporaries' memory."""
+    return (0, _C.new_graph_pool())
+
+
+class NPUGraph:
+    """Captured work. The end of the capture compiles it, and a replay gives eager mode's bits."""
+
+    def __init__(self) -> None:
+        self._graph = torch._C._acceleratorGraph(False)
+
+    def capture_begin(self, pool: Pool | None = None, capture_error_mode: str = "global") -> None:
+        if capture_error_mode not in _ERROR_MODES:
+            raise RuntimeError(
+                f"Unknown capture error mode {capture_error_mode!r}: expected one of {_ERROR_MODES}"
+            )
+        self._graph.capture_begin(pool, capture_error_mode)  # type: ignore[arg-type]
+
+    def capture_end(self) -> None:
+        self._graph.capture_end()
+
+    def replay(self) -> None:
+        """Queue the captured work on the current stream."""
+        self._graph.replay()
+
+    def reset(self) -> None:
+        """Abandon the capture or drop the captured work, and give back the memory that it kept."""
+        self._graph.reset()
+
+    def pool(self) -> Pool:
+        return self._graph.pool()
+
+    def register_generator_state(self, generator: torch.Generator) -> None:
+        """Check that the graph can draw from the generator. Its first draw registers it."""
+        if not isinstance(generator, torch.Generator) or generator.device.type != "npu":
+            raise RuntimeError(f"Expected an npu generator, but got {generator!r}")
+
+    def enable_debug_mode(self) -> None:
+        """Accepted for code written for cards. `debug_dump` works without it."""
+        self._graph.enable_debug_mode()
+
+    def debug_dump(self, debug_path: str | os.PathLike[str]) -> None:
+        """Write the ops before and after compiling, the arena and the generated source.
+
+        A path that ends in `.dot` or `.gv` gets a Graphviz picture, and any other gets JSON.
+        """
+        self._graph.debug_dump(os.fspath(debug_path))
+
+
+class graph:
+    """A context that captures into `npu_graph`. An exception that leaves it resets the graph."""
+
+    default_capture_stream: ClassVar[streams.Stream | None] = None
+
+    def __init__(
+        self,
+        npu_graph: NPUGraph,
+        pool: Pool | None = None,
+        stream: torch.Stream | None = None,
+        capture_error_mode: str = "global",
+    ) -> None:
+        self.npu_graph = npu_graph
+        self.pool = pool
+        self.capture_stream = capture_stream() if stream is None else stream
+        self.capture_error_mode = capture_error_mode
+        self._on_stream = streams.stream(self.capture_stream)
+
+    def __enter__(self) -> None:
+        # An error from earlier work belongs here, not at the first replay.
+        if not is_current_stream_capturing():
+            streams.current_stream().synchronize()
+        self._on_stream.__enter__()
+        try:
+            self.npu_graph.capture_begin(self.pool, self.capture_error_mode)
+        except BaseException:
+            self._on_stream.__exit__()
+            raise
+
+    def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
+        try:
+            if kind is None:
+                streams.set_stream(self.capture_stream)
+                self.npu_graph.capture_end()
+            else:
+                self.npu_graph.reset()
+        finally:
+            self._on_stream.__exit__()
+
+
+def capture_stream() -> streams.Stream:
+    """The stream that captures when none is given."""
+    if graph.default_capture_stream is None:
+        graph.default_capture_stream = streams.Stream()
+    return graph.default_capture_stream
