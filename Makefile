@@ -53,6 +53,7 @@ test-tsan: packages
 	setarch -R ctest --test-dir build/tsan --output-on-failure -L threads
 
 test-python: setup
+	@scripts/install-packages graphviz
 	$(BIN)/python -m pytest
 
 lint: setup
@@ -71,6 +72,7 @@ format: setup
 
 bench: setup
 	@$(BIN)/python bench/run.py $(ROWS)
+	@$(if $(ROWS),,$(BIN)/python bench/compiling.py)
 
 install: packages
 	cmake -S . -B build/release -G Ninja

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 Work = Callable[[], Tensor]
@@ -75,7 +75,20 @@ def _decode(name: str, device: str) -> Work:
     return lambda: model.generate(prompt, attention_mask=mask, pad_token_id=0, **settings)
 
 
-def _training_step(device: str) -> Work:
+def _stepper(model: nn.Module, loss_of: Work, device: str, captured: bool) -> Work:
+    optimizer = torch.optim.AdamW(model.parameters(), capturable=captured and device == "npu")
+
+    def work() -> Tensor:
+        loss = loss_of()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return work
+
+
+def gpt_step(device: str, captured: bool = False) -> Work:
     from transformers import GPT2Config, GPT2LMHeadModel
     from transformers.utils import logging
 
@@ -83,16 +96,44 @@ def _training_step(device: str) -> Work:
     config = GPT2Config(n_layer=4, n_embd=128, n_head=4, vocab_size=256, n_positions=64)
     model = GPT2LMHeadModel(config).to(device)
     tokens = torch.randint(256, (8, 64)).to(device)
-    optimizer = torch.optim.AdamW(model.parameters())
+    return _stepper(model, lambda: model(tokens, labels=tokens).loss, device, captured)
 
-    def work() -> Tensor:
-        loss: Tensor = model(tokens, labels=tokens).loss
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
 
-    return work
+def _mlp(device: str) -> nn.Module:
+    layers = nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 8)
+    return nn.Sequential(*layers).to(device)
+
+
+def _mlp_inference(device: str) -> Work:
+    model, x = _mlp(device).requires_grad_(False), _normal(1, 64, device=device)
+    return lambda: model(x).softmax(1)
+
+
+def _mlp_step(device: str) -> Work:
+    model, x = _mlp(device), _normal(32, 64, device=device)
+    labels = torch.randint(8, (32,)).to(device)
+    return _stepper(model, lambda: functional.cross_entropy(model(x), labels), device, True)
+
+
+def capture(work: Work) -> Work:
+    from torch_cairn import npu
+
+    graph = npu.NPUGraph()
+    with npu.graph(graph):
+        result = work()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return result
+
+    return replay
+
+
+def _replayed(setup: Callable[[str], Work], device: str) -> Work:
+    """Eager on the CPU, and a graph on npu. The first run makes the optimiser's state."""
+    work = setup(device)
+    work()
+    return capture(work) if device == "npu" else work
 
 
 _WEIGHT_GB = 768 * 50257 * 4 / 1e9
@@ -116,6 +157,16 @@ CASES = [
         tolerance=0,
     ),
     # Dropout's masks differ, which moves the first loss a little.
-    Case("small GPT-2 training", _training_step, "steps/s", 1, tolerance=1e-2),
+    Case("small GPT-2 training", gpt_step, "steps/s", 1, tolerance=1e-2),
     Case("tiny add", _tiny_adds, "k ops/s", 1),
+    Case("MLP, replay", partial(_replayed, _mlp_inference), "k calls/s", 1e-3, 5),
+    Case("MLP step, replay", partial(_replayed, _mlp_step), "k steps/s", 1e-3, 5),
+    Case(
+        "small GPT-2, replay",
+        partial(_replayed, partial(gpt_step, captured=True)),
+        "steps/s",
+        1,
+        1.7,
+        1e-2,
+    ),
 ]

@@ -7,6 +7,7 @@ noise, and their results are compared before they are timed. Words choose the ro
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from multiprocessing import get_context
@@ -26,12 +27,15 @@ class Contender:
 
     device: str
     work: Work
+    wait: Callable[[], None] | None = None
 
     @classmethod
     def start(cls, device: str) -> None:
         cls.device = device
         if device == "npu":
-            import torch_cairn  # noqa: F401
+            from torch_cairn import npu
+
+            cls.wait = npu.current_stream().synchronize
         else:
             # transformers changes its attention, on the CPU too, wherever it finds torch_npu.
             sys.modules["torch_npu"] = None  # type: ignore[assignment]
@@ -50,15 +54,16 @@ class Contender:
     def run_once(cls) -> float:
         start = time.perf_counter()
         cls.work()
-        if cls.device == "npu":
-            torch.accelerator.synchronize()
+        if cls.wait:
+            cls.wait()
         return time.perf_counter() - start
 
     @classmethod
     def take_turn(cls) -> float:
         time.sleep(REST_SECONDS)
-        times = [cls.run_once()]
-        while sum(times) < TURN_SECONDS:
+        times = []
+        end = time.perf_counter() + TURN_SECONDS
+        while time.perf_counter() < end:
             times.append(cls.run_once())
         return statistics.median(times)
 

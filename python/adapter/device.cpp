@@ -238,7 +238,6 @@ cairn_stream *stream_of(const c10::Stream &stream) {
 void register_device() {
     c10::impl::DeviceGuardImplRegistrar(kType, new Guard());
     at::RegisterPrivateUse1HooksInterface(new Hooks());
-    c10::SetAllocator(kType, device_allocator());
 }
 
 } // namespace npu

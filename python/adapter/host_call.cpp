@@ -291,9 +291,10 @@ std::map<std::string, int64_t> host_call_counts() {
 
 void register_host_calls(torch::Library &library, torch::Library &fallback) {
     fallback.fallback(torch::CppFunction::makeFromBoxedFunction<&host_call>());
-    // These have a kernel for every device, which fails or is slow on one that it does not know.
+    // These have a kernel for every device, which fails or is slow on one that it does not know,
+    // or cannot be captured.
     for (const char *name : {"convolution", "_convolution", "convolution_backward",
-                             "native_group_norm", "mode.values"})
+                             "native_group_norm", "mode.values", "_linalg_check_errors"})
         library.impl(name, torch::CppFunction::makeFromBoxedFunction<&host_call>());
 }
 

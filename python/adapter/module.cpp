@@ -21,9 +21,9 @@ torch::Library &lasting_library(const char *space, c10::DispatchKey key) {
     return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
 }
 
-void tell_transformers() {
+void run_capture_hooks() {
     pybind11::gil_scoped_acquire gil;
-    pybind11::module_::import("torch_cairn._transformers").attr("report_captures")();
+    pybind11::module_::import("torch_cairn._capture_hooks").attr("before_capture")();
 }
 
 bool is_capturing() {
@@ -33,7 +33,8 @@ bool is_capturing() {
 void register_all() {
     torch::Library &library = lasting_library("aten", c10::DispatchKey::PrivateUse1);
     register_device();
-    register_graphs(tell_transformers);
+    register_allocators();
+    register_graphs(run_capture_hooks);
     register_tensors(library);
     // A copy applies these bits itself. PyTorch would do so first, with a copy, and so without end.
     for (c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative})

@@ -2,6 +2,7 @@
 #include "adapter.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 
 #include <algorithm>
@@ -81,7 +82,7 @@ struct DeviceAllocator final : c10::DeviceAllocator {
     }
 };
 
-struct PinnedAllocator final : c10::Allocator {
+struct PinnedAllocator final : at::HostAllocator {
     c10::DataPtr allocate(size_t size) override {
         cairn_buffer *buffer = nullptr;
         check(cairn_buffer_allocate_pinned(size, &buffer));
@@ -91,6 +92,22 @@ struct PinnedAllocator final : c10::Allocator {
     void copy_data(void *to, const void *from, size_t size) const override {
         copy_bytes(to, from, size);
     }
+
+    // Every op that uses pinned memory has already recorded its stream.
+    bool record_event(void *data, void *, c10::Stream) override { return cairn_is_pinned(data); }
+
+    void empty_cache() override {
+        wait_for([] { return cairn_memory_empty_cache(); });
+    }
+
+    at::HostStats get_stats() override {
+        at::HostStats stats;
+        stats.active_bytes = stats.allocated_bytes = stat_of(CAIRN_PINNED_BYTES);
+        return stats;
+    }
+
+    void reset_accumulated_stats() override { cairn_memory_reset_totals(); }
+    void reset_peak_stats() override { cairn_memory_reset_peaks(); }
 };
 
 // In the order of cairn_dtype.
@@ -113,6 +130,11 @@ c10::Allocator *device_allocator() {
 c10::Allocator *pinned_allocator() {
     static auto *allocator = new PinnedAllocator();
     return allocator;
+}
+
+void register_allocators() {
+    c10::SetAllocator(kType, device_allocator());
+    at::setHostAllocator(kType, static_cast<at::HostAllocator *>(pinned_allocator()));
 }
 
 cairn_buffer *buffer_of(const c10::DataPtr &data) {

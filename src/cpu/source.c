@@ -38,7 +38,8 @@ typedef struct emitter {
     FILE *out;
     cairn_action *actions;
     int ports[CAIRN_MAX_INSTRUCTIONS]; /* each instruction's first; -1 if it has none */
-    int computed, folds;
+    int names[CAIRN_MAX_INSTRUCTIONS]; /* counted afresh, so that more stages come out alike */
+    int named, computed, folds;
     bool checks, writes;
 } emitter;
 
@@ -91,6 +92,7 @@ static void declare_ports(emitter *self, int position) {
     cairn_duty duty = self->stage->duties[position];
     const char *type = type_names[instruction->type];
     self->ports[position] = -1;
+    self->names[position] = duty == CAIRN_DUTY_NONE ? -1 : self->named++;
     self->computed += duty >= CAIRN_DUTY_COMPUTE;
     self->checks |= computes(self, position, CAIRN_P_CHECK);
     self->writes |= duty == CAIRN_DUTY_KEEP || computes(self, position, CAIRN_P_STORE);
@@ -144,7 +146,7 @@ static void put_arithmetic(const emitter *self, const cairn_instruction *instruc
     for (int k = 0; k < instruction->arity; k++)
         fprintf(self->out, "const %s %c = v%d; ",
                 type_names[instruction_at(self, instruction->arguments[k])->type], 'a' + k,
-                instruction->arguments[k]);
+                self->names[instruction->arguments[k]]);
     fprintf(
         self->out, "(%s)(%s);", type_names[instruction->type],
         expressions[instruction->primitive][instruction_at(self, instruction->arguments[0])->type]);
@@ -153,10 +155,10 @@ static void put_arithmetic(const emitter *self, const cairn_instruction *instruc
 static void put_narrowing(const emitter *self, const cairn_instruction *instruction) {
     const char *stored = dtypes[instruction->detail].type;
     if (instruction->detail == CAIRN_BFLOAT16)
-        fprintf(self->out, "maths_round_to_bf16(v%d);", instruction->arguments[0]);
+        fprintf(self->out, "maths_round_to_bf16(v%d);", self->names[instruction->arguments[0]]);
     else
         fprintf(self->out, "const %s x = ({ const %s x = v%d; (%s)(%s); }); %s;", stored,
-                type_names[instruction->type], instruction->arguments[0], stored,
+                type_names[instruction->type], self->names[instruction->arguments[0]], stored,
                 dtypes[instruction->detail].store, dtypes[instruction->detail].load);
 }
 
@@ -175,11 +177,11 @@ static void put_value(const emitter *self, int position) {
         put_element(self, position);
         fprintf(out, "; %s;", dtypes[instruction->detail].load);
     } else if (instruction->primitive == CAIRN_P_INDEX) {
-        fprintf(out, "start%d + ", position);
+        fprintf(out, "start%d + ", self->names[position]);
         put_offset(self, position);
         fputs(";", out);
     } else if (instruction->primitive == CAIRN_P_EXPAND) {
-        fprintf(out, "v%d;", instruction->arguments[0]);
+        fprintf(out, "v%d;", self->names[instruction->arguments[0]]);
     } else if (instruction->primitive == CAIRN_P_NARROW) {
         put_narrowing(self, instruction);
     } else {
@@ -202,7 +204,8 @@ static fold_name name_of_fold(const emitter *self, int position) {
 static void put_statement(const emitter *self, int position, int indent) {
     const cairn_instruction *instruction = instruction_at(self, position);
     const char *type = type_names[instruction->type];
-    int argument = instruction->arguments[0];
+    int name = self->names[position];
+    int argument = self->names[instruction->arguments[0]];
     FILE *out = self->out;
     fprintf(out, "%*s", indent, "");
     if (computes(self, position, CAIRN_P_STORE)) {
@@ -213,12 +216,12 @@ static void put_statement(const emitter *self, int position, int indent) {
         fprintf(out, "failed = v%d || failed > %d ? failed : %d;\n", argument, position,
                 position + 1);
     } else if (computes(self, position, CAIRN_P_REDUCE) && folds_across(self)) {
-        fprintf(out, "piece%d[i - from] = v%d;\n", position, argument);
+        fprintf(out, "piece%d[i - from] = v%d;\n", name, argument);
     } else if (computes(self, position, CAIRN_P_REDUCE)) {
-        fprintf(out, "total%d = %s_wide(total%d, v%d);\n", position,
-                name_of_fold(self, position).text, position, argument);
+        fprintf(out, "total%d = %s_wide(total%d, v%d);\n", name, name_of_fold(self, position).text,
+                name, argument);
     } else {
-        fprintf(out, "const %s v%d = (%s)({ ", type, position, type);
+        fprintf(out, "const %s v%d = (%s)({ ", type, name, type);
         put_value(self, position);
         fputs(" });\n", out);
     }
@@ -237,11 +240,12 @@ static void put_body(const emitter *self, int indent) {
     for (int i = 0; i < self->stage->program->length; i++) {
         int port = self->ports[i] + uses_operand(self, i);
         if (self->stage->duties[i] == CAIRN_DUTY_KEEP)
-            fprintf(self->out, "%*sp%d[r * down%d + i] = v%d;\n", indent, "", port, port, i);
+            fprintf(self->out, "%*sp%d[r * down%d + i] = v%d;\n", indent, "", port, port,
+                    self->names[i]);
     }
 }
 
-/* Writes a line for each fold. In it, @ stands for the fold's name, # for its position, $ for its
+/* Writes a line for each fold. In it, @ stands for the fold's name, # for its number, $ for its
  * result's port and % for its lanes' port. */
 static void put_for_folds(const emitter *self, int indent, const char *line) {
     for (int i = 0; i < self->stage->program->length; i++) {
@@ -252,7 +256,8 @@ static void put_for_folds(const emitter *self, int indent, const char *line) {
             if (*at == '@')
                 fputs(name_of_fold(self, i).text, self->out);
             else if (*at == '#' || *at == '$' || *at == '%')
-                fprintf(self->out, "%d", *at == '#' ? i : self->ports[i] + (*at == '%'));
+                fprintf(self->out, "%d",
+                        *at == '#' ? self->names[i] : self->ports[i] + (*at == '%'));
             else
                 fputc(*at, self->out);
         }
@@ -322,7 +327,7 @@ static void put_function(emitter *self) {
     for (int i = 0; i < length; i++) {
         declare_ports(self, i);
         if (computes(self, i, CAIRN_P_INDEX))
-            fprintf(self->out, "    const I64 start%d = *p%d;\n", i, self->ports[i]);
+            fprintf(self->out, "    const I64 start%d = *p%d;\n", self->names[i], self->ports[i]);
     }
     if (self->folds > 0 && folds_across(self))
         put_fold_across(self);

@@ -12,7 +12,7 @@
 /* As for the library's own loops, none of these lets the compiler change a result. */
 #define COMPILER_FLAGS                                                                             \
     "-O2 -w -std=gnu11 -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing " \
-    "-fno-builtin -fopenmp-simd -fno-asynchronous-unwind-tables -fno-stack-protector"
+    "-fno-builtin -fopenmp-simd -fpeel-loops -fno-asynchronous-unwind-tables -fno-stack-protector"
 
 /* What starting on a kernel costs, however small it is. */
 enum { KERNEL_START_NS = 200 };

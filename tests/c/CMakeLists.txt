@@ -4,6 +4,8 @@ pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 add_library(test_support STATIC support.c)
 target_link_libraries(test_support PUBLIC cairn_testable PkgConfig::cmocka)
 
+set(cache CAIRN_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache)
+
 # Runs a program with some settings. The label "threads" chooses what ThreadSanitizer runs.
 function(add_run program suffix label)
   if(NOT TARGET test_${program})
@@ -12,8 +14,7 @@ function(add_run program suffix label)
   endif()
   add_test(NAME ${program}.${suffix} COMMAND test_${program})
   set_tests_properties(${program}.${suffix} PROPERTIES
-    ENVIRONMENT "CAIRN_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache;${ARGN}"
-    LABELS "${label}" SKIP_RETURN_CODE 77 TIMEOUT 300)
+    ENVIRONMENT "${cache};${ARGN}" LABELS "${label}" SKIP_RETURN_CODE 77 TIMEOUT 300)
 endfunction()
 
 foreach(program IN ITEMS maths random kernels matmul attention index nn same_bits)
@@ -26,13 +27,16 @@ foreach(program IN ITEMS kernels matmul attention index)
 endforeach()
 add_run(same_bits one_thread kernels CAIRN_NUM_THREADS=1)
 add_run(same_bits three_threads threads CAIRN_NUM_THREADS=3 "CAIRN_TEST_SEEDS=1000 6")
-foreach(program IN ITEMS queue errors memory)
+foreach(program IN ITEMS queue errors memory graph)
   add_run(${program} one_ring threads PER_STREAM_QUEUE=0 CAIRN_NUM_THREADS=2)
   add_run(${program} ring_per_stream threads PER_STREAM_QUEUE=1 CAIRN_NUM_THREADS=3)
 endforeach()
 add_run(arguments default runtime)
 add_run(process default runtime)
 
-add_test(NAME example COMMAND example_streams)
+foreach(example IN ITEMS streams graph)
+  add_test(NAME example.${example} COMMAND example_${example})
+  set_tests_properties(example.${example} PROPERTIES ENVIRONMENT ${cache})
+endforeach()
 add_test(NAME install
   COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/test_install.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})

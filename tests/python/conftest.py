@@ -8,6 +8,13 @@ import torch_cairn  # noqa: F401
 pytest.register_assert_rewrite("support")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def private_caches(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CAIRN_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def clean_device():
     """Every test starts seeded and in mode 1, and must leave no error on any stream."""

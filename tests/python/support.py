@@ -86,3 +86,42 @@ def output_of(source, **settings):
     result = run_python(source, **settings)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def captured(function, *arguments, **options):
+    """A graph of one call, and the call's result."""
+    graph = torch.npu.NPUGraph()
+    with torch.npu.graph(graph, **options):
+        result = function(*arguments)
+    return graph, result
+
+
+def assert_same_bits(actual, expected):
+    """A NaN's sign and payload aside."""
+    for own, other in zip(tree_leaves(on_cpu(actual)), tree_leaves(on_cpu(expected)), strict=True):
+        torch.testing.assert_close(own, other, rtol=0, atol=0, equal_nan=True)
+        if isinstance(own, torch.Tensor) and own.is_floating_point():
+            assert torch.equal(own.signbit() | own.isnan(), other.signbit() | other.isnan())
+
+
+def assert_replay_is_eager(function, *arguments):
+    """Two replays give what two more calls would, and leave the generator where they would."""
+    graph, result = captured(function, *arguments)
+    for _ in range(2):
+        state = torch.npu.get_rng_state()
+        graph.replay()
+        after = torch.npu.get_rng_state()
+        torch.npu.set_rng_state(state)
+        assert_same_bits(result, function(*arguments))
+        assert torch.equal(torch.npu.get_rng_state(), after)
+    return graph
+
+
+@contextmanager
+def counting():
+    """Gives a dict that, at the end, holds how far each of the runtime's counts has moved."""
+    torch.npu.synchronize()
+    before, moved = torch.npu.runtime_stats(), {}
+    yield moved
+    torch.npu.synchronize()
+    moved.update({name: count - before[name] for name, count in torch.npu.runtime_stats().items()})

@@ -1,10 +1,14 @@
 """The torch_npu distribution."""
 
+import unittest
+from contextlib import nullcontext
+
 import pytest
 import torch
 
 import torch_npu
 from support import no_host_calls, on_cpu, output_of, sample, with_gradients
+from torch_npu.testing import common_utils, testcase
 
 HEADS, WIDTH = 4, 8
 FROM_BNSD = {
@@ -107,3 +111,33 @@ def test_transformers_finds_the_device_and_trains_on_it():
         """
     )
     assert printed == "True {}\n"
+
+
+@pytest.mark.parametrize(
+    ("x", "y", "options", "equal"),
+    [
+        ([1.0, float("nan"), float("inf")], [1.000001, float("nan"), float("inf")], {}, True),
+        ([1.0], [1.000001], {"prec": 0.0}, False),
+        ([1.0], [1.0001], {}, False),
+        ([float("nan")], [1.0], {"prec": 9.0}, False),
+        ([2**60], [2**60 + 1], {}, False),
+        ([1.0], [1.0, 1.0], {}, False),
+    ],
+)
+def test_the_test_case_bounds_the_absolute_error(x, y, options, equal):
+    pair = {"a": [torch.tensor(x).npu()]}, {"a": (torch.tensor(y).numpy(),)}
+    with nullcontext() if equal else pytest.raises(AssertionError):
+        testcase.TestCase().assertEqual(*pair, **options)
+
+
+def test_the_test_case_bounds_the_relative_error():
+    big = torch.tensor([1e6]).npu()
+    testcase.TestCase().assertRtolEqual(big, big + 50)
+    with pytest.raises(AssertionError):
+        testcase.TestCase().assertRtolEqual(big, big + 500)
+
+
+def test_tests_for_other_chips_are_skipped():
+    assert common_utils.SupportedDevices(["Ascend910B"])(len) is len
+    with pytest.raises(unittest.SkipTest):
+        common_utils.SupportedDevices(["Ascend310P"])(lambda: None)()

@@ -1,12 +1,17 @@
-"""Generate with a real model's weights on both devices."""
+"""Generate with a real model's weights in each way of running it."""
 
 import copy
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from torch_cairn import npu
+from torch_cairn.demo.table import print_comparison
 
 ROUNDS = 3
 
@@ -24,18 +29,48 @@ def _load(name: str) -> tuple[Any, Any]:
     return AutoTokenizer.from_pretrained(name), model
 
 
-def _run(model: Any, prompt: torch.Tensor, tokens: int) -> tuple[list[int], float]:
-    start = time.perf_counter()
+def _eager(model: Any, prompt: torch.Tensor, tokens: int) -> list[int]:
     prompt = prompt.to(model.device)
     out = model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
         do_sample=False,
-        min_new_tokens=tokens,
         max_new_tokens=tokens,
+        eos_token_id=None,
         pad_token_id=0,
     )
-    return out[0].tolist(), tokens / (time.perf_counter() - start)
+    result: list[int] = out[0].tolist()
+    return result
+
+
+class _Graphed:
+    """Greedy decoding in which each token after the first is one replay, over a static cache."""
+
+    @torch.no_grad()
+    def __init__(self, model: Any, prompt: torch.Tensor, tokens: int) -> None:
+        from transformers import StaticCache
+
+        self.model, self.prompt, self.tokens = model, prompt.to("npu"), tokens
+        self.cache = StaticCache(model.config, max_cache_len=prompt.numel() + tokens)
+        self.token = self._next(self.prompt)
+        self.graph = npu.NPUGraph()
+        with npu.graph(self.graph):
+            self.token.copy_(self._next(self.token))
+
+    def _next(self, tokens: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.model(
+            tokens, past_key_values=self.cache, logits_to_keep=1
+        ).logits
+        return logits.argmax(-1)
+
+    @torch.no_grad()
+    def __call__(self) -> list[int]:
+        self.cache.reset()
+        parts = [self.prompt, self.token.copy_(self._next(self.prompt)).clone()]
+        for _ in range(self.tokens - 1):
+            self.graph.replay()
+            parts.append(self.token.clone())
+        return torch.cat(parts, 1)[0].tolist()
 
 
 def generate(name: str, text: str, tokens: int) -> None:
@@ -43,18 +78,27 @@ def generate(name: str, text: str, tokens: int) -> None:
     prompt = tokenizer(text, return_tensors="pt").input_ids
     if prompt.numel() == 0:
         raise ValueError("the prompt is empty")
-    models = {"cpu": model, "npu": copy.deepcopy(model).to("npu")}
+    placed = copy.deepcopy(model).to("npu")
+    ways: dict[str, Callable[[], list[int]]] = {
+        "cpu": partial(_eager, model, prompt, tokens),
+        "npu": partial(_eager, placed, prompt, tokens),
+    }
+    try:
+        ways["graph"] = _Graphed(placed, prompt, tokens)
+    except RuntimeError as error:
+        print(f"This model cannot be captured: {error}")
     outputs: dict[str, list[int]] = {}
-    best = dict.fromkeys(models, 0.0)
+    best = dict.fromkeys(ways, 0.0)
     for _ in range(ROUNDS):
-        for device, placed in models.items():
-            outputs[device], speed = _run(placed, prompt, tokens)
-            best[device] = max(best[device], speed)
+        for way, run in ways.items():
+            start = time.perf_counter()
+            outputs[way] = run()
+            best[way] = max(best[way], tokens / (time.perf_counter() - start))
 
     print(f"\n{tokenizer.decode(outputs['npu'])}\n")
-    if outputs["cpu"] == outputs["npu"]:
-        print(f"The cpu device gave the same {tokens} tokens.")
-    else:
-        print(f"The cpu device gave other tokens:\n\n{tokenizer.decode(outputs['cpu'])}")
-    print(f"\n{'':14}{'cpu':>8}{'npu':>8}{'speed-up':>10}")
-    print(f"{'tokens/s':14}{best['cpu']:8.1f}{best['npu']:8.1f}{best['npu'] / best['cpu']:9.2f}x")
+    others = {way: output for way, output in outputs.items() if output != outputs["npu"]}
+    for way, output in others.items():
+        print(f"The {way} column gave other tokens:\n\n{tokenizer.decode(output)}\n")
+    if not others:
+        print(f"Every column gave the same {tokens} tokens.")
+    print_comparison("tokens/s", best, best)

@@ -1,4 +1,4 @@
-"""Train the small GPT on npu, and time its step on both devices."""
+"""Train the small GPT on npu by replay, and time its step in each way of running it."""
 
 import copy
 import statistics
@@ -11,18 +11,28 @@ from tqdm import tqdm
 
 from torch_cairn import npu
 from torch_cairn.demo.gpt import GPT
+from torch_cairn.demo.table import print_comparison
 
 BATCH, CONTEXT = 8, 64
-DEVICES = ("cpu", "npu")
+WAYS = ("cpu", "npu", "graph")
 
 
 class Trainer:
-    def __init__(self, model: GPT, text: bytes, device: str) -> None:
+    def __init__(self, model: GPT, text: bytes, way: str) -> None:
+        device = "cpu" if way == "cpu" else "npu"
         self.model = copy.deepcopy(model).to(device)
         self.text = torch.tensor(list(text), device=device)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=2e-3, fused=True)
+        self.optimizer = torch.optim.AdamW(
+            self.model.parameters(), lr=2e-3, fused=True, capturable=way == "graph"
+        )
+        self.graph = None
+        self.loss = self._launch()  # makes the optimiser's state, which a capture must not
+        if way == "graph":
+            self.graph = npu.NPUGraph()
+            with npu.graph(self.graph):
+                self.loss = self._launch()
 
-    def step(self) -> float:
+    def _launch(self) -> torch.Tensor:
         device = self.text.device
         starts = torch.randint(len(self.text) - CONTEXT, (BATCH, 1), device=device)
         tokens = self.text[starts + torch.arange(CONTEXT + 1, device=device)]
@@ -31,21 +41,28 @@ class Trainer:
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
-        return loss.item()
+        return loss.detach()
+
+    def step(self) -> float:
+        if self.graph:
+            self.graph.replay()
+        else:
+            self.loss = self._launch()
+        return self.loss.item()
 
 
 def step_times(model: GPT, text: bytes, rounds: int = 4, steps: int = 6) -> dict[str, float]:
-    """Median seconds a step. The devices take turns, so that both meet the same noise."""
-    trainers = {device: Trainer(model, text, device) for device in DEVICES}
-    times: dict[str, list[float]] = {device: [] for device in DEVICES}
+    """Median seconds a step. The ways take turns, so that all meet the same noise."""
+    trainers = {way: Trainer(model, text, way) for way in WAYS}
+    times: dict[str, list[float]] = {way: [] for way in WAYS}
     for _ in range(rounds):
-        for device, trainer in trainers.items():
+        for way, trainer in trainers.items():
             trainer.step()
             for _ in range(steps):
                 start = time.perf_counter()
                 trainer.step()
-                times[device].append(time.perf_counter() - start)
-    return {device: statistics.median(taken) for device, taken in times.items()}
+                times[way].append(time.perf_counter() - start)
+    return {way: statistics.median(taken) for way, taken in times.items()}
 
 
 def train(text: bytes, steps: int) -> None:
@@ -56,7 +73,7 @@ def train(text: bytes, steps: int) -> None:
     size = sum(parameter.numel() for parameter in model.parameters())
     print(f"Training a GPT with {size:,} parameters and dropout on {len(text):,} bytes of text")
 
-    trainer = Trainer(model, text, "npu")
+    trainer = Trainer(model, text, "graph")
     losses = []
     with tqdm(range(steps), desc="npu", unit="step") as progress:
         for _ in progress:
@@ -67,8 +84,10 @@ def train(text: bytes, steps: int) -> None:
     print("Sample:", textwrap.indent(textwrap.fill(sample, 90), "    "), sep="\n")
 
     times = step_times(model, text)
-    print(f"\n{'':14}{'cpu':>8}{'npu':>8}{'speed-up':>10}")
-    cells = "".join(f"{times[device] * 1e3:8.1f}" for device in DEVICES)
-    print(f"{'ms a step':14}{cells}{times['cpu'] / times['npu']:9.2f}x")
+    print_comparison(
+        "ms a step",
+        {way: seconds * 1e3 for way, seconds in times.items()},
+        {way: 1 / seconds for way, seconds in times.items()},
+    )
     stats = npu.runtime_stats()
     print(f"\n{stats['launches']:,} native launches, {stats['host_calls']:,} host calls")

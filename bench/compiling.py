@@ -1,0 +1,73 @@
+"""How long capturing and compiling take: `python bench/compiling.py`.
+
+Each figure comes from a new process. A cold one has an empty cache, and a warm one has the cache
+that the cold one left.
+"""
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+
+import torch
+
+from cases import Work, capture, gpt_step
+
+ROUNDS = 3
+
+
+def _long_graph(ops: int) -> Work:
+    """Five ops a layer: a product, and pointwise work and a reduction that fuse."""
+    weight = torch.eye(32, device="npu")
+
+    def work() -> torch.Tensor:
+        x = weight
+        for _ in range(ops // 5):
+            x = (x @ weight + 1).tanh()
+            x = x - x.mean(1, keepdim=True)
+        return x
+
+    return work
+
+
+def _seconds_to_capture(setup: Callable[[], Work], cache: str) -> float:
+    os.environ["CAIRN_CACHE_DIR"] = cache
+    from torch_cairn import npu
+
+    work = setup()
+    work()
+    npu.synchronize()
+    start = time.perf_counter()
+    capture(work)
+    return time.perf_counter() - start
+
+
+def _in_new_process(job: Callable[[str], float], cache: str) -> float:
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(job, cache).result()
+
+
+def cold_and_warm(job: Callable[[str], float]) -> list[float]:
+    rounds = []
+    for _ in range(ROUNDS):
+        with tempfile.TemporaryDirectory() as cache:
+            rounds.append([_in_new_process(job, cache), _in_new_process(job, cache)])
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+
+def main() -> None:
+    print(f"{'seconds to capture and compile':32}{'cold':>8}{'warm':>8}  target")
+    cold, warm = cold_and_warm(partial(_seconds_to_capture, partial(gpt_step, "npu", True)))
+    verdict = "met" if cold < 3 and warm < 0.3 else "missed"
+    print(f"{'small GPT-2 step':32}{cold:8.2f}{warm:8.2f}  3 and 0.3 {verdict}", flush=True)
+    for ops in (500, 5_000, 50_000):
+        cold, warm = cold_and_warm(partial(_seconds_to_capture, partial(_long_graph, ops)))
+        print(f"{f'{ops:,} ops':32}{cold:8.2f}{warm:8.2f}  {warm / ops * 1e6:.0f} us an op, warm")
+
+
+if __name__ == "__main__":
+    main()
