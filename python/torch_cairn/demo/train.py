@@ -26,7 +26,7 @@ class Trainer:
             self.model.parameters(), lr=2e-3, fused=True, capturable=way == "graph"
         )
         self.graph = None
-        self.loss = self._launch()  # makes the optimiser's state, which a capture must not
+        self.first_loss = self._launch()  # makes the optimiser's state, which a capture must not
         if way == "graph":
             self.graph = npu.NPUGraph()
             with npu.graph(self.graph):
@@ -79,7 +79,9 @@ def train(text: bytes, steps: int) -> None:
         for _ in progress:
             losses.append(trainer.step())
             progress.set_postfix(loss=f"{losses[-1]:.2f}", refresh=False)
-    print(f"Loss: {losses[0]:.2f} at first, {statistics.mean(losses[-10:]):.2f} at the end\n")
+    print(
+        f"Loss: {trainer.first_loss:.2f} at first, {statistics.mean(losses[-10:]):.2f} at the end\n"
+    )
     sample = trainer.model.sample(b"The ", 240).decode(errors="replace")
     print("Sample:", textwrap.indent(textwrap.fill(sample, 90), "    "), sep="\n")
 

@@ -49,10 +49,8 @@ class TestCase(unittest.TestCase):
         self, x: Any, y: Any, prec: float | str | None = None, message: str = "", msg: str = ""
     ) -> None:
         """Numbers, tensors and arrays, nested or not, may differ by at most `prec`."""
-        if isinstance(prec, str):
-            prec, message = None, prec
-        message = message or msg
-        limit = self.precision if prec is None else prec
+        message = prec if isinstance(prec, str) else message or msg
+        limit = self.precision if prec is None or isinstance(prec, str) else prec
         if _is_array(x) or _is_array(y) or all(isinstance(v, numbers.Number) for v in (x, y)):
             first, second = _on_cpu(x), _on_cpu(y)
             if not (_is_array(x) and _is_array(y)) and first.numel() == second.numel() == 1:
@@ -63,15 +61,15 @@ class TestCase(unittest.TestCase):
         elif isinstance(x, Mapping) and isinstance(y, Mapping):
             super().assertEqual(set(x), set(y), message)
             for key in x:
-                self.assertEqual(x[key], y[key], prec, message)
+                self.assertEqual(x[key], y[key], limit, message)
         elif isinstance(x, list | tuple) and isinstance(y, list | tuple):
             super().assertEqual(len(x), len(y), message)
             for own, other in zip(x, y, strict=True):
-                self.assertEqual(own, other, prec, message)
+                self.assertEqual(own, other, limit, message)
         else:
             super().assertEqual(x, y, message)
 
-    def assertNotEqual(  # type: ignore[override]
+    def assertNotEqual(
         self, x: Any, y: Any, prec: float | str | None = None, message: str = ""
     ) -> None:
         try:
@@ -83,7 +81,7 @@ class TestCase(unittest.TestCase):
     def assertRtolEqual(
         self, x: Any, y: Any, prec: float = 1e-4, prec16: float = 1e-3, message: str = ""
     ) -> None:
-        """Each element is within the limit, absolutely or relatively. 16-bit floats use `prec16`."""
+        """Each error is within the limit, absolutely or relatively. 16-bit floats use `prec16`."""
         if isinstance(x, list | tuple) and isinstance(y, list | tuple):
             super().assertEqual(len(x), len(y), message)
             for own, other in zip(x, y, strict=True):
