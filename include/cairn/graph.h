@@ -43,6 +43,37 @@ CAIRN_API cairn_status cairn_graph_end(cairn_graph *graph, cairn_stream *stream)
  * seed and offset now, and moves on. */
 CAIRN_API cairn_status cairn_graph_replay(cairn_graph *graph, cairn_stream *stream);
 
+/* Tracing makes a graph whose inputs and outputs are given at each call. It records all that this
+ * thread launches, on any stream and in any queue mode, and leaves other threads alone. Its
+ * temporaries live in the queue's workspace, so an idle graph holds no memory for them. */
+CAIRN_API cairn_status cairn_graph_begin_trace(cairn_graph *graph, cairn_stream *stream);
+
+/* `parameters` are distinct buffers of device memory, from before the trace or from during it. The
+ * graph does not keep them. A failure leaves the graph reset. */
+CAIRN_API cairn_status cairn_graph_end_trace(cairn_graph *graph, cairn_buffer *const *parameters,
+                                             int count);
+
+typedef struct cairn_binding {
+    cairn_buffer *buffer;
+    int64_t shift; /* bytes by which its tensors start later than the traced ones did */
+} cairn_binding;
+
+/* Replays a traced graph with a buffer for each parameter, which may be freed at once, as after
+ * any op. A buffer that is written cannot stand for two parameters. */
+CAIRN_API cairn_status cairn_graph_call(cairn_graph *graph, cairn_stream *stream,
+                                        const cairn_binding *arguments, int count);
+
+/* What INDUCTOR_ASCEND_CHECK_ACCURACY and INDUCTOR_ASCEND_CHECK_ACCURACY_RTOL_ATOL say now. A graph
+ * that is compiled while the check is on compares each fused kernel with its ops run unfused, at
+ * every replay, and prints any difference on standard output. */
+typedef struct cairn_accuracy_check {
+    bool is_on;
+    double rtol, rtol_float16, rtol_bfloat16, atol;
+    char folder[4096]; /* where a wrong kernel's inputs are saved; empty if nowhere */
+} cairn_accuracy_check;
+
+CAIRN_API cairn_status cairn_get_accuracy_check(cairn_accuracy_check *out);
+
 /* Abandons a capture, or waits for queued replays. The graph may then capture again. */
 CAIRN_API cairn_status cairn_graph_reset(cairn_graph *graph);
 
@@ -57,7 +88,7 @@ typedef enum cairn_dump_format { CAIRN_DUMP_JSON = 0, CAIRN_DUMP_GRAPHVIZ = 1 } 
 CAIRN_API cairn_status cairn_graph_dump(cairn_graph *graph, cairn_dump_format format,
                                         const char *path);
 
-/* False for NULL. */
+/* True too for any stream while this thread traces. False for NULL. */
 CAIRN_API bool cairn_stream_is_capturing(cairn_stream *stream);
 
 /* Has the graph that is capturing `stream` call release(context) when it is reset, which is how

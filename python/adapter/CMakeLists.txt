@@ -19,6 +19,8 @@ set_target_properties(_C PROPERTIES
   UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8
   # `import torch` has loaded PyTorch's libraries by the time that this module is.
   INSTALL_RPATH "$ORIGIN")
+# It needs all of ATen, and is the slowest by far, so it starts beside the others.
+set_source_files_properties(autocast.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O1)
 target_compile_options(_C PRIVATE -O2)
 target_compile_definitions(_C PRIVATE
   _GLIBCXX_USE_CXX11_ABI=${torch_abi} CAIRN_TORCH_VERSION="${torch_version}")

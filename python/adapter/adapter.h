@@ -83,6 +83,8 @@ std::map<std::string, int64_t> host_call_counts();
 // Importing the module changes nothing in PyTorch until these are called.
 void register_device();
 void register_allocators();
+void register_autocast(torch::Library &library, torch::Library &fallback);
+void register_seeded_draw(torch::Library &library);
 void register_graphs(void (*before_capture)());
 void register_tensors(torch::Library &library);
 void register_host_calls(torch::Library &library, torch::Library &fallback);

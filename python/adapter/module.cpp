@@ -1,5 +1,5 @@
 // torch_cairn._C: registration, and what Python cannot reach through PyTorch's own bindings.
-#include "adapter.h"
+#include "plans.h"
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -41,6 +41,9 @@ void register_all() {
         lasting_library("aten", key).impl("_copy_from", torch::CppFunction::makeFallthrough());
     register_native_ops(library);
     register_host_calls(library, lasting_library("_", c10::DispatchKey::PrivateUse1));
+    register_autocast(lasting_library("aten", c10::DispatchKey::AutocastPrivateUse1),
+                      lasting_library("_", c10::DispatchKey::AutocastPrivateUse1));
+    register_seeded_draw(*new torch::Library(torch::Library::DEF, "cairn", {}, __FILE__, __LINE__));
     register_recurrent_cells(library);
     register_recurrent_cells(lasting_library("aten", c10::DispatchKey::AutogradPrivateUse1));
 }
@@ -78,6 +81,21 @@ std::map<std::string, std::string> runtime_info() {
     return facts;
 }
 
+// None while the check is off.
+pybind11::object accuracy_tolerances() {
+    cairn_accuracy_check found;
+    check(cairn_get_accuracy_check(&found));
+    if (!found.is_on)
+        return pybind11::none();
+    return pybind11::make_tuple(
+        pybind11::make_tuple(found.rtol, found.rtol_float16, found.rtol_bfloat16), found.atol,
+        pybind11::reinterpret_steal<pybind11::str>(PyUnicode_DecodeFSDefault(found.folder)));
+}
+
+pybind11::tuple run_plans(Plans &plans, const pybind11::args &given) {
+    return plans.run(given);
+}
+
 pybind11::object wrapped_default_generator() {
     return pybind11::reinterpret_steal<pybind11::object>(THPGenerator_Wrap(default_generator()));
 }
@@ -105,6 +123,10 @@ PYBIND11_MODULE(_C, module) {
     define("set_memory_limit", &cairn_memory_set_limit);
     define("is_capturing", &npu::is_capturing);
     define("new_graph_pool", &cairn_graph_new_pool);
+    define("accuracy_tolerances", &npu::accuracy_tolerances);
+    pybind11::class_<npu::Plans>(module, "Plans")
+        .def(pybind11::init<pybind11::function, bool>())
+        .def("run", torch::wrap_pybind_function(&npu::run_plans));
     define("runtime_counts", &npu::runtime_counts);
     define("host_call_counts", &npu::host_call_counts);
     define("info", &npu::runtime_info);

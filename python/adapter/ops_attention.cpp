@@ -12,9 +12,9 @@ namespace npu {
 namespace {
 
 bool fits_attention(const at::Tensor &tensor, at::ScalarType type) {
-    cairn_tensor view;
+    // Under torch.compile its sizes may be symbols, so they cannot be read here.
     return tensor.is_privateuseone() && !tensor.is_nested() && tensor.dim() == 4 &&
-           tensor.scalar_type() == type && describe_layout(tensor, view);
+           tensor.scalar_type() == type && !tensor.is_neg();
 }
 
 // Anything else goes to PyTorch's formula, whose matmuls and softmax are native too.

@@ -108,7 +108,22 @@ void multinomial(Call &call) {
         cairn_multinomial(call.stream(), generator_of(call).get(), &out, &weights, call.flag(2)));
 }
 
+at::Tensor draw_seeded(int64_t kind, at::IntArrayRef sizes, const at::Tensor &seed) {
+    at::Tensor drawn = new_tensor(sizes, kind == CAIRN_SEEDED_BITS ? at::kLong : at::kFloat);
+    cairn_tensor out;
+    cairn_tensor from;
+    TORCH_CHECK(describe(drawn, out) && describe(seed, from), "Cannot draw ", sizes, " on npu");
+    check(cairn_draw_seeded(current_stream(), static_cast<cairn_seeded_kind>(kind), &out, &from));
+    return drawn;
+}
+
 } // namespace
+
+// What torch.compile's random ops come down to.
+void register_seeded_draw(torch::Library &library) {
+    library.def("draw_seeded(int kind, int[] size, Tensor seed) -> Tensor",
+                torch::dispatch(c10::DispatchKey::PrivateUse1, draw_seeded));
+}
 
 NativeOps random_ops() {
     return {

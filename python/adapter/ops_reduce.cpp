@@ -121,6 +121,12 @@ void reduce_variance(Call &call) {
         cairn_variance(call.stream(), &out, &reduction.input(), correction, call.option<bool>()));
 }
 
+void reduce_variance_and_mean(Call &call) {
+    reduce_variance(call);
+    Reduction reduction(call, 1, 3);
+    reduction.run(CAIRN_MEAN, 1, reduction.type());
+}
+
 // Generation tests each token against a few special ones, which comparing with all does best.
 void is_in(Call &call) {
     constexpr int64_t kFew = 64;
@@ -179,6 +185,8 @@ NativeOps reduction_ops() {
         {"linalg_vector_norm linalg_vector_norm.out", reduce_norm},
         {"var.correction var.correction_out", reduce_variance, false},
         {"std.correction std.correction_out", reduce_variance, true},
+        {"var_mean.correction", reduce_variance_and_mean, false},
+        {"std_mean.correction", reduce_variance_and_mean, true},
         {"isin.Tensor_Tensor", is_in},
         {family("cumsum"), scan, CAIRN_SUM},
         {family("cumprod"), scan, CAIRN_PRODUCT},

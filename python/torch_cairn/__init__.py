@@ -1,6 +1,7 @@
 """Importing this package adds the `npu` device to PyTorch, with `torch.npu` as its module."""
 
 import atexit
+import importlib
 import sys
 
 import torch
@@ -51,6 +52,8 @@ sys.modules["torch.npu.graphs"] = npu.graphs
 sys.modules["torch.npu.memory"] = npu.memory
 sys.modules["torch.npu.streams"] = npu.streams
 backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
+if "torch._inductor.codegen.common" in sys.modules:  # it may have looked for backends already
+    importlib.import_module("torch_cairn._compile.backend")
 atexit.register(_report_last_error)
 
 __all__ = ["npu"]

@@ -1,6 +1,8 @@
 #include "base/settings.h"
 
 #include <ctype.h>
+#include <locale.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -8,6 +10,7 @@
 
 #include "base/arith.h"
 #include "base/os.h"
+#include "cairn/graph.h"
 
 enum { VALUE_SIZE = PATH_MAX, USUAL_CACHE_SIZE = 256 << 20 };
 
@@ -90,16 +93,15 @@ cairn_status cairn_settings_read(cairn_settings *out) {
     return CAIRN_OK;
 }
 
-/* Digits are read by hand, because strtod follows the locale. */
+/* A finite number that is not negative, with a point whatever the locale. NULL if there is none. */
 static const char *read_decimal(const char *text, double *out) {
-    const char *start = text;
-    double scale = 1;
-    for (*out = 0; isdigit((unsigned char)*text); text++)
-        *out = *out * 10 + (*text - '0');
-    if (text > start && *text == '.')
-        for (text++; isdigit((unsigned char)*text); text++)
-            *out += (*text - '0') * (scale /= 10);
-    return text > start ? text : NULL;
+    char *rest = NULL;
+    locale_t plain = newlocale(LC_NUMERIC_MASK, "C", (locale_t)0);
+    if (!plain)
+        return NULL;
+    *out = strtod_l(text, &rest, plain);
+    freelocale(plain);
+    return rest > text && isfinite(*out) && *out >= 0 ? rest : NULL;
 }
 
 /* K, KB and KiB all mean 1,024 bytes, and so on. */
@@ -140,17 +142,56 @@ static cairn_status read_path(const char *name, char out[PATH_MAX]) {
     return CAIRN_OK;
 }
 
-cairn_status cairn_jit_settings_read(cairn_jit_settings *out) {
+static cairn_status read_cache_folder(char out[PATH_MAX]) {
     const char *caches = getenv("XDG_CACHE_HOME");
     const char *home = getenv("HOME");
-    *out = (cairn_jit_settings){.compiler = "cc", .cache_size = USUAL_CACHE_SIZE};
+    out[0] = '\0';
     if (caches && *caches == '/')
-        snprintf(out->cache_folder, PATH_MAX, "%s/cairn", caches);
+        snprintf(out, PATH_MAX, "%s/cairn", caches);
     else if (home && *home)
-        snprintf(out->cache_folder, PATH_MAX, "%s/.cache/cairn", home);
-    CAIRN_TRY(read_path("CAIRN_CACHE_DIR", out->cache_folder));
+        snprintf(out, PATH_MAX, "%s/.cache/cairn", home);
+    return read_path("CAIRN_CACHE_DIR", out);
+}
+
+cairn_status cairn_jit_settings_read(cairn_jit_settings *out) {
+    *out = (cairn_jit_settings){.compiler = "cc", .cache_size = USUAL_CACHE_SIZE};
+    CAIRN_TRY(read_cache_folder(out->cache_folder));
     CAIRN_TRY(read_path("CAIRN_CC", out->compiler));
     if (strcasecmp(out->compiler, "none") == 0)
         out->compiler[0] = '\0';
     return read_size("CAIRN_CACHE_SIZE", &out->cache_size);
+}
+
+/* Reads "rtol=1e-3" or "atol=1e-3", and any comma after it. NULL if it is neither. */
+static const char *read_tolerance(const char *text, cairn_accuracy_check *out) {
+    bool relative = strncasecmp(text, "rtol", 4) == 0;
+    if (!relative && strncasecmp(text, "atol", 4) != 0)
+        return NULL;
+    text += 4 + strspn(text + 4, " ");
+    text = *text == '=' ? read_decimal(text + 1, relative ? &out->rtol : &out->atol) : NULL;
+    if (relative)
+        out->rtol_float16 = out->rtol_bfloat16 = out->rtol;
+    return text ? text + strspn(text, ", ") : NULL;
+}
+
+cairn_status cairn_get_accuracy_check(cairn_accuracy_check *out) {
+    static const char name[] = "INDUCTOR_ASCEND_CHECK_ACCURACY_RTOL_ATOL";
+    char value[VALUE_SIZE];
+    int is_on = 0;
+    CAIRN_REQUIRE_POINTER(out);
+    CAIRN_TRY(read_choice("INDUCTOR_ASCEND_CHECK_ACCURACY", switches, "0 or 1", &is_on));
+    *out = (cairn_accuracy_check){is_on, 1.3e-6, 1e-3, 1.6e-2, 1e-5, ""};
+    if (!is_on)
+        return CAIRN_OK;
+    const char *rest = read_value(name, value) ? value : "";
+    while (rest && *rest)
+        rest = read_tolerance(rest, out);
+    if (!rest)
+        return CAIRN_FAIL(CAIRN_BAD_SETTING, "%s should be like rtol=1e-3,atol=1e-5, not \"%s\"",
+                          name, value);
+    CAIRN_TRY(read_cache_folder(value));
+    if (*value &&
+        snprintf(out->folder, sizeof out->folder, "%s/accuracy", value) >= (int)sizeof out->folder)
+        out->folder[0] = '\0';
+    return CAIRN_OK;
 }

@@ -9,10 +9,9 @@
 enum { NEAR_OPS = 16, SMALL_BYTES = 4096 };
 
 typedef struct history {
-    int writes;             /* by the whole listing */
-    int last_use;           /* the position of the last op that names the slot */
-    int last_write;         /* one past the position of the latest write so far; 0 for none */
-    cairn_buffer *stand_in; /* if the slot's op has been dropped */
+    int writes;     /* by the whole listing */
+    int last_use;   /* the position of the last op that names the slot */
+    int last_write; /* one past the position of the latest write so far; 0 for none */
 } history;
 
 typedef struct sharer {
@@ -114,8 +113,8 @@ static cairn_status visit(sharer *self, void **step) {
     cairn_node *node = *step;
     for (int i = 0; i < node->op.operand_count; i++) {
         cairn_operand *operand = &node->operands[i];
-        if (cairn_slot_of(operand) && history_of(self, operand)->stand_in)
-            operand->tensor.buffer = history_of(self, operand)->stand_in;
+        if (cairn_slot_of(operand) && cairn_slot_of(operand)->stand_in)
+            operand->tensor.buffer = &cairn_slot_of(operand)->stand_in->buffer;
     }
     if (is_shareable(self, &node->op)) {
         uint64_t hash = hash_of(node);
@@ -123,8 +122,8 @@ static cairn_status visit(sharer *self, void **step) {
         if (earlier && may_stand_in(self, earlier, node)) {
             for (int i = 0; i < node->op.operand_count; i++)
                 if (node->operands[i].access == CAIRN_WRITE)
-                    history_of(self, &node->operands[i])->stand_in =
-                        earlier->operands[i].tensor.buffer;
+                    cairn_slot_of(&node->operands[i])->stand_in =
+                        cairn_slot_of(&earlier->operands[i]);
             cairn_node_free(node);
             *step = NULL;
             return CAIRN_OK;

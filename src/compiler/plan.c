@@ -27,6 +27,26 @@ static cairn_status copy_source(cairn_plan *plan) {
     return CAIRN_OK;
 }
 
+static void note_use(const cairn_operand *operand) {
+    cairn_slot *slot = cairn_slot_of(operand);
+    cairn_extent extent = cairn_view_extent(&operand->tensor);
+    if (!slot || extent.begin == extent.end)
+        return;
+    if (slot->reach.begin < slot->reach.end)
+        extent = (cairn_extent){cairn_min(extent.begin, slot->reach.begin),
+                                cairn_max(extent.end, slot->reach.end)};
+    slot->reach = extent;
+    slot->alignment = (int)cairn_max(slot->alignment, cairn_dtype_bytes(operand->tensor.dtype));
+    slot->is_written |= (operand->access & CAIRN_WRITE) != 0;
+}
+
+static void note_uses(const cairn_plan *plan) {
+    for (int i = 0; i < plan->steps.count; i++)
+        for (const cairn_node *node = plan->steps.items[i]; node; node = node->next)
+            for (int k = 0; k < node->op.operand_count; k++)
+                note_use(&node->operands[k]);
+}
+
 cairn_status cairn_compile(cairn_plan *plan) {
     CAIRN_TRY(copy_source(plan));
     CAIRN_TRY(cairn_share_common_ops(plan));
@@ -35,6 +55,7 @@ cairn_status cairn_compile(cairn_plan *plan) {
     CAIRN_TRY(cairn_drop_dead_ops(plan));
     CAIRN_TRY(cairn_attach_epilogues(plan));
     CAIRN_TRY(cairn_group_siblings(plan));
+    note_uses(plan);
     return cairn_place_temporaries(plan);
 }
 

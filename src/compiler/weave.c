@@ -93,6 +93,9 @@ static cairn_ssa copy_transfer(weaver *self, const cairn_node *node, int which,
                                              cairn_op_tensor(&node->op, instruction->slot));
     if (instruction->primitive == CAIRN_P_LOAD)
         return load(self, &view);
+    if (instruction->primitive == CAIRN_P_RANDOM && instruction->arity > 0)
+        return cairn_build_seeded(&self->draft.builder, operand_for(self, &view, CAIRN_UNTOUCHED),
+                                  instruction->detail, argument);
     if (instruction->primitive == CAIRN_P_RANDOM)
         return draw(self, node, &view, instruction->detail);
     if (instruction->primitive == CAIRN_P_INDEX)
@@ -123,7 +126,7 @@ static cairn_ssa copy_instruction(weaver *self, const cairn_node *node, int whic
     case CAIRN_P_EXPAND:
         return given[0];
     case CAIRN_P_REDUCE:
-        return cairn_build_reduce(builder, instruction->detail, given[0]);
+        return cairn_draft_reduce(&self->draft, instruction->detail, given[0]);
     case CAIRN_P_CHECK:
         cairn_build_check(builder, given[0], instruction->failure);
         return 0;

@@ -73,8 +73,12 @@ static void transfer_patch(const cairn_machine *machine, const cairn_instruction
     if (instruction->primitive == CAIRN_P_INDEX) {
         count_up(at, index, &part->grid);
     } else if (instruction->primitive == CAIRN_P_RANDOM) {
-        uint64_t offset = op->random.offset + UINT64_C(4) * instruction->detail;
-        draw_bits(at, (cairn_random_key){op->random.seed, offset}, index, &part->grid);
+        cairn_random_key key = op->random;
+        if (instruction->arity > 0)
+            key = (cairn_random_key){*(const uint64_t *)machine->values[instruction->arguments[0]],
+                                     0};
+        key.offset += UINT64_C(4) * instruction->detail;
+        draw_bits(at, key, index, &part->grid);
     } else {
         cairn_dtype dtype = instruction->detail;
         char *memory = machine->data[instruction->slot] + part->offset * cairn_dtype_bytes(dtype);

@@ -57,7 +57,7 @@ static bool belongs_inside(const cairn_axis *axis, const cairn_axis *other, int 
  * only in row-major order. */
 static int collect_kept_axes(const cairn_op *op, cairn_axis *axes) {
     int count = collect_axes(op, ~op->kernel.reduced, axes);
-    for (int i = 1; i < count && op->kernel.program->draw_count == 0; i++) {
+    for (int i = 1; i < count && op->kernel.program->random_count == 0; i++) {
         for (int j = i; j > 0 && belongs_inside(&axes[j], &axes[j - 1], op->operand_count); j--) {
             cairn_axis moved = axes[j];
             axes[j] = axes[j - 1];
@@ -172,7 +172,7 @@ static void size_tiles(const cairn_op *op, cairn_tiling *tiling) {
 
 /* A rough cost for each point, which only decides how far to share the work. */
 static double nanoseconds_per_point(const cairn_program *program) {
-    return 0.06 * program->length + 0.5 * (double)cairn_min(program->draw_count, 4);
+    return 0.06 * program->length + 0.5 * program->random_count;
 }
 
 size_t cairn_tiling_choose(const cairn_op *op, void *launch) {

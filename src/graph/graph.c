@@ -1,6 +1,7 @@
 #include "base/process.h"
 #include "graph/dump.h"
 #include "graph/pool.h"
+#include "stream/bindings.h"
 #include "stream/queue.h"
 #include "stream/replay.h"
 #include "stream/runtime.h"
@@ -9,8 +10,9 @@ struct cairn_graph {
     pthread_mutex_t lock;
     cairn_recording *recording; /* NULL once it is reset */
     cairn_graph_memory *memory;
-    cairn_stream *capturing; /* NULL unless the capture is open */
-    cairn_graph *next;       /* among those whose end is put off */
+    cairn_stream *capturing; /* NULL unless a capture or trace is open */
+    bool is_traced;
+    cairn_graph *next; /* among those whose end is put off */
 };
 
 /* A host call's function cannot wait, so a graph that it destroys is ended by a later call. */
@@ -75,6 +77,26 @@ cairn_status cairn_graph_reset(cairn_graph *graph) {
     return leave(graph, CAIRN_OK);
 }
 
+static cairn_status check_empty(const cairn_graph *graph) {
+    if (graph->recording)
+        return CAIRN_FAIL(CAIRN_BAD_STATE,
+                          "This NPUGraph instance already owns a captured graph. To capture "
+                          "another, reset it or make a new one.");
+    return CAIRN_OK;
+}
+
+static cairn_status start_recording(cairn_graph *graph, cairn_stream *stream, uint64_t pool,
+                                    cairn_capture_mode mode, bool is_traced) {
+    CAIRN_TRY(cairn_graph_memory_join(pool, &graph->memory));
+    cairn_status status = cairn_recording_open(is_traced ? NULL : stream, graph->memory->blocks,
+                                               mode, &graph->recording);
+    graph->capturing = stream;
+    graph->is_traced = is_traced;
+    if (status != CAIRN_OK)
+        reset(graph);
+    return status;
+}
+
 static cairn_status begin(cairn_graph *graph, cairn_stream *stream, uint64_t pool,
                           cairn_capture_mode mode) {
     cairn_stream *usual = NULL;
@@ -82,21 +104,11 @@ static cairn_status begin(cairn_graph *graph, cairn_stream *stream, uint64_t poo
     if (cairn_runtime_queue_mode() == 2)
         return CAIRN_FAIL(CAIRN_BAD_STATE, "Do not support TASK_QUEUE_ENABLE = 2 during NPU graph "
                                            "capture, please export TASK_QUEUE_ENABLE=1/0.");
-    if (graph->recording)
-        return CAIRN_FAIL(CAIRN_BAD_STATE,
-                          "This NPUGraph instance already owns a captured graph. To capture "
-                          "another, reset it or make a new one.");
+    CAIRN_TRY(check_empty(graph));
     if (stream == usual)
         return CAIRN_FAIL(CAIRN_BAD_STATE, "NPU graphs must be captured on a non-default stream. "
                                            "They may be replayed on any.");
-    CAIRN_TRY(cairn_graph_memory_join(pool, &graph->memory));
-    cairn_status status =
-        cairn_recording_open(stream, graph->memory->blocks, mode, &graph->recording);
-    if (status == CAIRN_OK)
-        graph->capturing = stream;
-    else
-        reset(graph);
-    return status;
+    return start_recording(graph, stream, pool, mode, false);
 }
 
 cairn_status cairn_graph_begin(cairn_graph *graph, cairn_stream *stream, uint64_t pool,
@@ -107,20 +119,35 @@ cairn_status cairn_graph_begin(cairn_graph *graph, cairn_stream *stream, uint64_
     return leave(graph, begin(graph, stream, pool, mode));
 }
 
-static cairn_status compile(cairn_graph *graph) {
-    graph->capturing = NULL;
-    CAIRN_TRY(cairn_recording_close(graph->recording));
-    CAIRN_TRY(cairn_recording_compile(graph->recording));
-    graph->recording->arena = &graph->memory->arena;
-    return cairn_graph_memory_settle(graph->memory, graph->recording->memory_size);
+cairn_status cairn_graph_begin_trace(cairn_graph *graph, cairn_stream *stream) {
+    CAIRN_TRY(cairn_stream_check(stream));
+    CAIRN_TRY(enter(graph));
+    cairn_status status = check_empty(graph);
+    if (status == CAIRN_OK)
+        status = start_recording(graph, stream, 0, CAIRN_CAPTURE_RELAXED, true);
+    return leave(graph, status);
 }
 
-static cairn_status end(cairn_graph *graph, const cairn_stream *stream) {
-    if (!graph->capturing)
-        return CAIRN_FAIL(CAIRN_BAD_STATE, "Called NPUGraph::capture_end with no capture open.");
-    if (graph->capturing != stream)
+static cairn_status compile(cairn_graph *graph, cairn_buffer *const *parameters, int count) {
+    cairn_recording *recording = graph->recording;
+    CAIRN_REQUIRE(count == 0 || (count > 0 && parameters), "the parameters are missing");
+    CAIRN_TRY(cairn_recording_close(recording, parameters, count));
+    CAIRN_TRY(cairn_recording_compile(recording));
+    recording->arena = &graph->memory->arena;
+    recording->uses_workspace = graph->is_traced;
+    return cairn_graph_memory_settle(graph->memory, graph->is_traced ? 0 : recording->memory_size);
+}
+
+/* `stream` is NULL for a trace. */
+static cairn_status end(cairn_graph *graph, const cairn_stream *stream,
+                        cairn_buffer *const *parameters, int count) {
+    if (!graph->capturing || graph->is_traced != !stream)
+        return CAIRN_FAIL(CAIRN_BAD_STATE, "Cannot end this graph: it has no %s open.",
+                          stream ? "capture" : "trace");
+    if (stream && graph->capturing != stream)
         return CAIRN_FAIL(CAIRN_BAD_STATE, "Capture must end on the same stream it began on.");
-    cairn_status status = compile(graph);
+    graph->capturing = NULL;
+    cairn_status status = compile(graph, parameters, count);
     if (status != CAIRN_OK)
         reset(graph);
     return status;
@@ -129,7 +156,12 @@ static cairn_status end(cairn_graph *graph, const cairn_stream *stream) {
 cairn_status cairn_graph_end(cairn_graph *graph, cairn_stream *stream) {
     CAIRN_TRY(cairn_stream_check(stream));
     CAIRN_TRY(enter(graph));
-    return leave(graph, end(graph, stream));
+    return leave(graph, end(graph, stream, NULL, 0));
+}
+
+cairn_status cairn_graph_end_trace(cairn_graph *graph, cairn_buffer *const *parameters, int count) {
+    CAIRN_TRY(enter(graph));
+    return leave(graph, end(graph, NULL, parameters, count));
 }
 
 static cairn_status check_captured(const cairn_graph *graph, const char *call) {
@@ -139,18 +171,27 @@ static cairn_status check_captured(const cairn_graph *graph, const char *call) {
     return CAIRN_OK;
 }
 
-static cairn_status replay(const cairn_graph *graph, cairn_stream *stream) {
+static cairn_status replay(const cairn_graph *graph, cairn_stream *stream,
+                           const cairn_binding *arguments, int count) {
     CAIRN_TRY(cairn_refuse_under_capture(stream, "replay a graph"));
     CAIRN_TRY(check_captured(graph, "replay"));
+    CAIRN_TRY(cairn_check_bindings(graph->recording, arguments, count));
+    for (int i = 0; i < count; i++)
+        CAIRN_TRY(cairn_note_unrecorded_use(arguments[i].buffer));
     CAIRN_TRY(cairn_stream_take_error(stream));
     CAIRN_TRY(cairn_stream_settle(stream));
-    return cairn_queue_replay(stream, graph->recording, cairn_runtime_queue_mode());
+    return cairn_queue_replay(stream, graph->recording, arguments, cairn_runtime_queue_mode());
+}
+
+cairn_status cairn_graph_call(cairn_graph *graph, cairn_stream *stream,
+                              const cairn_binding *arguments, int count) {
+    CAIRN_TRY(cairn_stream_check(stream));
+    CAIRN_TRY(enter(graph));
+    return leave(graph, replay(graph, stream, arguments, count));
 }
 
 cairn_status cairn_graph_replay(cairn_graph *graph, cairn_stream *stream) {
-    CAIRN_TRY(cairn_stream_check(stream));
-    CAIRN_TRY(enter(graph));
-    return leave(graph, replay(graph, stream));
+    return cairn_graph_call(graph, stream, NULL, 0);
 }
 
 cairn_status cairn_graph_pool(cairn_graph *graph, uint64_t *pool) {

@@ -122,6 +122,15 @@ cairn_ssa cairn_build_random(cairn_builder *builder, int slot, int draw) {
                             draw);
 }
 
+cairn_ssa cairn_build_seeded(cairn_builder *builder, int slot, int draw, cairn_ssa seed) {
+    cairn_instruction instruction = following(builder, CAIRN_P_RANDOM, seed);
+    if (instruction.type != CAIRN_I64 || instruction.level != CAIRN_PER_OP)
+        return note_mistake(builder, "it seeds a draw with something other than one int64");
+    instruction.type = CAIRN_I32;
+    instruction.level = CAIRN_PER_POINT;
+    return append_with_slot(builder, instruction, slot, draw);
+}
+
 cairn_ssa cairn_build_apply(cairn_builder *builder, cairn_primitive primitive, cairn_ssa a,
                             cairn_ssa b, cairn_ssa c) {
     const cairn_ssa arguments[3] = {a, b, c};

@@ -28,6 +28,7 @@ void cairn_build_store(cairn_builder *builder, int slot, cairn_dtype dtype, cair
 
 cairn_ssa cairn_build_index(cairn_builder *builder, int slot);
 cairn_ssa cairn_build_random(cairn_builder *builder, int slot, int draw);
+cairn_ssa cairn_build_seeded(cairn_builder *builder, int slot, int draw, cairn_ssa seed);
 
 /* Arguments past the primitive's arity are ignored. The rest must agree in type. */
 cairn_ssa cairn_build_apply(cairn_builder *builder, cairn_primitive primitive, cairn_ssa a,

@@ -11,6 +11,7 @@ enum { CAIRN_MAX_LISTED_OPS = 1 << 21, CAIRN_NO_KEY = -1 };
 
 typedef enum cairn_standing {
     CAIRN_VISIBLE,  /* the user's own buffer */
+    CAIRN_BOUND,    /* a parameter: each run gives it a buffer */
     CAIRN_TEMPORARY /* made and freed while recording: the compiler may move or remove it */
 } cairn_standing;
 
@@ -19,7 +20,14 @@ typedef struct cairn_slot {
     int number;
     cairn_standing standing;
     cairn_buffer *real;
-    bool is_written;      /* by the compiled plan */
+    int parameter;               /* of a bound slot */
+    int64_t shift;               /* from an offset in the slot to the one in `real` */
+    struct cairn_slot *stand_in; /* what the plan reads in its place, if its op was a repeat */
+
+    /* What the compiled plan does with it. */
+    cairn_extent reach;
+    int alignment;
+    bool is_written;
     int64_t arena_offset; /* of a temporary; -1 if no op of the plan needs it */
 } cairn_slot;
 
@@ -52,6 +60,10 @@ typedef struct cairn_listing {
 /* NULL for an operand with no buffer. */
 static inline cairn_slot *cairn_slot_of(const cairn_operand *operand) {
     return (cairn_slot *)operand->tensor.buffer;
+}
+
+static inline cairn_random_key cairn_key_of(const cairn_node *node, const cairn_random_key *keys) {
+    return (cairn_random_key){keys[node->key].seed, keys[node->key].offset + node->counter};
 }
 
 /* A node with a copy of the op and its operands. NULL if there is no memory. */

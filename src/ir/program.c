@@ -78,7 +78,8 @@ static void count_needs(cairn_program *program) {
             raise_to(&program->scalar_count, instruction->slot + 1);
             break;
         case CAIRN_P_RANDOM:
-            raise_to(&program->draw_count, instruction->detail + 1);
+            program->random_count++;
+            raise_to(&program->draw_count, instruction->arity ? 0 : instruction->detail + 1);
             __attribute__((fallthrough));
         case CAIRN_P_LOAD:
         case CAIRN_P_STORE:

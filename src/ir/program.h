@@ -23,16 +23,18 @@ typedef enum cairn_primitive {
     CAIRN_P_SCALAR, /* the op's scalar `slot` */
     CAIRN_P_LOAD,   /* from operand `slot` */
     CAIRN_P_STORE,
-    CAIRN_P_INDEX,  /* operand `slot` has no buffer: its offset and strides give an I64 */
-    CAIRN_P_RANDOM, /* 32 bits of Philox draw `detail`, for the index that operand `slot` gives */
+    CAIRN_P_INDEX, /* operand `slot` has no buffer: its offset and strides give an I64 */
+    /* 32 bits of Philox draw `detail`, for the index that operand `slot` gives. The key is the
+     * op's, unless a per-op argument gives a seed. */
+    CAIRN_P_RANDOM,
     CAIRN_P_NARROW, /* what storing as dtype `detail` and loading again would give */
     CAIRN_P_EXPAND, /* repeats a value of a lower level */
     CAIRN_P_REDUCE, /* folds a row with cairn_fold `detail`; `slot` numbers the reductions */
     CAIRN_P_CHECK   /* fails the op with `failure` unless the argument is true */
 } cairn_primitive;
 
-/* What a value may vary with. An instruction's arguments have its own level, except for EXPAND and
- * REDUCE. */
+/* What a value may vary with. An instruction's arguments have its own level, except for EXPAND,
+ * REDUCE and RANDOM. */
 typedef enum cairn_level { CAIRN_PER_OP, CAIRN_PER_ROW, CAIRN_PER_POINT } cairn_level;
 
 /* Folds accumulate in the 64-bit type of the argument's kind. */
@@ -81,7 +83,9 @@ static inline bool cairn_names_operand(const cairn_instruction *instruction) {
 /* Never changed once built, and shared by every op that uses it. */
 typedef struct cairn_program {
     int length;
-    int operand_count, scalar_count, reduction_count, draw_count;
+    int operand_count, scalar_count, reduction_count;
+    int draw_count;   /* from the op's key */
+    int random_count; /* of RANDOM instructions */
     int pass_count;   /* over a row: one more than the longest chain of reductions */
     int registers[3]; /* for each level */
     int point_bytes;  /* of the widest per-point value */

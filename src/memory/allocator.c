@@ -226,6 +226,11 @@ static cairn_block *take_from_new_segment(cairn_pool *pool, cairn_heap *heap, si
     bool roomy =
         heap == &pool->large && pool->kind == CAIRN_POOL_TENSORS && least < SHARED_SEGMENT / 2 &&
         cairn_gauge_current(CAIRN_RESERVED_BYTES) + 8 * SHARED_SEGMENT <= cairn_memory_limit();
+    /* A queue uses one workspace at a time, so those that have proved too small are of no use. */
+    if (may_wait && pool->kind == CAIRN_POOL_WORKSPACE && heap == &pool->large) {
+        retire_idle(pool);
+        unmap_retired();
+    }
     if (may_wait && (retired || cairn_gauge_current(CAIRN_RESERVED_BYTES) >
                                     2 * cairn_most_active_bytes() + CACHE_SLACK))
         release_cache(true);

@@ -15,6 +15,8 @@ static inline void begin_draw(cairn_kernel *kernel, const char *name, cairn_reci
 }
 
 static inline cairn_ssa bits32(cairn_writer *w, int draw) {
+    if (w->is_seeded)
+        return cairn_build_seeded(&w->builder, slot_of(w, DRAW_COUNTER), draw, w->seed);
     return cairn_build_random(&w->builder, slot_of(w, DRAW_COUNTER), draw);
 }
 

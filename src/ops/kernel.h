@@ -33,6 +33,8 @@ typedef struct cairn_signature {
 typedef struct cairn_writer {
     cairn_signature signature;
     cairn_type type; /* in which the recipe's inputs and constants come; the recipe sets it */
+    bool is_seeded;  /* draws take `seed`, and no generator's key */
+    cairn_ssa seed;
     cairn_builder builder;
 } cairn_writer;
 

@@ -182,12 +182,20 @@ cairn_status cairn_queue_op(cairn_stream *stream, const cairn_op *op, int mode) 
     return status;
 }
 
-static cairn_status add_replay(cairn_stream *stream, cairn_recording *recording, int mode) {
+static cairn_status add_replay(cairn_stream *stream, cairn_recording *recording,
+                               const cairn_binding *bindings, char *workspace, int mode) {
     cairn_task *task = NULL;
-    size_t keys = (size_t)recording->key_sources.count * sizeof(cairn_random_key);
-    CAIRN_TRY(take_task(stream, sizeof *task + keys, mode, &task));
+    size_t size = sizeof *task + (size_t)recording->parameter_count * sizeof *bindings +
+                  (size_t)recording->key_sources.count * sizeof(cairn_random_key);
+    CAIRN_TRY(take_task(stream, size, mode, &task));
     task->kind = CAIRN_TASK_REPLAY;
-    task->recording = recording;
+    task->replay.recording = recording;
+    task->replay.workspace = workspace;
+    task->replay.binding_count = recording->parameter_count;
+    for (int i = 0; i < recording->parameter_count; i++) {
+        cairn_task_bindings(task)[i] = bindings[i];
+        cairn_buffer_hold(bindings[i].buffer);
+    }
     cairn_status status = mode == 0 ? cairn_stream_take_error(stream) : CAIRN_OK;
     if (status == CAIRN_OK)
         status = cairn_take_replay_keys(recording, cairn_task_keys(task));
@@ -199,10 +207,20 @@ static cairn_status add_replay(cairn_stream *stream, cairn_recording *recording,
     return dispatch(stream->queue, task, mode);
 }
 
-cairn_status cairn_queue_replay(cairn_stream *stream, cairn_recording *recording, int mode) {
-    pthread_mutex_lock(&stream->queue->lock);
-    cairn_status status = add_replay(stream, recording, mode);
-    pthread_mutex_unlock(&stream->queue->lock);
+cairn_status cairn_queue_replay(cairn_stream *stream, cairn_recording *recording,
+                                const cairn_binding *bindings, int mode) {
+    cairn_queue *queue = stream->queue;
+    cairn_block *block = NULL;
+    pthread_mutex_lock(&queue->lock);
+    cairn_status status =
+        recording->uses_workspace && recording->memory_size > 0
+            ? cairn_pool_take(queue->workspace, recording->memory_size, true, &block)
+            : CAIRN_OK;
+    if (status == CAIRN_OK)
+        status = add_replay(stream, recording, bindings, block ? block->data : NULL, mode);
+    if (block)
+        cairn_pool_give_back(block);
+    pthread_mutex_unlock(&queue->lock);
     return status;
 }
 

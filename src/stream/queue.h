@@ -15,7 +15,8 @@ cairn_timeline *cairn_queue_timeline(cairn_queue *queue);
 /* These add to the stream's queue, as queue mode `mode` does. In mode 0 they wait for the earlier
  * tasks and run the new one here. */
 cairn_status cairn_queue_op(cairn_stream *stream, const cairn_op *op, int mode);
-cairn_status cairn_queue_replay(cairn_stream *stream, struct cairn_recording *recording, int mode);
+cairn_status cairn_queue_replay(cairn_stream *stream, struct cairn_recording *recording,
+                                const cairn_binding *bindings, int mode);
 cairn_status cairn_queue_wait(cairn_stream *stream, cairn_timeline *timeline, uint64_t ticket,
                               int mode);
 cairn_status cairn_queue_stamp(cairn_stream *stream, cairn_stamp *stamp, int mode);

@@ -11,9 +11,23 @@ typedef struct possession {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static cairn_recording *recordings;
 static uint64_t last_number;
-static atomic_int open_count;
+static atomic_int open_count;            /* of captures, not of traces */
+static _Thread_local uint64_t own_trace; /* a number, because another thread may end it */
+
+static cairn_recording *lock_own_trace(void) {
+    cairn_recording *trace = cairn_recording_lock_numbered(own_trace);
+    if (trace && trace->is_open)
+        return trace;
+    if (trace)
+        pthread_mutex_unlock(&lock);
+    own_trace = 0;
+    return NULL;
+}
 
 cairn_recording *cairn_recording_lock(cairn_stream *stream) {
+    cairn_recording *trace = own_trace ? lock_own_trace() : NULL;
+    if (trace)
+        return trace;
     if (!atomic_load_explicit(&stream->recording, memory_order_relaxed))
         return NULL;
     pthread_mutex_lock(&lock);
@@ -41,6 +55,8 @@ cairn_status cairn_recording_unlock(cairn_status status) {
 }
 
 bool cairn_stream_is_capturing(cairn_stream *stream) {
+    if (stream && own_trace && lock_own_trace())
+        return cairn_recording_unlock(CAIRN_OK) == CAIRN_OK;
     return stream && atomic_load(&stream->recording);
 }
 
@@ -82,6 +98,8 @@ static void tick(cairn_recording *recording, const cairn_stream *stream) {
 
 cairn_status cairn_recording_join(cairn_recording *recording, cairn_stream *stream,
                                   const cairn_clock *clock) {
+    if (recording->number == own_trace)
+        return CAIRN_OK;
     if (member_number(recording, stream) == recording->member_count) {
         if (atomic_load(&stream->recording))
             return CAIRN_FAIL(CAIRN_BAD_STATE, "this stream is already part of another capture");
@@ -100,6 +118,9 @@ cairn_status cairn_recording_join(cairn_recording *recording, cairn_stream *stre
 
 cairn_status cairn_recording_open(cairn_stream *stream, cairn_pool *pool, cairn_capture_mode mode,
                                   cairn_recording **out) {
+    if (own_trace && lock_own_trace())
+        return cairn_recording_unlock(
+            CAIRN_FAIL(CAIRN_BAD_STATE, "this thread is already tracing"));
     cairn_recording *recording = calloc(1, sizeof *recording);
     cairn_clock *clocks = calloc(CAIRN_MAX_RECORDED_STREAMS, sizeof *clocks);
     cairn_status status = recording && clocks ? CAIRN_OK : CAIRN_NO_HEAP("a capture");
@@ -107,15 +128,17 @@ cairn_status cairn_recording_open(cairn_stream *stream, cairn_pool *pool, cairn_
     if (recording && clocks) {
         *recording = (cairn_recording){.number = ++last_number,
                                        .next = recordings,
+                                       .is_open = true,
                                        .clocks = clocks,
                                        .pool = pool,
                                        .mode = mode,
                                        .thread = pthread_self()};
-        status = cairn_recording_join(recording, stream, clocks);
+        status = stream ? cairn_recording_join(recording, stream, clocks) : CAIRN_OK;
     }
     if (status == CAIRN_OK) {
         *out = recordings = recording;
-        atomic_fetch_add(&open_count, 1);
+        atomic_fetch_add(&open_count, stream != NULL);
+        own_trace = stream ? 0 : last_number;
     } else {
         free(recording);
         free(clocks);
@@ -155,7 +178,7 @@ cairn_status cairn_note_unrecorded_use(cairn_buffer *buffer) {
     if (!recording)
         return CAIRN_OK;
     cairn_slot *slot = NULL;
-    cairn_status status = recording->member_count ? find_slot(recording, buffer, &slot) : CAIRN_OK;
+    cairn_status status = recording->is_open ? find_slot(recording, buffer, &slot) : CAIRN_OK;
     if (slot)
         make_visible(slot);
     return cairn_recording_unlock(status);
@@ -217,15 +240,35 @@ static bool release_streams(cairn_recording *recording) {
     }
     atomic_fetch_sub(&open_count, recording->member_count > 0);
     recording->member_count = 0;
+    recording->is_open = false;
     cairn_table_clear(&recording->slots_by_buffer);
     free(recording->clocks);
     recording->clocks = NULL;
     return joined;
 }
 
-cairn_status cairn_recording_close(cairn_recording *recording) {
+static cairn_status make_parameter(cairn_recording *recording, cairn_buffer *buffer) {
+    cairn_slot *slot = NULL;
+    int number = recording->parameter_count++;
+    CAIRN_REQUIRE(buffer && buffer->home == CAIRN_HOME_DEVICE,
+                  "parameter %d should be a buffer of device memory", number);
+    CAIRN_TRY(find_slot(recording, buffer, &slot));
+    CAIRN_REQUIRE(slot->standing != CAIRN_BOUND, "parameter %d is given twice", number);
+    if (slot->standing == CAIRN_VISIBLE)
+        cairn_buffer_let_go(buffer);
+    cairn_buffer_drop(buffer);
+    slot->standing = CAIRN_BOUND;
+    slot->parameter = number;
+    return CAIRN_OK;
+}
+
+cairn_status cairn_recording_close(cairn_recording *recording, cairn_buffer *const *parameters,
+                                   int count) {
     const cairn_list *slots = &recording->plan.source.slots;
+    cairn_status status = CAIRN_OK;
     pthread_mutex_lock(&lock);
+    for (int i = 0; i < count && status == CAIRN_OK; i++)
+        status = make_parameter(recording, parameters[i]);
     bool joined = release_streams(recording);
     for (int i = 0; i < slots->count; i++)
         make_visible(slots->items[i]);
@@ -234,7 +277,7 @@ cairn_status cairn_recording_close(cairn_recording *recording) {
         return CAIRN_FAIL(CAIRN_BAD_STATE,
                           "A side stream joined the capture but was not joined back: the capturing "
                           "stream must wait for it before the capture ends");
-    return CAIRN_OK;
+    return status;
 }
 
 static void release_possession(void *item) {
@@ -263,9 +306,11 @@ void cairn_recording_destroy(cairn_recording *recording) {
         const cairn_slot *slot = slots->items[i];
         if (slot->standing == CAIRN_VISIBLE)
             cairn_buffer_let_go(slot->real);
-        cairn_buffer_drop(slot->real);
+        if (slot->standing != CAIRN_BOUND)
+            cairn_buffer_drop(slot->real);
     }
     cairn_list_clear(&recording->shared_slots, NULL);
+    free(recording->check);
     cairn_plan_clear(&recording->plan);
     cairn_list_clear(&recording->key_sources, free_key_source);
     cairn_list_clear(&recording->adopted, release_possession);

@@ -45,7 +45,8 @@ typedef struct cairn_recording {
     struct cairn_recording *next;
 
     /* While it is open. The recorder's lock guards these, and the lists above. */
-    int member_count; /* the first is the stream that it began on */
+    bool is_open;
+    int member_count; /* the first is the stream that it began on; a trace has none */
     cairn_stream *members[CAIRN_MAX_RECORDED_STREAMS];
     cairn_clock *clocks;
     cairn_table slots_by_buffer;
@@ -54,25 +55,31 @@ typedef struct cairn_recording {
     pthread_t thread;
 
     /* Once it is compiled. */
-    cairn_list shared_slots; /* all but the temporaries */
-    size_t memory_size;      /* of its arena, with the workspace */
+    int parameter_count;
+    cairn_accuracy_check *check; /* NULL unless that is on */
+    cairn_list shared_slots;     /* all but the temporaries */
+    size_t memory_size;          /* of its arena, with the workspace */
+    bool uses_workspace; /* each run takes that from its queue, and the arena is only a lock */
     cairn_arena *arena;
     char *placed_at;    /* what its temporaries' addresses go by */
     bool has_damage;    /* some temporary is marked invalid */
     atomic_int replays; /* queued or running */
 } cairn_recording;
 
-/* Buffers that the stream allocates meanwhile come from `pool`. */
+/* With no stream, it takes all that this thread launches. Buffers that are allocated meanwhile come
+ * from `pool`. */
 cairn_status cairn_recording_open(cairn_stream *stream, cairn_pool *pool, cairn_capture_mode mode,
                                   cairn_recording **out);
 
 /* Lets the streams go, even if it fails because one of them was not joined. */
-cairn_status cairn_recording_close(cairn_recording *recording);
+cairn_status cairn_recording_close(cairn_recording *recording, cairn_buffer *const *parameters,
+                                   int count);
 
 /* Takes a recording in any state, and first waits for its replays. Not inside a host call. */
 void cairn_recording_destroy(cairn_recording *recording);
 
-/* The stream's open recording, with the recorder's lock held; or NULL, without it. */
+/* The thread's trace or the stream's open recording, with the recorder's lock held; or NULL,
+ * without it. */
 cairn_recording *cairn_recording_lock(cairn_stream *stream);
 
 /* The same, by number, whether it is open or not. */

@@ -4,8 +4,10 @@
 
 #include <stdio.h>
 
+#include "cpu/check.h"
 #include "cpu/cpu.h"
 #include "ir/validity.h"
+#include "stream/bindings.h"
 
 typedef struct run {
     bool careful;
@@ -17,17 +19,25 @@ static size_t workspace_offset(const cairn_recording *recording) {
     return (size_t)cairn_round_up((int64_t)recording->plan.arena_size, CAIRN_CACHE_LINE);
 }
 
+static cairn_status read_check(cairn_recording *recording) {
+    cairn_accuracy_check check;
+    CAIRN_TRY(cairn_get_accuracy_check(&check));
+    if (!check.is_on)
+        return CAIRN_OK;
+    recording->check = malloc(sizeof check);
+    if (!recording->check)
+        return CAIRN_NO_HEAP("the accuracy checker");
+    *recording->check = check;
+    return CAIRN_OK;
+}
+
 cairn_status cairn_recording_compile(cairn_recording *recording) {
     const cairn_list *steps = &recording->plan.steps;
     size_t workspace = 0;
+    CAIRN_TRY(read_check(recording));
     CAIRN_TRY(cairn_compile(&recording->plan));
     CAIRN_TRY(cairn_cpu_prepare_steps(steps, &workspace));
     recording->memory_size = workspace_offset(recording) + workspace;
-    for (int i = 0; i < steps->count; i++)
-        for (const cairn_node *node = steps->items[i]; node; node = node->next)
-            for (int k = 0; k < node->op.operand_count; k++)
-                if (cairn_slot_of(&node->operands[k]) && (node->operands[k].access & CAIRN_WRITE))
-                    cairn_slot_of(&node->operands[k])->is_written = true;
     const cairn_list *slots = &recording->plan.source.slots;
     for (int i = 0; i < slots->count; i++)
         if (((const cairn_slot *)slots->items[i])->standing != CAIRN_TEMPORARY)
@@ -49,8 +59,10 @@ static void reset_temporaries(cairn_recording *recording, char *arena) {
 static cairn_operand real_operand(const cairn_operand *operand) {
     cairn_operand real = *operand;
     const cairn_slot *slot = cairn_slot_of(operand);
-    if (slot && slot->standing != CAIRN_TEMPORARY)
+    if (slot && slot->standing != CAIRN_TEMPORARY) {
         real.tensor.buffer = slot->real;
+        real.tensor.offset += slot->shift / cairn_dtype_bytes(real.tensor.dtype);
+    }
     return real;
 }
 
@@ -87,17 +99,20 @@ static void check_inputs(run *self, cairn_node *node) {
         keep_failure(self, cairn_fail_invalid_read(cause));
 }
 
-static void run_step(run *self, cairn_node *step, const cairn_random_key *keys, void *workspace) {
+static void run_step(run *self, const cairn_recording *recording, int position,
+                     const cairn_random_key *keys, void *workspace) {
+    cairn_node *step = recording->plan.steps.items[position];
     for (cairn_node *node = step; node; node = node->next) {
         if (node->key != CAIRN_NO_KEY)
-            node->op.random =
-                (cairn_random_key){keys[node->key].seed, keys[node->key].offset + node->counter};
+            node->op.random = cairn_key_of(node, keys);
         if (node->skipped)
             node->skipped = false;
         if (self->careful)
             check_inputs(self, node);
     }
-    cairn_status status = cairn_cpu_run_step(step, workspace);
+    cairn_status status = recording->check ? cairn_cpu_check_step(&recording->plan, position, keys,
+                                                                  workspace, recording->check)
+                                           : cairn_cpu_run_step(step, workspace);
     if (status == CAIRN_OK)
         return;
     keep_failure(self, status);
@@ -105,12 +120,14 @@ static void run_step(run *self, cairn_node *step, const cairn_random_key *keys, 
         invalidate(node, cairn_last_error());
 }
 
-cairn_status cairn_replay_run(cairn_recording *recording, const cairn_random_key *keys) {
+cairn_status cairn_replay_run(cairn_recording *recording, const cairn_random_key *keys,
+                              const cairn_binding *bindings, char *workspace) {
     run self;
     self.careful = false;
     self.status = CAIRN_OK;
     pthread_mutex_lock(&recording->arena->lock);
-    char *arena = recording->arena->data;
+    char *arena = workspace ? workspace : recording->arena->data;
+    cairn_bind(recording, bindings);
     if (arena != recording->placed_at || recording->has_damage)
         reset_temporaries(recording, arena);
     for (int i = 0; i < recording->shared_slots.count; i++) {
@@ -120,8 +137,7 @@ cairn_status cairn_replay_run(cairn_recording *recording, const cairn_random_key
             atomic_fetch_add_explicit(&slot->real->version, 1, memory_order_relaxed);
     }
     for (int i = 0; i < recording->plan.steps.count; i++)
-        run_step(&self, recording->plan.steps.items[i], keys,
-                 arena ? arena + workspace_offset(recording) : NULL);
+        run_step(&self, recording, i, keys, arena ? arena + workspace_offset(recording) : NULL);
     recording->has_damage = self.careful;
     pthread_mutex_unlock(&recording->arena->lock);
     return self.status == CAIRN_OK ? CAIRN_OK : CAIRN_FAIL(self.status, "%s", self.message);

@@ -4,11 +4,12 @@
 
 #include "stream/recording.h"
 
-/* Sets its memory size. It can be replayed once it has an arena with that much. */
+/* Sets its memory size. It can be replayed once it has an arena. */
 cairn_status cairn_recording_compile(cairn_recording *recording);
 
 /* Runs every step that can run, and returns the first failure. Takes no memory unless an op fails.
  */
-cairn_status cairn_replay_run(cairn_recording *recording, const cairn_random_key *keys);
+cairn_status cairn_replay_run(cairn_recording *recording, const cairn_random_key *keys,
+                              const cairn_binding *bindings, char *workspace);
 
 #endif

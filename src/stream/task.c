@@ -74,8 +74,9 @@ cairn_status cairn_task_run(cairn_task *task, cairn_pool *workspace_pool, bool w
     if (task->kind == CAIRN_TASK_OP)
         return run_op(task, workspace_pool, was_queued);
     if (task->kind == CAIRN_TASK_REPLAY) {
-        cairn_status status = cairn_replay_run(task->recording, cairn_task_keys(task));
-        atomic_fetch_sub(&task->recording->replays, 1);
+        cairn_status status = cairn_replay_run(task->replay.recording, cairn_task_keys(task),
+                                               cairn_task_bindings(task), task->replay.workspace);
+        atomic_fetch_sub(&task->replay.recording->replays, 1);
         return status;
     }
     if (task->kind == CAIRN_TASK_WAIT)
@@ -88,6 +89,8 @@ cairn_status cairn_task_run(cairn_task *task, cairn_pool *workspace_pool, bool w
 void cairn_task_clear(cairn_task *task) {
     if (task->kind == CAIRN_TASK_STAMP)
         cairn_stamp_drop(task->stamp);
+    for (int i = 0; task->kind == CAIRN_TASK_REPLAY && i < task->replay.binding_count; i++)
+        cairn_buffer_drop(cairn_task_bindings(task)[i].buffer);
     for (int i = 0; task->kind == CAIRN_TASK_OP && i < task->op.operand_count; i++)
         if (task->op.operands[i].tensor.buffer)
             cairn_buffer_drop(task->op.operands[i].tensor.buffer);

@@ -3,6 +3,7 @@
 #ifndef CAIRN_STREAM_TASK_H
 #define CAIRN_STREAM_TASK_H
 
+#include "cairn/graph.h"
 #include "stream/stream.h"
 
 /* When a stream reached a timed event. The event and its task each hold it. */
@@ -28,7 +29,11 @@ typedef struct cairn_task {
     union {
         cairn_point wait;
         cairn_stamp *stamp;
-        struct cairn_recording *recording; /* its keys follow this header */
+        struct {
+            struct cairn_recording *recording;
+            char *workspace;
+            int binding_count; /* the bindings follow this header, and the keys follow them */
+        } replay;
         struct {
             bool prepared;
             void *workspace;
@@ -37,8 +42,12 @@ typedef struct cairn_task {
     };
 } cairn_task;
 
+static inline cairn_binding *cairn_task_bindings(cairn_task *task) {
+    return (cairn_binding *)(task + 1);
+}
+
 static inline cairn_random_key *cairn_task_keys(cairn_task *task) {
-    return (cairn_random_key *)(task + 1);
+    return (cairn_random_key *)(cairn_task_bindings(task) + task->replay.binding_count);
 }
 
 size_t cairn_task_size(const cairn_op *op);

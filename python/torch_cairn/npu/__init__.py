@@ -1,5 +1,7 @@
 """`torch.npu`. Where `torch.cuda` has the same name, it means the same."""
 
+import importlib
+
 from torch_cairn.npu import graphs, memory, random, streams
 from torch_cairn.npu._device import (
     _is_in_bad_fork,
@@ -64,6 +66,15 @@ from torch_cairn.npu.streams import (
 # torch.utils.checkpoint saves the generator's state only if this is true, and otherwise gives wrong
 # gradients in silence. The generator is ready from the start.
 _initialized = True
+
+
+def __getattr__(name: str) -> None:
+    """Inductor asks for `Scheduling` before it first compiles, which is the time to load the
+    backend. Finding nothing here, it then leaves that backend's registration as it is."""
+    if name == "Scheduling":
+        importlib.import_module("torch_cairn._compile.backend")
+    raise AttributeError(f"module 'torch.npu' has no attribute {name!r}")
+
 
 __all__ = [
     "Event",

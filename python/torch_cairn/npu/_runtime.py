@@ -1,10 +1,15 @@
 """The runtime's switches and counts."""
 
 import operator
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from torch_cairn import _C
+
+_uncounted: Counter[str] = Counter()
 
 
 def get_task_queue_enable() -> int:
@@ -31,7 +36,20 @@ def set_deterministic_level(level: int) -> None:
 
 def runtime_stats() -> dict[str, int]:
     """Running counts of what has run. Synchronize first to include what is still queued."""
-    return _C.runtime_counts()
+    return {name: count - _uncounted[name] for name, count in _C.runtime_counts().items()}
+
+
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """Leaves what runs meanwhile out of `runtime_stats`."""
+    stream = torch.accelerator.current_stream()
+    stream.synchronize()
+    before = Counter(_C.runtime_counts())
+    try:
+        yield
+        stream.synchronize()
+    finally:
+        _uncounted.update(Counter(_C.runtime_counts()) - before)
 
 
 def host_call_stats() -> dict[str, int]:

@@ -1,0 +1,101 @@
+"""The npu backend for Inductor. Importing this module registers it."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import device_interface
+from torch._inductor.codegen import common
+from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen
+from torch._inductor.custom_graph_pass import CustomGraphModulePass
+from torch._inductor.scheduler import BaseScheduling
+from torch._inductor.utils import ValueWithLineMap
+from torch._inductor.virtualized import V
+
+from torch_cairn import _C, npu
+from torch_cairn._compile import rewrite, source
+
+# Inductor's caches hold the output code, which these files write and read.
+_CODE_HASH = hashlib.sha256(
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+).hexdigest()
+
+
+class _TakeOver(CustomGraphModulePass):
+    """Sets the post-grad graph aside for the wrapper, and leaves Inductor nothing to lower."""
+
+    def __call__(self, module: fx.GraphModule) -> None:
+        graph = module.graph
+        rewrite.prepare(module)
+        module.meta[source.SET_ASIDE] = graph
+        if "user_visible_output_idxs" not in graph.output_node().meta:
+            return  # the body of a higher-order op, which its parent's later passes still read
+        stub = fx.Graph()
+        for node in graph.find_nodes(op="placeholder"):
+            stub.node_copy(node)
+        # Inductor picks the wrapper by the devices that it sees in use.
+        marker = stub.call_function(torch.ops.aten.empty.memory_format, ([0],), {"device": _DEVICE})
+        with V.fake_mode:
+            marker.meta["val"] = torch.empty(0, device=_DEVICE)
+        count = len(graph.output_node().args[0])
+        stub.output([None] * count + [marker])
+        module.graph = stub
+
+    def uuid(self) -> tuple[object, ...]:
+        return _C.version, _CODE_HASH, _C.get_deterministic_level(), _C.accuracy_tolerances()
+
+
+_DEVICE = torch.device("npu", 0)
+
+
+class _Wrapper(PythonWrapperCodegen):
+    @staticmethod
+    def create(*arguments: Any, **options: Any) -> "_Wrapper":  # type: ignore[override]
+        return _Wrapper()
+
+    def generate(self, is_inference: bool) -> tuple[ValueWithLineMap, ValueWithLineMap]:
+        module = V.graph.orig_gm
+        if source.SET_ASIDE not in module.meta:
+            raise RuntimeError("torch.compile on npu needs Inductor's post-grad passes")
+        text = source.write_module(module, V.graph.allocate_non_dup_const_name)
+        return ValueWithLineMap(text, []), ValueWithLineMap("", [])
+
+
+class _Scheduling(BaseScheduling):
+    """There is never a kernel to schedule."""
+
+    def group_fn(self, sizes: Any) -> Any:
+        return tuple(map(tuple, sizes))
+
+    def flush(self) -> None:
+        pass
+
+
+class _Interface(device_interface.DeviceInterface):
+    """How Dynamo reaches `torch.npu`."""
+
+    device: Any = npu.device
+    Event: Any = torch.Event
+    Stream: Any = npu.Stream
+    stream: Any = staticmethod(npu.stream)
+    current_device: Any = staticmethod(npu.current_device)
+    set_device: Any = staticmethod(npu.set_device)
+    device_count: Any = staticmethod(npu.device_count)
+    is_available: Any = staticmethod(npu.is_available)
+    current_stream: Any = staticmethod(npu.current_stream)
+    set_stream: Any = staticmethod(npu.set_stream)
+    synchronize: Any = staticmethod(npu.synchronize)
+    get_device_properties: Any = staticmethod(npu.get_device_properties)
+    is_bf16_supported: Any = staticmethod(npu.is_bf16_supported)
+
+    @staticmethod
+    def get_compute_capability(device: Any = None) -> str:
+        return ""
+
+
+device_interface.register_interface_for_device("npu", _Interface)
+common.register_device_op_overrides("npu", CpuDeviceOpOverrides())
+common.register_backend_for_device("npu", _Scheduling, _Wrapper, device_custom_pass=_TakeOver())

@@ -1,0 +1,65 @@
+"""What the output code calls in the place of functions that only Inductor can lower."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_SEEDED_KINDS = {"rand": 0, "randn": 1, "bits": 2}
+
+
+def seeds(count: int, device: torch.device) -> Tensor:
+    return torch.randint(2**63 - 1, (count,), device=device)
+
+
+def seed(device: torch.device) -> Tensor:
+    return seeds(1, device)[0]
+
+
+def random(size: Sequence[int], seed: Tensor, mode: str, align_dtype: object = None) -> Tensor:
+    """A function of the seed alone, so a backward pass that is given it draws the same again."""
+    drawn: Tensor = torch.ops.cairn.draw_seeded(_SEEDED_KINDS[mode], size, seed.to("npu"))
+    return drawn.to(seed.device)
+
+
+def randint(low: int, high: int, size: Sequence[int], seed: Tensor) -> Tensor:
+    bits = random(size, seed, "bits")
+    if high - low < 2**63:
+        return bits.remainder(high - low) + low
+    return bits.where((bits >= low) & (bits < high), bits.remainder(high))
+
+
+def fma(a: Tensor, b: Tensor | float, c: Tensor) -> Tensor:
+    return torch.addcmul(c, a, b) if isinstance(b, Tensor) else torch.add(c, a, alpha=b)
+
+
+def max_pool(x: Tensor, kernel: Sequence[int], *settings: Any) -> tuple[Tensor, Tensor]:
+    """Gives indices where Inductor expects offsets. Only `max_pool_indices` ever reads them."""
+    pool = getattr(torch.ops.aten, f"max_pool{len(kernel)}d_with_indices")
+    values, indices = pool(x, kernel, *settings)
+    return values, indices
+
+
+def max_pool_indices(indices: Tensor, *settings: Any) -> Tensor:
+    return indices
+
+
+def mm_plus_mm(mat1: Tensor, mat2: Tensor, mat3: Tensor, mat4: Tensor) -> Tensor:
+    return mat1.mm(mat2) + mat3.mm(mat4)
+
+
+def cat_slice_cat(cat_input: list[Tensor], size: int) -> Tensor:
+    joined = torch.cat(cat_input, 1)
+    return torch.cat([joined, joined[:, :size]], 1)
+
+
+def unchanged(input_: Any) -> Any:
+    return input_
+
+
+def laid_out(x: Tensor, order: list[int]) -> Tensor:
+    """`x`, dense, with its axes in this order from the outermost in."""
+    if x.permute(order).is_contiguous():
+        return x
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)

@@ -1,0 +1,26 @@
+"""A stretch of npu work in the output code."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch_cairn import _C
+
+
+class Region:
+    def __init__(self, ops: Callable[..., tuple[Any, ...]], reads_offsets: bool) -> None:
+        self._ops = ops
+        self._plans = _C.Plans(ops, reads_offsets)
+        self.run: Callable[..., Sequence[Any]] = self._plans.run
+        self._tolerances = _C.accuracy_tolerances()
+        if self._tolerances is not None:
+            self.run = self._run_and_check
+
+    def _run_and_check(self, *arguments: Any) -> Sequence[Any]:
+        from torch_cairn._compile.accuracy import Reference
+
+        if self._tolerances is None or _C.is_capturing():
+            return self._plans.run(*arguments)
+        reference = Reference(self._ops, arguments, self._tolerances)
+        results = self._plans.run(*arguments)
+        reference.compare(results)
+        return results

@@ -1,0 +1,120 @@
+"""Turns Inductor's post-grad graph into one whose every node can simply be called."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._inductor import inductor_prims
+from torch._inductor.fx_passes import post_grad, reinplace
+from torch._inductor.fx_utils import FakeTensorUpdater
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.fx.experimental.symbolic_shapes import optimization_hint
+
+from torch_cairn._compile import helpers
+
+aten = torch.ops.aten
+
+# Their results depend on the strides of their first argument, and not only on its values.
+STRIDE_READERS = (
+    aten.as_strided.default,
+    aten.as_strided_.default,
+    aten.as_strided_copy.default,
+    aten.as_strided_scatter.default,
+    aten.view.dtype,
+    aten.view_as_complex.default,
+)
+
+# Inductor's own prims, which it only ever lowers.
+_PRIMS: dict[Any, Callable[..., Any]] = {
+    inductor_prims.seed: helpers.seed,
+    inductor_prims.seeds: helpers.seeds,
+    inductor_prims.lookup_seed: operator.getitem,
+    inductor_prims.random: helpers.random,
+    inductor_prims.randint: helpers.randint,
+    inductor_prims.fma: helpers.fma,
+    inductor_prims._low_memory_max_pool_with_offsets: helpers.max_pool,
+    inductor_prims._low_memory_max_pool_offsets_to_indices: helpers.max_pool_indices,
+}
+
+# What Inductor's lowering patterns leave in the graph, by name.
+_PATTERNS: dict[str, Callable[..., Any]] = {
+    "mm_plus_mm": helpers.mm_plus_mm,
+    "cat_slice_cat": helpers.cat_slice_cat,
+    "splitwithsizes_cat_replace": helpers.unchanged,
+    "cat_splitwithsizes_replace": helpers.unchanged,
+}
+
+
+def value_of(node: object) -> Any:
+    return node.meta.get("val") if isinstance(node, fx.Node) else node
+
+
+def is_on_npu(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.device.type == "npu"
+
+
+def _replace_inductor_only(node: fx.Node) -> None:
+    if hasattr(node.target, "_inductor_lowering_function"):
+        name = getattr(node.target, "__name__", "")
+        if name not in _PATTERNS:
+            raise NotImplementedError(f"Inductor's {name} cannot share a graph with npu tensors")
+        node.target = _PATTERNS[name]
+    node.target = _PRIMS.get(node.target, node.target)
+
+
+def _multiply_by_exact_reciprocal(node: fx.Node) -> None:
+    if node.target not in (aten.div.Tensor, aten.div.Scalar) or not is_on_npu(value_of(node)):
+        return
+    dividend, divisor = node.args
+    if not isinstance(divisor, int | float) or not value_of(node).is_floating_point():
+        return
+    fraction, exponent = math.frexp(divisor)
+    if abs(fraction) == 0.5 and abs(exponent - 1) <= 126:
+        node.target, node.args = aten.mul.Tensor, (dividend, 1 / divisor)
+
+
+def _with_traced_layout(node: Any, user: fx.Node) -> Any:
+    """Later code was traced with this layout, and the ops here may well choose another."""
+    value = value_of(node)
+    if not isinstance(node, fx.Node) or not is_on_npu(value) or value.dim() < 2:
+        return node
+    if not is_non_overlapping_and_dense_or_false(value):
+        return node
+    strides = [optimization_hint(stride) for stride in value.stride()]
+    order = sorted(range(value.dim()), key=lambda axis: -strides[axis])
+    with node.graph.inserting_before(node.next if node.op != "placeholder" else user):
+        laid_out = node.graph.call_function(helpers.laid_out, (node, order))
+    laid_out.meta["val"] = value
+    # An in-place op may come later, so every later reader must see the same tensor.
+    if node.op != "placeholder":
+        node.replace_all_uses_with(laid_out, lambda other: other is not laid_out)
+    return laid_out
+
+
+def _keep_layouts(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        if node.target in STRIDE_READERS:
+            node.update_arg(0, _with_traced_layout(node.args[0], node))
+    output = graph.output_node()
+    for index in output.meta.get("user_visible_output_idxs", ()):
+        result = output.args[0][index]
+        if isinstance(result, fx.Node) and result.op != "placeholder":
+            _with_traced_layout(result, output)
+
+
+def prepare(module: fx.GraphModule) -> None:
+    graph = module.graph
+    # Inductor would run these next. They put writes to inputs, such as a KV cache's, back in place.
+    reinplace.reinplace_inplaceable_ops(FakeTensorUpdater(module), graph)
+    post_grad.decompose_auto_functionalized(graph)
+    for node in list(graph.nodes):
+        if node.op == "call_function":
+            _replace_inductor_only(node)
+            _multiply_by_exact_reciprocal(node)
+        # A node with several results is unpacked at once, so that only tensors cross regions.
+        if node.target is operator.getitem and isinstance(value_of(node.args[0]), tuple | list):
+            node.args[0].append(node)
+    _keep_layouts(graph)

@@ -1,0 +1,223 @@
+"""Writes the output code: the graph as Python, with each stretch of npu work as one region."""
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils._pytree import tree_leaves
+
+from torch_cairn._compile import helpers
+from torch_cairn._compile.rewrite import STRIDE_READERS, is_on_npu, value_of
+
+SET_ASIDE = "cairn_graph"
+
+_HEADER = """\
+# Each region is traced once for each layout of its arguments. Cairn's compiler then fuses its ops
+# into C kernels, and a call is one task on the current stream.
+import torch
+from torch_cairn._compile import helpers
+from torch_cairn._compile.region import Region
+"""
+
+# They change a tensor itself, which a plan cannot.
+_RESHAPES_IN_PLACE = ("set_", "resize_", "resize_as_", "as_strided_", "record_stream")
+
+
+@dataclass
+class _Region:
+    nodes: list[fx.Node] = field(default_factory=list)
+    members: set[fx.Node] = field(default_factory=set)
+
+
+def _tensors(node: fx.Node) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value_of(node)) if isinstance(leaf, torch.Tensor)]
+
+
+def _is_traceable(target: Any) -> bool:
+    """A custom op's Python may do anything, so it has to run at every call."""
+    if isinstance(target, OpOverload):
+        return target.namespace in ("aten", "prims") and target._opname not in _RESHAPES_IN_PLACE
+    return target is operator.getitem or getattr(target, "__module__", "") == helpers.__name__
+
+
+def _belongs_in(region: _Region, node: fx.Node) -> bool:
+    inputs = node.all_input_nodes
+    if node.target is operator.getitem and not isinstance(value_of(inputs[0]), torch.Tensor):
+        return inputs[0] in region.members
+    if node.meta.get("unbacked_bindings"):
+        return False
+    if not _tensors(node) and value_of(node) is not None:  # a size, or arithmetic on sizes
+        return any(given in region.members for given in inputs)
+    outside = [t for given in inputs if given not in region.members for t in _tensors(given)]
+    results = _tensors(node) or [tensor for given in inputs for tensor in _tensors(given)]
+    return (
+        _is_traceable(node.target)
+        and any(map(is_on_npu, results))
+        and all(is_on_npu(tensor) or tensor.dim() == 0 for tensor in outside)
+    )
+
+
+def _must_wait_for(region: _Region, node: fx.Node) -> bool:
+    """Work on the CPU alone goes ahead of the open region, unless it changes what that reads."""
+    inputs = node.all_input_nodes
+    if any(given in region.members for given in inputs):
+        return True
+    if not _tensors(node) and value_of(node) is not None and not node.meta.get("unbacked_bindings"):
+        return False
+    if not _is_traceable(node.target) or any(is_on_npu(t) for n in inputs for t in _tensors(n)):
+        return True
+    if not isinstance(node.target, OpOverload) or not node.target._schema.is_mutable:
+        return False
+    written = {
+        tensor.untyped_storage()._cdata for given in inputs[:1] for tensor in _tensors(given)
+    }
+    return any(
+        tensor.untyped_storage()._cdata in written
+        for member in region.nodes
+        for given in member.all_input_nodes
+        for tensor in _tensors(given)
+    )
+
+
+def _divide(graph: fx.Graph) -> list[fx.Node | _Region]:
+    steps: list[fx.Node | _Region] = []
+    region = _Region()
+    for node in graph.nodes:
+        if node.op in ("placeholder", "output"):
+            continue
+        if node.op == "call_function" and _belongs_in(region, node):
+            region.nodes.append(node)
+            region.members.add(node)
+            continue
+        if node.op == "call_function" and region.nodes and _must_wait_for(region, node):
+            steps.append(region)
+            region = _Region()
+        steps.append(node)
+    return [*steps, region] if region.nodes else steps
+
+
+def _name(node: fx.Node) -> str:
+    """A node may be named after anything that the module needs for itself."""
+    taken = ("torch", "helpers", "args", "math", "operator", "builtins", "call")
+    return f"{node.name}__" if node.name in taken else node.name
+
+
+def _listed(names: Iterable[str]) -> str:
+    listed = list(names)
+    return f"({listed[0]},)" if len(listed) == 1 else f"({', '.join(listed)})"
+
+
+class _Writer:
+    def __init__(self, keep_constant: Callable[[str, torch.Tensor], str]) -> None:
+        self.keep_constant = keep_constant
+        self.imports: set[str] = set()
+        self.definitions: list[str] = []
+        self.count = 0
+
+    def callable_name(self, target: Any) -> str:
+        if isinstance(target, OpOverload):
+            return f"torch.ops.{target}"
+        if isinstance(target, HigherOrderOperator):
+            return f"torch.ops.{target.namespace}.{target.__name__}"
+        module = target.__module__.removeprefix("_")
+        if module == helpers.__name__:
+            return f"helpers.{target.__name__}"
+        self.imports.add(module)
+        return f"{module}.{target.__name__}"
+
+    def literal(self, value: Any) -> str:
+        if isinstance(value, fx.Node):
+            return _name(value)
+        if isinstance(value, list):
+            return f"[{', '.join(map(self.literal, value))}]"
+        if isinstance(value, tuple):
+            return _listed(map(self.literal, value))
+        if isinstance(value, dict):
+            return f"{{{', '.join(f'{key!r}: {self.literal(v)}' for key, v in value.items())}}}"
+        if isinstance(value, slice):
+            return f"slice{self.literal((value.start, value.stop, value.step))}"
+        if isinstance(value, float) and not math.isfinite(value):
+            return f"float('{value}')"
+        if isinstance(value, complex):
+            return f"complex{self.literal((value.real, value.imag))}"
+        if isinstance(value, torch.device):
+            return f"torch.device('{value}')"
+        return self.callable_name(value) if callable(value) else repr(value)
+
+    def attribute(self, module: fx.GraphModule, node: fx.Node) -> str:
+        value = operator.attrgetter(str(node.target))(module)
+        if isinstance(value, torch.Tensor):
+            return f"globals()[{self.keep_constant(f'constant_{node.name}', value)!r}]"
+        if not isinstance(value, fx.GraphModule):
+            raise NotImplementedError(f"A graph on npu cannot hold a {type(value).__name__}")
+        self.count += 1
+        name = f"subgraph_{self.count}"
+        self.define_graph(name, value, boxed=False)
+        return name
+
+    def call(self, node: fx.Node) -> str:
+        given = [self.literal(value) for value in node.args]
+        given += [f"{key}={self.literal(value)}" for key, value in node.kwargs.items()]
+        return f"{_name(node)} = {self.callable_name(node.target)}({', '.join(given)})"
+
+    def define(
+        self, head: str, lines: list[tuple[str, list[fx.Node]]], results: Any, first: str = ""
+    ) -> None:
+        """Each line comes with the values that it names, so that each is dropped after its last."""
+        kept: set[fx.Node] = set()
+        fx.map_arg(results, kept.add)
+        body = [f"return {self.literal(results)}"]
+        for line, named in reversed(lines):
+            dying = [_name(node) for node in dict.fromkeys(named) if node not in kept]
+            kept.update(named)
+            body.append(f"{line};  del {', '.join(dying)}" if dying else line)
+        self.definitions.append("\n    ".join([head, *filter(None, [first]), *reversed(body)]))
+
+    def define_region(self, region: _Region) -> tuple[str, list[fx.Node]]:
+        reads = (given for node in region.nodes for given in node.all_input_nodes)
+        inputs = [given for given in dict.fromkeys(reads) if given not in region.members]
+        outputs = [node for node in region.nodes if not region.members.issuperset(node.users)]
+        self.count += 1
+        name = f"region_{self.count}"
+        lines = [(self.call(node), [*node.all_input_nodes, node]) for node in region.nodes]
+        self.define(f"def {name}_ops({', '.join(map(_name, inputs))}):", lines, tuple(outputs))
+        offsets = any(node.target in STRIDE_READERS for node in region.nodes)
+        self.definitions.append(f"{name} = Region({name}_ops, reads_offsets={offsets})")
+        # A number in a CPU tensor may change from call to call, so it cannot be part of a plan.
+        given = [
+            f"{_name(node)}.to('npu')" if any(t.is_cpu for t in _tensors(node)) else _name(node)
+            for node in inputs
+        ]
+        line = f"{_listed(map(_name, outputs))} = {name}.run({', '.join(given)})"
+        return line, [*inputs, *outputs]
+
+    def define_graph(self, name: str, module: fx.GraphModule, boxed: bool) -> None:
+        graph: fx.Graph = module.meta.get(SET_ASIDE, module.graph)
+        lines = []
+        for step in _divide(graph):
+            if isinstance(step, _Region):
+                lines.append(self.define_region(step))
+            elif step.op == "get_attr":
+                lines.append((f"{_name(step)} = {self.attribute(module, step)}", [step]))
+            else:
+                lines.append((self.call(step), [*step.all_input_nodes, step]))
+        inputs = [_name(node) for node in graph.find_nodes(op="placeholder")]
+        results = graph.output_node().args[0]
+        if boxed:
+            unpack = f"{_listed(inputs)} = args;  args.clear()"
+            self.define(f"def {name}(args):", lines, list(results), unpack)
+        else:
+            self.define(f"def {name}({', '.join(inputs)}):", lines, results)
+
+
+def write_module(module: fx.GraphModule, keep_constant: Callable[[str, torch.Tensor], str]) -> str:
+    """`keep_constant` makes a tensor a global of the module, and gives its name."""
+    writer = _Writer(keep_constant)
+    writer.define_graph("call", module, boxed=True)
+    imports = "".join(f"import {name}\n" for name in sorted(writer.imports))
+    return "\n\n\n".join([(_HEADER + imports).rstrip(), *writer.definitions]) + "\n"
