@@ -9,7 +9,7 @@ PREFIX ?= /usr/local
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/pip install --quiet --no-build-isolation --no-deps
 COMPILED := $(shell find include src cli python/adapter -type f -not -name '*.pyc')
-C_FILES := $(shell find include src cli examples tests python -name '*.[ch]' -o -name '*.cpp')
+C_FILES := $(shell find include src cli examples bench tests python -name '*.[ch]' -o -name '*.cpp')
 
 .PHONY: run setup packages test test-c test-tsan test-python lint format bench install clean
 .NOTPARALLEL:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ class Case:
     target: float | None = None  # the speed-up aimed for
     tolerance: float = 1e-4  # between the devices' results, relative to the largest
     random: bool = False  # the devices agree in distribution only
+    bandwidth_share: float | None = None  # the share of memory bandwidth aimed for
 
 
 def _normal(*shape: int, device: str, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -88,15 +90,47 @@ def _stepper(model: nn.Module, loss_of: Work, device: str, captured: bool) -> Wo
     return work
 
 
-def gpt_step(device: str, captured: bool = False) -> Work:
+def _small_gpt(device: str) -> tuple[nn.Module, Tensor]:
     from transformers import GPT2Config, GPT2LMHeadModel
     from transformers.utils import logging
 
     logging.set_verbosity_error()
     config = GPT2Config(n_layer=4, n_embd=128, n_head=4, vocab_size=256, n_positions=64)
     model = GPT2LMHeadModel(config).to(device)
-    tokens = torch.randint(256, (8, 64)).to(device)
-    return _stepper(model, lambda: model(tokens, labels=tokens).loss, device, captured)
+    model.loss_type = "ForCausalLM"  # logging that it falls back to this would break the graph
+    return model, torch.randint(256, (8, 64)).to(device)
+
+
+def gpt_step(device: str, captured: bool = False, compiled: bool = False) -> Work:
+    model, tokens = _small_gpt(device)
+    run = torch.compile(model) if compiled else model
+    return _stepper(model, lambda: run(tokens, labels=tokens).loss, device, captured)
+
+
+def compiled_gpt_inference(device: str) -> Work:
+    model, tokens = _small_gpt(device)
+    run = torch.compile(model.eval())
+    return torch.no_grad()(lambda: run(tokens).logits)
+
+
+def _compiled_minilm(device: str) -> Work:
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 384, "num_hidden_layers": 6, "intermediate_size": 1536}
+    run = torch.compile(BertModel(BertConfig(**sizes)).to(device).eval())
+    tokens = torch.randint(30000, (1, 16)).to(device)
+    return torch.no_grad()(lambda: run(tokens).last_hidden_state)
+
+
+SUMMED = (32, 16, 64, 128)
+ROTATED_BYTES = 256 << 20
+
+
+def _compiled_sum(device: str) -> Work:
+    """One run goes through all the inputs, which no cache holds."""
+    inputs = [_normal(*SUMMED, device=device) for _ in range(ROTATED_BYTES // (4 * prod(SUMMED)))]
+    run = torch.compile(lambda x: x.sum(0))
+    return lambda: [run(x) for x in inputs][-1]
 
 
 def _mlp(device: str) -> nn.Module:
@@ -169,4 +203,7 @@ CASES = [
         1.7,
         1e-2,
     ),
+    Case("small GPT-2, compile", partial(gpt_step, compiled=True), "steps/s", 1, 1.5, 1e-2),
+    Case("MiniLM, compile", _compiled_minilm, "calls/s", 1, 1.5),
+    Case("outer sum, compile", _compiled_sum, "GB/s", ROTATED_BYTES / 1e9, bandwidth_share=0.8),
 ]

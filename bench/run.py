@@ -14,6 +14,7 @@ from multiprocessing import get_context
 
 import torch
 
+import bandwidth
 from cases import CASES, Case, Work
 
 DEVICES = ("cpu", "npu")
@@ -82,12 +83,20 @@ def measure(index: int, pools: list[ProcessPoolExecutor]) -> str:
     except OSError as error:
         return f"{case.name:22}not run: {str(error).splitlines()[0]}"
     check_agreement(case, results)
-    rounds = [[pool.submit(Contender.take_turn).result() for pool in pools] for _ in range(ROUNDS)]
+    rounds, shares = [], []
+    for _ in range(ROUNDS):
+        rounds.append([pool.submit(Contender.take_turn).result() for pool in pools])
+        if case.bandwidth_share:
+            shares.append(case.amount / rounds[-1][1] / bandwidth.gigabytes_a_second())
     speeds = [case.amount / statistics.median(times) for times in zip(*rounds, strict=True)]
     ratios = sorted(cpu / npu for cpu, npu in rounds)
     ratio = statistics.median(ratios)
     spread = f"{ratios[0]:.2f}-{ratios[-1]:.2f}"
     verdict = f"{case.target}x {'met' if ratio >= case.target else 'missed'}" if case.target else ""
+    if case.bandwidth_share:
+        share = statistics.median(shares)
+        met = "met" if share >= case.bandwidth_share else "missed"
+        verdict = f"{case.bandwidth_share:.0%} of memory bandwidth {met}: {share:.0%}"
     return (
         f"{case.name:22}{case.unit:10}{speeds[0]:8.1f}{speeds[1]:8.1f}{ratio:8.2f}x"
         f"{spread:>13}  {verdict}"

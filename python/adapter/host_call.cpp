@@ -57,7 +57,8 @@ public:
         const c10::FunctionSchema &schema = op_.schema();
         size_t first = stack.size() - schema.arguments().size();
         for (size_t i = first; i < stack.size(); i++)
-            stack[i] = to_host(stack[i], schema.arguments()[i - first]);
+            stack[i] = to_host(stack[i], schema.arguments()[i - first],
+                               access_of(op_, &stack[first], i - first));
         run_kernel(stack);
         for (size_t i = first; i < stack.size(); i++)
             stack[i] = map_tensors(stack[i], [this](const at::Tensor &t) { return to_device(t); });
@@ -96,7 +97,8 @@ private:
         end(operands(), CAIRN_HOST_COMPUTED);
     }
 
-    c10::IValue to_host(const c10::IValue &value, const c10::Argument &argument) {
+    c10::IValue to_host(const c10::IValue &value, const c10::Argument &argument,
+                        cairn_access access) {
         if (value.isDevice() && value.toDevice().type() == kType) {
             check_device(value.toDevice());
             return c10::Device(c10::kCPU);
@@ -105,7 +107,7 @@ private:
             return at::detail::createCPUGenerator(draw_seed(value).item().toLong());
         return map_tensors(value, [&](const at::Tensor &tensor) {
             check_beside_npu(op_, argument, tensor);
-            return tensor.is_privateuseone() ? alias(tensor, access_of(argument)) : tensor;
+            return tensor.is_privateuseone() ? alias(tensor, access) : tensor;
         });
     }
 
@@ -220,18 +222,27 @@ at::Tensor view_on(const c10::Storage &storage, const at::Tensor &model) {
     return tensor;
 }
 
-cairn_access access_of(const c10::Argument &argument) {
+cairn_access access_of(const c10::OperatorHandle &op, const c10::IValue *arguments, size_t i) {
+    const c10::FunctionSchema &schema = op.schema();
+    const c10::Argument &argument = schema.arguments()[i];
     if (argument.is_out())
         return CAIRN_WRITE;
-    return argument.alias_info() && argument.alias_info()->isWrite() ? CAIRN_READ_WRITE
-                                                                     : CAIRN_READ;
+    bool written = argument.alias_info() && argument.alias_info()->isWrite();
+    // Batch norm updates its running statistics, though its schemas do not say so.
+    if (argument.name().starts_with("running_") && !schema.name().ends_with("backward") &&
+        !schema.name().ends_with("no_training") && !schema.name().ends_with("no_update")) {
+        std::optional<int> training = schema.argumentIndexWithName("training");
+        written |= !training || arguments[*training].toBool();
+    }
+    return written ? CAIRN_READ_WRITE : CAIRN_READ;
 }
 
 // As on a card, a CPU tensor may stand beside npu ones only as a number, an index or a length.
 void check_beside_npu(const c10::OperatorHandle &op, const c10::Argument &argument,
                       const at::Tensor &tensor) {
     const std::string &name = argument.name();
-    bool may_stay = tensor.is_cpu() && access_of(argument) == CAIRN_READ &&
+    bool may_stay = tensor.is_cpu() &&
+                    !(argument.alias_info() && argument.alias_info()->isWrite()) &&
                     (tensor.dim() == 0 || name.ends_with("lengths") ||
                      (name == "indices" && op.schema().name().find("index") != std::string::npos));
     TORCH_CHECK(tensor.is_privateuseone() || may_stay,

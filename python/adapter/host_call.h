@@ -23,7 +23,8 @@ c10::IValue map_tensors(const c10::IValue &value, const Change &change) {
     return changed;
 }
 
-cairn_access access_of(const c10::Argument &argument);
+// `arguments` points to all of the op's.
+cairn_access access_of(const c10::OperatorHandle &op, const c10::IValue *arguments, size_t i);
 
 // Raises unless an argument that is not on the device may stay where it is.
 void check_beside_npu(const c10::OperatorHandle &op, const c10::Argument &argument,

@@ -3,6 +3,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
 
 #include <algorithm>
@@ -138,7 +139,8 @@ public:
                  const std::vector<at::Tensor> &made)
         : op_(op) {
         for (size_t i = 0; i < arguments.size(); i++)
-            arguments_.push_back(keep(arguments[i], op.schema().arguments()[i]));
+            arguments_.push_back(
+                keep(arguments[i], op.schema().arguments()[i], access_of(op, arguments.data(), i)));
         for (const at::Tensor &result : made)
             results_.push_back(result.defined() ? add_operand(result, CAIRN_WRITE) : at::Tensor());
     }
@@ -179,7 +181,7 @@ private:
         return layouts_.emplace_back(view_on(blank_storage(0, c10::kMeta), tensor));
     }
 
-    c10::IValue keep(const c10::IValue &value, const c10::Argument &argument) {
+    c10::IValue keep(const c10::IValue &value, const c10::Argument &argument, cairn_access access) {
         if (value.isDevice() && value.toDevice().type() == kType)
             return c10::Device(c10::kCPU);
         if (is_generator(value, argument)) {
@@ -188,7 +190,7 @@ private:
         }
         return map_tensors(value, [&](const at::Tensor &tensor) {
             if (tensor.is_privateuseone())
-                return add_operand(tensor, access_of(argument));
+                return add_operand(tensor, access);
             at::Tensor copy = view_on(blank_storage(tensor.storage().nbytes(), c10::kCPU), tensor);
             if (copy.storage().nbytes() > 0)
                 std::memcpy(copy.storage().mutable_data(), tensor.storage().data(),
@@ -243,6 +245,8 @@ private:
         for (size_t i : seeded_)
             stack[i] = at::detail::createCPUGenerator(
                 *static_cast<const uint64_t *>(stack[i].toTensor().const_data_ptr()));
+        // The count is each thread's own, and some kernels' bits depend on it.
+        at::init_num_threads();
         count_host_call(op_);
         call_kernel(op_, c10::DispatchKey::CPU, stack);
         std::vector<at::Tensor> results;

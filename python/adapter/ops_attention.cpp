@@ -98,7 +98,7 @@ void attend_backward(Call &call) {
     cairn_tensor grad_out = call.view(0);
     cairn_tensor out = call.view(6);
     cairn_tensor logsumexp = call.view(7);
-    OptionalView random_key = call.optional_view(14);
+    OptionalView random_key = in.attention.dropout > 0 ? call.optional_view(14) : OptionalView();
     in.attention.out = &out;
     in.attention.logsumexp = &logsumexp;
     in.attention.random_key = random_key.get();

@@ -137,11 +137,17 @@ at::Tensor copy_from(const at::Tensor &from, const at::Tensor &to, bool non_bloc
     // Weights that are mapped from a file may sit at any address, and Cairn's must be aligned.
     if (from.is_cpu() && reinterpret_cast<uintptr_t>(from.const_data_ptr()) % from.itemsize() != 0)
         return copy_from(from.clone(), to, false);
+    if (to.is_complex() && to.dtype() == from.dtype() && !to.is_conj() && !from.is_conj()) {
+        copy_from(at::native::view_as_real(from), at::native::view_as_real(to), non_blocking);
+        return to;
+    }
     CopySide target(to, non_blocking);
     CopySide source(from, non_blocking);
-    cairn_status status = target.view() && source.view()
-                              ? cairn_copy(current_stream(), target.view(), source.view())
-                              : CAIRN_UNSUPPORTED;
+    cairn_stream *stream = current_stream();
+    cairn_status status = CAIRN_UNSUPPORTED;
+    // A storage's copy comes with the GIL held, and a replayed custom op may be waiting for that.
+    if (target.view() && source.view())
+        without_gil([&] { status = cairn_copy(stream, target.view(), source.view()); });
     if (status == CAIRN_UNSUPPORTED || status == CAIRN_INVALID_ARGUMENT)
         copy_on_host(to, from);
     else

@@ -12,6 +12,7 @@ pytest.register_assert_rewrite("support")
 def private_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CAIRN_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
         yield
 
 
@@ -39,3 +40,9 @@ def transformers():
 
         assert not transformers.utils.is_torch_npu_available()
         yield transformers
+
+
+@pytest.fixture
+def fresh_dynamo():
+    """Dynamo remembers shapes by code object, and gives up on code that it has seen too often."""
+    torch.compiler.reset()

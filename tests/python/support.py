@@ -125,3 +125,19 @@ def counting():
     yield moved
     torch.npu.synchronize()
     moved.update({name: count - before[name] for name, count in torch.npu.runtime_stats().items()})
+
+
+def padded_batch():
+    mask = (torch.arange(12) < torch.tensor([[12], [7], [3]])).long().npu()
+    return {"input_ids": torch.randint(90, (3, 12), device="npu"), "attention_mask": mask}
+
+
+def small_transformer(transformers, kind, **options):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 90}
+    config = transformers.AutoConfig.for_model(kind, intermediate_size=64, **sizes)
+    auto = (
+        transformers.AutoModelForMaskedLM if kind == "bert" else transformers.AutoModelForCausalLM
+    )
+    model = auto.from_config(config, **options)
+    model.loss_type = "ForCausalLM"  # which GPT-2 would otherwise log that it falls back to
+    return model

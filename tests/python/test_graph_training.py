@@ -8,7 +8,13 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from support import assert_replay_is_eager, assert_same_bits, captured
+from support import (
+    assert_replay_is_eager,
+    assert_same_bits,
+    captured,
+    padded_batch,
+    small_transformer,
+)
 
 
 class Checkpointed(nn.Module):
@@ -86,24 +92,13 @@ def test_an_optimiser_that_is_not_capturable_says_so():
         captured(optimizer.step)
 
 
-def padded_batch():
-    mask = (torch.arange(12) < torch.tensor([[12], [7], [3]])).long().npu()
-    return {"input_ids": torch.randint(90, (3, 12), device="npu"), "attention_mask": mask}
-
-
-def small(transformers, kind, **options):
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 90}
-    config = transformers.AutoConfig.for_model(kind, intermediate_size=64, **sizes)
-    auto = (
-        transformers.AutoModelForMaskedLM if kind == "bert" else transformers.AutoModelForCausalLM
-    )
-    return auto.from_config(config, **options)
-
-
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "bert"])
 def test_transformers_captures_a_padded_batch(transformers, kind, attention):
-    model, batch = small(transformers, kind, attn_implementation=attention).npu(), padded_batch()
+    model, batch = (
+        small_transformer(transformers, kind, attn_implementation=attention).npu(),
+        padded_batch(),
+    )
     with torch.no_grad():
         graph, logits = captured(lambda: model.eval()(**batch).logits)
         batch["attention_mask"][0, 5:] = 0
@@ -112,7 +107,7 @@ def test_transformers_captures_a_padded_batch(transformers, kind, attention):
 
 
 def test_gpt2_trains_by_replay_with_checkpointing(transformers):
-    model, batch = small(transformers, "gpt2").train(), padded_batch()
+    model, batch = small_transformer(transformers, "gpt2").train(), padded_batch()
     model.activation_checkpointing_enable()
     assert_twenty_replays_are_eager(
         model, adamw(), lambda model: model(**batch, labels=batch["input_ids"]).loss
@@ -174,3 +169,11 @@ def test_a_graphed_callable_refuses_what_it_would_get_wrong():
     graphed(x * 2)
     with pytest.raises(RuntimeError, match="called again before this backward"):
         stale.backward()
+    with pytest.raises(RuntimeError, match="cannot change its arguments"):
+        torch.npu.make_graphed_callables(torch.relu_, (x.detach(),))
+
+
+def test_a_graphed_callables_outputs_are_the_callers():
+    x = torch.zeros(3, device="npu", requires_grad=True)
+    torch.npu.make_graphed_callables(torch.exp, (x,))(x).mul_(2).sum().backward()
+    assert x.grad.tolist() == [2, 2, 2]

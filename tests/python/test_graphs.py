@@ -324,12 +324,20 @@ def _convolution(x):
     return y.sum((2, 3)), torch.autograd.grad(y.square().sum(), weight), y
 
 
+def _running_statistics(x):
+    mean, variance = x[0, :, 0, 0] * 0, x[0, :, 0, 0] * 0 + 1
+    functional.batch_norm(x, mean, variance, training=True)
+    functional.instance_norm(x, mean, variance)
+    return mean + variance
+
+
 HOST_CALLS = {
     "convolution": _convolution,
     "group norm": lambda x: functional.group_norm(x.to(memory_format=torch.channels_last), 2).sum(
         1
     ),
     "eval batch norm": lambda x: functional.batch_norm(x, x[0, :, 0, 0], x[0, :, 0, 1].abs()),
+    "running statistics": _running_statistics,
     "embedding bag": lambda x: functional.embedding_bag((x[0, 0] > 0).long(), x[0, 1]),
     "pooling": lambda x: functional.max_pool2d(x, 2, return_indices=True),
     "in place": lambda x: (x * 2).atan_()[1:].erfc_(),
@@ -380,3 +388,31 @@ def test_a_host_calls_failure_comes_from_the_replay():
     graph.replay()
     with pytest.raises(RuntimeError, match="singular"):
         torch.npu.synchronize()
+
+
+def test_saving_does_not_hold_up_a_replayed_python_op():
+    source = """
+        import io, torch, torch_cairn
+
+        @torch.library.custom_op("tests::more", mutates_args=(), device_types="cpu")
+        def more(x: torch.Tensor) -> torch.Tensor:
+            return x + 1
+
+        more.register_fake(torch.empty_like)
+        x, graph = torch.ones(300, 300).npu(), torch.npu.NPUGraph()
+        with torch.npu.graph(graph):
+            y = more(x @ x)
+        for _ in range(20):
+            graph.replay()
+            torch.save(y, io.BytesIO())
+        print(y[0, 0].item())
+    """
+    assert output_of(source) == "301.0\n"
+
+
+def test_a_complex_pinned_copy_is_captured():
+    source = torch.zeros(2, dtype=torch.complex64).pin_memory()
+    graph, y = captured(lambda: source.to("npu", non_blocking=True))
+    source.fill_(1j)
+    graph.replay()
+    assert y.tolist() == [1j, 1j]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo import device_interface
+from torch._higher_order_ops.utils import registered_hop_fake_fns
 from torch._inductor.codegen import common
 from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
@@ -14,6 +15,7 @@ from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from torch._inductor.scheduler import BaseScheduling
 from torch._inductor.utils import ValueWithLineMap
 from torch._inductor.virtualized import V
+from torch._prims import rng_prims
 
 from torch_cairn import _C, npu
 from torch_cairn._compile import rewrite, source
@@ -24,31 +26,34 @@ _CODE_HASH = hashlib.sha256(
 ).hexdigest()
 
 
+@fx.has_side_effect
+def _hand_to_wrapper() -> None:
+    """Inductor calls this as it lowers the graph, and picks the wrapper by the devices in use."""
+    V.graph.add_device_info(torch.device("npu", npu.current_device()))
+    V.graph.cairn_module = V.graph.current_node.meta["module"]
+
+
+_hand_to_wrapper._inductor_lowering_function = True  # type: ignore[attr-defined]
+
+
 class _TakeOver(CustomGraphModulePass):
     """Sets the post-grad graph aside for the wrapper, and leaves Inductor nothing to lower."""
 
     def __call__(self, module: fx.GraphModule) -> None:
         graph = module.graph
         rewrite.prepare(module)
-        module.meta[source.SET_ASIDE] = graph
         if "user_visible_output_idxs" not in graph.output_node().meta:
             return  # the body of a higher-order op, which its parent's later passes still read
         stub = fx.Graph()
         for node in graph.find_nodes(op="placeholder"):
             stub.node_copy(node)
-        # Inductor picks the wrapper by the devices that it sees in use.
-        marker = stub.call_function(torch.ops.aten.empty.memory_format, ([0],), {"device": _DEVICE})
-        with V.fake_mode:
-            marker.meta["val"] = torch.empty(0, device=_DEVICE)
-        count = len(graph.output_node().args[0])
-        stub.output([None] * count + [marker])
+        stub.call_function(_hand_to_wrapper).meta.update(module=module, val=())
+        stub.output([None] * len(graph.output_node().args[0]))
+        module.meta[source.SET_ASIDE] = graph
         module.graph = stub
 
     def uuid(self) -> tuple[object, ...]:
         return _C.version, _CODE_HASH, _C.get_deterministic_level(), _C.accuracy_tolerances()
-
-
-_DEVICE = torch.device("npu", 0)
 
 
 class _Wrapper(PythonWrapperCodegen):
@@ -57,21 +62,11 @@ class _Wrapper(PythonWrapperCodegen):
         return _Wrapper()
 
     def generate(self, is_inference: bool) -> tuple[ValueWithLineMap, ValueWithLineMap]:
-        module = V.graph.orig_gm
-        if source.SET_ASIDE not in module.meta:
+        module = getattr(V.graph, "cairn_module", None)
+        if module is None:
             raise RuntimeError("torch.compile on npu needs Inductor's post-grad passes")
         text = source.write_module(module, V.graph.allocate_non_dup_const_name)
         return ValueWithLineMap(text, []), ValueWithLineMap("", [])
-
-
-class _Scheduling(BaseScheduling):
-    """There is never a kernel to schedule."""
-
-    def group_fn(self, sizes: Any) -> Any:
-        return tuple(map(tuple, sizes))
-
-    def flush(self) -> None:
-        pass
 
 
 class _Interface(device_interface.DeviceInterface):
@@ -96,6 +91,20 @@ class _Interface(device_interface.DeviceInterface):
         return ""
 
 
+def _allow_checkpointed_draws() -> None:
+    """PyTorch's fake kernel for this op refuses every device that it has not heard of."""
+    operator = rng_prims.run_and_save_rng_state
+    original = registered_hop_fake_fns[operator]
+
+    def fake(op: Any, *args: Any, **kwargs: Any) -> Any:
+        if rng_prims.get_device(args, kwargs) != "npu":
+            return original(op, *args, **kwargs)
+        return torch.get_rng_state(), op(*args, **kwargs)
+
+    registered_hop_fake_fns[operator] = fake
+
+
+_allow_checkpointed_draws()
 device_interface.register_interface_for_device("npu", _Interface)
 common.register_device_op_overrides("npu", CpuDeviceOpOverrides())
-common.register_backend_for_device("npu", _Scheduling, _Wrapper, device_custom_pass=_TakeOver())
+common.register_backend_for_device("npu", BaseScheduling, _Wrapper, device_custom_pass=_TakeOver())

@@ -10,10 +10,12 @@ from torch import fx
 from torch._inductor import inductor_prims
 from torch._inductor.fx_passes import post_grad, reinplace
 from torch._inductor.fx_utils import FakeTensorUpdater
+from torch._prims import rng_prims
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx.experimental.symbolic_shapes import optimization_hint
+from torch.utils._pytree import tree_leaves
 
-from torch_cairn._compile import helpers
+from torch_cairn._compile import helpers, rng
 
 aten = torch.ops.aten
 
@@ -39,6 +41,11 @@ _PRIMS: dict[Any, Callable[..., Any]] = {
     inductor_prims._low_memory_max_pool_offsets_to_indices: helpers.max_pool_indices,
 }
 
+_CHECKPOINTING: dict[Any, Callable[..., Any]] = {
+    rng_prims.run_and_save_rng_state: rng.run_and_save_rng_state,
+    rng_prims.run_with_rng_state: rng.run_with_rng_state,
+}
+
 # What Inductor's lowering patterns leave in the graph, by name.
 _PATTERNS: dict[str, Callable[..., Any]] = {
     "mm_plus_mm": helpers.mm_plus_mm,
@@ -62,6 +69,8 @@ def _replace_inductor_only(node: fx.Node) -> None:
         if name not in _PATTERNS:
             raise NotImplementedError(f"Inductor's {name} cannot share a graph with npu tensors")
         node.target = _PATTERNS[name]
+    if node.target in _CHECKPOINTING and any(map(is_on_npu, tree_leaves(value_of(node)))):
+        node.target = _CHECKPOINTING[node.target]
     node.target = _PRIMS.get(node.target, node.target)
 
 
@@ -74,6 +83,17 @@ def _multiply_by_exact_reciprocal(node: fx.Node) -> None:
     fraction, exponent = math.frexp(divisor)
     if abs(fraction) == 0.5 and abs(exponent - 1) <= 126:
         node.target, node.args = aten.mul.Tensor, (dividend, 1 / divisor)
+
+
+def _unpack(node: fx.Node, maker: fx.Node, index: int) -> None:
+    """Several results are unpacked at once, so that only tensors and numbers cross regions."""
+    maker.append(node)
+    name = getattr(maker.target, "_opname", "")
+    if name.startswith("_foreach_") and name.endswith("_"):
+        # Once it is in place, it returns nothing.
+        node.target, node.args = helpers.unchanged, (maker.args[0][index],)  # type: ignore[index]
+    elif name.endswith("attention_overrideable") and isinstance(value_of(node), torch.Tensor):
+        node.target = helpers.result_or_empty
 
 
 def _with_traced_layout(node: Any, user: fx.Node) -> Any:
@@ -110,11 +130,11 @@ def prepare(module: fx.GraphModule) -> None:
     # Inductor would run these next. They put writes to inputs, such as a KV cache's, back in place.
     reinplace.reinplace_inplaceable_ops(FakeTensorUpdater(module), graph)
     post_grad.decompose_auto_functionalized(graph)
+    graph.eliminate_dead_code()
     for node in list(graph.nodes):
         if node.op == "call_function":
             _replace_inductor_only(node)
             _multiply_by_exact_reciprocal(node)
-        # A node with several results is unpacked at once, so that only tensors cross regions.
         if node.target is operator.getitem and isinstance(value_of(node.args[0]), tuple | list):
-            node.args[0].append(node)
+            _unpack(node, *node.args)
     _keep_layouts(graph)

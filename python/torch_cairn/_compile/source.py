@@ -152,7 +152,7 @@ class _Writer:
     def attribute(self, module: fx.GraphModule, node: fx.Node) -> str:
         value = operator.attrgetter(str(node.target))(module)
         if isinstance(value, torch.Tensor):
-            return f"globals()[{self.keep_constant(f'constant_{node.name}', value)!r}]"
+            return f"globals()[{self.keep_constant(str(node.target), value)!r}]"
         if not isinstance(value, fx.GraphModule):
             raise NotImplementedError(f"A graph on npu cannot hold a {type(value).__name__}")
         self.count += 1
@@ -162,6 +162,8 @@ class _Writer:
 
     def call(self, node: fx.Node) -> str:
         given = [self.literal(value) for value in node.args]
+        if node.target is operator.getitem:
+            return f"{_name(node)} = {given[0]}[{given[1]}]"
         given += [f"{key}={self.literal(value)}" for key, value in node.kwargs.items()]
         return f"{_name(node)} = {self.callable_name(node.target)}({', '.join(given)})"
 

@@ -45,7 +45,10 @@ class _Passes:
         self.forward_count = 0
 
     def _run_forward(self) -> None:
+        versions = [own._version for own in self.inputs]
         self.leaves, self.structure = tree_flatten(self.function(*self.arguments))
+        if versions != [own._version for own in self.inputs]:
+            raise RuntimeError("A graphed callable cannot change its arguments in place")
         self.outputs = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
         self.output_grads = [
             torch.empty_like(out) if out.requires_grad else None for out in self.outputs
@@ -107,7 +110,8 @@ class _Replay(torch.autograd.Function):
         passes.forward_graph.replay()
         passes.forward_count += 1
         ctx.passes, ctx.count = passes, passes.forward_count
-        outputs = tuple(out.detach() for out in passes.outputs)
+        # The backward graph may read the outputs, so the caller gets copies to do as it likes with.
+        outputs = tuple(out.clone() for out in passes.outputs)
         pairs = zip(outputs, passes.output_grads, strict=True)
         ctx.mark_non_differentiable(*(out for out, grad in pairs if grad is None))
         return outputs
@@ -135,8 +139,8 @@ def _install(passes: _Passes) -> Callable[..., Any]:
         return passes
     eager, training = module.forward, module.training
 
-    def forward(*arguments: Any) -> Any:
-        return passes(*arguments) if module.training == training else eager(*arguments)
+    def forward(*arguments: Any, **options: Any) -> Any:
+        return (passes if module.training == training else eager)(*arguments, **options)
 
     module.forward = forward
     return module
@@ -151,8 +155,7 @@ def make_graphed_callables(
 ) -> Any:
     """Graph a function or module, or a tuple of them, for arguments like the samples.
 
-    Each call overwrites the outputs of the one before. A module runs eagerly whenever its
-    `training` flag differs from what it was here.
+    A module runs eagerly whenever its `training` flag differs from what it was here.
     """
     if torch.is_autocast_enabled("npu") and torch.is_autocast_cache_enabled():
         raise RuntimeError("make_graphed_callables needs autocast with cache_enabled=False")
