@@ -130,7 +130,13 @@ def _compiled_sum(device: str) -> Work:
     """One run goes through all the inputs, which no cache holds."""
     inputs = [_normal(*SUMMED, device=device) for _ in range(ROTATED_BYTES // (4 * prod(SUMMED)))]
     run = torch.compile(lambda x: x.sum(0))
-    return lambda: [run(x) for x in inputs][-1]
+
+    def work() -> Tensor:
+        for x in inputs:
+            total: Tensor = run(x)
+        return total
+
+    return work
 
 
 def _mlp(device: str) -> nn.Module:

@@ -65,7 +65,7 @@ def test_the_tolerances_can_be_widened(run_with_wrong_kernel):
 def test_bad_tolerances_are_named(monkeypatch):
     monkeypatch.setenv("INDUCTOR_ASCEND_CHECK_ACCURACY", "on")
     monkeypatch.setenv("INDUCTOR_ASCEND_CHECK_ACCURACY_RTOL_ATOL", "rtol=-1")
-    with pytest.raises(RuntimeError, match='RTOL_ATOL should be like .*, not "rtol=-1"'):
+    with pytest.raises(RuntimeError, match=r'RTOL_ATOL should be like .*, not "rtol=-1"'):
         captured(lambda: None)
 
 

@@ -26,7 +26,7 @@ def test_the_demo_learns_and_compares():
     first, last = re.search(r"Loss: (\S+) at first, (\S+) at the end", result.stdout).groups()
     assert float(last) < float(first) - 2
     assert re.search(r"Sample:\n +The ", result.stdout)
-    assert re.search(r"cpu +npu +graph\nms a step( +[\d.]+){3}\n", result.stdout)
+    assert re.search(r"cpu +npu +graph +compile\nms a step( +[\d.]+){4}\n", result.stdout)
     assert " 0 host calls" in result.stdout
 
 

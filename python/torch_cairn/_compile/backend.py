@@ -13,7 +13,7 @@ from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from torch._inductor.scheduler import BaseScheduling
-from torch._inductor.utils import ValueWithLineMap
+from torch.utils._indented_buffer import ValueWithLineMap
 from torch._inductor.virtualized import V
 from torch._prims import rng_prims
 
@@ -30,7 +30,7 @@ _CODE_HASH = hashlib.sha256(
 def _hand_to_wrapper() -> None:
     """Inductor calls this as it lowers the graph, and picks the wrapper by the devices in use."""
     V.graph.add_device_info(torch.device("npu", npu.current_device()))
-    V.graph.cairn_module = V.graph.current_node.meta["module"]
+    vars(V.graph)["cairn_module"] = V.graph.current_node.meta["module"]
 
 
 _hand_to_wrapper._inductor_lowering_function = True  # type: ignore[attr-defined]
@@ -48,7 +48,7 @@ class _TakeOver(CustomGraphModulePass):
         for node in graph.find_nodes(op="placeholder"):
             stub.node_copy(node)
         stub.call_function(_hand_to_wrapper).meta.update(module=module, val=())
-        stub.output([None] * len(graph.output_node().args[0]))
+        stub.output([None] * len(rewrite.results_of(graph)))
         module.meta[source.SET_ASIDE] = graph
         module.graph = stub
 
@@ -58,7 +58,7 @@ class _TakeOver(CustomGraphModulePass):
 
 class _Wrapper(PythonWrapperCodegen):
     @staticmethod
-    def create(*arguments: Any, **options: Any) -> "_Wrapper":  # type: ignore[override]
+    def create(*arguments: Any, **options: Any) -> "_Wrapper":
         return _Wrapper()
 
     def generate(self, is_inference: bool) -> tuple[ValueWithLineMap, ValueWithLineMap]:

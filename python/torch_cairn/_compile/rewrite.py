@@ -59,6 +59,10 @@ def value_of(node: object) -> Any:
     return node.meta.get("val") if isinstance(node, fx.Node) else node
 
 
+def results_of(graph: fx.Graph) -> Any:
+    return graph.output_node().args[0]
+
+
 def is_on_npu(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.device.type == "npu"
 
@@ -120,7 +124,7 @@ def _keep_layouts(graph: fx.Graph) -> None:
             node.update_arg(0, _with_traced_layout(node.args[0], node))
     output = graph.output_node()
     for index in output.meta.get("user_visible_output_idxs", ()):
-        result = output.args[0][index]
+        result = results_of(graph)[index]
         if isinstance(result, fx.Node) and result.op != "placeholder":
             _with_traced_layout(result, output)
 

@@ -12,7 +12,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._pytree import tree_leaves
 
 from torch_cairn._compile import helpers
-from torch_cairn._compile.rewrite import STRIDE_READERS, is_on_npu, value_of
+from torch_cairn._compile.rewrite import STRIDE_READERS, is_on_npu, results_of, value_of
 
 SET_ASIDE = "cairn_graph"
 
@@ -209,7 +209,7 @@ class _Writer:
             else:
                 lines.append((self.call(step), [*step.all_input_nodes, step]))
         inputs = [_name(node) for node in graph.find_nodes(op="placeholder")]
-        results = graph.output_node().args[0]
+        results = results_of(graph)
         if boxed:
             unpack = f"{_listed(inputs)} = args;  args.clear()"
             self.define(f"def {name}(args):", lines, list(results), unpack)

@@ -29,7 +29,7 @@ def _load(name: str) -> tuple[Any, Any]:
     return AutoTokenizer.from_pretrained(name), model
 
 
-def _eager(model: Any, prompt: torch.Tensor, tokens: int) -> list[int]:
+def _generate(model: Any, prompt: torch.Tensor, tokens: int, **options: Any) -> list[int]:
     prompt = prompt.to(model.device)
     out = model.generate(
         prompt,
@@ -38,6 +38,7 @@ def _eager(model: Any, prompt: torch.Tensor, tokens: int) -> list[int]:
         max_new_tokens=tokens,
         eos_token_id=None,
         pad_token_id=0,
+        **options,
     )
     result: list[int] = out[0].tolist()
     return result
@@ -80,13 +81,16 @@ def generate(name: str, text: str, tokens: int) -> None:
         raise ValueError("the prompt is empty")
     placed = copy.deepcopy(model).to("npu")
     ways: dict[str, Callable[[], list[int]]] = {
-        "cpu": partial(_eager, model, prompt, tokens),
-        "npu": partial(_eager, placed, prompt, tokens),
+        "cpu": partial(_generate, model, prompt, tokens),
+        "npu": partial(_generate, placed, prompt, tokens),
     }
     try:
         ways["graph"] = _Graphed(placed, prompt, tokens)
     except RuntimeError as error:
         print(f"This model cannot be captured: {error}")
+    compiled = copy.copy(placed)  # with the same weights
+    compiled.forward = torch.compile(placed.forward)
+    ways["compile"] = partial(_generate, compiled, prompt, tokens, cache_implementation="static")
     outputs: dict[str, list[int]] = {}
     best = dict.fromkeys(ways, 0.0)
     for _ in range(ROUNDS):

@@ -14,13 +14,14 @@ from torch_cairn.demo.gpt import GPT
 from torch_cairn.demo.table import print_comparison
 
 BATCH, CONTEXT = 8, 64
-WAYS = ("cpu", "npu", "graph")
+WAYS = ("cpu", "npu", "graph", "compile")
 
 
 class Trainer:
     def __init__(self, model: GPT, text: bytes, way: str) -> None:
         device = "cpu" if way == "cpu" else "npu"
         self.model = copy.deepcopy(model).to(device)
+        self.forward = torch.compile(self.model) if way == "compile" else self.model
         self.text = torch.tensor(list(text), device=device)
         self.optimizer = torch.optim.AdamW(
             self.model.parameters(), lr=2e-3, fused=True, capturable=way == "graph"
@@ -36,7 +37,7 @@ class Trainer:
         device = self.text.device
         starts = torch.randint(len(self.text) - CONTEXT, (BATCH, 1), device=device)
         tokens = self.text[starts + torch.arange(CONTEXT + 1, device=device)]
-        logits = self.model(tokens[:, :-1])
+        logits = self.forward(tokens[:, :-1])
         loss = functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
         self.optimizer.zero_grad()
         loss.backward()
