@@ -85,7 +85,8 @@ void register_device();
 void register_allocators();
 void register_autocast(torch::Library &library, torch::Library &fallback);
 void register_seeded_draw(torch::Library &library);
-void register_graphs(void (*before_capture)());
+// The hook runs before each capture.
+void register_graphs(void (*hook)());
 void register_tensors(torch::Library &library);
 void register_host_calls(torch::Library &library, torch::Library &fallback);
 void register_recurrent_cells(torch::Library &library);

@@ -16,7 +16,8 @@ namespace {
 c10::Storage blank_storage(size_t size, c10::DeviceType type) {
     c10::Allocator *allocator =
         type == c10::kCPU ? c10::GetCPUAllocator() : c10::GetAllocator(type);
-    c10::Storage storage(c10::Storage::use_byte_size_t(), size, allocator, true);
+    c10::Storage storage(c10::Storage::use_byte_size_t(), static_cast<int64_t>(size), allocator,
+                         true);
     if (type == c10::kCPU && size > 0)
         std::memset(storage.mutable_data(), 0, size);
     return storage;

@@ -25,24 +25,25 @@ void *cairn_table_find(const cairn_table *table, uint64_t hash, cairn_table_matc
     return table->entries ? probe(table, hash, matches, key)->item : NULL;
 }
 
-static cairn_status grow(cairn_table *table) {
-    cairn_table larger = {table->count, table->entries ? 2 * table->capacity : FIRST_CAPACITY,
-                          NULL};
-    larger.entries = calloc(larger.capacity, sizeof(entry));
-    if (!larger.entries)
-        return CAIRN_NO_HEAP("a table");
+static bool grow(cairn_table *table) {
+    size_t capacity = table->entries ? 2 * table->capacity : FIRST_CAPACITY;
+    entry *entries = calloc(capacity, sizeof *entries);
+    if (!entries)
+        return false;
+    const cairn_table larger = {table->count, capacity, entries};
     for (size_t i = 0; table->entries && i < table->capacity; i++)
         if (table->entries[i].item)
             *probe(&larger, table->entries[i].hash, NULL, NULL) = table->entries[i];
     free(table->entries);
-    *table = larger;
-    return CAIRN_OK;
+    table->entries = entries;
+    table->capacity = capacity;
+    return true;
 }
 
 cairn_status cairn_table_put(cairn_table *table, uint64_t hash, cairn_table_match matches,
                              const void *key, void *item) {
-    if (!table->entries || 2 * table->count >= table->capacity)
-        CAIRN_TRY(grow(table));
+    if ((!table->entries || 2 * table->count >= table->capacity) && !grow(table))
+        return CAIRN_NO_HEAP("a table");
     entry *place = probe(table, hash, matches, key);
     table->count += !place->item;
     *place = (entry){hash, item};

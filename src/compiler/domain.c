@@ -57,13 +57,14 @@ cairn_domain cairn_domain_of(const cairn_op *op) {
         axes[at] = axis;
     }
     cairn_domain domain = {0};
-    for (int i = 0; i < count; i++) {
+    for (int i = 0, last = -1; i < count; i++) {
         if (i == 0 || !walk_as_one(op, axes[i - 1], axes[i]))
-            domain.shape[domain.rank++] = 1;
-        int last = domain.rank - 1;
+            domain.shape[++last] = 1;
+        domain.rank = last + 1;
         domain.shape[last] *= kernel->shape[axes[i]];
         domain.sources[0][last] = (cairn_axis_source){axes[i], 1};
-        domain.reduced |= (uint32_t)is_reduced(kernel->reduced, axes[i]) << last;
+        if (is_reduced(kernel->reduced, axes[i]))
+            domain.reduced |= 1U << last;
     }
     return domain;
 }

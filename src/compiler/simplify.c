@@ -33,11 +33,11 @@ static bool is_known(const cairn_draft *draft, cairn_ssa value, double *out) {
         *out = real ? word.real : (double)word.integer;
         if (!real)
             return cairn_dtype_holds_range(CAIRN_INT32, word.integer, word.integer);
-    } else if ((maker->primitive < CAIRN_P_TO_I32 || maker->primitive > CAIRN_P_TO_F64) &&
-               maker->primitive != CAIRN_P_NARROW) {
-        return false;
-    } else if (!is_known(draft, maker->arguments[0], out)) {
-        return false;
+    } else {
+        bool casts = (maker->primitive >= CAIRN_P_TO_I32 && maker->primitive <= CAIRN_P_TO_F64) ||
+                     maker->primitive == CAIRN_P_NARROW;
+        if (!casts || !is_known(draft, maker->arguments[0], out))
+            return false;
     }
     if (!cairn_type_is_float(maker->type))
         return !signbit(*out) && (*out == 0 || *out == 1);

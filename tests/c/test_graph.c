@@ -257,7 +257,7 @@ static void *capture_and_replay(void *context) {
     job *self = context;
     cairn_stream *own = NULL;
     cairn_graph *mine = NULL;
-    cairn_tensor steps;
+    cairn_tensor steps = {0};
     self->failures += cairn_stream_create(&own) || cairn_graph_create(&mine) ||
                       cairn_graph_begin(mine, own, self->pool, CAIRN_CAPTURE_THREAD_LOCAL) ||
                       cairn_tensor_allocate(own, CAIRN_FLOAT32, SHAPE(LENGTH, 1), &steps);

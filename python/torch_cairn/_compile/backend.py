@@ -13,9 +13,9 @@ from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from torch._inductor.scheduler import BaseScheduling
-from torch.utils._indented_buffer import ValueWithLineMap
 from torch._inductor.virtualized import V
 from torch._prims import rng_prims
+from torch.utils._indented_buffer import ValueWithLineMap
 
 from torch_cairn import _C, npu
 from torch_cairn._compile import rewrite, source
