@@ -17,6 +17,7 @@
 #include "cairn/optim.h"
 #include "cairn/random.h"
 #include "cairn/reduce.h"
+#include "cairn/registry.h"
 #include "cairn/runtime.h"
 #include "cairn/status.h"
 #include "cairn/stream.h"

@@ -31,6 +31,7 @@ foreach(program IN ITEMS queue errors memory graph trace)
   add_run(${program} one_ring threads PER_STREAM_QUEUE=0 CAIRN_NUM_THREADS=2)
   add_run(${program} ring_per_stream threads PER_STREAM_QUEUE=1 CAIRN_NUM_THREADS=3)
 endforeach()
+add_run(registry default threads)
 add_run(arguments default runtime)
 add_run(process default runtime)
 
