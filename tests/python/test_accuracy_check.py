@@ -90,3 +90,10 @@ def test_right_kernels_pass_and_the_check_changes_nothing(monkeypatch, capfd):
     monkeypatch.setenv("INDUCTOR_ASCEND_CHECK_ACCURACY", "1")
     assert run() == unchecked
     assert capfd.readouterr().out == ""
+
+
+def test_a_conjugate_argument_raises_no_false_alarm(monkeypatch, capfd):
+    monkeypatch.setenv("INDUCTOR_ASCEND_CHECK_ACCURACY", "1")
+    x = torch.randn(5, dtype=torch.complex64).npu().conj()
+    torch.testing.assert_close(torch.compile(lambda x: x * 2)(x).cpu(), x.cpu() * 2)
+    assert capfd.readouterr().out == ""

@@ -386,7 +386,7 @@ def test_many_lengths_need_little_code_and_no_more_memory():
         return torch.npu.memory_reserved()
 
     with torch.no_grad(), counting() as moved:
-        early = reserved_after([201, *range(2, 50)])
+        early = reserved_after([*range(2, 50), 201])
         assert reserved_after(range(50, 201)) <= early
     assert moved["compilations"] < 5
 

@@ -55,7 +55,9 @@ def _copies_on_cpu(arguments: Sequence[Any]) -> list[Any]:
             storages[storage._cdata] = tensor.new_empty(0, dtype=torch.uint8).set_(storage).cpu()
         own = storages[storage._cdata].untyped_storage()
         place = int(tensor.storage_offset()), tensor.shape, tensor.stride()
-        return torch.empty(0, dtype=tensor.dtype).set_(own, *place)
+        made = torch.empty(0, dtype=tensor.dtype).set_(own, *place)
+        made = made.conj() if tensor.is_conj() else made
+        return made._neg_view() if tensor.is_neg() else made
 
     return list(tree_map_only(Tensor, copy, list(arguments)))
 

@@ -18,7 +18,8 @@ from torch._prims import rng_prims
 from torch.utils._indented_buffer import ValueWithLineMap
 
 from torch_cairn import _C, npu
-from torch_cairn._compile import rewrite, source
+from torch_cairn._compile import floats, rewrite, source
+from torch_cairn._compile.nodes import is_backward, results_of
 
 # Inductor's caches hold the output code, which these files write and read.
 _CODE_HASH = hashlib.sha256(
@@ -41,6 +42,8 @@ class _TakeOver(CustomGraphModulePass):
 
     def __call__(self, module: fx.GraphModule) -> None:
         graph = module.graph
+        if not is_backward(graph):
+            floats.restart_if_any_is_fixed()
         rewrite.prepare(module)
         if "user_visible_output_idxs" not in graph.output_node().meta:
             return  # the body of a higher-order op, which its parent's later passes still read
@@ -48,7 +51,7 @@ class _TakeOver(CustomGraphModulePass):
         for node in graph.find_nodes(op="placeholder"):
             stub.node_copy(node)
         stub.call_function(_hand_to_wrapper).meta.update(module=module, val=())
-        stub.output([None] * len(rewrite.results_of(graph)))
+        stub.output([None] * len(results_of(graph)))
         module.meta[source.SET_ASIDE] = graph
         module.graph = stub
 

@@ -23,6 +23,10 @@ def random(size: Sequence[int], seed: Tensor, mode: str, align_dtype: object = N
     return drawn.to(seed.device)
 
 
+def narrow_uniform(drawn: Tensor, dtype: torch.dtype) -> Tensor:
+    return drawn.clamp(max=1 - torch.finfo(dtype).eps / 2).to(dtype)
+
+
 def randint(low: int, high: int, size: Sequence[int], seed: Tensor) -> Tensor:
     bits = random(size, seed, "bits")
     if high - low < 2**63:

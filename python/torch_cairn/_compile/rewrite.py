@@ -11,23 +11,12 @@ from torch._inductor import inductor_prims
 from torch._inductor.fx_passes import post_grad, reinplace
 from torch._inductor.fx_utils import FakeTensorUpdater
 from torch._prims import rng_prims
-from torch._prims_common import is_non_overlapping_and_dense_or_false
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 from torch.utils._pytree import tree_leaves
 
-from torch_cairn._compile import helpers, rng
+from torch_cairn._compile import copies, helpers, layouts, rng
+from torch_cairn._compile.nodes import is_on_npu, value_of
 
 aten = torch.ops.aten
-
-# Their results depend on the strides of their first argument, and not only on its values.
-STRIDE_READERS = (
-    aten.as_strided.default,
-    aten.as_strided_.default,
-    aten.as_strided_copy.default,
-    aten.as_strided_scatter.default,
-    aten.view.dtype,
-    aten.view_as_complex.default,
-)
 
 # Inductor's own prims, which it only ever lowers.
 _PRIMS: dict[Any, Callable[..., Any]] = {
@@ -55,18 +44,6 @@ _PATTERNS: dict[str, Callable[..., Any]] = {
 }
 
 
-def value_of(node: object) -> Any:
-    return node.meta.get("val") if isinstance(node, fx.Node) else node
-
-
-def results_of(graph: fx.Graph) -> Any:
-    return graph.output_node().args[0]
-
-
-def is_on_npu(value: object) -> bool:
-    return isinstance(value, torch.Tensor) and value.device.type == "npu"
-
-
 def _replace_inductor_only(node: fx.Node) -> None:
     if hasattr(node.target, "_inductor_lowering_function"):
         name = getattr(node.target, "__name__", "")
@@ -89,6 +66,15 @@ def _multiply_by_exact_reciprocal(node: fx.Node) -> None:
         node.target, node.args = aten.mul.Tensor, (dividend, 1 / divisor)
 
 
+def _keep_uniform_below_one(node: fx.Node) -> None:
+    """Inductor draws in float32 and then rounds, which can give 1."""
+    if node.target is torch.ops.prims.convert_element_type.default:
+        drawn, dtype = node.args
+        is_draw = isinstance(drawn, fx.Node) and drawn.target is helpers.random
+        if is_draw and drawn.args[2] == "rand" and dtype in (torch.float16, torch.bfloat16):  # type: ignore[union-attr]
+            node.target = helpers.narrow_uniform
+
+
 def _unpack(node: fx.Node, maker: fx.Node, index: int) -> None:
     """Several results are unpacked at once, so that only tensors and numbers cross regions."""
     maker.append(node)
@@ -100,45 +86,21 @@ def _unpack(node: fx.Node, maker: fx.Node, index: int) -> None:
         node.target = helpers.result_or_empty
 
 
-def _with_traced_layout(node: Any, user: fx.Node) -> Any:
-    """Later code was traced with this layout, and the ops here may well choose another."""
-    value = value_of(node)
-    if not isinstance(node, fx.Node) or not is_on_npu(value) or value.dim() < 2:
-        return node
-    if not is_non_overlapping_and_dense_or_false(value):
-        return node
-    strides = [optimization_hint(stride) for stride in value.stride()]
-    order = sorted(range(value.dim()), key=lambda axis: -strides[axis])
-    with node.graph.inserting_before(node.next if node.op != "placeholder" else user):
-        laid_out = node.graph.call_function(helpers.laid_out, (node, order))
-    laid_out.meta["val"] = value
-    # An in-place op may come later, so every later reader must see the same tensor.
-    if node.op != "placeholder":
-        node.replace_all_uses_with(laid_out, lambda other: other is not laid_out)
-    return laid_out
-
-
-def _keep_layouts(graph: fx.Graph) -> None:
-    for node in list(graph.nodes):
-        if node.target in STRIDE_READERS:
-            node.update_arg(0, _with_traced_layout(node.args[0], node))
-    output = graph.output_node()
-    for index in output.meta.get("user_visible_output_idxs", ()):
-        result = results_of(graph)[index]
-        if isinstance(result, fx.Node) and result.op != "placeholder":
-            _with_traced_layout(result, output)
-
-
 def prepare(module: fx.GraphModule) -> None:
     graph = module.graph
+    if "user_visible_output_idxs" in graph.output_node().meta:
+        copies.separate_results(graph)
+    copies.read_inputs_before_updates(graph)
     # Inductor would run these next. They put writes to inputs, such as a KV cache's, back in place.
     reinplace.reinplace_inplaceable_ops(FakeTensorUpdater(module), graph)
     post_grad.decompose_auto_functionalized(graph)
     graph.eliminate_dead_code()
+    copies.separate_sources(graph)
     for node in list(graph.nodes):
         if node.op == "call_function":
             _replace_inductor_only(node)
             _multiply_by_exact_reciprocal(node)
+            _keep_uniform_below_one(node)
         if node.target is operator.getitem and isinstance(value_of(node.args[0]), tuple | list):
             _unpack(node, *node.args)
-    _keep_layouts(graph)
+    layouts.keep_layouts(graph)

@@ -9,10 +9,17 @@ from typing import Any
 import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
-from torch.utils._pytree import tree_leaves
 
 from torch_cairn._compile import helpers
-from torch_cairn._compile.rewrite import STRIDE_READERS, is_on_npu, results_of, value_of
+from torch_cairn._compile.layouts import STRIDE_READERS
+from torch_cairn._compile.nodes import (
+    is_in_place,
+    is_on_npu,
+    results_of,
+    storages_of,
+    tensors_of,
+    value_of,
+)
 
 SET_ASIDE = "cairn_graph"
 
@@ -34,10 +41,6 @@ class _Region:
     members: set[fx.Node] = field(default_factory=set)
 
 
-def _tensors(node: fx.Node) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value_of(node)) if isinstance(leaf, torch.Tensor)]
-
-
 def _is_traceable(target: Any) -> bool:
     """A custom op's Python may do anything, so it has to run at every call."""
     if isinstance(target, OpOverload):
@@ -51,10 +54,10 @@ def _belongs_in(region: _Region, node: fx.Node) -> bool:
         return inputs[0] in region.members
     if node.meta.get("unbacked_bindings"):
         return False
-    if not _tensors(node) and value_of(node) is not None:  # a size, or arithmetic on sizes
+    if not tensors_of(node) and value_of(node) is not None:  # a size, or arithmetic on sizes
         return any(given in region.members for given in inputs)
-    outside = [t for given in inputs if given not in region.members for t in _tensors(given)]
-    results = _tensors(node) or [tensor for given in inputs for tensor in _tensors(given)]
+    outside = [t for given in inputs if given not in region.members for t in tensors_of(given)]
+    results = tensors_of(node) or [tensor for given in inputs for tensor in tensors_of(given)]
     return (
         _is_traceable(node.target)
         and any(map(is_on_npu, results))
@@ -67,21 +70,18 @@ def _must_wait_for(region: _Region, node: fx.Node) -> bool:
     inputs = node.all_input_nodes
     if any(given in region.members for given in inputs):
         return True
-    if not _tensors(node) and value_of(node) is not None and not node.meta.get("unbacked_bindings"):
+    if (
+        not tensors_of(node)
+        and value_of(node) is not None
+        and not node.meta.get("unbacked_bindings")
+    ):
         return False
-    if not _is_traceable(node.target) or any(is_on_npu(t) for n in inputs for t in _tensors(n)):
+    if not _is_traceable(node.target) or any(is_on_npu(t) for n in inputs for t in tensors_of(n)):
         return True
-    if not isinstance(node.target, OpOverload) or not node.target._schema.is_mutable:
+    if not is_in_place(node) or not inputs:
         return False
-    written = {
-        tensor.untyped_storage()._cdata for given in inputs[:1] for tensor in _tensors(given)
-    }
-    return any(
-        tensor.untyped_storage()._cdata in written
-        for member in region.nodes
-        for given in member.all_input_nodes
-        for tensor in _tensors(given)
-    )
+    reads = (given for member in region.nodes for given in member.all_input_nodes)
+    return any(storages_of(given) & storages_of(inputs[0]) for given in reads)
 
 
 def _divide(graph: fx.Graph) -> list[fx.Node | _Region]:
@@ -192,7 +192,7 @@ class _Writer:
         self.definitions.append(f"{name} = Region({name}_ops, reads_offsets={offsets})")
         # A number in a CPU tensor may change from call to call, so it cannot be part of a plan.
         given = [
-            f"{_name(node)}.to('npu')" if any(t.is_cpu for t in _tensors(node)) else _name(node)
+            f"{_name(node)}.to('npu')" if any(t.is_cpu for t in tensors_of(node)) else _name(node)
             for node in inputs
         ]
         line = f"{_listed(map(_name, outputs))} = {name}.run({', '.join(given)})"
