@@ -3,7 +3,8 @@
 # A later `make` keeps to the Python that the environment was made from.
 PYTHON ?= $(or $(shell cat .venv/made-from 2>/dev/null),python3)
 TORCH_VERSION := 2.14.1
-PACKAGES := build-essential cmake ninja-build pkg-config libsleef-dev libcmocka-dev
+PACKAGES := build-essential cmake ninja-build pkg-config libsleef-dev libcmocka-dev \
+	libzstd-dev libxxhash-dev libhiredis-dev
 PREFIX ?= /usr/local
 
 BIN := .venv/bin
@@ -11,11 +12,12 @@ PIP_INSTALL := $(BIN)/pip install --quiet --no-build-isolation --no-deps
 COMPILED := $(shell find include src cli python/adapter -type f -not -name '*.pyc')
 C_FILES := $(shell find include src cli examples bench tests python -name '*.[ch]' -o -name '*.cpp')
 
-.PHONY: run setup packages test test-c test-tsan test-python lint format bench install clean
+.PHONY: run setup packages test test-c test-tsan test-gpu test-python lint format bench install clean
 .NOTPARALLEL:
 
 run: setup
-	@$(BIN)/python -m torch_cairn.demo $(if $(MODEL),--model "$(MODEL)",--text README.md docs/*.md)
+	@$(BIN)/python -m torch_cairn.demo $(if $(MODEL),--model "$(MODEL)",--text README.md docs/*.md) \
+		$(if $(BUDGET),--budget "$(BUDGET)")
 
 setup: packages .venv/installed
 
@@ -52,8 +54,13 @@ test-tsan: packages
 	$(call c_tests,build/tsan,-DCAIRN_SANITIZE=thread -DCMAKE_BUILD_TYPE=RelWithDebInfo)
 	setarch -R ctest --test-dir build/tsan --output-on-failure -L threads
 
+# Needs an NVIDIA GPU and its driver. `make test` runs the same program against a stand-in.
+test-gpu: packages
+	$(call c_tests,build/c)
+	build/c/tests/c/test_vram
+
 test-python: setup
-	@scripts/install-packages graphviz
+	@scripts/install-packages graphviz redis-server
 	$(BIN)/python -m pytest
 
 lint: setup
@@ -73,6 +80,7 @@ format: setup
 bench: setup
 	@$(BIN)/python bench/run.py $(ROWS)
 	@$(if $(ROWS),,$(BIN)/python bench/compiling.py)
+	@$(if $(ROWS),,$(BIN)/python bench/paging.py)
 
 install: packages
 	cmake -S . -B build/release -G Ninja

@@ -16,6 +16,15 @@ static void print_fact(const char *name, const char *value, void *context) {
     printf("%-22s %s\n", name, value);
 }
 
+/* Looking for a GPU loads its driver, which is too slow for the facts that programs ask for. */
+static void print_gpu(void) {
+    cairn_tier_figures figures = {0};
+    char text[64] = "none";
+    if (cairn_placement_figures(CAIRN_VRAM_HOT, &figures) == CAIRN_OK && figures.budget > 0)
+        snprintf(text, sizeof text, "%llu MiB", (unsigned long long)figures.budget >> 20);
+    print_fact("gpu memory", text, NULL);
+}
+
 int main(int argc, char **argv) {
     const char *command = argc == 2 ? argv[1] : "";
     if (strcmp(command, "info") == 0) {
@@ -23,6 +32,7 @@ int main(int argc, char **argv) {
             fprintf(stderr, "cairn: %s\n", cairn_last_error());
             return 1;
         }
+        print_gpu();
     } else if (strcmp(command, "--version") == 0) {
         printf("cairn %s\n", cairn_version());
     } else if (strcmp(command, "--help") == 0 || strcmp(command, "-h") == 0) {

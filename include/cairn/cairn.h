@@ -15,6 +15,7 @@
 #include "cairn/memory.h"
 #include "cairn/nn.h"
 #include "cairn/optim.h"
+#include "cairn/placement.h"
 #include "cairn/random.h"
 #include "cairn/reduce.h"
 #include "cairn/registry.h"

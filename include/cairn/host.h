@@ -25,8 +25,9 @@ CAIRN_API cairn_status cairn_host_call(cairn_stream *stream, const char *name,
                                        const cairn_operand *operands, int count,
                                        cairn_host_function function, void *context);
 
-/* Waits for the stream, and checks that what will be read is valid. After success this thread may
- * touch the operands until it calls cairn_host_end with the same ones. */
+/* Waits for the stream, checks that what will be read is valid, and brings the operands into RAM.
+ * After success this thread may touch them until it calls cairn_host_end with the same ones, or
+ * frees them. Device memory that is touched at any other time may fault. */
 CAIRN_API cairn_status cairn_host_begin(cairn_stream *stream, const cairn_operand *operands,
                                         int count);
 

@@ -31,6 +31,9 @@ CAIRN_API cairn_status cairn_buffer_record_stream(cairn_buffer *buffer, cairn_st
 CAIRN_API void *cairn_buffer_address(const cairn_buffer *buffer);
 CAIRN_API size_t cairn_buffer_size(const cairn_buffer *buffer);
 
+/* The live device buffer that holds `address`, or NULL. It searches, so it is slow. */
+CAIRN_API cairn_buffer *cairn_buffer_at(const void *address);
+
 /* Whether `address` lies in memory that the pinned allocator owns. */
 CAIRN_API bool cairn_is_pinned(const void *address);
 
@@ -57,7 +60,8 @@ CAIRN_API void cairn_memory_reset_totals(void);
 /* The machine's memory, or its control group's limit if that is less. */
 CAIRN_API size_t cairn_memory_total(void);
 
-/* Bounds CAIRN_RESERVED_BYTES from now on. The limit starts as cairn_memory_total(). */
+/* Bounds CAIRN_RESERVED_BYTES from now on. Until it is set, the limit is cairn_memory_total(), and
+ * under a RAM budget there is none to speak of. */
 CAIRN_API void cairn_memory_set_limit(size_t bytes);
 CAIRN_API size_t cairn_memory_limit(void);
 

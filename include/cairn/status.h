@@ -23,11 +23,12 @@ typedef enum cairn_status {
     CAIRN_OUT_OF_MEMORY = 3,
     CAIRN_OUT_OF_RANGE = 4, /* an index held in a tensor lies outside its axis */
     CAIRN_BAD_VALUE = 5,    /* a tensor holds a value that the op refuses, such as a zero divisor */
-    CAIRN_INVALID_DATA = 6, /* the data comes from an op that failed */
+    CAIRN_INVALID_DATA = 6, /* the data comes from an op that failed, or a tier lost it */
     CAIRN_BAD_SETTING = 7,
     CAIRN_BAD_STATE = 8, /* the call is not allowed here: after fork, in a host call or capture */
     CAIRN_HOST_CALL_FAILED = 9,
-    CAIRN_SYSTEM_ERROR = 10
+    CAIRN_SYSTEM_ERROR = 10,
+    CAIRN_REFUSED = 11 /* a move between tiers; its verdict says why */
 } cairn_status;
 
 /* The message of this thread's latest failure. It stays valid until the thread's next failure. */

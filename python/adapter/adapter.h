@@ -61,6 +61,12 @@ bool describe_layout(const at::Tensor &tensor, cairn_tensor &view);
 // The same, with the buffer. False too if the memory is not Cairn's.
 bool describe(const at::Tensor &tensor, cairn_tensor &view);
 
+// The buffer that a storage lies in, and the byte that it starts at. This also finds one that was
+// made from a bare address, as pickling makes them.
+std::pair<cairn_buffer *, int64_t> place_of(const c10::Storage &storage);
+
+cairn_operand whole_operand(cairn_buffer *buffer, cairn_access access);
+
 // Any tensor's bytes as an operand. Empty if the memory is not Cairn's.
 std::optional<cairn_operand> operand_of(const at::Tensor &tensor, cairn_access access);
 

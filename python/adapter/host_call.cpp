@@ -15,18 +15,33 @@ namespace {
 std::mutex counts_lock;
 std::map<std::string, int64_t> counts;
 
-// A recycled block may still be in use by ops that another thread has queued.
-c10::DataPtr allocate_for_host(size_t size) {
-    c10::DataPtr data = device_allocator()->allocate(size);
+// Waits too, since a recycled block may still be in use by ops that another thread has queued.
+void open_whole(const c10::DataPtr &data) {
+    cairn_operand whole = whole_operand(buffer_of(data), CAIRN_WRITE);
     cairn_stream *stream = current_stream();
-    wait_for([stream] { return cairn_host_begin(stream, nullptr, 0); });
-    return data;
+    wait_for([&] { return cairn_host_begin(stream, &whole, 1); });
+}
+
+// A large result may not fit a RAM budget at once, and Cairn's own copy works through it.
+void fill(const c10::DataPtr &data, const void *bytes) {
+    constexpr size_t kLarge = 4 << 20;
+    cairn_operand whole = whole_operand(buffer_of(data), CAIRN_WRITE);
+    size_t size = cairn_buffer_size(whole.tensor.buffer);
+    if (size > kLarge) {
+        cairn_stream *stream = current_stream();
+        wait_for([&] { return cairn_tensor_write(stream, &whole.tensor, bytes, size); });
+    } else if (size > 0) {
+        open_whole(data);
+        std::memcpy(data.get(), bytes, size);
+        check(cairn_host_end("a result", &whole, 1, CAIRN_HOST_ACCESSED));
+    }
 }
 
 // Lets a CPU kernel that resizes an output grow it straight into a device block.
 struct AliasAllocator final : c10::Allocator {
     c10::DataPtr allocate(size_t size) override {
-        c10::DataPtr data = allocate_for_host(size);
+        c10::DataPtr data = device_allocator()->allocate(size);
+        open_whole(data);
         data.unsafe_set_device(c10::kCPU);
         return data;
     }
@@ -75,6 +90,7 @@ private:
     struct TensorPair {
         at::Tensor device, host;
         int access;
+        bool may_resize;
     };
 
     struct StoragePair {
@@ -82,7 +98,7 @@ private:
     };
 
     void run_kernel(torch::jit::Stack &stack) {
-        std::vector<cairn_operand> before = operands();
+        std::vector<cairn_operand> before = operands(CAIRN_WRITE);
         cairn_stream *stream = current_stream();
         wait_for([&] {
             return cairn_host_begin(stream, before.data(), static_cast<int>(before.size()));
@@ -90,11 +106,12 @@ private:
         try {
             call_kernel(op_, c10::DispatchKey::CPU, stack);
         } catch (const std::exception &error) {
-            end(before, is_about_data(error) ? CAIRN_HOST_FAILED : CAIRN_HOST_REFUSED);
+            end(operands(CAIRN_READ),
+                is_about_data(error) ? CAIRN_HOST_FAILED : CAIRN_HOST_REFUSED);
             throw;
         }
         adopt_resized();
-        end(operands(), CAIRN_HOST_COMPUTED);
+        end(operands(CAIRN_READ), CAIRN_HOST_COMPUTED);
     }
 
     c10::IValue to_host(const c10::IValue &value, const c10::Argument &argument,
@@ -107,19 +124,20 @@ private:
             return at::detail::createCPUGenerator(draw_seed(value).item().toLong());
         return map_tensors(value, [&](const at::Tensor &tensor) {
             check_beside_npu(op_, argument, tensor);
-            return tensor.is_privateuseone() ? alias(tensor, access) : tensor;
+            return tensor.is_privateuseone() ? alias(tensor, access, argument.is_out()) : tensor;
         });
     }
 
     // Each tensor and each storage is aliased once, so the kernel sees the overlaps that there are.
-    at::Tensor alias(const at::Tensor &tensor, int access) {
+    at::Tensor alias(const at::Tensor &tensor, int access, bool may_resize = false) {
         for (TensorPair &pair : tensors_) {
             if (pair.device.is_same(tensor)) {
                 pair.access |= access;
+                pair.may_resize |= may_resize;
                 return pair.host;
             }
         }
-        tensors_.push_back({tensor, view_on(alias(tensor.storage()), tensor), access});
+        tensors_.push_back({tensor, view_on(alias(tensor.storage()), tensor), access, may_resize});
         return tensors_.back().host;
     }
 
@@ -135,7 +153,9 @@ private:
         return host;
     }
 
-    std::vector<cairn_operand> operands() const {
+    // A kernel that resizes an output may touch any of its storage, so all of that must be in RAM.
+    // It goes in as written and out as read, which neither checks nor changes what is valid.
+    std::vector<cairn_operand> operands(cairn_access for_storages) const {
         std::vector<cairn_operand> all;
         for (const TensorPair &pair : tensors_) {
             int access = pair.access;
@@ -144,6 +164,9 @@ private:
                     access |= other.access;
             if (auto operand = operand_of(pair.device, static_cast<cairn_access>(access)))
                 all.push_back(*operand);
+            cairn_buffer *buffer = buffer_of(pair.device.storage().data_ptr());
+            if (pair.may_resize && buffer)
+                all.push_back(whole_operand(buffer, for_storages));
         }
         return all;
     }
@@ -163,7 +186,7 @@ private:
             pair.device.set_data_ptr_noswap(std::move(data));
             pair.device.set_nbytes(pair.host.nbytes());
         }
-        for (const auto &[own, host, access] : tensors_) {
+        for (const auto &[own, host, access, may_resize] : tensors_) {
             if (!(access & CAIRN_WRITE))
                 continue;
             c10::Storage storage = to_device(host.storage());
@@ -184,10 +207,8 @@ private:
         for (const StoragePair &pair : storages_)
             if (pair.host.is_alias_of(host))
                 return pair.device;
-        c10::Storage own(c10::Storage::use_byte_size_t(), host.nbytes(),
-                         allocate_for_host(host.nbytes()), device_allocator(), true);
-        if (host.nbytes() > 0)
-            std::memcpy(own.mutable_data(), host.data(), host.nbytes());
+        c10::Storage own(c10::Storage::use_byte_size_t(), host.nbytes(), device_allocator(), true);
+        fill(own.data_ptr(), host.data());
         storages_.push_back({own, host});
         return own;
     }

@@ -1,4 +1,5 @@
 // torch_cairn._C: registration, and what Python cannot reach through PyTorch's own bindings.
+#include "placement.h"
 #include "plans.h"
 
 #include <pybind11/pybind11.h>
@@ -127,6 +128,7 @@ PYBIND11_MODULE(_C, module) {
     pybind11::class_<npu::Plans>(module, "Plans")
         .def(pybind11::init<pybind11::function, bool>())
         .def("run", torch::wrap_pybind_function(&npu::run_plans));
+    npu::define_placement(module);
     define("runtime_counts", &npu::runtime_counts);
     define("host_call_counts", &npu::host_call_counts);
     define("info", &npu::runtime_info);

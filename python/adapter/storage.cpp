@@ -196,16 +196,29 @@ bool describe(const at::Tensor &tensor, cairn_tensor &view) {
     return view.buffer != nullptr;
 }
 
+std::pair<cairn_buffer *, int64_t> place_of(const c10::Storage &storage) {
+    cairn_buffer *buffer = buffer_of(storage.data_ptr());
+    if (buffer || storage.device_type() != kType)
+        return {buffer, 0};
+    buffer = cairn_buffer_at(storage.data());
+    const auto *start = static_cast<const char *>(cairn_buffer_address(buffer));
+    return {buffer, buffer ? static_cast<const char *>(storage.data()) - start : 0};
+}
+
+cairn_operand whole_operand(cairn_buffer *buffer, cairn_access access) {
+    return {bytes_of(buffer, 0, static_cast<int64_t>(cairn_buffer_size(buffer))), access};
+}
+
 std::optional<cairn_operand> operand_of(const at::Tensor &tensor, cairn_access access) {
     cairn_operand operand = {{}, access};
     if (describe(tensor, operand.tensor))
         return operand;
-    cairn_buffer *buffer = buffer_of(tensor.storage().data_ptr());
+    auto [buffer, start] = place_of(tensor.storage());
     if (!buffer)
         return std::nullopt;
     size_t size =
         at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
-    operand.tensor = bytes_of(buffer, tensor.storage_offset() * tensor.element_size(),
+    operand.tensor = bytes_of(buffer, start + tensor.storage_offset() * tensor.element_size(),
                               static_cast<int64_t>(size));
     if (access == CAIRN_WRITE && !tensor.is_non_overlapping_and_dense())
         operand.access = CAIRN_READ_WRITE;

@@ -108,6 +108,8 @@ public:
             usable_ = true;
         else if (tensor.is_cpu() && describe_layout(tensor, view_))
             lend(tensor.storage());
+        else if (describe_layout(tensor, view_))
+            find(tensor);
     }
 
     const cairn_tensor *view() const { return usable_ ? &view_ : nullptr; }
@@ -120,10 +122,33 @@ private:
         usable_ = true;
     }
 
+    void find(const at::Tensor &tensor) {
+        auto [buffer, start] = place_of(tensor.storage());
+        view_.buffer = buffer;
+        view_.offset += start / tensor.element_size();
+        usable_ = buffer && start % tensor.element_size() == 0;
+    }
+
     cairn_tensor view_;
     bool usable_ = false;
     std::unique_ptr<cairn_buffer, void (*)(cairn_buffer *)> lent_{nullptr, cairn_buffer_free};
 };
+
+at::Tensor bytes_in(const at::Tensor &dense) {
+    at::Tensor bytes = at::detail::make_tensor<c10::TensorImpl>(
+        c10::Storage(dense.storage()),
+        c10::DispatchKeySet(c10::computeDispatchKey({}, {}, dense.device())),
+        caffe2::TypeMeta::Make<uint8_t>());
+    bytes.unsafeGetTensorImpl()->set_sizes_and_strides(
+        {dense.numel() * dense.element_size()}, {1}, dense.storage_offset() * dense.element_size());
+    return bytes;
+}
+
+bool are_laid_out_alike(const at::Tensor &a, const at::Tensor &b) {
+    return a.dtype() == b.dtype() && a.sizes() == b.sizes() && a.strides() == b.strides() &&
+           a.is_non_overlapping_and_dense() && a.is_conj() == b.is_conj() &&
+           a.is_neg() == b.is_neg();
+}
 
 at::Tensor copy_from(const at::Tensor &from, const at::Tensor &to, bool non_blocking) {
     for (const at::Tensor *side : {&from, &to})
@@ -135,8 +160,14 @@ at::Tensor copy_from(const at::Tensor &from, const at::Tensor &to, bool non_bloc
         !(non_blocking && buffer_of(from.storage().data_ptr())))
         return to.fill_(from.to(to.scalar_type()).item());
     // Weights that are mapped from a file may sit at any address, and Cairn's must be aligned.
-    if (from.is_cpu() && reinterpret_cast<uintptr_t>(from.const_data_ptr()) % from.itemsize() != 0)
-        return copy_from(from.clone(), to, false);
+    if (from.is_cpu() &&
+        reinterpret_cast<uintptr_t>(from.const_data_ptr()) % from.itemsize() != 0) {
+        if (are_laid_out_alike(from, to))
+            copy_from(bytes_in(from), bytes_in(to), false);
+        else
+            copy_from(from.clone(), to, false);
+        return to;
+    }
     if (to.is_complex() && to.dtype() == from.dtype() && !to.is_conj() && !from.is_conj()) {
         copy_from(at::native::view_as_real(from), at::native::view_as_real(to), non_blocking);
         return to;
@@ -169,6 +200,11 @@ at::Scalar item(const at::Tensor &self) {
     at::Scalar value = at::native::_local_scalar_dense_cpu(alias);
     check(cairn_host_end("item", operands, operand.has_value(), CAIRN_HOST_ACCESSED));
     return value;
+}
+
+// A storage that is shared until it is written would no longer be known as Cairn's.
+at::Tensor clone_at_once(const at::Tensor &self) {
+    return self.clone();
 }
 
 void record_tensor(at::Tensor &self, c10::Stream stream) {
@@ -208,6 +244,7 @@ void register_tensors(torch::Library &library) {
     library.impl("view_as_real", TORCH_FN(at::native::view_as_real));
     library.impl("view_as_complex", TORCH_FN(at::native::view_as_complex));
     library.impl("_copy_from", TORCH_FN(copy_from));
+    library.impl("_lazy_clone", TORCH_FN(clone_at_once));
     library.impl("_local_scalar_dense", TORCH_FN(item));
     library.impl("_nested_tensor_from_mask_left_aligned", TORCH_FN(can_nest));
     library.impl("record_stream", TORCH_FN(record_tensor));

@@ -50,6 +50,7 @@ torch._register_device_module("npu", npu)
 sys.modules["torch.npu.random"] = npu.random
 sys.modules["torch.npu.graphs"] = npu.graphs
 sys.modules["torch.npu.memory"] = npu.memory
+sys.modules["torch.npu.placement"] = npu.placement
 sys.modules["torch.npu.streams"] = npu.streams
 backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
 if "torch._inductor.codegen.common" in sys.modules:  # it may have looked for backends already

@@ -8,7 +8,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -101,25 +100,27 @@ const char *cairn_os_huge_page_policy(void) {
     return strstr(line, "[madvise]") ? "madvise" : "never";
 }
 
-void *cairn_os_map(size_t size, bool keep_after_fork) {
-    /* Huge pages need an aligned address, so map one more and trim both ends. */
-    char *raw = mmap(NULL, size + CAIRN_HUGE_PAGE, PROT_READ | PROT_WRITE,
-                     MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (raw == MAP_FAILED)
-        return NULL;
-    size_t lead = -(uintptr_t)raw % CAIRN_HUGE_PAGE;
-    char *start = raw + lead;
-    if (lead)
-        munmap(raw, lead);
-    munmap(start + size, CAIRN_HUGE_PAGE - lead);
-    madvise(start, size, MADV_HUGEPAGE);
-    if (!keep_after_fork)
-        madvise(start, size, MADV_DONTFORK);
-    return start;
+static const int write_signals[] = {SIGPIPE, SIGXFSZ};
+
+cairn_muted cairn_os_mute_write_signals(void) {
+    cairn_muted muted;
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    for (int i = 0; i < CAIRN_LENGTH(write_signals); i++)
+        sigaddset(&blocked, write_signals[i]);
+    pthread_sigmask(SIG_BLOCK, &blocked, &muted.before);
+    return muted;
 }
 
-void cairn_os_unmap(void *address, size_t size) {
-    munmap(address, size);
+void cairn_os_unmute(const cairn_muted *muted) {
+    sigset_t raised;
+    sigemptyset(&raised);
+    for (int i = 0; i < CAIRN_LENGTH(write_signals); i++)
+        if (!sigismember(&muted->before, write_signals[i]))
+            sigaddset(&raised, write_signals[i]);
+    while (sigtimedwait(&raised, NULL, &(struct timespec){0}) > 0) {
+    }
+    pthread_sigmask(SIG_SETMASK, &muted->before, NULL);
 }
 
 cairn_status cairn_os_start_thread(const char *name, void *(*run)(void *), void *argument) {

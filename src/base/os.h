@@ -1,15 +1,14 @@
-/* Everything that Cairn asks of the operating system. */
+/* What Cairn asks of the operating system, apart from files and pages. */
 #ifndef CAIRN_BASE_OS_H
 #define CAIRN_BASE_OS_H
 
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 #include "base/status.h"
-
-#define CAIRN_HUGE_PAGE ((size_t)2 << 20)
 
 int64_t cairn_os_now_ns(void);
 
@@ -21,10 +20,14 @@ size_t cairn_os_l2_cache_size(void);
 /* "always", "madvise", "never" or "unavailable". */
 const char *cairn_os_huge_page_policy(void);
 
-/* Maps `size` bytes, a multiple of CAIRN_HUGE_PAGE, on huge pages where the system grants them.
- * Returns NULL on failure. */
-void *cairn_os_map(size_t size, bool keep_after_fork);
-void cairn_os_unmap(void *address, size_t size);
+/* A write to a closed socket, or past a limit on file size, raises a signal that ends the process.
+ * Between these two calls, on this thread, it only fails. */
+typedef struct cairn_muted {
+    sigset_t before;
+} cairn_muted;
+
+cairn_muted cairn_os_mute_write_signals(void);
+void cairn_os_unmute(const cairn_muted *muted);
 
 /* Starts a detached thread that takes no signals. */
 cairn_status cairn_os_start_thread(const char *name, void *(*run)(void *), void *argument);

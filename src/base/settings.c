@@ -12,7 +12,7 @@
 #include "base/os.h"
 #include "cairn/graph.h"
 
-enum { VALUE_SIZE = PATH_MAX, USUAL_CACHE_SIZE = 256 << 20 };
+enum { VALUE_SIZE = CAIRN_SETTING_SIZE, USUAL_CACHE_SIZE = 256 << 20 };
 
 typedef struct choice {
     const char *text;
@@ -29,17 +29,18 @@ static const choice isas[] = {{"auto", CAIRN_ISA_AUTO},      {"baseline", CAIRN_
                               {"avx2", CAIRN_ISA_AVX2},      {"avx512", CAIRN_ISA_AVX512},
                               {"avx-512", CAIRN_ISA_AVX512}, {NULL, 0}};
 
-static bool read_value(const char *name, char value[VALUE_SIZE]) {
+bool cairn_trim_setting(const char *text, char value[CAIRN_SETTING_SIZE]) {
     static const char padding[] = " \t\r\n\"'";
-    const char *text = getenv(name);
-    if (!text)
-        return false;
-    text += strspn(text, padding);
+    text = text ? text + strspn(text, padding) : "";
     size_t length = strlen(text);
     while (length > 0 && strchr(padding, text[length - 1]))
         length--;
     snprintf(value, VALUE_SIZE, "%.*s", (int)cairn_min((int64_t)length, VALUE_SIZE - 1), text);
     return length > 0;
+}
+
+static bool read_value(const char *name, char value[VALUE_SIZE]) {
+    return cairn_trim_setting(getenv(name), value);
 }
 
 /* Leaves *out alone when the variable is unset. */
@@ -93,8 +94,7 @@ cairn_status cairn_settings_read(cairn_settings *out) {
     return CAIRN_OK;
 }
 
-/* A finite number that is not negative, with a point whatever the locale. NULL if there is none. */
-static const char *read_decimal(const char *text, double *out) {
+const char *cairn_read_decimal(const char *text, double *out) {
     char *rest = NULL;
     locale_t plain = newlocale(LC_NUMERIC_MASK, "C", (locale_t)0);
     if (!plain)
@@ -104,35 +104,30 @@ static const char *read_decimal(const char *text, double *out) {
     return rest > text && isfinite(*out) && *out >= 0 ? rest : NULL;
 }
 
-/* K, KB and KiB all mean 1,024 bytes, and so on. */
-static cairn_status read_size(const char *name, size_t *out) {
+cairn_status cairn_parse_size(const char *name, const char *value, size_t whole, size_t *out) {
     static const char units[] = "kmgt";
-    char value[VALUE_SIZE];
-    if (!read_value(name, value))
-        return CAIRN_OK;
     double size = 0;
-    const char *rest = read_decimal(value, &size);
-    if (rest) {
-        rest += strspn(rest, " ");
+    const char *rest = cairn_read_decimal(value, &size);
+    rest = rest ? rest + strspn(rest, " ") : NULL;
+    if (rest && *rest == '%' && whole > 0 && size <= 100) {
+        size *= (double)whole / 100;
+        rest++;
+    } else if (rest) {
         const char *unit = *rest ? strchr(units, tolower((unsigned char)*rest)) : NULL;
         if (unit) {
             size *= (double)(UINT64_C(1024) << 10 * (unit - units));
-            rest += strncasecmp(rest + 1, "ib", 2) == 0 ? 2 : 1;
+            rest += tolower((unsigned char)rest[1]) == 'i' ? 2 : 1;
         }
         rest += tolower((unsigned char)*rest) == 'b';
     }
     if (!rest || *rest || size >= 0x1p62)
-        return CAIRN_FAIL(CAIRN_BAD_SETTING,
-                          "%s should be a size such as 500M or 1.5GiB, not \"%s\"", name, value);
+        return CAIRN_FAIL(CAIRN_BAD_SETTING, "%s should be a size such as %s, not \"%s\"", name,
+                          whole > 0 ? "500M, 1.5GiB or 50%" : "500M or 1.5GiB", value);
     *out = (size_t)size;
     return CAIRN_OK;
 }
 
-/* A leading ~ stands for the home folder. Leaves `out` alone when the variable is unset. */
-static cairn_status read_path(const char *name, char out[PATH_MAX]) {
-    char value[VALUE_SIZE];
-    if (!read_value(name, value))
-        return CAIRN_OK;
+cairn_status cairn_parse_path(const char *name, const char *value, char out[PATH_MAX]) {
     const char *home = getenv("HOME");
     bool at_home = value[0] == '~' && (value[1] == '/' || value[1] == '\0');
     if (at_home && (!home || !*home))
@@ -140,6 +135,17 @@ static cairn_status read_path(const char *name, char out[PATH_MAX]) {
     if (snprintf(out, PATH_MAX, "%s%s", at_home ? home : "", value + at_home) >= PATH_MAX - 1)
         return CAIRN_FAIL(CAIRN_BAD_SETTING, "%s is too long for a path", name);
     return CAIRN_OK;
+}
+
+/* These two leave `out` alone when the variable is unset. */
+static cairn_status read_size(const char *name, size_t *out) {
+    char value[VALUE_SIZE];
+    return read_value(name, value) ? cairn_parse_size(name, value, 0, out) : CAIRN_OK;
+}
+
+static cairn_status read_path(const char *name, char out[PATH_MAX]) {
+    char value[VALUE_SIZE];
+    return read_value(name, value) ? cairn_parse_path(name, value, out) : CAIRN_OK;
 }
 
 static cairn_status read_cache_folder(char out[PATH_MAX]) {
@@ -168,7 +174,7 @@ static const char *read_tolerance(const char *text, cairn_accuracy_check *out) {
     if (!relative && strncasecmp(text, "atol", 4) != 0)
         return NULL;
     text += 4 + strspn(text + 4, " ");
-    text = *text == '=' ? read_decimal(text + 1, relative ? &out->rtol : &out->atol) : NULL;
+    text = *text == '=' ? cairn_read_decimal(text + 1, relative ? &out->rtol : &out->atol) : NULL;
     if (relative)
         out->rtol_float16 = out->rtol_bfloat16 = out->rtol;
     return text ? text + strspn(text, ", ") : NULL;

@@ -8,7 +8,7 @@
 
 #include "base/status.h"
 
-enum { CAIRN_MAX_THREADS = 1024 };
+enum { CAIRN_MAX_THREADS = 1024, CAIRN_SETTING_SIZE = PATH_MAX };
 
 typedef enum cairn_isa_choice {
     CAIRN_ISA_AUTO,
@@ -36,5 +36,18 @@ typedef struct cairn_jit_settings {
 } cairn_jit_settings;
 
 cairn_status cairn_jit_settings_read(cairn_jit_settings *out);
+
+/* Copies the text, which may be NULL, less outer spaces and quotes. False if nothing is left. */
+bool cairn_trim_setting(const char *text, char value[CAIRN_SETTING_SIZE]);
+
+/* Reads a finite number that is not negative, with a point whatever the locale, and gives what
+ * follows it. NULL if there is none. */
+const char *cairn_read_decimal(const char *text, double *out);
+
+/* K, KB and KiB all mean 1,024 bytes, and so on. A percentage is of `whole`, unless that is 0. */
+cairn_status cairn_parse_size(const char *name, const char *value, size_t whole, size_t *out);
+
+/* A leading ~ stands for the home folder. */
+cairn_status cairn_parse_path(const char *name, const char *value, char out[PATH_MAX]);
 
 #endif

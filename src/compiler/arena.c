@@ -1,9 +1,9 @@
 /* Gives each temporary a place in the arena, for the steps from its first use to its last. */
 #include <string.h>
 
+#include "base/heap.h"
 #include "compiler/passes.h"
 #include "ir/footprint.h"
-#include "memory/heap.h"
 
 /* The heap never touches its memory, so it can deal out offsets from an address that is made up. */
 #define BASE ((uintptr_t)CAIRN_CACHE_LINE)

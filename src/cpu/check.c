@@ -6,12 +6,12 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/files.h"
 #include "base/os.h"
 #include "cpu/axes.h"
 #include "cpu/cpu.h"
 #include "cpu/executor.h"
 #include "cpu/simd/isa.h"
-#include "jit/files.h"
 
 /* A process that is wrong at every step must not fill the disk. */
 enum { MAX_SAVED_STEPS = 16 };

@@ -34,6 +34,33 @@ cairn_status cairn_cpu_run_step(const cairn_node *step, void *workspace);
  */
 const char *cairn_cpu_source(const cairn_node *node, int number);
 
+/* How a product may be cut without changing a bit. Rows and columns are as it is worked out. */
+typedef struct cairn_product_order {
+    int64_t block;   /* this much depth is summed by itself, and then added to the total */
+    bool is_swapped; /* the transposed product is the one worked out */
+    bool may_cut_rows;
+} cairn_product_order;
+
+/* Fixes the order in the op, so that pieces which are copied from it keep that. */
+cairn_product_order cairn_cpu_fix_product(cairn_op *op);
+
+/* Scales one product's sums, adds its bias and writes it. `pitch` is a multiple of 16. */
+void cairn_cpu_finish_product(const cairn_op *op, float *sums, int64_t pitch);
+
+/* Runs a kernel with long rows some chunks at a time. The passes go in order, and the chunks'
+ * results stay in `partials`, whose size the first call gives. */
+size_t cairn_cpu_prepare_chunks(const cairn_op *op, void *launch);
+cairn_status cairn_cpu_run_chunks(const cairn_op *op, const void *launch, void *partials, int pass,
+                                  int64_t first, int64_t count);
+
+/* Checks a gather's or scatter's indices, and flags each huge page of the table that they pick
+ * from. The first page starts at byte `base` of the table's buffer. The table is not touched. */
+cairn_status cairn_cpu_find_picks(const cairn_op *op, const void *launch, int64_t base,
+                                  atomic_bool *picked);
+
+/* Then runs it for just the elements that lie in those bytes of the table's buffer. */
+void cairn_cpu_run_window(const cairn_op *op, const void *launch, cairn_extent window);
+
 /* Lends a thread that is about to wait for `ticket` to the ops that are running. It already has a
  * core, where a helper that wakes beside it may not get one for milliseconds. May return early. */
 void cairn_cpu_help_until(cairn_timeline *timeline, uint64_t ticket);

@@ -3,7 +3,11 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/os.h"
+#include "base/pages.h"
+#include "base/process.h"
 #include "cpu/axes.h"
+#include "cpu/cpu.h"
 #include "cpu/executor.h"
 #include "cpu/simd/isa.h"
 #include "cpu/team.h"
@@ -24,6 +28,10 @@ typedef struct job {
     const cairn_op *op;
     const plan *plan;
     bool check_only;
+    bool is_windowed;
+    int64_t low, high; /* the window, in elements from the table's first */
+    atomic_bool
+        *picked; /* NULL, or a flag for each page from `low` on, to set in place of moving */
     atomic_bool failed;
     int bad_axis; /* both set by whoever set `failed` */
     int64_t bad_index;
@@ -97,8 +105,8 @@ static bool add_picks(job *shared, int operand, int64_t start, int64_t count, in
     return true;
 }
 
-static void move(const cairn_op *op, char *table, char *list, int64_t list_stride,
-                 const int64_t *offsets, int64_t count) {
+static void transfer(const cairn_op *op, char *table, char *list, int64_t list_stride,
+                     const int64_t *offsets, int64_t count) {
     cairn_dtype dtype = cairn_op_tensor(op, TABLE)->dtype;
     const cairn_transfers *transfers = cairn_cpu_isa->transfers;
     if (op->opcode == CAIRN_OP_GATHER)
@@ -107,6 +115,38 @@ static void move(const cairn_op *op, char *table, char *list, int64_t list_strid
         transfers->scatter_add[dtype](table, offsets, list, list_stride, count);
     else
         transfers->scatter[dtype](table, offsets, list, list_stride, count);
+}
+
+static void flag_pages(const job *shared, int64_t bytes, int64_t first, int64_t last) {
+    const int64_t page = (int64_t)CAIRN_HUGE_PAGE / bytes;
+    for (int64_t at = (first - shared->low) / page; at <= (last - shared->low) / page; at++)
+        atomic_store_explicit(&shared->picked[at], true, memory_order_relaxed);
+}
+
+static void move_run(const job *shared, char *table, int64_t base, char *list, int64_t count) {
+    int64_t bytes = cairn_dtype_bytes(cairn_op_tensor(shared->op, TABLE)->dtype);
+    int64_t begin = shared->is_windowed ? cairn_max(base, shared->low) : base;
+    int64_t end = shared->is_windowed ? cairn_min(base + count, shared->high) : base + count;
+    if (shared->picked)
+        flag_pages(shared, bytes, base, base + count - 1);
+    else if (begin < end)
+        transfer(shared->op, table + begin * bytes, list + (begin - base) * bytes, 1, NULL,
+                 end - begin);
+}
+
+static void move_points(const job *shared, char *table, char *list, int64_t list_stride,
+                        const int64_t *offsets, int64_t count) {
+    int64_t bytes = cairn_dtype_bytes(cairn_op_tensor(shared->op, TABLE)->dtype);
+    for (int64_t i = 0; shared->picked && i < count; i++)
+        flag_pages(shared, bytes, offsets[i], offsets[i]);
+    for (int64_t begin = 0, end = 0; !shared->picked && begin < count; begin = end + 1) {
+        end = shared->is_windowed ? begin : count;
+        while (end < count && offsets[end] >= shared->low && offsets[end] < shared->high)
+            end++;
+        if (begin < end)
+            transfer(shared->op, table, list + begin * list_stride * bytes, list_stride,
+                     offsets + begin, end - begin);
+    }
 }
 
 static bool run_line(job *shared, const int64_t *starts, int64_t length) {
@@ -123,7 +163,7 @@ static bool run_line(job *shared, const int64_t *starts, int64_t length) {
     if (whole && shared->check_only)
         return true;
     if (whole && strides[TABLE] == 1 && strides[LIST] == 1) {
-        move(op, table + base * bytes, list, 1, NULL, length);
+        move_run(shared, table, base, list, length);
         return true;
     }
     for (int64_t done = 0; done < length; done += PIECE) {
@@ -135,7 +175,8 @@ static bool run_line(job *shared, const int64_t *starts, int64_t length) {
             if (!add_picks(shared, i, starts[i] + done * strides[i], count, offsets))
                 return false;
         if (!shared->check_only)
-            move(op, table, list + done * strides[LIST] * bytes, strides[LIST], offsets, count);
+            move_points(shared, table, list + done * strides[LIST] * bytes, strides[LIST], offsets,
+                        count);
     }
     return true;
 }
@@ -167,6 +208,15 @@ static void run_task(void *context, int64_t task, int seat) {
     }
 }
 
+static cairn_status status_of(const job *shared) {
+    if (!shared->failed)
+        return CAIRN_OK;
+    return CAIRN_FAIL(CAIRN_OUT_OF_RANGE,
+                      "%s: index %" PRId64 " is out of bounds for dimension %d with size %" PRId64,
+                      shared->op->name, shared->bad_index, shared->bad_axis,
+                      cairn_op_tensor(shared->op, TABLE)->shape[shared->bad_axis]);
+}
+
 static cairn_status run(const cairn_op *op, const void *launch, void *workspace) {
     (void)workspace;
     job shared = {.op = op, .plan = launch, .check_only = op->opcode == CAIRN_OP_SCATTER};
@@ -176,12 +226,31 @@ static cairn_status run(const cairn_op *op, const void *launch, void *workspace)
     shared.check_only = false;
     if (!shared.failed)
         cairn_team_run(shared.plan->tasks, run_task, &shared);
-    if (!shared.failed)
-        return CAIRN_OK;
-    return CAIRN_FAIL(CAIRN_OUT_OF_RANGE,
-                      "%s: index %" PRId64 " is out of bounds for dimension %d with size %" PRId64,
-                      op->name, shared.bad_index, shared.bad_axis,
-                      cairn_op_tensor(op, TABLE)->shape[shared.bad_axis]);
+    return status_of(&shared);
+}
+
+static int64_t element_at(const cairn_op *op, int64_t byte) {
+    const cairn_tensor *table = cairn_op_tensor(op, TABLE);
+    return byte / cairn_dtype_bytes(table->dtype) - table->offset;
+}
+
+cairn_status cairn_cpu_find_picks(const cairn_op *op, const void *launch, int64_t base,
+                                  atomic_bool *picked) {
+    job shared = {.op = op, .plan = launch, .low = element_at(op, base), .picked = picked};
+    cairn_team_run(shared.plan->tasks, run_task, &shared);
+    return status_of(&shared);
+}
+
+void cairn_cpu_run_window(const cairn_op *op, const void *launch, cairn_extent window) {
+    job shared = {.op = op,
+                  .plan = launch,
+                  .is_windowed = true,
+                  .low = element_at(op, window.begin),
+                  .high = element_at(op, window.end)};
+    uint64_t mode = cairn_os_enter_default_float_mode();
+    cairn_team_run(shared.plan->tasks, run_task, &shared);
+    cairn_os_restore_float_mode(mode);
+    cairn_count_one(CAIRN_COUNT_LAUNCHES);
 }
 
 const cairn_executor cairn_indexed_executor = {launch_size, prepare, run};

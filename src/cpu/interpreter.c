@@ -3,6 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/os.h"
+#include "base/process.h"
+#include "cpu/cpu.h"
 #include "cpu/executor.h"
 #include "cpu/script.h"
 #include "cpu/simd/isa.h"
@@ -14,6 +17,8 @@ typedef struct job {
     const cairn_tiling *tiling;
     char *partials; /* of a split sweep: a per-row register for each reduction, group and chunk */
     int pass;       /* of a split sweep */
+    int64_t first_chunk, chunks; /* those of each row that it runs now */
+    int64_t tasks;
     _Atomic(const cairn_failure *) failure;
 } job;
 
@@ -165,17 +170,10 @@ static void run_row_steps(sweep *self, int pass, bool stores) {
     }
 }
 
-static bool has_point_work(const cairn_program *program, int pass) {
-    for (int i = 0; i < program->length; i++)
-        if (program->instructions[i].passes >> pass & 1)
-            return true;
-    return false;
-}
-
 static void run_long_rows(sweep *self) {
     for (int pass = 0; pass < self->program->pass_count; pass++) {
         run_row_steps(self, pass, true);
-        if (!has_point_work(self->program, pass))
+        if (!cairn_pass_visits_points(self->program, pass))
             continue;
         for (int64_t chunk = 0; chunk < self->machine.tiling->chunks; chunk++) {
             run_chunk(self, pass, chunk);
@@ -210,11 +208,11 @@ static void catch_up(sweep *self, const job *shared, int64_t group, bool stores)
 
 static void run_split_pass(sweep *self, const job *shared, int64_t begin, int64_t end) {
     bool last_pass = shared->pass == self->program->pass_count - 1;
-    bool point_work = has_point_work(self->program, shared->pass);
+    bool point_work = cairn_pass_visits_points(self->program, shared->pass);
     for (int64_t unit = begin; unit < end; unit++) {
-        int64_t group = unit / shared->tiling->chunks;
-        int64_t chunk = unit % shared->tiling->chunks;
-        if (chunk == 0 || (unit == begin && point_work))
+        int64_t group = unit / shared->chunks;
+        int64_t chunk = shared->first_chunk + unit % shared->chunks;
+        if (chunk == shared->first_chunk || (unit == begin && point_work))
             catch_up(self, shared, group, last_pass && chunk == 0);
         if (!point_work)
             continue;
@@ -267,9 +265,9 @@ static void run_task(void *context, int64_t task, int seat) {
     self.across = tiling->sweep == CAIRN_FOLD_ACROSS;
     self.length = self.across ? tiling->across : tiling->down;
     self.rows = 0;
-    int64_t units = tiling->units * (tiling->split ? tiling->chunks : 1);
-    int64_t begin = cairn_task_start(units, task, tiling->tasks);
-    int64_t end = cairn_task_start(units, task + 1, tiling->tasks);
+    int64_t units = tiling->units * (tiling->split ? shared->chunks : 1);
+    int64_t begin = cairn_task_start(units, task, shared->tasks);
+    int64_t end = cairn_task_start(units, task + 1, shared->tasks);
     if (tiling->sweep == CAIRN_POINTWISE) {
         run_pointwise(&self.machine, begin, end);
     } else if (tiling->split) {
@@ -289,15 +287,40 @@ static void run_task(void *context, int64_t task, int seat) {
 
 static cairn_status run(const cairn_op *op, const void *launch, void *workspace) {
     const cairn_tiling *tiling = launch;
-    job shared = {.op = op, .tiling = tiling, .partials = workspace};
+    job shared = {.op = op,
+                  .tiling = tiling,
+                  .partials = workspace,
+                  .chunks = tiling->chunks,
+                  .tasks = tiling->tasks};
     int passes = tiling->split ? op->kernel.program->pass_count : 1;
     for (; tiling->units > 0 && shared.pass < passes; shared.pass++)
         cairn_team_run(tiling->tasks, run_task, &shared);
     return cairn_status_of_failure(op, atomic_load(&shared.failure));
 }
 
+size_t cairn_cpu_prepare_chunks(const cairn_op *op, void *launch) {
+    cairn_tiling *tiling = launch;
+    cairn_tiling_choose(op, tiling);
+    tiling->split = true;
+    return cairn_tiling_partials_size(op, tiling);
+}
+
+cairn_status cairn_cpu_run_chunks(const cairn_op *op, const void *launch, void *partials, int pass,
+                                  int64_t first, int64_t count) {
+    const cairn_tiling *tiling = launch;
+    double cost = tiling->nanoseconds * (double)count / (double)tiling->chunks;
+    int64_t tasks = cairn_team_task_count(tiling->units * count, cost);
+    job shared = {op, tiling, partials, pass, first, count, tasks, NULL};
+    uint64_t mode = cairn_os_enter_default_float_mode();
+    cairn_team_run(tasks, run_task, &shared);
+    cairn_os_restore_float_mode(mode);
+    cairn_count_one(CAIRN_COUNT_LAUNCHES);
+    return cairn_status_of_failure(op, atomic_load(&shared.failure));
+}
+
 const cairn_failure *cairn_kernel_run_task(const cairn_op *op, const void *launch, int64_t task) {
-    job alone = {.op = op, .tiling = launch};
+    const cairn_tiling *tiling = launch;
+    job alone = {.op = op, .tiling = tiling, .tasks = tiling->tasks};
     run_task(&alone, task, 0);
     return atomic_load(&alone.failure);
 }

@@ -1,6 +1,8 @@
 /* Shares a batch of products among the team. The work is cut only where a path's order of summing
  * allows, so the cuts never change a bit. */
+#include "base/os.h"
 #include "cpu/axes.h"
+#include "cpu/cpu.h"
 #include "cpu/executor.h"
 #include "cpu/simd/isa.h"
 #include "cpu/team.h"
@@ -133,6 +135,37 @@ static int64_t slab_pitch(const plan *chosen) {
     return chosen->block_columns * chosen->column_blocks;
 }
 
+static cairn_product choose_order(const cairn_op *op, plan *chosen) {
+    cairn_product product = product_of(op, 0, false);
+    chosen->swapped = op->matmul.path ? op->matmul.is_swapped : should_swap(&product);
+    if (chosen->swapped)
+        product = product_of(op, 0, true);
+    chosen->path = op->matmul.path
+                       ? (cairn_product_path)(op->matmul.path - 1)
+                       : cairn_cpu_isa->matmul->choose_path(&product, op->matmul.fixed_order);
+    return product;
+}
+
+cairn_product_order cairn_cpu_fix_product(cairn_op *op) {
+    static const int64_t blocks[] = {[CAIRN_PATH_PACKED] = CAIRN_PACKED_DEPTH,
+                                     [CAIRN_PATH_AXPY] = CAIRN_SLAB_DEPTH,
+                                     [CAIRN_PATH_DOT] = CAIRN_DOT_DEPTH};
+    plan chosen;
+    choose_order(op, &chosen);
+    op->matmul.path = (int)chosen.path + 1;
+    op->matmul.is_swapped = chosen.swapped;
+    return (cairn_product_order){blocks[chosen.path], chosen.swapped,
+                                 chosen.path != CAIRN_PATH_AXPY};
+}
+
+void cairn_cpu_finish_product(const cairn_op *op, float *sums, int64_t pitch) {
+    cairn_product product = product_of(op, 0, op->matmul.is_swapped);
+    product.depth = 1; /* the sums are one slab */
+    uint64_t mode = cairn_os_enter_default_float_mode();
+    cairn_cpu_isa->matmul->join_slabs(&product, sums, pitch);
+    cairn_os_restore_float_mode(mode);
+}
+
 static size_t launch_size(const cairn_op *op) {
     (void)op;
     return sizeof(plan);
@@ -144,11 +177,7 @@ static size_t prepare(const cairn_op *op, void *launch) {
     *chosen = (plan){.batch = cairn_shape_count(out->rank - 2, out->shape), .slabs = 1};
     if (cairn_view_count(out) == 0)
         return 0;
-    cairn_product product = product_of(op, 0, false);
-    chosen->swapped = should_swap(&product);
-    if (chosen->swapped)
-        product = product_of(op, 0, true);
-    chosen->path = cairn_cpu_isa->matmul->choose_path(&product, op->matmul.fixed_order);
+    cairn_product product = choose_order(op, chosen);
     /* Reading b from memory costs about as much as eight rows' arithmetic. */
     double cost = (double)chosen->batch * (double)(product.rows + 8) * (double)product.columns *
                   (double)(product.depth + 8) * 0.35 / cairn_cpu_isa->lanes;

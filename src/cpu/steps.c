@@ -92,9 +92,8 @@ cairn_status cairn_cpu_prepare_steps(const cairn_list *steps, size_t *workspace)
     *workspace = 0;
     for (int i = 0; i < steps->count; i++) {
         for (cairn_node *node = steps->items[i]; node; node = node->next) {
-            size_t own = 0;
-            CAIRN_TRY(prepare_node(steps->items[i], node, &own));
-            *workspace = own > *workspace ? own : *workspace;
+            CAIRN_TRY(prepare_node(steps->items[i], node, &node->workspace));
+            *workspace = node->workspace > *workspace ? node->workspace : *workspace;
         }
     }
     return CAIRN_OK;

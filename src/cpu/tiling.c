@@ -200,7 +200,5 @@ size_t cairn_tiling_cut(const cairn_op *op, cairn_tiling *tiling) {
     }
     tiling->tasks =
         cairn_team_task_count(tiling->units * (tiling->split ? tiling->chunks : 1), cost);
-    if (!tiling->split)
-        return 0;
-    return (size_t)(program->reduction_count * tiling->chunks * tiling->units * tiling->row_pitch);
+    return tiling->split ? cairn_tiling_partials_size(op, tiling) : 0;
 }

@@ -39,6 +39,11 @@ size_t cairn_tiling_cut(const cairn_op *op, cairn_tiling *tiling);
 /* Both of those. */
 size_t cairn_tiling_choose(const cairn_op *op, void *launch);
 
+static inline size_t cairn_tiling_partials_size(const cairn_op *op, const cairn_tiling *tiling) {
+    return (size_t)(op->kernel.program->reduction_count * tiling->chunks * tiling->units *
+                    tiling->row_pitch);
+}
+
 static inline bool cairn_rows_fit_tile(const cairn_tiling *tiling) {
     return tiling->chunks == 1 &&
            (tiling->sweep == CAIRN_FOLD_ACROSS ? tiling->across <= tiling->tile_across

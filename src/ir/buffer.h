@@ -18,6 +18,8 @@ struct cairn_buffer {
     struct cairn_block *block;             /* the allocator's; NULL once it has gone back */
     int keeps;                             /* the allocator's: graphs that need the block */
     bool is_freed;                         /* the allocator's */
+    struct cairn_paged *paged;             /* the pager's; NULL while that is off */
+    int opened;                            /* the pager's: hosts that are touching it */
     _Atomic uint64_t made_in;              /* the number of a recording, or 0 */
     _Atomic(struct cairn_damage *) damage; /* NULL while every byte is valid */
     _Atomic uint64_t version;              /* changes with each write, in the order that ops run */

@@ -48,6 +48,7 @@ typedef struct cairn_node {
     /* The next op of the same launch: a matmul's epilogue, or a kernel's independent sibling. */
     struct cairn_node *next;
     void *launch; /* the executor's, from malloc */
+    size_t workspace;
     bool skipped; /* in this run, because it would read invalid data */
     cairn_operand operands[];
 } cairn_node;

@@ -55,6 +55,9 @@ enum { CAIRN_MATMUL_OUT, CAIRN_MATMUL_A, CAIRN_MATMUL_B, CAIRN_MATMUL_BIAS, CAIR
 typedef struct cairn_matmul_attributes {
     float alpha, beta;
     bool fixed_order; /* sum in the one order that depends on neither strides nor row count */
+    /* The executor's. A piece of a product keeps the whole one's order; 0 leaves that open. */
+    int path;
+    bool is_swapped;
 } cairn_matmul_attributes;
 
 /* Forward has the operands before GRAD_OUT, and backward has all. */

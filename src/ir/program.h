@@ -92,6 +92,13 @@ typedef struct cairn_program {
     cairn_instruction instructions[];
 } cairn_program;
 
+static inline bool cairn_pass_visits_points(const cairn_program *program, int pass) {
+    for (int i = 0; i < program->length; i++)
+        if (program->instructions[i].passes >> pass & 1)
+            return true;
+    return false;
+}
+
 /* Whether the arithmetic primitive is defined for arguments of this type, and what it gives. */
 bool cairn_primitive_result(cairn_primitive primitive, cairn_type type, cairn_type *result);
 int cairn_primitive_arity(cairn_primitive primitive);

@@ -4,8 +4,8 @@
 #ifndef CAIRN_JIT_CACHE_H
 #define CAIRN_JIT_CACHE_H
 
+#include "base/files.h"
 #include "base/settings.h"
-#include "jit/files.h"
 
 /* Far above what one batch of routines comes to. */
 #define CAIRN_MAX_OBJECT_BYTES ((size_t)256 << 20)

@@ -4,8 +4,8 @@
 
 #include <sys/types.h>
 
+#include "base/files.h"
 #include "base/status.h"
-#include "jit/files.h"
 
 typedef struct cairn_toolchain {
     char path[PATH_MAX];

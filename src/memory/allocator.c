@@ -2,14 +2,13 @@
 
 #include <stdlib.h>
 
-#include "base/os.h"
 #include "base/process.h"
 #include "memory/gauges.h"
+#include "memory/segments.h"
+#include "placement/pager.h"
 
 #define MIB ((size_t)1 << 20)
 
-/* Small blocks have segments of their own, so that they never pin a large one. */
-#define SMALL_BLOCK MIB
 /* Larger blocks share segments of at least this size, which keeps rounding waste low. Pages that
  * are never touched cost nothing. */
 #define SHARED_SEGMENT (20 * MIB)
@@ -33,17 +32,10 @@ typedef struct cairn_use {
     struct cairn_use *next;
 } cairn_use;
 
-typedef struct pinned_range {
-    const char *data;
-    size_t size;
-    struct pinned_range *next;
-} pinned_range;
-
 /* All under the memory lock. */
 static cairn_pool *pools;
 static cairn_pool pinned_pool = {
     .small.owner = &pinned_pool, .large.owner = &pinned_pool, .kind = CAIRN_POOL_PINNED};
-static pinned_range *pinned_ranges;
 static cairn_block *waiting; /* freed blocks with uses that may not have ended */
 static cairn_block *retired; /* segments that are off the books, but not yet unmapped */
 
@@ -109,24 +101,14 @@ static void recycle_waiting(void) {
     }
 }
 
-static void forget_pinned_range(const char *data) {
-    pinned_range **link = &pinned_ranges;
-    while ((*link)->data != data)
-        link = &(*link)->next;
-    pinned_range *range = *link;
-    *link = range->next;
-    free(range);
-}
-
 static void retire_idle(cairn_pool *pool) {
     const cairn_block *already = retired;
     cairn_heap_remove_idle(&pool->small, &retired);
     cairn_heap_remove_idle(&pool->large, &retired);
     for (const cairn_block *segment = retired; segment != already; segment = segment->next) {
         pool->segments--;
-        if (pool->kind == CAIRN_POOL_PINNED)
-            forget_pinned_range(segment->data);
-        else
+        cairn_segment_remove(segment, pool->kind == CAIRN_POOL_PINNED);
+        if (pool->kind != CAIRN_POOL_PINNED)
             count_segment(segment->size, -1);
     }
 }
@@ -142,8 +124,7 @@ static void unmap_retired(void) {
     cairn_timelines_wait();
     for (cairn_block *next = NULL; segment; segment = next) {
         next = segment->next;
-        cairn_os_unmap(segment->data, segment->size);
-        free(segment);
+        cairn_segment_unmap(segment);
     }
     cairn_memory_lock();
 }
@@ -199,23 +180,12 @@ void cairn_pool_abandon(cairn_pool *pool) {
 static bool grow(cairn_pool *pool, cairn_heap *heap, size_t size) {
     bool pinned = pool->kind == CAIRN_POOL_PINNED;
     size_t used = cairn_gauge_current(pinned ? CAIRN_PINNED_BYTES : CAIRN_RESERVED_BYTES);
-    if (used + size > (pinned ? cairn_memory_total() : cairn_memory_limit()))
+    if (used + size > (pinned ? cairn_memory_total() : cairn_memory_limit()) ||
+        !cairn_segment_add(heap, size, pinned))
         return false;
-    pinned_range *range = pinned ? malloc(sizeof *range) : NULL;
-    char *data = pinned && !range ? NULL : cairn_os_map(size, pinned);
-    if (!data || !cairn_heap_add_segment(heap, data, size)) {
-        if (data)
-            cairn_os_unmap(data, size);
-        free(range);
-        return false;
-    }
     pool->segments++;
-    if (pinned) {
-        *range = (pinned_range){data, size, pinned_ranges};
-        pinned_ranges = range;
-    } else {
+    if (!pinned)
         count_segment(size, 1);
-    }
     return true;
 }
 
@@ -256,7 +226,7 @@ static cairn_status take_locked(cairn_pool *pool, size_t size, bool may_wait, ca
     if (size > MAX_REQUEST)
         return fail_to_allocate(size);
     size = (size_t)cairn_round_up((int64_t)size, CAIRN_BLOCK_UNIT);
-    cairn_heap *heap = size <= SMALL_BLOCK ? &pool->small : &pool->large;
+    cairn_heap *heap = size <= CAIRN_SMALL_BLOCK ? &pool->small : &pool->large;
     /* The newest waiting block is the last to become free, so a long list is rarely walked. */
     if (waiting && cairn_timeline_reached(waiting->uses->timeline, waiting->uses->ticket))
         recycle_waiting();
@@ -283,6 +253,9 @@ cairn_status cairn_pool_take(cairn_pool *pool, size_t size, bool may_wait, cairn
 }
 
 static void give_back(cairn_block *block) {
+    if (block->buffer && block->buffer->paged)
+        cairn_pager_detach(block->buffer);
+    block->buffer = NULL;
     for (cairn_use *use = block->uses; use; use = use->next)
         use->ticket = atomic_load(&use->timeline->issued);
     if (!try_recycle(block)) {
@@ -298,22 +271,41 @@ void cairn_pool_give_back(cairn_block *block) {
     cairn_memory_unlock();
 }
 
-cairn_status cairn_pool_allocate(cairn_pool *pool, size_t size, cairn_buffer **out) {
+static cairn_status give_block(cairn_pool *pool, cairn_buffer *buffer, bool may_wait) {
+    CAIRN_TRY(take_locked(pool, buffer->size, may_wait, &buffer->block));
+    buffer->data = buffer->block->data;
+    buffer->block->buffer = buffer;
+    cairn_status status = buffer->home == CAIRN_HOME_DEVICE && cairn_pager_is_on()
+                              ? cairn_pager_attach(buffer)
+                              : CAIRN_OK;
+    if (status != CAIRN_OK) {
+        count_live(buffer->block, -1);
+        give_back(buffer->block);
+    }
+    return status;
+}
+
+static cairn_status allocate(cairn_pool *pool, size_t size, bool may_wait, cairn_buffer **out) {
     CAIRN_TRY(cairn_refuse_forked_child());
     cairn_buffer *buffer = NULL;
     cairn_home home = pool->kind == CAIRN_POOL_PINNED ? CAIRN_HOME_PINNED : CAIRN_HOME_DEVICE;
     CAIRN_TRY(cairn_buffer_create(home, size, &buffer));
-    if (size > 0) {
-        cairn_status status =
-            cairn_pool_take(pool, size, !cairn_in_host_function(), &buffer->block);
-        if (status != CAIRN_OK) {
-            cairn_buffer_drop(buffer);
-            return status;
-        }
-        buffer->data = buffer->block->data;
-    }
-    *out = buffer;
-    return CAIRN_OK;
+    cairn_memory_lock();
+    cairn_status status = size > 0 ? give_block(pool, buffer, may_wait) : CAIRN_OK;
+    cairn_memory_unlock();
+    if (status == CAIRN_OK)
+        *out = buffer;
+    else
+        cairn_buffer_drop(buffer);
+    return status;
+}
+
+cairn_status cairn_pool_allocate(cairn_pool *pool, size_t size, cairn_buffer **out) {
+    return allocate(pool, size, !cairn_in_host_function(), out);
+}
+
+cairn_status cairn_pool_allocate_at_once(cairn_pool *pool, size_t size, cairn_buffer **out) {
+    return allocate(pool, size, false, out);
 }
 
 cairn_status cairn_buffer_allocate_pinned(size_t size, cairn_buffer **out) {
@@ -374,15 +366,6 @@ cairn_status cairn_buffer_note_use(cairn_buffer *buffer, const cairn_pool *own_p
     }
     cairn_memory_unlock();
     return use ? CAIRN_OK : CAIRN_NO_HEAP("a record of a stream's use");
-}
-
-bool cairn_is_pinned(const void *address) {
-    cairn_memory_lock();
-    const pinned_range *range = pinned_ranges;
-    while (range && (uintptr_t)address - (uintptr_t)range->data >= range->size)
-        range = range->next;
-    cairn_memory_unlock();
-    return range != NULL;
 }
 
 cairn_status cairn_memory_empty_cache(void) {

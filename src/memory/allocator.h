@@ -5,9 +5,12 @@
 #ifndef CAIRN_MEMORY_ALLOCATOR_H
 #define CAIRN_MEMORY_ALLOCATOR_H
 
+#include "base/heap.h"
 #include "ir/buffer.h"
 #include "ir/timeline.h"
-#include "memory/heap.h"
+
+/* Blocks up to this size have segments of their own, so that they never pin a large one. */
+#define CAIRN_SMALL_BLOCK ((size_t)1 << 20)
 
 typedef struct cairn_pool cairn_pool;
 
@@ -32,6 +35,9 @@ void cairn_pool_give_back(cairn_block *block);
 
 cairn_status cairn_pool_allocate(cairn_pool *pool, size_t size, cairn_buffer **out);
 
+/* The same, for a thread that is running queued work. */
+cairn_status cairn_pool_allocate_at_once(cairn_pool *pool, size_t size, cairn_buffer **out);
+
 /* Holds the buffer, and its block too, past cairn_buffer_free. False if that has already let the
  * block go. Whatever uses a kept buffer must have ended before it is let go. */
 bool cairn_buffer_keep(cairn_buffer *buffer);
@@ -41,5 +47,9 @@ void cairn_buffer_let_go(cairn_buffer *buffer);
  * buffer that comes from `own_pool` needs no such wait. */
 cairn_status cairn_buffer_note_use(cairn_buffer *buffer, const cairn_pool *own_pool,
                                    cairn_timeline *timeline);
+
+/* These hand all device memory to the pager, or take it back. No work may be queued or running. */
+cairn_status cairn_memory_start_paging(void);
+cairn_status cairn_memory_stop_paging_if_idle(void);
 
 #endif

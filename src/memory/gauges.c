@@ -5,6 +5,10 @@
 #include "base/arith.h"
 #include "base/os.h"
 #include "base/process.h"
+#include "placement/pager.h"
+
+/* Half of what a process usually has. */
+#define ADDRESS_SPACE ((size_t)1 << 46)
 
 enum { GAUGES = CAIRN_ALLOCATION_FAILURES + 1 };
 
@@ -77,5 +81,7 @@ void cairn_memory_set_limit(size_t bytes) {
 
 size_t cairn_memory_limit(void) {
     size_t bytes = atomic_load(&limit);
-    return bytes == SIZE_MAX ? cairn_memory_total() : bytes;
+    if (bytes != SIZE_MAX)
+        return bytes;
+    return cairn_pager_has_budget() ? ADDRESS_SPACE : cairn_memory_total();
 }

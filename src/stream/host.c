@@ -1,6 +1,7 @@
 /* Host calls: queued ones, and those that the caller runs itself between begin and end. */
 #include "base/process.h"
 #include "ir/validity.h"
+#include "placement/pager.h"
 #include "stream/recording.h"
 
 static cairn_status check_operands(const char *name, const cairn_operand *operands, int count) {
@@ -37,8 +38,9 @@ cairn_status cairn_host_begin(cairn_stream *stream, const cairn_operand *operand
     CAIRN_TRY(cairn_stream_settle(stream));
     CAIRN_TRY(cairn_stream_synchronize(stream));
     char cause[CAIRN_MESSAGE_SIZE];
-    return cairn_inputs_are_valid(operands, count, cause) ? CAIRN_OK
-                                                          : cairn_fail_invalid_read(cause);
+    if (!cairn_inputs_are_valid(operands, count, cause))
+        return cairn_fail_invalid_read(cause);
+    return cairn_pager_open(operands, count);
 }
 
 cairn_status cairn_host_end(const char *name, const cairn_operand *operands, int count,
@@ -47,6 +49,7 @@ cairn_status cairn_host_end(const char *name, const cairn_operand *operands, int
     CAIRN_TRY(check_operands(name, operands, count));
     CAIRN_REQUIRE((unsigned)outcome <= CAIRN_HOST_FAILED, "%s: %d is not an outcome", name,
                   (int)outcome);
+    cairn_pager_close(operands, count);
     if (outcome != CAIRN_HOST_ACCESSED)
         cairn_count_one(CAIRN_COUNT_HOST_CALLS);
     for (int i = 0; i < count && outcome != CAIRN_HOST_REFUSED; i++) {

@@ -5,6 +5,7 @@
 
 #include "base/os.h"
 #include "cpu/cpu.h"
+#include "placement/pager.h"
 #include "stream/generator.h"
 
 enum {
@@ -97,6 +98,15 @@ void cairn_queue_finish(cairn_queue *queue, uint64_t ticket) {
     cairn_timeline_wait(&queue->timeline, ticket);
 }
 
+void cairn_queue_rest(cairn_queue *queue) {
+    pthread_mutex_lock(&queue->lock);
+    cairn_queue_finish(queue, atomic_load(&queue->timeline.issued));
+}
+
+void cairn_queue_resume(cairn_queue *queue) {
+    pthread_mutex_unlock(&queue->lock);
+}
+
 static void put_by(cairn_queue *queue, cairn_task *task) {
     cairn_task_clear(task);
     task->next = queue->spare;
@@ -135,6 +145,7 @@ static cairn_status take_task(cairn_stream *stream, size_t size, int mode, cairn
         task->capacity = size;
     }
     task->stream = stream;
+    task->forecast = NULL;
     *out = task;
     return CAIRN_OK;
 }
@@ -164,8 +175,11 @@ static cairn_status add_op(cairn_stream *stream, const cairn_op *op, int mode) {
     cairn_block *workspace = NULL;
     CAIRN_TRY(take_task(stream, cairn_task_size(op), mode, &task));
     cairn_task_set_op(task, op);
-    cairn_status status =
-        mode == 2 ? CAIRN_OK : cairn_task_prepare(task, queue->workspace, true, &workspace);
+    cairn_status status = CAIRN_OK;
+    if (cairn_pager_is_on())
+        status = cairn_task_foresee(task);
+    else if (mode != 2)
+        status = cairn_task_prepare(task, queue->workspace, true, &workspace);
     if (status == CAIRN_OK)
         status = dispatch(queue, task, mode);
     else
@@ -197,6 +211,8 @@ static cairn_status add_replay(cairn_stream *stream, cairn_recording *recording,
         cairn_buffer_hold(bindings[i].buffer);
     }
     cairn_status status = mode == 0 ? cairn_stream_take_error(stream) : CAIRN_OK;
+    if (status == CAIRN_OK && cairn_pager_is_on())
+        status = cairn_task_foresee(task);
     if (status == CAIRN_OK)
         status = cairn_take_replay_keys(recording, cairn_task_keys(task));
     if (status != CAIRN_OK) {
@@ -213,7 +229,7 @@ cairn_status cairn_queue_replay(cairn_stream *stream, cairn_recording *recording
     cairn_block *block = NULL;
     pthread_mutex_lock(&queue->lock);
     cairn_status status =
-        recording->uses_workspace && recording->memory_size > 0
+        recording->uses_workspace && recording->memory_size > 0 && !cairn_pager_is_on()
             ? cairn_pool_take(queue->workspace, recording->memory_size, true, &block)
             : CAIRN_OK;
     if (status == CAIRN_OK)

@@ -25,4 +25,8 @@ cairn_status cairn_queue_stamp(cairn_stream *stream, cairn_stamp *stamp, int mod
  * tasks, this one runs them, which saves two wake-ups; otherwise it helps with them. */
 void cairn_queue_finish(cairn_queue *queue, uint64_t ticket);
 
+/* Between these, the queue is empty and takes no task. */
+void cairn_queue_rest(cairn_queue *queue);
+void cairn_queue_resume(cairn_queue *queue);
+
 #endif

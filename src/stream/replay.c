@@ -4,13 +4,16 @@
 
 #include <stdio.h>
 
+#include "base/process.h"
 #include "cpu/check.h"
 #include "cpu/cpu.h"
 #include "ir/validity.h"
+#include "paged/paged.h"
 #include "stream/bindings.h"
 
 typedef struct run {
     bool careful;
+    cairn_pass *pass; /* NULL unless the pager is on */
     cairn_status status;
     char message[CAIRN_MESSAGE_SIZE];
 } run;
@@ -110,9 +113,14 @@ static void run_step(run *self, const cairn_recording *recording, int position,
         if (self->careful)
             check_inputs(self, node);
     }
-    cairn_status status = recording->check ? cairn_cpu_check_step(&recording->plan, position, keys,
-                                                                  workspace, recording->check)
-                                           : cairn_cpu_run_step(step, workspace);
+    cairn_status status = CAIRN_OK;
+    if (self->pass)
+        status = cairn_pass_step(self->pass, step);
+    else if (recording->check)
+        status =
+            cairn_cpu_check_step(&recording->plan, position, keys, workspace, recording->check);
+    else
+        status = cairn_cpu_run_step(step, workspace);
     if (status == CAIRN_OK)
         return;
     keep_failure(self, status);
@@ -120,16 +128,18 @@ static void run_step(run *self, const cairn_recording *recording, int position,
         invalidate(node, cairn_last_error());
 }
 
-cairn_status cairn_replay_run(cairn_recording *recording, const cairn_random_key *keys,
-                              const cairn_binding *bindings, char *workspace) {
-    run self;
-    self.careful = false;
-    self.status = CAIRN_OK;
-    pthread_mutex_lock(&recording->arena->lock);
-    char *arena = workspace ? workspace : recording->arena->data;
+static void place_slots(cairn_recording *recording, const cairn_binding *bindings, char *arena) {
     cairn_bind(recording, bindings);
     if (arena != recording->placed_at || recording->has_damage)
         reset_temporaries(recording, arena);
+}
+
+static cairn_status run_steps(cairn_recording *recording, const cairn_random_key *keys,
+                              cairn_pass *pass, void *workspace) {
+    run self;
+    self.careful = false;
+    self.pass = pass;
+    self.status = CAIRN_OK;
     for (int i = 0; i < recording->shared_slots.count; i++) {
         const cairn_slot *slot = recording->shared_slots.items[i];
         self.careful |= atomic_load_explicit(&slot->real->damage, memory_order_acquire) != NULL;
@@ -137,8 +147,67 @@ cairn_status cairn_replay_run(cairn_recording *recording, const cairn_random_key
             atomic_fetch_add_explicit(&slot->real->version, 1, memory_order_relaxed);
     }
     for (int i = 0; i < recording->plan.steps.count; i++)
-        run_step(&self, recording, i, keys, arena ? arena + workspace_offset(recording) : NULL);
+        run_step(&self, recording, i, keys, workspace);
     recording->has_damage = self.careful;
-    pthread_mutex_unlock(&recording->arena->lock);
     return self.status == CAIRN_OK ? CAIRN_OK : CAIRN_FAIL(self.status, "%s", self.message);
+}
+
+cairn_status cairn_replay_run(cairn_recording *recording, const cairn_random_key *keys,
+                              const cairn_binding *bindings, char *workspace) {
+    pthread_mutex_lock(&recording->arena->lock);
+    char *arena = workspace ? workspace : recording->arena->data;
+    place_slots(recording, bindings, arena);
+    cairn_status status =
+        run_steps(recording, keys, NULL, arena ? arena + workspace_offset(recording) : NULL);
+    pthread_mutex_unlock(&recording->arena->lock);
+    return status;
+}
+
+/* A forecast is only advice, so running out of memory for it stops nothing. */
+static void foresee(const cairn_recording *recording, const cairn_buffer *arena,
+                    cairn_forecast *forecast) {
+    const cairn_list *slots = &recording->plan.source.slots;
+    for (int i = 0; i < slots->count; i++) {
+        cairn_slot *slot = slots->items[i];
+        const cairn_buffer *real = slot->standing == CAIRN_TEMPORARY ? arena : slot->real;
+        slot->buffer.paged = real ? real->paged : NULL;
+    }
+    cairn_pass pass;
+    cairn_pass_begin(&pass, forecast, NULL, true);
+    cairn_status status = cairn_forecast_keep(forecast, arena);
+    for (int i = 0; status == CAIRN_OK && i < recording->plan.steps.count; i++)
+        status = cairn_pass_step(&pass, recording->plan.steps.items[i]);
+    cairn_pass_end(&pass, status);
+    cairn_forecast_publish(forecast);
+}
+
+static void invalidate_all(const cairn_recording *recording) {
+    for (int i = 0; i < recording->plan.steps.count; i++)
+        for (const cairn_node *node = recording->plan.steps.items[i]; node; node = node->next)
+            invalidate(node, cairn_last_error());
+}
+
+cairn_status cairn_replay_run_paged(cairn_recording *recording, const cairn_random_key *keys,
+                                    const cairn_binding *bindings, cairn_forecast *forecast,
+                                    cairn_pool *scratch) {
+    static atomic_bool has_said;
+    if (recording->check)
+        cairn_warn_once(&has_said, "fused kernels are not checked while tensors are being placed");
+    cairn_pass pass;
+    cairn_buffer *arena = NULL;
+    cairn_pass_begin(&pass, forecast, scratch, true);
+    cairn_status status = cairn_pass_allocate(&pass, recording->plan.arena_size, &arena);
+    pthread_mutex_lock(&recording->arena->lock);
+    if (status == CAIRN_OK) {
+        place_slots(recording, bindings, cairn_buffer_address(arena));
+        foresee(recording, arena, forecast);
+        status = run_steps(recording, keys, &pass, NULL);
+    } else {
+        cairn_bind(recording, bindings);
+        invalidate_all(recording);
+        recording->has_damage = true;
+    }
+    pthread_mutex_unlock(&recording->arena->lock);
+    cairn_buffer_free(arena);
+    return cairn_pass_end(&pass, status);
 }

@@ -8,6 +8,7 @@
 #include "base/process.h"
 #include "cpu/cpu.h"
 #include "ir/timeline.h"
+#include "placement/setup.h"
 #include "stream/recording.h"
 
 enum { NOT_STARTED = -1 };
@@ -31,9 +32,10 @@ static cairn_status start_locked(void) {
         return CAIRN_OK;
     CAIRN_TRY(cairn_settings_read(&settings));
     CAIRN_TRY(cairn_cpu_start(&settings));
+    cairn_watch_for_fork();
+    CAIRN_TRY(cairn_setup_from_environment());
     if (atexit(drain_at_exit) != 0)
         return CAIRN_NO_HEAP("an exit handler");
-    cairn_watch_for_fork();
     atomic_store(&queue_mode, settings.queue_mode);
     return CAIRN_OK;
 }
@@ -98,5 +100,6 @@ cairn_status cairn_visit_info(cairn_info_visitor visit, void *context) {
                  "");
     visit_number(visit, context, "memory limit", cairn_memory_limit() >> 20, " MiB");
     visit("huge pages", cairn_os_huge_page_policy(), context);
+    cairn_setup_visit_info(visit, context);
     return CAIRN_OK;
 }

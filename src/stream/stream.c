@@ -183,6 +183,22 @@ cairn_status cairn_synchronize(void) {
     return CAIRN_OK;
 }
 
+/* Streams that share a queue are neighbours in the list. */
+static void for_each_queue(void (*act)(cairn_queue *queue)) {
+    for (const cairn_stream *stream = atomic_load(&streams); stream; stream = stream->next)
+        if (!stream->next || stream->next->queue != stream->queue)
+            act(stream->queue);
+}
+
+cairn_status cairn_while_queues_rest(cairn_status (*change)(void)) {
+    pthread_mutex_lock(&streams_lock);
+    for_each_queue(cairn_queue_rest);
+    cairn_status status = change();
+    for_each_queue(cairn_queue_resume);
+    pthread_mutex_unlock(&streams_lock);
+    return status;
+}
+
 cairn_status cairn_buffer_allocate(cairn_stream *stream, size_t size, cairn_buffer **out) {
     CAIRN_TRY(cairn_stream_check(stream));
     CAIRN_REQUIRE_POINTER(out);

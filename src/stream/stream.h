@@ -38,6 +38,9 @@ cairn_status cairn_stream_take_error(cairn_stream *stream);
 /* Makes good a wait for the device that the stream owes before its next op. */
 cairn_status cairn_stream_settle(cairn_stream *stream);
 
+/* Calls `change` while no queue has a task, or can take one. */
+cairn_status cairn_while_queues_rest(cairn_status (*change)(void));
+
 /* Queues a copy of a valid op behind the stream's earlier work; the caller may free its buffers at
  * once. An op that draws random numbers gets its key from `generator`. Blocks while the ring is
  * full. On failure nothing was queued; an op that ran on this thread returns its own failure.

@@ -5,6 +5,8 @@
 #include "base/os.h"
 #include "cpu/cpu.h"
 #include "ir/validity.h"
+#include "paged/paged.h"
+#include "placement/pager.h"
 #include "stream/replay.h"
 
 void cairn_stamp_drop(cairn_stamp *stamp) {
@@ -48,6 +50,40 @@ cairn_status cairn_task_prepare(cairn_task *task, cairn_pool *pool, bool may_wai
     return CAIRN_OK;
 }
 
+static cairn_status foresee_op(cairn_task *task) {
+    const cairn_op *op = &task->op;
+    for (int i = 0; i < op->operand_count; i++)
+        CAIRN_TRY(cairn_forecast_keep(task->forecast, op->operands[i].tensor.buffer));
+    cairn_pass pass;
+    cairn_pass_begin(&pass, task->forecast, NULL, false);
+    CAIRN_TRY(cairn_pass_end(&pass, cairn_pass_op(&pass, op)));
+    CAIRN_TRY(cairn_pager_check_fit(op->name, pass.most));
+    cairn_forecast_publish(task->forecast);
+    return CAIRN_OK;
+}
+
+/* A replay's visits wait until it starts, which is when its slots get their addresses. */
+cairn_status cairn_task_foresee(cairn_task *task) {
+    CAIRN_TRY(cairn_forecast_begin(&task->forecast));
+    if (task->kind == CAIRN_TASK_OP)
+        return foresee_op(task);
+    for (int i = 0; i < task->replay.binding_count; i++)
+        CAIRN_TRY(cairn_forecast_keep(task->forecast, cairn_task_bindings(task)[i].buffer));
+    return CAIRN_OK;
+}
+
+static cairn_status run_paged_op(cairn_task *task, cairn_pool *workspace_pool, bool was_queued) {
+    const cairn_op *op = &task->op;
+    cairn_pass pass;
+    cairn_pass_begin(&pass, task->forecast, workspace_pool, was_queued);
+    cairn_status status = cairn_pass_op(&pass, op);
+    if (status == CAIRN_OK)
+        cairn_mark_written(op->operands, op->operand_count);
+    else if (was_queued || pass.has_written)
+        cairn_invalidate_outputs(op->operands, op->operand_count, cairn_last_error());
+    return cairn_pass_end(&pass, status);
+}
+
 static cairn_status run_op(cairn_task *task, cairn_pool *workspace_pool, bool was_queued) {
     const cairn_op *op = &task->op;
     char cause[CAIRN_MESSAGE_SIZE];
@@ -55,6 +91,8 @@ static cairn_status run_op(cairn_task *task, cairn_pool *workspace_pool, bool wa
         return cairn_invalidate_outputs(op->operands, op->operand_count, cause)
                    ? cairn_fail_invalid_read(cause)
                    : CAIRN_OK;
+    if (task->forecast)
+        return run_paged_op(task, workspace_pool, was_queued);
     cairn_block *block = NULL;
     cairn_status status =
         task->prepared ? CAIRN_OK : cairn_task_prepare(task, workspace_pool, false, &block);
@@ -70,15 +108,34 @@ static cairn_status run_op(cairn_task *task, cairn_pool *workspace_pool, bool wa
     return status;
 }
 
+static void end_forecast(cairn_task *task) {
+    if (!task->forecast)
+        return;
+    cairn_forecast_end(task->forecast);
+    task->forecast = NULL;
+}
+
+static cairn_status run_replay(cairn_task *task, cairn_pool *workspace_pool) {
+    cairn_recording *recording = task->replay.recording;
+    const cairn_random_key *keys = cairn_task_keys(task);
+    const cairn_binding *bindings = cairn_task_bindings(task);
+    cairn_status status =
+        task->forecast
+            ? cairn_replay_run_paged(recording, keys, bindings, task->forecast, workspace_pool)
+            : cairn_replay_run(recording, keys, bindings, task->replay.workspace);
+    end_forecast(task);
+    atomic_fetch_sub(&recording->replays, 1);
+    return status;
+}
+
 cairn_status cairn_task_run(cairn_task *task, cairn_pool *workspace_pool, bool was_queued) {
-    if (task->kind == CAIRN_TASK_OP)
-        return run_op(task, workspace_pool, was_queued);
-    if (task->kind == CAIRN_TASK_REPLAY) {
-        cairn_status status = cairn_replay_run(task->replay.recording, cairn_task_keys(task),
-                                               cairn_task_bindings(task), task->replay.workspace);
-        atomic_fetch_sub(&task->replay.recording->replays, 1);
+    if (task->kind == CAIRN_TASK_OP) {
+        cairn_status status = run_op(task, workspace_pool, was_queued);
+        end_forecast(task);
         return status;
     }
+    if (task->kind == CAIRN_TASK_REPLAY)
+        return run_replay(task, workspace_pool);
     if (task->kind == CAIRN_TASK_WAIT)
         cairn_timeline_wait(task->wait.timeline, task->wait.ticket);
     else
@@ -87,6 +144,7 @@ cairn_status cairn_task_run(cairn_task *task, cairn_pool *workspace_pool, bool w
 }
 
 void cairn_task_clear(cairn_task *task) {
+    end_forecast(task);
     if (task->kind == CAIRN_TASK_STAMP)
         cairn_stamp_drop(task->stamp);
     for (int i = 0; task->kind == CAIRN_TASK_REPLAY && i < task->replay.binding_count; i++)

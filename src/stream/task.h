@@ -26,6 +26,7 @@ typedef struct cairn_task {
     struct cairn_task *next; /* among a queue's spare tasks */
     cairn_task_kind kind;
     cairn_stream *stream;
+    struct cairn_forecast *forecast; /* NULL unless the pager is on, and it has yet to run */
     union {
         cairn_point wait;
         cairn_stamp *stamp;
@@ -60,6 +61,10 @@ void cairn_task_set_op(cairn_task *task, const cairn_op *op);
  * its ops run one at a time. */
 cairn_status cairn_task_prepare(cairn_task *task, cairn_pool *pool, bool may_wait,
                                 cairn_block **block);
+
+/* Takes the place of preparing while the pager is on. An op that cannot fit the budget fails here.
+ */
+cairn_status cairn_task_foresee(cairn_task *task);
 
 /* Prepares the op if that is still to do. Its outputs end up valid or marked invalid.
  * A task that was not queued runs inside its own call, so nothing can be counting on it yet. */

@@ -133,19 +133,45 @@ int start_test(void **state) {
     return 0;
 }
 
-int end_test(void **state) {
-    (void)state;
+void free_tensors(void) {
     OK(cairn_synchronize());
     while (buffer_count > 0) {
-        cairn_buffer *buffer = buffers[--buffer_count];
-        const unsigned char *bytes = cairn_buffer_address(buffer);
-        for (size_t i = 0; i < GUARD_BYTES; i++)
-            assert_true(bytes[i] == GUARD && bytes[cairn_buffer_size(buffer) - 1 - i] == GUARD);
-        cairn_buffer_free(buffer);
+        unsigned char bytes[2 * GUARD_BYTES];
+        cairn_tensor guard = guard_of(buffers[--buffer_count]);
+        OK(cairn_tensor_read(stream, &guard, bytes, sizeof bytes));
+        for (size_t i = 0; i < sizeof bytes; i++)
+            assert_true(bytes[i] == GUARD);
+        cairn_buffer_free(guard.buffer);
     }
+}
+
+int end_test(void **state) {
+    (void)state;
+    free_tensors();
     while (array_count > 0)
         free(arrays[--array_count]);
     cairn_generator_destroy(generator);
     assert_int_equal(cairn_memory_gauge(CAIRN_ALLOCATED_BYTES).current, 0);
+    return 0;
+}
+
+cairn_tier tier_of(const cairn_tensor *tensor) {
+    cairn_tier tier = CAIRN_RAM_HOT;
+    OK(cairn_buffer_tier(tensor->buffer, &tier));
+    return tier;
+}
+
+uint64_t bytes_in(cairn_tier tier) {
+    cairn_tier_figures figures;
+    OK(cairn_placement_figures(tier, &figures));
+    return figures.bytes;
+}
+
+int end_placed_test(void **state) {
+    end_test(state);
+    CONFIGURE({"ram", NULL}, {"spill_dir", NULL}, {"spill_to", NULL}, {"budgets", NULL});
+    for (cairn_tier tier = CAIRN_VRAM_HOT; tier < CAIRN_TIER_COUNT; tier++)
+        assert_int_equal(bytes_in(tier), 0);
+    OK(cairn_memory_empty_cache());
     return 0;
 }

@@ -37,6 +37,9 @@ cairn_tensor holding(const double *values, cairn_dtype dtype, int rank, const in
 cairn_tensor transposed(cairn_tensor tensor, int axis, int other_axis);
 cairn_tensor sliced(cairn_tensor tensor, int axis, int64_t start, int64_t length);
 
+/* Before the test ends. */
+void free_tensors(void);
+
 double *zeros(int64_t count);
 
 /* In row-major order. */
@@ -57,12 +60,23 @@ void gate_open(gate *self);
 
 bool has_ring_per_stream(void);
 
+#define CONFIGURE(...)                                                                             \
+    OK(cairn_placement_configure(                                                                  \
+        (cairn_setting[]){__VA_ARGS__},                                                            \
+        (int)(sizeof((cairn_setting[]){__VA_ARGS__}) / sizeof(cairn_setting)), NULL, NULL))
+cairn_tier tier_of(const cairn_tensor *tensor);
+uint64_t bytes_in(cairn_tier tier);
+
 /* Exits with 77, which counts as skipped, if CAIRN_ISA names what this CPU lacks. */
 int start_test(void **state);
 int end_test(void **state);
 
+/* Also puts the placement settings back, and checks that every tier is empty. */
+int end_placed_test(void **state);
+
 #define TEST(name) static void name(void **state __attribute__((unused)))
 #define CASE(name) cmocka_unit_test_setup_teardown(name, start_test, end_test)
+#define PLACED(name) cmocka_unit_test_setup_teardown(name, start_test, end_placed_test)
 #define MAIN(...)                                                                                  \
     int main(void) {                                                                               \
         const struct CMUnitTest tests[] = {__VA_ARGS__};                                           \

@@ -1,4 +1,4 @@
-#include "base/os.h"
+#include "base/pages.h"
 #include "stream/queue.h"
 #include "support.h"
 

@@ -2,7 +2,7 @@
 
 import importlib
 
-from torch_cairn.npu import graphs, memory, random, streams
+from torch_cairn.npu import graphs, memory, placement, random, streams
 from torch_cairn.npu._device import (
     _is_in_bad_fork,
     _lazy_init,
@@ -116,6 +116,7 @@ __all__ = [
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "placement",
     "random",
     "reset_accumulated_memory_stats",
     "reset_max_memory_allocated",

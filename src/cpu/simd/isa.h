@@ -94,8 +94,10 @@ typedef enum cairn_product_path {
     CAIRN_PATH_COUNT
 } cairn_product_path;
 
-/* AXPY sums each slab of this many rows of b by itself, and then adds the slabs in order. */
-enum { CAIRN_SLAB_DEPTH = 128 };
+/* Each path sums so many rows of b by themselves, and then adds those sums in order, which fixes
+ * its bits. A PACKED panel this deep stays in L1, and DOT's depth holds whole columns of usual
+ * weights. */
+enum { CAIRN_SLAB_DEPTH = 128, CAIRN_PACKED_DEPTH = 384, CAIRN_DOT_DEPTH = 4096 };
 
 typedef struct cairn_matmul_kernels {
     cairn_product_path (*choose_path)(const cairn_product *product, bool fixed_order);

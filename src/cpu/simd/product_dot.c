@@ -9,8 +9,6 @@ enum {
     WIDE = 8,
     WIDE_ROWS = VEC_REGISTERS == 32 ? 2 : 1,
     NARROW = VEC_REGISTERS == 32 ? 6 : 3,
-    /* Whole columns of usual weights, so that b streams in order. It fixes this path's bits. */
-    DOT_DEPTH = 4096,
     STRIP = 1536 /* the columns whose sums are held at once */
 };
 
@@ -70,7 +68,7 @@ ALWAYS_INLINE void multiply_rows(const dots *tile, int64_t rows, int columns, ca
 
 /* An odd number of lines apart, so that rows do not share cache sets. */
 static int64_t a_pitch(int64_t depth) {
-    return (cairn_ceil_div(cairn_min(depth, DOT_DEPTH), LINE_FLOATS) | 1) * LINE_FLOATS;
+    return (cairn_ceil_div(cairn_min(depth, CAIRN_DOT_DEPTH), LINE_FLOATS) | 1) * LINE_FLOATS;
 }
 
 static int64_t sums_pitch(int64_t columns) {
@@ -109,9 +107,9 @@ void ISA(multiply_dot)(const cairn_product *product, float *scratch) {
     for (int64_t left = 0; left < product->columns; left += STRIP) {
         int64_t columns = cairn_min(STRIP, product->columns - left);
         memset(sums, 0, (size_t)(rows * sums_pitch(product->columns)) * sizeof(float));
-        for (int64_t k = 0; k < product->depth; k += DOT_DEPTH) {
-            int64_t depth = cairn_min(DOT_DEPTH, product->depth - k);
-            if (left == 0 || product->depth > DOT_DEPTH) {
+        for (int64_t k = 0; k < product->depth; k += CAIRN_DOT_DEPTH) {
+            int64_t depth = cairn_min(CAIRN_DOT_DEPTH, product->depth - k);
+            if (left == 0 || product->depth > CAIRN_DOT_DEPTH) {
                 for (int64_t row = 0; row < rows; row++)
                     vec_store(scratch + row * pitch + (depth - 1) / VEC_LANES * VEC_LANES,
                               vec_splat(0));

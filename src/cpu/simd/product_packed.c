@@ -3,9 +3,6 @@
 #include "cpu/simd/product.h"
 
 enum {
-    /* This many products are summed before they join the total, which fixes this path's bits. A
-     * panel this deep stays in L1, and the totals are touched rarely. */
-    DEPTH_BLOCK = 384,
     TILE_ROWS = 6,
     /* Two tiles high, so that packing a column-major `a` uses most of each cache line. */
     PANEL_ROWS = 2 * TILE_ROWS,
@@ -13,7 +10,7 @@ enum {
     ROW_STEP = TILE_ROWS / 3, /* a short last panel runs in multiples of this */
     TILE_COLUMNS = TILE_VECTORS * VEC_LANES,
     /* A panel keeps the order that `a` has in memory, so packing it never transposes. */
-    ROW_PITCH = DEPTH_BLOCK + LINE_FLOATS,
+    ROW_PITCH = CAIRN_PACKED_DEPTH + LINE_FLOATS,
     DEPTH_PITCH = (PANEL_ROWS + VEC_LANES - 1) / VEC_LANES * VEC_LANES,
     PANEL_FLOATS = DEPTH_PITCH * ROW_PITCH,
     MAX_BLOCK_ROWS = 2064, /* bounds the running sums; b is packed again for each such block */
@@ -188,7 +185,8 @@ static void plan_fetches(fetches *ahead, cairn_matrix block, int64_t rows, int64
 }
 
 static int64_t widest_block(void) {
-    int64_t fitting = (int64_t)cairn_cpu_l2_size / 2 / (DEPTH_BLOCK * (int64_t)sizeof(float));
+    int64_t fitting =
+        (int64_t)cairn_cpu_l2_size / 2 / (CAIRN_PACKED_DEPTH * (int64_t)sizeof(float));
     return cairn_clamp(fitting - fitting % 64, 64, MAX_BLOCK_COLUMNS);
 }
 
@@ -199,9 +197,10 @@ static int64_t sums_pitch(int64_t width) {
 
 int64_t ISA(packed_floats)(int64_t rows, int64_t columns, int64_t depth) {
     int64_t pitch = sums_pitch(cairn_min(columns, widest_block()));
-    int64_t running =
-        depth > DEPTH_BLOCK ? cairn_round_up(cairn_min(rows, MAX_BLOCK_ROWS), PANEL_ROWS) : 0;
-    return PANEL_FLOATS + pitch * (cairn_min(depth, DEPTH_BLOCK) + PANEL_ROWS + running);
+    int64_t running = depth > CAIRN_PACKED_DEPTH
+                          ? cairn_round_up(cairn_min(rows, MAX_BLOCK_ROWS), PANEL_ROWS)
+                          : 0;
+    return PANEL_FLOATS + pitch * (cairn_min(depth, CAIRN_PACKED_DEPTH) + PANEL_ROWS + running);
 }
 
 typedef struct block {
@@ -257,13 +256,13 @@ void ISA(multiply_packed)(const cairn_product *product, float *scratch) {
     block self = {.product = product, .pitch = sums_pitch(width), .panel = scratch};
     self.strip = scratch + PANEL_FLOATS;
     self.packed = self.strip + PANEL_ROWS * self.pitch;
-    self.running = self.packed + cairn_min(product->depth, DEPTH_BLOCK) * self.pitch;
+    self.running = self.packed + cairn_min(product->depth, CAIRN_PACKED_DEPTH) * self.pitch;
     for (self.top = 0; self.top < product->rows; self.top += MAX_BLOCK_ROWS) {
         self.rows = cairn_min(MAX_BLOCK_ROWS, product->rows - self.top);
         for (self.left = 0; self.left < product->columns; self.left += width) {
             self.columns = cairn_min(width, product->columns - self.left);
-            for (self.k = 0; self.k < product->depth; self.k += DEPTH_BLOCK) {
-                self.depth = cairn_min(DEPTH_BLOCK, product->depth - self.k);
+            for (self.k = 0; self.k < product->depth; self.k += CAIRN_PACKED_DEPTH) {
+                self.depth = cairn_min(CAIRN_PACKED_DEPTH, product->depth - self.k);
                 pack_b(self.packed, cairn_matrix_from(product->b, self.k, self.left), self.depth,
                        self.columns);
                 for (int64_t row = 0; row < self.rows; row += PANEL_ROWS)

@@ -1,6 +1,6 @@
 /* Whole files and folders. A function that fails leaves the reason in errno. */
-#ifndef CAIRN_JIT_FILES_H
-#define CAIRN_JIT_FILES_H
+#ifndef CAIRN_BASE_FILES_H
+#define CAIRN_BASE_FILES_H
 
 #include <limits.h>
 #include <stdbool.h>

@@ -1,7 +1,7 @@
 /* A heap carves blocks out of segments, and joins free neighbours again. It takes no lock, and
  * keeps its books outside the memory, which queued ops may still be using. */
-#ifndef CAIRN_MEMORY_HEAP_H
-#define CAIRN_MEMORY_HEAP_H
+#ifndef CAIRN_BASE_HEAP_H
+#define CAIRN_BASE_HEAP_H
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -17,6 +17,7 @@ typedef struct cairn_block {
     struct cairn_block *below, *above;   /* neighbours in the segment */
     struct cairn_block *previous, *next; /* in a bin; `next` is the owner's while it is taken */
     struct cairn_use *uses;              /* the owner's */
+    struct cairn_buffer *buffer;         /* the owner's */
 } cairn_block;
 
 /* It starts as zeros and an owner. Free blocks sit in bins, eight to each doubling of size. */
@@ -26,8 +27,8 @@ typedef struct cairn_heap {
     cairn_block *bins[CAIRN_HEAP_BINS];
 } cairn_heap;
 
-/* False if the host has no memory for the record. */
-bool cairn_heap_add_segment(cairn_heap *heap, char *data, size_t size);
+/* Gives the segment's lowest block, which lasts as long as it does. NULL if there is no memory. */
+cairn_block *cairn_heap_add_segment(cairn_heap *heap, char *data, size_t size);
 
 /* `size` is a multiple of CAIRN_BLOCK_UNIT. NULL if no free block is large enough. */
 cairn_block *cairn_heap_take(cairn_heap *heap, size_t size);

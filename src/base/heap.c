@@ -1,4 +1,4 @@
-#include "memory/heap.h"
+#include "base/heap.h"
 
 #include <stdlib.h>
 
@@ -33,15 +33,15 @@ static void unlink_free(cairn_block *block) {
         heap->filled[bin / 64] &= ~(UINT64_C(1) << bin % 64);
 }
 
-bool cairn_heap_add_segment(cairn_heap *heap, char *data, size_t size) {
+cairn_block *cairn_heap_add_segment(cairn_heap *heap, char *data, size_t size) {
     cairn_block *block = calloc(1, sizeof *block);
     if (!block)
-        return false;
+        return NULL;
     block->data = data;
     block->size = size;
     block->heap = heap;
     link_free(block);
-    return true;
+    return block;
 }
 
 static cairn_block *find_fit(const cairn_heap *heap, size_t size) {

@@ -1,4 +1,4 @@
-#include "jit/files.h"
+#include "base/files.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -1,0 +1,111 @@
+#include "memory/segments.h"
+
+#include "base/process.h"
+#include "memory/allocator.h"
+#include "memory/gauges.h"
+#include "placement/pager.h"
+
+typedef struct segment {
+    const cairn_block *lowest;
+    size_t size;
+    struct segment *next;
+} segment;
+
+/* Of device memory, and of pinned memory. */
+static segment *segments[2];
+
+bool cairn_segment_add(cairn_heap *heap, size_t size, bool is_pinned) {
+    cairn_mapping kind = cairn_pager_is_on() ? CAIRN_MAP_RESERVED : CAIRN_MAP_DEVICE;
+    segment *added = malloc(sizeof *added);
+    char *data = added ? cairn_pages_map(size, is_pinned ? CAIRN_MAP_HOST : kind) : NULL;
+    const cairn_block *lowest = data ? cairn_heap_add_segment(heap, data, size) : NULL;
+    if (!lowest) {
+        if (data)
+            cairn_pages_unmap(data, size);
+        free(added);
+        return false;
+    }
+    *added = (segment){lowest, size, segments[is_pinned]};
+    segments[is_pinned] = added;
+    return true;
+}
+
+void cairn_segment_remove(const cairn_block *whole, bool is_pinned) {
+    segment **link = &segments[is_pinned];
+    while ((*link)->lowest != whole)
+        link = &(*link)->next;
+    segment *removed = *link;
+    *link = removed->next;
+    free(removed);
+}
+
+void cairn_segment_unmap(cairn_block *whole) {
+    cairn_pager_forget(whole->data, whole->size);
+    cairn_pages_unmap(whole->data, whole->size);
+    free(whole);
+}
+
+static const segment *segment_at(const void *address, bool is_pinned) {
+    const segment *found = segments[is_pinned];
+    while (found && (uintptr_t)address - (uintptr_t)found->lowest->data >= found->size)
+        found = found->next;
+    return found;
+}
+
+bool cairn_is_pinned(const void *address) {
+    cairn_memory_lock();
+    bool is_pinned = segment_at(address, true) != NULL;
+    cairn_memory_unlock();
+    return is_pinned;
+}
+
+cairn_buffer *cairn_buffer_at(const void *address) {
+    cairn_memory_lock();
+    const segment *found = segment_at(address, false);
+    const cairn_block *block = found ? found->lowest : NULL;
+    while (block && (uintptr_t)address - (uintptr_t)block->data >= block->size)
+        block = block->above;
+    cairn_buffer *buffer = block ? block->buffer : NULL;
+    if (buffer &&
+        (buffer->is_freed || (size_t)((const char *)address - buffer->data) >= buffer->size))
+        buffer = NULL;
+    cairn_memory_unlock();
+    return buffer;
+}
+
+static void end_tract(void *tract) {
+    cairn_list_clear(&((cairn_tract *)tract)->buffers, NULL);
+    free(tract);
+}
+
+static cairn_status list_tracts(cairn_list *tracts) {
+    for (const segment *own = segments[false]; own; own = own->next) {
+        cairn_tract *tract = calloc(1, sizeof *tract);
+        CAIRN_TRY(cairn_list_adopt(tracts, tract));
+        tract->data = own->lowest->data;
+        tract->size = own->size;
+        for (const cairn_block *block = own->lowest; block; block = block->above)
+            if (block->buffer)
+                CAIRN_TRY(cairn_list_add(&tract->buffers, block->buffer));
+    }
+    return CAIRN_OK;
+}
+
+static cairn_status with_tracts(cairn_status (*change)(const cairn_list *tracts)) {
+    cairn_list tracts = {0};
+    cairn_memory_lock();
+    cairn_status status = list_tracts(&tracts);
+    if (status == CAIRN_OK)
+        status = change(&tracts);
+    cairn_memory_unlock();
+    cairn_list_clear(&tracts, end_tract);
+    return status;
+}
+
+cairn_status cairn_memory_start_paging(void) {
+    return with_tracts(cairn_pager_start);
+}
+
+cairn_status cairn_memory_stop_paging_if_idle(void) {
+    return with_tracts(cairn_pager_stop_if_idle);
+}

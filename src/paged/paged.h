@@ -1,0 +1,40 @@
+/* Running ops while the pager is on. An op that would take too much of the budget runs in pieces,
+ * which give the bits that it would give whole.
+ *
+ * A task's ops pass through here twice, and are cut alike: first to fill in its forecast, and then
+ * to run. */
+#ifndef CAIRN_PAGED_PAGED_H
+#define CAIRN_PAGED_PAGED_H
+
+#include "ir/listing.h"
+#include "memory/allocator.h"
+#include "placement/forecast.h"
+#include "placement/holds.h"
+
+typedef struct cairn_pass {
+    cairn_forecast *forecast;
+    cairn_pool *scratch; /* NULL on the first pass */
+    int64_t room;        /* pages */
+    int64_t most;        /* that any piece of the first pass needs */
+    bool has_written;
+    cairn_terms terms;
+    cairn_needs needs; /* of the piece in hand */
+} cairn_pass;
+
+void cairn_pass_begin(cairn_pass *pass, cairn_forecast *forecast, cairn_pool *scratch,
+                      bool may_overrun);
+
+/* Passes a failure on. Otherwise it gives the reason why the work ran past the budget, if it did.
+ */
+cairn_status cairn_pass_end(cairn_pass *pass, cairn_status status);
+
+cairn_status cairn_pass_op(cairn_pass *pass, const cairn_op *op);
+
+/* A step that must be cut runs its nodes one by one, through the interpreter. */
+cairn_status cairn_pass_step(cairn_pass *pass, const cairn_node *step);
+
+/* Paged memory for the pass's own use, which ends with cairn_buffer_free. On the first pass, and
+ * for no bytes, it is NULL. */
+cairn_status cairn_pass_allocate(const cairn_pass *pass, size_t size, cairn_buffer **out);
+
+#endif

@@ -1,0 +1,113 @@
+#include "paged/piece.h"
+
+#include "ir/footprint.h"
+#include "placement/pager.h"
+
+/* Only a host call has more, and its masks are empty. */
+enum { MASKED_OPERANDS = 32 };
+
+static bool is_in(uint32_t mask, int operand) {
+    return operand < MASKED_OPERANDS && (mask >> operand & 1);
+}
+
+void cairn_pass_begin(cairn_pass *pass, cairn_forecast *forecast, cairn_pool *scratch,
+                      bool may_overrun) {
+    *pass =
+        (cairn_pass){.forecast = forecast,
+                     .scratch = scratch,
+                     .room = cairn_pager_room(),
+                     .terms = {.task = cairn_forecast_task(forecast), .may_overrun = may_overrun}};
+}
+
+cairn_status cairn_pass_end(cairn_pass *pass, cairn_status status) {
+    cairn_needs_clear(&pass->needs);
+    if (status != CAIRN_OK || pass->terms.complaint == CAIRN_OK)
+        return status;
+    return CAIRN_FAIL(pass->terms.complaint, "%s", pass->terms.message);
+}
+
+/* A small block never crosses a page. Large ones of whole pages all start on one. */
+cairn_status cairn_pass_allocate(const cairn_pass *pass, size_t size, cairn_buffer **out) {
+    *out = NULL;
+    if (!pass->scratch || size == 0)
+        return CAIRN_OK;
+    if (size > CAIRN_SMALL_BLOCK)
+        size = (size_t)cairn_pages_for(size) * CAIRN_HUGE_PAGE;
+    return cairn_pool_allocate_at_once(pass->scratch, size, out);
+}
+
+cairn_status cairn_count_needs(cairn_pass *pass, int64_t *pages) {
+    CAIRN_TRY(cairn_needs_settle(&pass->needs));
+    *pages = cairn_unpinned_pages(&pass->needs);
+    return CAIRN_OK;
+}
+
+static cairn_status foresee(cairn_pass *pass, const cairn_piece *piece) {
+    int64_t pages = 0;
+    CAIRN_TRY(cairn_count_needs(pass, &pages));
+    pages += cairn_pages_for(piece->workspace) + cairn_pages_for(piece->carried_size);
+    pass->most = cairn_max(pass->most, pages);
+    return piece->is_unforeseen ? CAIRN_OK : cairn_forecast_add(pass->forecast, &pass->needs);
+}
+
+static void add_whole(cairn_pass *pass, const cairn_buffer *buffer) {
+    if (buffer)
+        cairn_needs_add_bytes(&pass->needs, buffer, (cairn_extent){0, (int64_t)buffer->size},
+                              CAIRN_READ_WRITE);
+}
+
+static cairn_status run(cairn_pass *pass, const cairn_piece *piece, cairn_buffer *workspace) {
+    add_whole(pass, workspace);
+    add_whole(pass, piece->carried);
+    CAIRN_TRY(cairn_needs_settle(&pass->needs));
+    CAIRN_TRY(cairn_hold(&pass->needs, &pass->terms));
+    if (!piece->is_unforeseen)
+        cairn_forecast_pass(pass->forecast);
+    cairn_status status = piece->run(piece->context, workspace ? workspace->data : NULL);
+    pass->has_written |= !piece->keeps_outputs;
+    cairn_release(&pass->needs);
+    return status;
+}
+
+cairn_status cairn_do_piece(cairn_pass *pass, cairn_piece piece) {
+    cairn_buffer *workspace = NULL;
+    cairn_status status = cairn_pass_allocate(pass, piece.workspace, &workspace);
+    if (status == CAIRN_OK)
+        status = pass->scratch ? run(pass, &piece, workspace) : foresee(pass, &piece);
+    cairn_buffer_free(workspace);
+    cairn_needs_reset(&pass->needs);
+    return status;
+}
+
+uint32_t cairn_overwritten_operands(const cairn_op *op) {
+    uint32_t mask = 0;
+    if (op->opcode == CAIRN_OP_HOST_CALL || op->opcode == CAIRN_OP_SCATTER)
+        return mask;
+    for (int i = 0; i < op->operand_count; i++) {
+        const cairn_tensor *view = cairn_op_tensor(op, i);
+        bool is_so = op->operands[i].access == CAIRN_WRITE && cairn_view_count(view) > 0 &&
+                     view->buffer->paged && cairn_footprint_of(view).rank == 0;
+        for (int k = 0; is_so && k < op->operand_count; k++)
+            is_so = !(op->operands[k].access & CAIRN_READ) ||
+                    !cairn_views_may_overlap(view, cairn_op_tensor(op, k));
+        mask |= (uint32_t)is_so << i;
+    }
+    return mask;
+}
+
+void cairn_add_operands(cairn_pass *pass, const cairn_op *op, uint32_t overwritten,
+                        uint32_t skipped) {
+    for (int i = 0; i < op->operand_count; i++)
+        if (cairn_op_has(op, i) && !is_in(skipped, i))
+            cairn_needs_add(&pass->needs, cairn_op_tensor(op, i),
+                            is_in(overwritten, i) ? CAIRN_WRITE
+                                                  : op->operands[i].access | CAIRN_READ);
+}
+
+void cairn_discard_operands(cairn_pass *pass, const cairn_op *op, uint32_t overwritten) {
+    for (int i = 0; pass->scratch && i < op->operand_count; i++) {
+        const cairn_tensor *view = cairn_op_tensor(op, i);
+        if (is_in(overwritten, i))
+            pass->has_written |= cairn_discard(view->buffer, cairn_view_extent(view));
+    }
+}

@@ -1,0 +1,176 @@
+#include "placement/copies.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "base/os.h"
+#include "base/table.h"
+#include "placement/setup.h"
+
+#if CAIRN_HAVE_XXHASH && defined(CAIRN_XXHASH_DISPATCHES)
+#include <xxh_x86dispatch.h>
+#elif CAIRN_HAVE_XXHASH
+#include <xxhash.h>
+#endif
+
+static uint64_t checksum_of(const cairn_room *room, cairn_slice slice) {
+    if (room->store->kind->is_memory)
+        return 0;
+#if CAIRN_HAVE_XXHASH
+    return XXH3_64bits(slice.data, slice.size);
+#else
+    return cairn_hash_bytes(0, slice.data, slice.size);
+#endif
+}
+
+/* A room starts on the unit that its buffer starts in, so that both are aligned alike. */
+static size_t lead_of(const cairn_paged *record) {
+    return (uintptr_t)record->data % CAIRN_IO_UNIT;
+}
+
+static cairn_slice slice_of(const cairn_part *part, char *data) {
+    const cairn_paged *record = part->owner;
+    return (cairn_slice){part - record->parts,
+                         lead_of(record) + (size_t)(part->data - record->data), part->size, data};
+}
+
+static cairn_status in_tier(cairn_status status, int tier) {
+    return status == CAIRN_OK ? status
+                              : CAIRN_FAIL(status, "%s: %s", cairn_tier_name((cairn_tier)tier),
+                                           cairn_last_error());
+}
+
+static void release_room(cairn_room *room) {
+    cairn_store *store = room->store;
+    cairn_muted muted = cairn_os_mute_write_signals();
+    store->kind->release(room);
+    cairn_store_drop(store);
+    cairn_os_unmute(&muted);
+}
+
+void cairn_release_dead_rooms(void) {
+    while (cairn_pager.dead_rooms || cairn_pager.releasing > 0) {
+        cairn_room *room = cairn_pager.dead_rooms;
+        if (!room) {
+            cairn_books_wait();
+            continue;
+        }
+        cairn_pager.dead_rooms = room->next;
+        cairn_pager.releasing++;
+        cairn_books_unlock();
+        release_room(room);
+        cairn_books_lock();
+        cairn_pager.releasing--;
+        cairn_books_changed();
+    }
+}
+
+cairn_status cairn_room_take(cairn_paged *record, cairn_tier tier) {
+    if (record->rooms[tier]) {
+        record->rooms[tier]->users++;
+        return CAIRN_OK;
+    }
+    cairn_release_dead_rooms();
+    cairn_books_unlock();
+    cairn_store *store = NULL;
+    cairn_room *room = NULL;
+    cairn_status status = cairn_take_store(tier, &store);
+    if (status == CAIRN_OK)
+        status =
+            store->kind->reserve(store, lead_of(record) + record->size, record->part_count, &room);
+    if (status != CAIRN_OK)
+        cairn_store_drop(store);
+    cairn_books_lock();
+    if (status != CAIRN_OK)
+        return in_tier(status, tier);
+    *room = (cairn_room){.store = store};
+    if (record->rooms[tier]) { /* another thread was quicker */
+        room->next = cairn_pager.dead_rooms;
+        cairn_pager.dead_rooms = room;
+    } else {
+        record->rooms[tier] = room;
+    }
+    record->rooms[tier]->users++;
+    return CAIRN_OK;
+}
+
+cairn_verdict cairn_set_aside(uint64_t id, cairn_tier tier, uint64_t bytes) {
+    return cairn_registry_add(cairn_pager.registry, id, tier, bytes, 0, cairn_pager.clock);
+}
+
+static cairn_status transfer(cairn_room *room, int tier, cairn_slice slice, bool writes,
+                             uint64_t task, uint64_t *checksum) {
+    cairn_outage *outage = &cairn_pager.outages[tier][writes];
+    if (task <= outage->last_task)
+        return CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "%s", outage->message);
+    cairn_books_unlock();
+    cairn_muted muted = cairn_os_mute_write_signals();
+    cairn_status status =
+        (writes ? room->store->kind->write : room->store->kind->read)(room, slice);
+    cairn_os_unmute(&muted);
+    if (status == CAIRN_OK)
+        *checksum = checksum_of(room, slice);
+    cairn_books_lock();
+    status = in_tier(status, tier);
+    if (status == CAIRN_OK)
+        cairn_pager.counts[writes ? CAIRN_BYTES_STORED : CAIRN_BYTES_LOADED] += slice.size;
+    if (status == CAIRN_SYSTEM_ERROR) {
+        outage->last_task = cairn_pager.last_task;
+        snprintf(outage->message, sizeof outage->message, "%s", cairn_last_error());
+    }
+    return status;
+}
+
+cairn_status cairn_read_copy(const cairn_part *part, char *data, uint64_t task) {
+    uint64_t checksum = 0;
+    CAIRN_TRY(transfer(part->owner->rooms[part->copy], part->copy, slice_of(part, data), false,
+                       task, &checksum));
+    if (checksum == part->checksum)
+        return CAIRN_OK;
+    return CAIRN_FAIL(CAIRN_INVALID_DATA,
+                      "%s: the bytes came back damaged: their checksum is wrong",
+                      cairn_tier_name((cairn_tier)part->copy));
+}
+
+cairn_status cairn_write_copy(const cairn_part *part, cairn_tier tier, char *data, uint64_t task,
+                              uint64_t *checksum) {
+    return transfer(part->owner->rooms[tier], tier, slice_of(part, data), true, task, checksum);
+}
+
+static cairn_status clean_into(cairn_part *part, cairn_tier tier, uint64_t task) {
+    uint64_t checksum = 0;
+    uint64_t id = (uintptr_t)&checksum;
+    if (part->copy != (int)tier && cairn_set_aside(id, tier, part->size) != CAIRN_VERDICT_OK)
+        return CAIRN_FAIL(
+            CAIRN_OUT_OF_MEMORY, "%s: its budget of %.1f MiB is used up", cairn_tier_name(tier),
+            (double)cairn_registry_figures(cairn_pager.registry, tier).budget / 0x1p20);
+    cairn_status status = cairn_room_take(part->owner, tier);
+    bool has_room = status == CAIRN_OK;
+    if (has_room)
+        status = cairn_write_copy(part, tier, part->data, task, &checksum);
+    cairn_registry_remove(cairn_pager.registry, id);
+    if (status == CAIRN_OK) {
+        cairn_part_set_copy(part, tier);
+        cairn_part_set_dirty(part, false);
+        part->checksum = checksum;
+    }
+    if (has_room)
+        cairn_room_drop(part->owner, tier);
+    return status;
+}
+
+cairn_status cairn_clean_part(cairn_part *part, uint64_t task) {
+    if (part->owner->is_pinned && part->owner->home != CAIRN_NO_TIER)
+        return clean_into(part, (cairn_tier)part->owner->home, task);
+    char causes[CAIRN_MESSAGE_SIZE] = "";
+    cairn_status status = CAIRN_OUT_OF_MEMORY;
+    for (int i = 0; i < cairn_pager.spill_count; i++) {
+        cairn_status own = clean_into(part, cairn_pager.spill_to[i], task);
+        if (own == CAIRN_OK)
+            return CAIRN_OK;
+        size_t used = strlen(causes);
+        snprintf(causes + used, sizeof causes - used, "%s%s", used ? "; " : "", cairn_last_error());
+        status = own == CAIRN_OUT_OF_MEMORY ? status : own;
+    }
+    return CAIRN_FAIL(status, "Cannot evict to %s", causes);
+}

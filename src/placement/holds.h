@@ -1,0 +1,32 @@
+/* Bringing parts into RAM, and keeping them there while something touches them. */
+#ifndef CAIRN_PLACEMENT_HOLDS_H
+#define CAIRN_PLACEMENT_HOLDS_H
+
+#include "placement/needs.h"
+
+typedef struct cairn_terms {
+    const char *name;
+    uint64_t task;
+    /* If no frame can be freed, go past the budget, and keep the failure as a complaint. That is
+     * for work whose failure would lose data. */
+    bool may_overrun;
+    cairn_status complaint;
+    char message[CAIRN_MESSAGE_SIZE];
+} cairn_terms;
+
+/* All or nothing. A thread has one hold at a time, so holders cannot wait for each other. */
+cairn_status cairn_hold(const cairn_needs *needs, cairn_terms *terms);
+void cairn_release(const cairn_needs *needs);
+
+/* How many of the pages take room that pins have not already taken. */
+int64_t cairn_unpinned_pages(const cairn_needs *needs);
+
+/* For bytes that are about to be overwritten: forgets the parts wholly within the extent that are
+ * outside RAM. False if there were none. */
+bool cairn_discard(const cairn_buffer *buffer, cairn_extent extent);
+
+/* The same as the first two, with the pager's lock, for a hold that may last. */
+cairn_status cairn_bring_in(const cairn_needs *needs, cairn_terms *terms);
+void cairn_let_go(const cairn_needs *needs);
+
+#endif

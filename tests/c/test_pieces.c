@@ -1,0 +1,240 @@
+/* Ops on tensors larger than the budget give the bits that they give with none. */
+#include <stdio.h>
+
+#include "support.h"
+
+typedef cairn_tensor (*computation)(const void *context);
+
+static void set_budget(const char *size) {
+    OK(cairn_placement_configure(&(cairn_setting){"ram", size}, 1, NULL, NULL));
+}
+
+static void *bytes_of(const cairn_tensor *tensor, size_t *size) {
+    *size = (size_t)(cairn_view_count(tensor) * cairn_dtype_bytes(tensor->dtype));
+    void *bytes = zeros((int64_t)(*size / sizeof(double)));
+    OK(cairn_tensor_read(stream, tensor, bytes, *size));
+    return bytes;
+}
+
+static void expect_same_within(int mebibytes, computation compute, const void *context) {
+    char budget[16];
+    size_t size = 0;
+    void *results[2];
+    snprintf(budget, sizeof budget, "%dM", mebibytes);
+    uint64_t stored = 0;
+    for (int is_limited = 0; is_limited < 2; is_limited++) {
+        set_budget(is_limited ? budget : NULL);
+        stored = cairn_placement_count(CAIRN_BYTES_STORED);
+        OK(cairn_generator_set(stream, generator, (cairn_generator_state){.seed = 3}));
+        cairn_tensor result = compute(context);
+        results[is_limited] = bytes_of(&result, &size);
+        if (is_limited)
+            assert_true(cairn_placement_count(CAIRN_PEAK_RESIDENT_BYTES) <= (uint64_t)mebibytes
+                                                                                << 20);
+        free_tensors();
+    }
+    assert_true(cairn_placement_count(CAIRN_BYTES_STORED) > stored);
+    assert_true(memcmp(results[0], results[1], size) == 0);
+}
+
+typedef struct product {
+    cairn_dtype dtype;
+    int64_t batch, rows, columns, depth;
+    bool transposes[3]; /* of the output, a and b */
+    bool adds_in_place;
+} product;
+
+static cairn_tensor matrices(const product *own, int64_t rows, int64_t columns, bool transposes) {
+    return transposes ? transposed(normal(own->dtype, SHAPE(own->batch, columns, rows)), 1, 2)
+                      : normal(own->dtype, SHAPE(own->batch, rows, columns));
+}
+
+static cairn_tensor multiply(const void *context) {
+    const product *own = context;
+    cairn_tensor out = matrices(own, own->rows, own->columns, own->transposes[0]);
+    cairn_tensor a = matrices(own, own->rows, own->depth, own->transposes[1]);
+    cairn_tensor b = matrices(own, own->depth, own->columns, own->transposes[2]);
+    cairn_tensor bias = own->adds_in_place ? out : normal(own->dtype, SHAPE(own->columns));
+    OK(cairn_matmul(stream, &out, &a, &b, &bias, 0.7, 1.3));
+    return out;
+}
+
+TEST(products_are_cut_along_every_axis) {
+    static const product cases[] = {{CAIRN_FLOAT32, 1, 1, 9001, 771, {false, false, true}, false},
+                                    {CAIRN_FLOAT32, 1, 1, 3001, 2307, {false, false, false}, false},
+                                    {CAIRN_BFLOAT16, 1, 3, 4099, 3333, {false, false, false}, true},
+                                    {CAIRN_FLOAT32, 1, 2307, 2, 3001, {false, true, false}, false},
+                                    {CAIRN_FLOAT16, 1, 41, 2050, 6500, {true, true, false}, true},
+                                    {CAIRN_FLOAT32, 1, 2, 1, 3000001, {false, false, true}, false},
+                                    {CAIRN_FLOAT32, 1, 2500, 2500, 9, {false, false, false}, true},
+                                    {CAIRN_FLOAT32, 700, 5, 90, 101, {false, false, true}, false}};
+    for (int i = 0; i < CAIRN_LENGTH(cases); i++)
+        expect_same_within(20, multiply, &cases[i]);
+}
+
+static cairn_tensor blend(const void *context) {
+    (void)context;
+    cairn_tensor x = normal(CAIRN_FLOAT32, SHAPE(1500, 1501));
+    cairn_tensor y = transposed(normal(CAIRN_FLOAT64, SHAPE(1501, 1500)), 0, 1);
+    cairn_tensor row = normal(CAIRN_BFLOAT16, SHAPE(1501));
+    cairn_tensor out = empty(CAIRN_FLOAT32, SHAPE(1500, 1501));
+    OK(cairn_map(stream, CAIRN_MUL, &x,
+                 (cairn_value[]){cairn_tensor_value(&x), cairn_tensor_value(&y)}, 2));
+    OK(cairn_map(stream, CAIRN_MUL, &out,
+                 (cairn_value[]){cairn_tensor_value(&x), cairn_tensor_value(&row)}, 2));
+    OK(cairn_dropout(stream, generator, &x, NULL, &out, 0.3));
+    OK(cairn_triangle(stream, &out, &x, true, -7));
+    return out;
+}
+
+TEST(elementwise_ops_keep_their_indices_and_random_numbers) {
+    expect_same_within(8, blend, NULL);
+}
+
+typedef struct folding {
+    cairn_reduction reduction;
+    int64_t shape[3], kept[3];
+} folding;
+
+static cairn_tensor fold(const void *context) {
+    const folding *own = context;
+    cairn_tensor input = normal(CAIRN_FLOAT32, 3, own->shape);
+    cairn_tensor out =
+        empty(own->reduction == CAIRN_ARGMAX ? CAIRN_INT64 : CAIRN_FLOAT32, 3, own->kept);
+    OK(cairn_reduce(stream, own->reduction, &out, &input));
+    return out;
+}
+
+static cairn_tensor normalise(const void *context) {
+    cairn_tensor x = normal(CAIRN_FLOAT32, 2, context);
+    cairn_tensor out = empty(CAIRN_FLOAT32, 2, context);
+    OK(cairn_softmax(stream, CAIRN_LOG_SOFTMAX, &out, &x, 1));
+    return out;
+}
+
+TEST(reductions_keep_their_order) {
+    static const folding cases[] = {
+        {CAIRN_SUM, {3, 1001, 1703}, {1, 1, 1}},   {CAIRN_ARGMAX, {3, 1001, 1703}, {1, 1, 1}},
+        {CAIRN_MEAN, {3001, 3, 571}, {1, 3, 571}}, {CAIRN_NORM_2, {701, 5, 1403}, {1, 5, 1}},
+        {CAIRN_SUM, {3001, 3, 571}, {3001, 3, 1}}, {CAIRN_MAX, {5, 1001, 1003}, {1, 1001, 1003}}};
+    for (int i = 0; i < CAIRN_LENGTH(cases); i++)
+        expect_same_within(16, fold, &cases[i]);
+    expect_same_within(16, normalise, (const int64_t[]){2, 2500003});
+    expect_same_within(16, normalise, (const int64_t[]){2500, 1003});
+}
+
+static cairn_tensor indices_below(int64_t high, int rank, const int64_t *shape) {
+    cairn_tensor indices = empty(CAIRN_INT64, rank, shape);
+    OK(cairn_integers(stream, generator, &indices, -high, high - 1));
+    return indices;
+}
+
+static cairn_tensor look_up_and_add(const void *context) {
+    int axis = *(const int *)context;
+    cairn_tensor table = normal(CAIRN_FLOAT32, SHAPE(2203, 2203));
+    cairn_tensor indices = indices_below(2203, SHAPE(1500));
+    cairn_tensor list = empty(CAIRN_FLOAT32, SHAPE(axis ? 2203 : 1500, axis ? 1500 : 2203));
+    OK(cairn_take(stream, &list, &table, axis, &indices, 1, CAIRN_INDEX_WRAP));
+    indices = indices_below(2203, SHAPE(1500));
+    OK(cairn_put(stream, &table, &list, axis, &indices, 1,
+                 CAIRN_INDEX_WRAP | CAIRN_INDEX_ACCUMULATE));
+    return table;
+}
+
+static cairn_tensor scatter_points(const void *context) {
+    (void)context;
+    cairn_tensor table = normal(CAIRN_FLOAT32, SHAPE(900001, 5));
+    cairn_tensor indices = indices_below(900001, SHAPE(200003, 5));
+    cairn_tensor list = empty(CAIRN_FLOAT32, SHAPE(200003, 5));
+    OK(cairn_gather(stream, &list, &table, 0, &indices, CAIRN_INDEX_WRAP));
+    indices = indices_below(900001, SHAPE(200003, 5));
+    OK(cairn_scatter(stream, &table, &list, 0, &indices, CAIRN_INDEX_WRAP));
+    return table;
+}
+
+TEST(gather_and_scatter_work_through_a_table) {
+    for (int axis = 0; axis < 2; axis++)
+        expect_same_within(16, look_up_and_add, &axis);
+    expect_same_within(16, scatter_points, NULL);
+}
+
+TEST(a_gather_fetches_only_what_it_picks) {
+    cairn_tensor table = normal(CAIRN_FLOAT32, SHAPE(8000, 1000));
+    cairn_tensor index = holding((double[]){5000}, CAIRN_INT64, SHAPE(1));
+    cairn_tensor row = empty(CAIRN_FLOAT32, SHAPE(1, 1000));
+    cairn_tensor original = sliced(table, 0, 5000, 1);
+    const double *expected = values_of(&original);
+    OK(cairn_buffer_demote(table.buffer, CAIRN_NVME_MMAP, NULL));
+    uint64_t before = cairn_placement_count(CAIRN_BYTES_LOADED);
+    OK(cairn_take(stream, &row, &table, 0, &index, 1, 0));
+    CLOSE(&row, expected, 0);
+    assert_in_range(cairn_placement_count(CAIRN_BYTES_LOADED) - before, 1, 4 << 20);
+
+    OK(cairn_fill(stream, &index, cairn_integer_value(8000)));
+    OK(cairn_set_queue_mode(0));
+    FAILS(cairn_put(stream, &table, &row, 0, &index, 1, 0), CAIRN_OUT_OF_RANGE, "index 8000");
+    CLOSE(&original, expected, 0);
+}
+
+static cairn_tensor scan_and_sort(const void *context) {
+    (void)context;
+    cairn_tensor x = normal(CAIRN_FLOAT32, SHAPE(3, 1400, 1001));
+    cairn_tensor top = empty(CAIRN_FLOAT32, SHAPE(3, 1400, 9));
+    OK(cairn_scan(stream, CAIRN_SUM, &x, &x, 2));
+    OK(cairn_sort(stream, &top, NULL, &x, 2, true));
+    return top;
+}
+
+static cairn_tensor attend(const void *context) {
+    (void)context;
+    cairn_tensor query = normal(CAIRN_FLOAT32, SHAPE(40, 4, 3, 64));
+    cairn_tensor key = normal(CAIRN_FLOAT32, SHAPE(40, 2, 500, 64));
+    cairn_tensor value = normal(CAIRN_FLOAT32, SHAPE(40, 2, 500, 64));
+    cairn_tensor mask = normal(CAIRN_FLOAT32, SHAPE(40, 1, 1, 500));
+    cairn_tensor out = empty(CAIRN_FLOAT32, SHAPE(40, 4, 3, 64));
+    cairn_attention attention = {
+        .query = &query, .key = &key, .value = &value, .mask = &mask, .scale = 0.1, .out = &out};
+    OK(cairn_attention_forward(stream, NULL, &attention));
+    return out;
+}
+
+TEST(lines_and_attention_are_cut_between_their_items) {
+    expect_same_within(12, scan_and_sort, NULL);
+    expect_same_within(18, attend, NULL);
+}
+
+/* Its temporaries are larger than the budget too. */
+static cairn_tensor replay_layer(const void *context) {
+    (void)context;
+    cairn_tensor x = normal(CAIRN_FLOAT32, SHAPE(1200, 40));
+    cairn_tensor weight = normal(CAIRN_FLOAT32, SHAPE(40, 4000));
+    cairn_tensor total = normal(CAIRN_FLOAT32, SHAPE(1, 4000));
+    cairn_graph *graph = NULL;
+    cairn_stream *side = NULL;
+    cairn_tensor hidden;
+    OK(cairn_graph_create(&graph));
+    OK(cairn_stream_create(&side));
+    OK(cairn_graph_begin(graph, side, 0, CAIRN_CAPTURE_GLOBAL));
+    OK(cairn_tensor_allocate(side, CAIRN_FLOAT32, SHAPE(1200, 4000), &hidden));
+    OK(cairn_matmul(side, &hidden, &x, &weight, &total, 1, 0.01));
+    OK(cairn_map(side, CAIRN_TANH, &hidden, (cairn_value[]){cairn_tensor_value(&hidden)}, 1));
+    OK(cairn_dropout(side, generator, &hidden, NULL, &hidden, 0.2));
+    OK(cairn_reduce(side, CAIRN_SUM, &total, &hidden));
+    cairn_buffer_free(hidden.buffer);
+    OK(cairn_graph_end(graph, side));
+    for (int i = 0; i < 2; i++)
+        OK(cairn_graph_replay(graph, stream));
+    cairn_graph_destroy(graph);
+    OK(cairn_stream_destroy(side));
+    return total;
+}
+
+TEST(a_replay_is_cut_like_its_ops) {
+    expect_same_within(16, replay_layer, NULL);
+}
+
+MAIN(PLACED(products_are_cut_along_every_axis),
+     PLACED(elementwise_ops_keep_their_indices_and_random_numbers),
+     PLACED(reductions_keep_their_order), PLACED(gather_and_scatter_work_through_a_table),
+     PLACED(a_gather_fetches_only_what_it_picks),
+     PLACED(lines_and_attention_are_cut_between_their_items), PLACED(a_replay_is_cut_like_its_ops))
