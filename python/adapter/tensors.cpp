@@ -140,7 +140,7 @@ at::Tensor bytes_in(const at::Tensor &dense) {
         c10::DispatchKeySet(c10::computeDispatchKey({}, {}, dense.device())),
         caffe2::TypeMeta::Make<uint8_t>());
     bytes.unsafeGetTensorImpl()->set_sizes_and_strides(
-        {dense.numel() * dense.element_size()}, {1}, dense.storage_offset() * dense.element_size());
+        at::IntArrayRef{dense.numel() * dense.element_size()}, {1}, dense.storage_offset() * dense.element_size());
     return bytes;
 }
 

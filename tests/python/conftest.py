@@ -1,9 +1,13 @@
+import gc
 import sys
+import warnings
 
 import pytest
 import torch
 
 import torch_cairn  # noqa: F401
+
+from redis_server import Server
 
 pytest.register_assert_rewrite("support")
 
@@ -46,3 +50,30 @@ def transformers():
 def fresh_dynamo():
     """Dynamo remembers shapes by code object, and gives up on code that it has seen too often."""
     torch.compiler.reset()
+
+
+@pytest.fixture
+def placement(tmp_path):
+    """Spills into the test's folder, and leaves the pager as it was."""
+    module = torch.npu.placement
+    gc.collect()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tmpfs")
+        module.configure(spill_dir=tmp_path / "spill földer")
+    yield module
+    gc.collect()
+    module.configure(None, spill_dir=None, disk_dir=None, peer=None, spill_to=None, budgets=None)
+
+
+@pytest.fixture
+def start_server(tmp_path):
+    """Starts Redis servers, which end with the test."""
+    servers = []
+
+    def start(*options):
+        servers.append(Server(tmp_path, *options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.stop()

@@ -55,3 +55,12 @@ def test_cairn_info_shows_the_settings(monkeypatch):
 def test_the_docs_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert output_of("\n".join([*examples, "print('done')"])).endswith("done\n")
+
+
+def test_the_demo_runs_a_model_within_a_budget():
+    result = demo("--model", "openai-community/gpt2", "--budget", "256M", "--tokens", "3")
+    if "huggingface.co" in result.stderr:
+        pytest.skip(f"cannot fetch the model: {result.stderr}")
+    assert re.search(r"weights take 475 MiB, and at most 256 MiB", result.stdout)
+    assert re.search(r"npu +graph\ntokens/s( +[\d.]+){2}\nMiB loaded a token", result.stdout)
+    assert result.stdout.count("A cairn is a pile of stones that") == 1

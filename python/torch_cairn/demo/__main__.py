@@ -19,9 +19,16 @@ def main() -> None:
     parser.add_argument("--steps", type=_positive, default=1000, help="training steps")
     parser.add_argument("--tokens", type=_positive, default=32, help="tokens to generate")
     parser.add_argument("--prompt", default="A cairn is a pile of stones that")
+    parser.add_argument("--budget", help="run --model within this much RAM, such as 256M")
     options = parser.parse_args()
+    if options.budget and not options.model:
+        parser.error("--budget needs --model")
     try:
-        if options.model:
+        if options.budget:
+            from torch_cairn.demo.budget import generate_within
+
+            generate_within(options.budget, options.model, options.prompt, options.tokens)
+        elif options.model:
             from torch_cairn.demo.generate import generate
 
             generate(options.model, options.prompt, options.tokens)
@@ -29,7 +36,7 @@ def main() -> None:
             from torch_cairn.demo.train import train
 
             train(b"\n".join(path.read_bytes() for path in options.text), options.steps)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         sys.exit(f"demo: {error}")
 
 

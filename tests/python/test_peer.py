@@ -1,0 +1,116 @@
+"""The NETWORK_PEER tier, on real servers."""
+
+import signal
+
+import pytest
+import torch
+
+from support import output_of
+
+Tier = torch.npu.placement.Tier
+
+
+def demoted(placement, count=1_500_000):
+    original = torch.randn(count)
+    tensor = original.npu()
+    placement.demote(tensor, Tier.NETWORK_PEER)
+    return tensor, original
+
+
+def test_several_servers_share_a_tensor_and_are_left_empty(start_server, placement):
+    servers = [start_server(), start_server()]
+    placement.configure(peer=[server.url for server in servers])
+    tensor, original = demoted(placement)
+    for server in servers:
+        assert 0 < int(server.ask("TTL", server.keys()[0])[0]) <= 24 * 3600
+    assert placement.stats()["tiers"]["NETWORK_PEER"]["bytes"] == tensor.nbytes
+    placement.promote(tensor, Tier.RAM_HOT)
+    assert torch.equal(tensor.cpu(), original)
+    assert [server.keys() for server in servers] == [[], []]
+
+
+def test_a_password_is_used_and_never_shown(start_server, placement):
+    server = start_server("--requirepass", "s3,cret")
+    with pytest.raises(RuntimeError, match=r"NETWORK_PEER.*NOAUTH"):
+        placement.configure(peer=server.url)
+    with pytest.raises(RuntimeError, match="WRONGPASS") as caught:
+        placement.configure(peer=f"redis://:guess@127.0.0.1:{server.port}")
+    assert "guess" not in str(caught.value)
+    placement.configure(peer=f"redis://:s3%2Ccret@127.0.0.1:{server.port}/2")
+    tensor, original = demoted(placement)
+    assert torch.equal(tensor.cpu(), original)
+
+
+def test_a_server_that_may_evict_gets_a_warning(start_server, placement):
+    server = start_server("--maxmemory-policy", "allkeys-lru")
+    with pytest.warns(RuntimeWarning, match="may evict keys.*allkeys-lru"):
+        placement.configure(peer=server.url)
+
+
+@pytest.mark.parametrize("fault", ["down", "full"])
+def test_a_failed_demotion_leaves_the_tensor_where_it_was(start_server, placement, fault):
+    server = start_server("--maxmemory", "6mb")
+    placement.configure(peer=server.url)
+    original = torch.randn(3_000_000)
+    tensor = original.npu()
+    placement.demote(tensor, Tier.DISK)
+    if fault == "down":
+        server.stop()
+    cause = "Connection refused" if fault == "down" else "OOM"
+    with pytest.raises(RuntimeError, match=f"NETWORK_PEER: .*:{server.port}: .*{cause}"):
+        placement.demote(tensor, Tier.NETWORK_PEER)
+    assert placement.tier_of(tensor) == Tier.DISK
+    assert placement.stats()["tiers"]["NETWORK_PEER"]["bytes"] == 0
+    assert torch.equal(tensor.cpu(), original)
+
+
+def test_a_stalled_server_times_out_and_loses_nothing(start_server, placement):
+    server = start_server()
+    placement.configure(peer=f"{server.url}?timeout=0.3")
+    tensor, original = demoted(placement)
+    server.process.send_signal(signal.SIGSTOP)
+    with pytest.raises(RuntimeError, match=r"NETWORK_PEER: .* timed out"):
+        tensor.cpu()
+    server.process.send_signal(signal.SIGCONT)
+    assert placement.tier_of(tensor) == Tier.NETWORK_PEER
+    assert torch.equal(tensor.cpu(), original)
+
+
+def test_a_connection_that_the_server_closed_is_made_again(start_server, placement):
+    server = start_server()
+    placement.configure(peer=server.url)
+    tensor, original = demoted(placement)
+    assert int(server.ask("CLIENT", "KILL", "TYPE", "normal")[0]) > 0
+    assert torch.equal(tensor.cpu(), original)
+
+
+@pytest.mark.parametrize(
+    ("harm", "cause"),
+    [(["DEL"], "missing"), (["SETRANGE", "999", "xyz"], "damaged"), (["APPEND", "x"], "damaged")],
+)
+def test_bytes_that_the_server_lost_or_changed_are_not_used(start_server, placement, harm, cause):
+    server = start_server()
+    placement.configure(peer=server.url)
+    tensor, _ = demoted(placement, 100_000)
+    server.ask(harm[0], server.keys()[0], *harm[1:])
+    with pytest.raises(RuntimeError, match=f"NETWORK_PEER: .*{cause}"):
+        (tensor + 1).sum().item()
+    with pytest.raises(RuntimeError, match=cause):
+        tensor.cpu()
+
+
+def test_a_process_has_keys_of_its_own_and_deletes_them_at_exit(start_server, placement):
+    server = start_server()
+    placement.configure(peer=server.url)
+    tensor, original = demoted(placement)
+    ours = set(server.keys())
+    source = """
+        import ctypes, torch, torch_cairn
+        x = torch.ones(8_000_000, device="npu")
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(x))  # so that nothing frees it
+        print(x.sum().item(), torch.npu.placement.tier_of(x))
+    """
+    output = output_of(source, CAIRN_PEER=server.url, CAIRN_RAM_BUDGET="12 mb")
+    assert output == "8000000.0 NETWORK_PEER\n"
+    assert set(server.keys()) == ours
+    assert torch.equal(tensor.cpu(), original)
