@@ -47,8 +47,8 @@ def _start_eager(model: Any, device: str) -> Step:
 
     def step() -> int:
         nonlocal cache, tokens
-        out = model(tokens, past_key_values=cache, logits_to_keep=1)
-        cache, tokens = out.past_key_values, out.logits.argmax(-1)
+        out = model(tokens, cache=cache, logits_to_keep=1)
+        cache, tokens = out.cache, out.logits.argmax(-1)
         return int(tokens.item())
 
     step()

@@ -53,7 +53,7 @@ class Graphed:
 
     def _next(self, tokens: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.model(
-            tokens, past_key_values=self.cache, logits_to_keep=1
+            tokens, cache=self.cache, logits_to_keep=1
         ).logits
         return logits.argmax(-1)
 
