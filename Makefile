@@ -47,12 +47,12 @@ test: test-c test-tsan test-python
 
 test-c: packages
 	$(call c_tests,build/c)
-	ctest --test-dir build/c --output-on-failure
+	ctest --test-dir build/c --parallel 2 --output-on-failure
 
 # ThreadSanitizer cannot cope with every randomised address layout.
 test-tsan: packages
 	$(call c_tests,build/tsan,-DCAIRN_SANITIZE=thread -DCMAKE_BUILD_TYPE=RelWithDebInfo)
-	setarch -R ctest --test-dir build/tsan --output-on-failure -L threads
+	setarch -R ctest --test-dir build/tsan --parallel 2 --output-on-failure -L threads
 
 # Needs an NVIDIA GPU and its driver. `make test` runs the same program against a stand-in.
 test-gpu: packages
@@ -61,7 +61,7 @@ test-gpu: packages
 
 test-python: setup
 	@scripts/install-packages graphviz redis-server
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
 
 lint: setup
 	@scripts/install-packages clang-format clang-tidy

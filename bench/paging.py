@@ -169,8 +169,9 @@ def main() -> None:
         used, budget = ours.submit(Contender.start_npu, folder).result()
         in_ram = theirs.submit(Contender.start_accelerate, folder).result()
         print(
-            f"\nGPT-2 reads {used / 1e6:.0f} MB a token. Cairn's budget is {budget / 1e6:.0f} MB, so"
-            f" it must load {(used - budget) / 1e6:.0f}. Accelerate keeps {in_ram / 1e6:.0f} in RAM."
+            f"\nGPT-2 reads {used / 1e6:.0f} MB a token. Cairn's budget is {budget / 1e6:.0f} MB, "
+            f"so it must load {(used - budget) / 1e6:.0f}. "
+            f"Accelerate keeps {in_ram / 1e6:.0f} in RAM."
         )
         pools = {COLD: theirs, WARM: theirs, **dict.fromkeys(LOAD_TARGETS, ours)}
         turns: dict[str, list[tuple[list[int], float, float]]] = {way: [] for way in pools}

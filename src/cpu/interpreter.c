@@ -320,7 +320,7 @@ cairn_status cairn_cpu_run_chunks(const cairn_op *op, const void *launch, void *
 
 const cairn_failure *cairn_kernel_run_task(const cairn_op *op, const void *launch, int64_t task) {
     const cairn_tiling *tiling = launch;
-    job alone = {.op = op, .tiling = tiling, .tasks = tiling->tasks};
+    job alone = {.op = op, .tiling = tiling, .chunks = tiling->chunks, .tasks = tiling->tasks};
     run_task(&alone, task, 0);
     return atomic_load(&alone.failure);
 }

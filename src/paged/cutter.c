@@ -276,6 +276,7 @@ static cairn_status pass_nodes(cairn_pass *pass, const cairn_node *step) {
 cairn_status cairn_pass_step(cairn_pass *pass, const cairn_node *step) {
     size_t workspace = 0;
     int64_t pages = 0;
+    int64_t target = usual_target(pass, &step->op);
     if (cairn_needs_windows(&step->op))
         return pass_nodes(pass, step);
     cairn_needs_reset(&pass->needs);
@@ -284,7 +285,7 @@ cairn_status cairn_pass_step(cairn_pass *pass, const cairn_node *step) {
         workspace = node->workspace > workspace ? node->workspace : workspace;
     }
     CAIRN_TRY(cairn_count_needs(pass, &pages));
-    if (pages + cairn_pages_for(workspace) > usual_target(pass, &step->op))
+    if (pages + cairn_pages_for(workspace) > target)
         return pass_nodes(pass, step);
     for (const cairn_node *node = step; pass->scratch && node; node = node->next)
         if (!node->skipped)

@@ -54,7 +54,7 @@ void cairn_give_warnings(cairn_list *warnings, cairn_warning_handler warn, void 
         if (warn)
             warn(warnings->items[i], context);
         else
-            cairn_warn_once(&(atomic_bool){false}, "%s", (const char *)warnings->items[i]);
+            fprintf(stderr, "cairn: %s\n", (const char *)warnings->items[i]);
     }
     cairn_list_clear(warnings, free);
 }

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import torch_cairn  # noqa: F401
-
 from redis_server import Server
 
 pytest.register_assert_rewrite("support")
