@@ -12,14 +12,14 @@ PIP_INSTALL := $(BIN)/pip install --quiet --no-build-isolation --no-deps
 COMPILED := $(shell find include src cli python/adapter -type f -not -name '*.pyc')
 C_FILES := $(shell find include src cli examples bench tests python -name '*.[ch]' -o -name '*.cpp')
 
-.PHONY: run setup packages test test-c test-tsan test-gpu test-python lint format bench install clean
+.PHONY: run setup packages test test-c test-tsan test-gpu test-python conformance lint format bench \
+	wheels install clean
 .NOTPARALLEL:
 
 run: setup
-	@$(BIN)/python -m torch_cairn.demo $(if $(MODEL),--model "$(MODEL)",--text README.md docs/*.md) \
-		$(if $(BUDGET),--budget "$(BUDGET)")
+	@$(BIN)/python -m torch_cairn demo $(if $(MODEL),--model "$(MODEL)") $(if $(BUDGET),--budget "$(BUDGET)")
 
-setup: packages .venv/installed
+setup: packages .venv/installed .venv/compat-installed
 
 packages:
 	@scripts/install-packages $(PACKAGES)
@@ -31,10 +31,13 @@ endif
 	@scripts/make-venv "$(PYTHON)" $(TORCH_VERSION)
 	@touch $@
 
-.venv/installed: .venv/ready $(COMPILED) CMakeLists.txt pyproject.toml python/compat/pyproject.toml
+.venv/installed: .venv/ready $(COMPILED) CMakeLists.txt pyproject.toml
 	@echo "Building Cairn; the first time takes a few minutes"
 	@$(PIP_INSTALL) --editable . -Cbuild-dir=build/python -Ccmake.define.CAIRN_WERROR=$(if $(CI),ON,OFF)
-	@$(PIP_INSTALL) --editable python/compat
+	@touch $@
+
+.venv/compat-installed: .venv/ready $(shell find python/compat -type f -not -name '*.pyc')
+	@$(PIP_INSTALL) python/compat
 	@touch $@
 
 # $(call c_tests,folder,CMake options)
@@ -62,6 +65,13 @@ test-gpu: packages
 test-python: setup
 	@scripts/install-packages graphviz redis-server
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+	$(BIN)/python -m pytest tests/conformance --every 20
+
+conformance: setup
+	$(BIN)/python -m pytest tests/conformance --numprocesses auto --maxprocesses 8
+
+wheels: setup
+	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist . python/compat
 
 lint: setup
 	@scripts/install-packages clang-format clang-tidy

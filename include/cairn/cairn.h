@@ -16,6 +16,7 @@
 #include "cairn/nn.h"
 #include "cairn/optim.h"
 #include "cairn/placement.h"
+#include "cairn/profile.h"
 #include "cairn/random.h"
 #include "cairn/reduce.h"
 #include "cairn/registry.h"

@@ -9,10 +9,28 @@ CAIRN_BEGIN_DECLS
 /* out[..., M, N] = alpha * a[..., M, K] b[..., K, N] + beta * bias.
  *
  * All have one dtype: float32, bfloat16 or float16. Sums are kept in float32. Leading axes and
- * `bias` broadcast to `out`. `bias` may be NULL, and is not read when beta is 0. */
+ * `bias` broadcast to `out`. `bias` may be NULL, and is not read when beta is 0.
+ *
+ * At deterministic level 3, the product is rounded before the bias is added, so that it does not
+ * matter whether the caller adds that separately; and float64 works too, slowly. */
 CAIRN_API cairn_status cairn_matmul(cairn_stream *stream, const cairn_tensor *out,
                                     const cairn_tensor *a, const cairn_tensor *b,
                                     const cairn_tensor *bias, double alpha, double beta);
+
+/* In these two, `ends` is int64 or int32 [groups]: group g runs from where g - 1 ended, or from 0,
+ * to ends[g]. It is read when the op runs, which fails with CAIRN_OUT_OF_RANGE unless the ends are
+ * in order and inside the axis. `out` may not overlap an input. */
+
+/* out[M, N] = a[M, K] weights[g][K, N] + biases[g][N], where g is the row's group. Rows after the
+ * last group are 0. `biases` may be NULL. */
+CAIRN_API cairn_status cairn_grouped_matmul(cairn_stream *stream, const cairn_tensor *out,
+                                            const cairn_tensor *a, const cairn_tensor *weights,
+                                            const cairn_tensor *biases, const cairn_tensor *ends);
+
+/* out[g][M, N] = a[M, K] b[K, N], summed over group g of K. It gives the weights' gradients. */
+CAIRN_API cairn_status cairn_grouped_matmul_by_depth(cairn_stream *stream, const cairn_tensor *out,
+                                                     const cairn_tensor *a, const cairn_tensor *b,
+                                                     const cairn_tensor *ends);
 
 CAIRN_END_DECLS
 #endif

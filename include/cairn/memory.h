@@ -52,18 +52,19 @@ typedef struct cairn_gauge {
     int64_t current, peak, added, removed;
 } cairn_gauge;
 
-/* All zero for an unknown kind. */
-CAIRN_API cairn_gauge cairn_memory_gauge(cairn_gauge_kind kind);
-CAIRN_API void cairn_memory_reset_peaks(void);
-CAIRN_API void cairn_memory_reset_totals(void);
+/* From here on, `device` may be CAIRN_ALL_DEVICES, which is also where pinned memory counts. An
+ * unknown device or kind has figures and a limit of 0, and cannot be changed. */
+CAIRN_API cairn_gauge cairn_memory_gauge(int device, cairn_gauge_kind kind);
+CAIRN_API void cairn_memory_reset_peaks(int device);
+CAIRN_API void cairn_memory_reset_totals(int device);
 
 /* The machine's memory, or its control group's limit if that is less. */
 CAIRN_API size_t cairn_memory_total(void);
 
 /* Bounds CAIRN_RESERVED_BYTES from now on. Until it is set, the limit is cairn_memory_total(), and
  * under a RAM budget there is none to speak of. */
-CAIRN_API void cairn_memory_set_limit(size_t bytes);
-CAIRN_API size_t cairn_memory_limit(void);
+CAIRN_API void cairn_memory_set_limit(int device, size_t bytes);
+CAIRN_API size_t cairn_memory_limit(int device);
 
 /* Waits for queued work, and gives cached memory back to the system. */
 CAIRN_API cairn_status cairn_memory_empty_cache(void);

@@ -1,4 +1,4 @@
-/* Softmax, norms and losses, on floating tensors. 16-bit inputs are worked on in float32. */
+/* Softmax, norms, gates and losses, on floating tensors. 16-bit inputs are worked on in float32. */
 #ifndef CAIRN_NN_H
 #define CAIRN_NN_H
 
@@ -33,11 +33,36 @@ typedef struct cairn_norm {
 CAIRN_API cairn_status cairn_norm_forward(cairn_stream *stream, const cairn_tensor *out,
                                           const cairn_norm *norm);
 
+/* The same pass first gives sum = input + residual, and normalises that. All have one shape. For
+ * the backward call, the input is the sum. */
+CAIRN_API cairn_status cairn_add_norm_forward(cairn_stream *stream, const cairn_tensor *out,
+                                              const cairn_tensor *sum, const cairn_tensor *residual,
+                                              const cairn_norm *norm);
+
 /* Any gradient that is not wanted may be NULL. */
 CAIRN_API cairn_status cairn_norm_backward(cairn_stream *stream, const cairn_tensor *grad_input,
                                            const cairn_tensor *grad_weight,
                                            const cairn_tensor *grad_bias,
                                            const cairn_tensor *grad_out, const cairn_norm *norm);
+
+/* out = silu(gate) * value, all of one shape. */
+CAIRN_API cairn_status cairn_swiglu(cairn_stream *stream, const cairn_tensor *out,
+                                    const cairn_tensor *gate, const cairn_tensor *value);
+CAIRN_API cairn_status cairn_swiglu_backward(cairn_stream *stream, const cairn_tensor *grad_gate,
+                                             const cairn_tensor *grad_value,
+                                             const cairn_tensor *grad_out, const cairn_tensor *gate,
+                                             const cairn_tensor *value);
+
+enum {
+    CAIRN_ROTARY_INTERLEAVED = 1, /* neighbours pair up; otherwise the last axis's two halves do */
+    CAIRN_ROTARY_TRANSPOSED = 2   /* the transposed map, which gives the input's gradient */
+};
+
+/* out = input * cosine + turned * sine, where a pair (x, y) of the input turns to (-y, x). `cosine`
+ * and `sine` broadcast to the input, but have all of its last axis. */
+CAIRN_API cairn_status cairn_rotary(cairn_stream *stream, const cairn_tensor *out,
+                                    const cairn_tensor *input, const cairn_tensor *cosine,
+                                    const cairn_tensor *sine, unsigned flags);
 
 typedef enum cairn_loss_reduction {
     CAIRN_LOSS_NONE, /* the loss is [rows]; otherwise it has rank 0 */

@@ -18,7 +18,8 @@ CAIRN_API cairn_status cairn_set_queue_mode(int mode);
 CAIRN_API cairn_status cairn_get_queue_mode(int *mode);
 
 /* At every level, results do not depend on threads, queue mode or addresses, so 0 and 1 compute
- * alike. At 2 they do not depend on strides either, which slows some layouts. */
+ * alike. At 2 they do not depend on strides either, which slows some layouts. At 3 a row of a
+ * product, norm, softmax or attention also has the same bits whatever batch it is in. */
 CAIRN_API cairn_status cairn_set_deterministic_level(int level);
 CAIRN_API int cairn_get_deterministic_level(void);
 

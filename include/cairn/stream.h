@@ -21,6 +21,15 @@ CAIRN_API cairn_status cairn_default_stream(cairn_stream **out);
 /* The new stream's first op waits for all work that is on the device by then. */
 CAIRN_API cairn_status cairn_stream_create(cairn_stream **out);
 
+/* Those two are for device 0. ASCEND_RT_VISIBLE_DEVICES may ask for more devices, each with its own
+ * streams, queue and memory figures. They share the cores and the address space, so any stream may
+ * use any buffer. The count follows that setting until the runtime starts, and does not start it.
+ */
+enum { CAIRN_MAX_DEVICES = 16, CAIRN_ALL_DEVICES = -1 };
+CAIRN_API cairn_status cairn_device_count(int *count);
+CAIRN_API cairn_status cairn_device_default_stream(int device, cairn_stream **out);
+CAIRN_API cairn_status cairn_device_stream_create(int device, cairn_stream **out);
+
 /* Waits as cairn_stream_synchronize does, then ends the stream even if that reports a failed op.
  * Buffers allocated on the stream stay usable. */
 CAIRN_API cairn_status cairn_stream_destroy(cairn_stream *stream);
@@ -37,6 +46,7 @@ CAIRN_API cairn_status cairn_stream_wait_device(cairn_stream *stream);
 
 /* Waits for every stream, and returns the first error that any of them holds. */
 CAIRN_API cairn_status cairn_synchronize(void);
+CAIRN_API cairn_status cairn_device_synchronize(int device);
 
 CAIRN_API cairn_status cairn_event_create(bool timed, cairn_event **out);
 

@@ -22,8 +22,7 @@ set_target_properties(_C PROPERTIES
 # It needs all of ATen, and is the slowest by far, so it starts beside the others.
 set_source_files_properties(autocast.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O1)
 target_compile_options(_C PRIVATE -O2)
-target_compile_definitions(_C PRIVATE
-  _GLIBCXX_USE_CXX11_ABI=${torch_abi} CAIRN_TORCH_VERSION="${torch_version}")
+target_compile_definitions(_C PRIVATE _GLIBCXX_USE_CXX11_ABI=${torch_abi})
 target_link_libraries(_C PRIVATE cairn)
 
 # conda keeps the headers and libraries in its prefix, and pip inside the package.
@@ -40,3 +39,5 @@ endforeach()
 
 set_target_properties(cairn_cli PROPERTIES INSTALL_RPATH "$ORIGIN")
 install(TARGETS _C cairn cairn_cli DESTINATION torch_cairn)
+file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/torch-version ${torch_version})
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/torch-version DESTINATION torch_cairn)

@@ -14,11 +14,25 @@
 namespace npu {
 
 inline constexpr c10::DeviceType kType = c10::DeviceType::PrivateUse1;
-inline constexpr c10::DeviceIndex kDeviceCount = 1;
 
-inline c10::Device device() {
-    return {kType, 0};
-}
+// This thread's current device. Streams, new tensors and the default generator are that one's.
+c10::Device device();
+c10::DeviceIndex device_count();
+
+// Makes a device current while it lasts. Any that is not an npu changes nothing.
+class OnDevice {
+public:
+    explicit OnDevice(std::optional<c10::Device> wanted);
+    OnDevice(const OnDevice &) = delete;
+    OnDevice &operator=(const OnDevice &) = delete;
+    ~OnDevice();
+
+private:
+    c10::DeviceIndex previous_;
+};
+
+// The first npu device among an op's arguments, unless there is only one to choose from.
+std::optional<c10::Device> device_among(c10::ArrayRef<c10::IValue> arguments);
 
 // Throws the exception that matches the status.
 [[noreturn]] void raise(cairn_status status);
@@ -28,7 +42,8 @@ inline void check(cairn_status status) {
         raise(status);
 }
 
-void check_device(c10::Device given);
+// Gives its index, which is the current one's if it has none.
+c10::DeviceIndex check_device(c10::Device given);
 
 // Lets go of the GIL meanwhile, if this thread holds it.
 void without_gil(c10::function_ref<void()> call);
@@ -58,11 +73,11 @@ at::ScalarType to_torch(cairn_dtype dtype);
 // values are not simply what its memory holds.
 bool describe_layout(const at::Tensor &tensor, cairn_tensor &view);
 
-// The same, with the buffer. False too if the memory is not Cairn's.
+// The same, with the buffer. False too if the memory is not Cairn's, or cannot be found.
 bool describe(const at::Tensor &tensor, cairn_tensor &view);
 
 // The buffer that a storage lies in, and the byte that it starts at. This also finds one that was
-// made from a bare address, as pickling makes them.
+// made from a bare address, as pickling and DLPack make them.
 std::pair<cairn_buffer *, int64_t> place_of(const c10::Storage &storage);
 
 cairn_operand whole_operand(cairn_buffer *buffer, cairn_access access);
@@ -91,6 +106,7 @@ void register_device();
 void register_allocators();
 void register_autocast(torch::Library &library, torch::Library &fallback);
 void register_seeded_draw(torch::Library &library);
+void register_fused_ops(torch::Library &library);
 // The hook runs before each capture.
 void register_graphs(void (*hook)());
 void register_tensors(torch::Library &library);

@@ -11,7 +11,7 @@ namespace npu {
 
 cairn_tensor view_of(const at::Tensor &tensor) {
     cairn_tensor view;
-    accept_if(tensor.defined() && tensor.is_privateuseone() && describe(tensor, view));
+    accept_if(tensor.defined() && tensor.device() == device() && describe(tensor, view));
     return view;
 }
 
@@ -83,7 +83,7 @@ cairn_tensor Call::use_given_output(size_t k) {
 cairn_tensor Call::output(size_t k, at::IntArrayRef sizes, at::ScalarType type,
                           at::IntArrayRef strides) {
     if (const at::Tensor *given = given_output(k)) {
-        accept_if(given->scalar_type() == type && given->is_privateuseone());
+        accept_if(given->scalar_type() == type && given->device() == device());
         if (given->sizes() != sizes) {
             accept_if(given->numel() == 0 && !form_.in_place);
             given->resize_(sizes);
@@ -143,6 +143,7 @@ public:
         : name_(schema.name()), form_(form_of(schema)), handler_(op.handler), option_(op.option) {}
 
     void operator()(const c10::OperatorHandle &op, c10::DispatchKeySet, torch::jit::Stack *stack) {
+        OnDevice on(device_among(torch::jit::last(*stack, form_.arguments)));
         Call call(&*(stack->end() - static_cast<ptrdiff_t>(form_.arguments)), form_, option_);
         if (!accepts(call)) {
             host_call(op, stack);

@@ -23,7 +23,7 @@ inline void launched(cairn_status status) {
     check(status);
 }
 
-// Declines unless the tensor is on the device and Cairn can express it.
+// Declines unless the tensor is on the current device and Cairn can express it.
 cairn_tensor view_of(const at::Tensor &tensor);
 
 // A view that may be left out.

@@ -18,12 +18,6 @@ void raise(cairn_status status) {
     TORCH_CHECK(false, message);
 }
 
-void check_device(c10::Device given) {
-    TORCH_CHECK(given.type() == kType, "Expected an npu device, but got ", given);
-    TORCH_CHECK(given.index() < kDeviceCount, "Invalid device ", given, ": the only one is ",
-                device());
-}
-
 void without_gil(c10::function_ref<void()> call) {
     PyThreadState *state = Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
     call();
@@ -42,36 +36,49 @@ namespace {
 // PyTorch never says when it is done with a stream, so ids are dealt in turn from a pool, as
 // CUDA's are. Id 0 is the default stream.
 constexpr c10::StreamId kPoolSize = 32;
-std::array<std::atomic<cairn_stream *>, kPoolSize + 1> streams;
-thread_local c10::StreamId current_id = 0;
+std::array<std::array<std::atomic<cairn_stream *>, kPoolSize + 1>, CAIRN_MAX_DEVICES> streams;
 
-cairn_stream *stream_with_id(c10::StreamId id) {
-    cairn_stream *stream = id > 0 && id <= kPoolSize ? streams[id].load() : nullptr;
+thread_local struct {
+    c10::DeviceIndex index;
+    std::array<c10::StreamId, CAIRN_MAX_DEVICES> stream_ids;
+} current;
+
+cairn_stream *stream_with_id(c10::DeviceIndex index, c10::StreamId id) {
+    cairn_stream *stream = id > 0 && id <= kPoolSize ? streams[index][id].load() : nullptr;
     if (id == 0) {
-        check(cairn_default_stream(&stream));
-        if (!streams[0].load(std::memory_order_relaxed))
-            streams[0] = stream;
+        check(cairn_device_default_stream(index, &stream));
+        if (!streams[index][0].load(std::memory_order_relaxed))
+            streams[index][0] = stream;
     }
     TORCH_CHECK(stream, "There is no npu stream with id ", id);
     return stream;
 }
 
-c10::Stream wrap_stream(c10::StreamId id) {
-    return c10::Stream(c10::Stream::UNSAFE, device(), id);
+c10::Stream wrap_stream(c10::DeviceIndex index, c10::StreamId id) {
+    return c10::Stream(c10::Stream::UNSAFE, {kType, index}, id);
 }
 
-c10::Stream deal_stream() {
+c10::Stream deal_stream(c10::DeviceIndex index) {
     static std::mutex lock;
-    static c10::StreamId last = 0;
-    stream_with_id(0); // refuses a forked child, which may have inherited the lock
+    static std::array<c10::StreamId, CAIRN_MAX_DEVICES> lasts;
+    stream_with_id(index, 0); // refuses a forked child, which may have inherited the lock
     std::lock_guard<std::mutex> guard(lock);
+    auto &pool = streams[index];
+    c10::StreamId &last = lasts[index];
     last = last % kPoolSize + 1;
-    for (int tries = 1; tries < kPoolSize && cairn_stream_is_capturing(streams[last]); tries++)
+    for (int tries = 1; tries < kPoolSize && cairn_stream_is_capturing(pool[last]); tries++)
         last = last % kPoolSize + 1;
-    cairn_stream *stream = streams[last];
-    check(stream ? cairn_stream_wait_device(stream) : cairn_stream_create(&stream));
-    streams[last] = stream;
-    return wrap_stream(last);
+    cairn_stream *stream = pool[last];
+    check(stream ? cairn_stream_wait_device(stream) : cairn_device_stream_create(index, &stream));
+    pool[last] = stream;
+    return wrap_stream(index, last);
+}
+
+// PyTorch asks where nothing may be thrown. A bad setting is reported at the device's first use.
+c10::DeviceIndex count_or_none() noexcept {
+    int count = 0;
+    cairn_device_count(&count);
+    return static_cast<c10::DeviceIndex>(count);
 }
 
 cairn_event *as_event(void *event) {
@@ -80,29 +87,30 @@ cairn_event *as_event(void *event) {
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
     c10::DeviceType type() const override { return kType; }
-    c10::DeviceIndex deviceCount() const noexcept override { return kDeviceCount; }
+    c10::DeviceIndex deviceCount() const noexcept override { return count_or_none(); }
     c10::Device getDevice() const override { return device(); }
-    void setDevice(c10::Device given) const override { check_device(given); }
-    void uncheckedSetDevice(c10::Device) const noexcept override {}
+    void setDevice(c10::Device given) const override { current.index = check_device(given); }
+
+    void uncheckedSetDevice(c10::Device given) const noexcept override {
+        if (given.has_index() && given.index() < CAIRN_MAX_DEVICES)
+            current.index = given.index();
+    }
 
     c10::Device exchangeDevice(c10::Device given) const override {
-        check_device(given);
-        return device();
+        return {kType, std::exchange(current.index, check_device(given))};
     }
 
     c10::Stream getStream(c10::Device given) const override {
-        check_device(given);
-        return wrap_stream(current_id);
+        c10::DeviceIndex index = check_device(given);
+        return wrap_stream(index, current.stream_ids[index]);
     }
 
     c10::Stream getDefaultStream(c10::Device given) const override {
-        check_device(given);
-        return wrap_stream(0);
+        return wrap_stream(check_device(given), 0);
     }
 
     c10::Stream getNewStream(c10::Device given, int) const override {
-        check_device(given);
-        return deal_stream();
+        return deal_stream(check_device(given));
     }
 
     c10::Stream getStreamFromGlobalPool(c10::Device given, bool) const override {
@@ -112,7 +120,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     c10::Stream exchangeStream(c10::Stream stream) const override {
         if (stream.id() != 0)
             stream_of(stream);
-        return wrap_stream(std::exchange(current_id, stream.id()));
+        c10::DeviceIndex index = check_device(stream.device());
+        return wrap_stream(index, std::exchange(current.stream_ids[index], stream.id()));
     }
 
     void *getStreamNativeHandle(const c10::Stream stream) const override {
@@ -135,8 +144,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     }
 
     void synchronizeDevice(const c10::DeviceIndex index) const override {
-        check_device({kType, index});
-        wait_for([] { return cairn_synchronize(); });
+        c10::DeviceIndex own = check_device({kType, index});
+        wait_for([own] { return cairn_device_synchronize(own); });
     }
 
     void record(void **event, const c10::Stream &stream, const c10::DeviceIndex,
@@ -184,15 +193,14 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
 struct Hooks final : at::PrivateUse1HooksInterface {
     bool isBuilt() const override { return true; }
-    bool isAvailable() const override { return true; }
+    bool isAvailable() const override { return count_or_none() > 0; }
     bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
-    c10::DeviceIndex deviceCount() const override { return kDeviceCount; }
-    c10::DeviceIndex getCurrentDevice() const override { return 0; }
-    void setCurrentDevice(c10::DeviceIndex index) const override { check_device({kType, index}); }
+    c10::DeviceIndex deviceCount() const override { return count_or_none(); }
+    c10::DeviceIndex getCurrentDevice() const override { return current.index; }
+    void setCurrentDevice(c10::DeviceIndex index) const override { exchangeDevice(index); }
 
     c10::DeviceIndex exchangeDevice(c10::DeviceIndex index) const override {
-        setCurrentDevice(index);
-        return 0;
+        return std::exchange(current.index, check_device({kType, index}));
     }
 
     c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex index) const override {
@@ -200,12 +208,12 @@ struct Hooks final : at::PrivateUse1HooksInterface {
     }
 
     const at::Generator &getDefaultGenerator(c10::DeviceIndex index) const override {
-        setCurrentDevice(index);
+        OnDevice on(c10::Device(kType, index));
         return default_generator();
     }
 
     at::Generator getNewGenerator(c10::DeviceIndex index) const override {
-        setCurrentDevice(index);
+        OnDevice on(c10::Device(kType, index));
         return new_generator();
     }
 
@@ -220,18 +228,62 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 
 } // namespace
 
+c10::Device device() {
+    return {kType, current.index};
+}
+
+c10::DeviceIndex device_count() {
+    int count = 0;
+    check(cairn_device_count(&count));
+    return static_cast<c10::DeviceIndex>(count);
+}
+
+c10::DeviceIndex check_device(c10::Device given) {
+    TORCH_CHECK(given.type() == kType, "Expected an npu device, but got ", given);
+    c10::DeviceIndex index = given.has_index() ? given.index() : current.index;
+    TORCH_CHECK(index < device_count(), "Invalid device ", given, ": the device count is ",
+                static_cast<int>(device_count()),
+                ". ASCEND_RT_VISIBLE_DEVICES lists the devices, as in 0,1");
+    return index;
+}
+
+OnDevice::OnDevice(std::optional<c10::Device> wanted) : previous_(current.index) {
+    if (wanted && wanted->type() == kType)
+        current.index = check_device(*wanted);
+}
+
+OnDevice::~OnDevice() {
+    current.index = previous_;
+}
+
+std::optional<c10::Device> device_among(c10::ArrayRef<c10::IValue> arguments) {
+    if (device_count() == 1)
+        return std::nullopt;
+    for (const c10::IValue &value : arguments) {
+        std::optional<c10::Device> found;
+        if (value.isTensor() && value.toTensor().defined())
+            found = value.toTensor().device();
+        else if (value.isDevice())
+            found = value.toDevice();
+        else if (value.isList())
+            found = device_among(value.toListRef());
+        if (found && found->type() == kType)
+            return found;
+    }
+    return std::nullopt;
+}
+
 cairn_stream *current_stream() {
-    return stream_with_id(current_id);
+    return stream_with_id(current.index, current.stream_ids[current.index]);
 }
 
 cairn_stream *capturing_stream() {
-    cairn_stream *stream = streams[current_id];
+    cairn_stream *stream = streams[current.index][current.stream_ids[current.index]];
     return cairn_stream_is_capturing(stream) ? stream : nullptr;
 }
 
 cairn_stream *stream_of(const c10::Stream &stream) {
-    check_device(stream.device());
-    return stream_with_id(stream.id());
+    return stream_with_id(check_device(stream.device()), stream.id());
 }
 
 // PyTorch keeps these until the process ends, and may use them while it does.

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cstring>
+#include <vector>
 
 namespace npu {
 namespace {
@@ -46,8 +47,8 @@ SharedState new_state(cairn_generator_state start) {
 
 class GeneratorImpl final : public c10::GeneratorImpl {
 public:
-    explicit GeneratorImpl(SharedState state)
-        : c10::GeneratorImpl(npu::device(), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
+    GeneratorImpl(c10::Device where, SharedState state)
+        : c10::GeneratorImpl(where, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
           state_(std::move(state)) {}
 
     const SharedState &state() const { return state_; }
@@ -103,7 +104,7 @@ public:
     }
 
     c10::intrusive_ptr<c10::GeneratorImpl> graphsafe_get_state() const override {
-        return c10::make_intrusive<GeneratorImpl>(state_);
+        return c10::make_intrusive<GeneratorImpl>(device(), state_);
     }
 
     static const GeneratorImpl &of(const c10::GeneratorImpl &any) {
@@ -116,7 +117,7 @@ public:
 private:
     GeneratorImpl *clone_impl() const override {
         refuse_under_capture("clone_impl");
-        return new GeneratorImpl(new_state(read()));
+        return new GeneratorImpl(device(), new_state(read()));
     }
 
     cairn_generator_state read() const {
@@ -136,16 +137,20 @@ private:
 
 at::Generator new_generator() {
     refuse_under_capture("NPUGeneratorImpl");
-    return at::make_generator<GeneratorImpl>(new_state({c10::default_rng_seed_val, 0, 0}));
+    return at::make_generator<GeneratorImpl>(device(),
+                                             new_state({c10::default_rng_seed_val, 0, 0}));
 }
 
 const at::Generator &default_generator() {
-    static const at::Generator *generator = [] {
-        auto *created = new at::Generator(new_generator());
-        created->seed();
-        return created;
+    static const auto *generators = [] {
+        auto *made = new std::vector<at::Generator>();
+        for (c10::DeviceIndex index = 0; index < CAIRN_MAX_DEVICES; index++)
+            made->push_back(at::make_generator<GeneratorImpl>(
+                c10::Device(kType, index),
+                new_state({c10::detail::getNonDeterministicRandom(true), 0, 0})));
+        return made;
     }();
-    return *generator;
+    return (*generators)[device().index()];
 }
 
 std::shared_ptr<cairn_generator> state_of(const std::optional<at::Generator> &generator) {

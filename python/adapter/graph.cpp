@@ -29,6 +29,7 @@ public:
         before_capture();
         cairn_stream *stream = current_stream();
         wait_for([&] { return cairn_graph_begin(graph_, stream, pool.second, mode_of(mode)); });
+        device_ = device();
     }
 
     void capture_end() override {
@@ -40,6 +41,7 @@ public:
     void instantiate() override { pool(); }
 
     void replay() override {
+        OnDevice on(device_);
         cairn_stream *stream = current_stream();
         wait_for([&] { return cairn_graph_replay(graph_, stream); });
     }
@@ -67,6 +69,7 @@ public:
 
 private:
     cairn_graph *graph_ = nullptr;
+    std::optional<c10::Device> device_;
 };
 
 } // namespace

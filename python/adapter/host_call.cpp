@@ -266,7 +266,7 @@ void check_beside_npu(const c10::OperatorHandle &op, const c10::Argument &argume
                     !(argument.alias_info() && argument.alias_info()->isWrite()) &&
                     (tensor.dim() == 0 || name.ends_with("lengths") ||
                      (name == "indices" && op.schema().name().find("index") != std::string::npos));
-    TORCH_CHECK(tensor.is_privateuseone() || may_stay,
+    TORCH_CHECK(tensor.device() == device() || may_stay,
                 "Expected all tensors to be on the same device, but found at least two devices, ",
                 device(), " and ", tensor.device(), "! (when checking argument '", name, "' of ",
                 op.operator_name(), ")");
@@ -302,6 +302,7 @@ const c10::OperatorHandle &copy_op() {
 }
 
 void host_call(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+    OnDevice on(device_among(torch::jit::last(*stack, op.schema().arguments().size())));
     if (capturing_stream())
         capture_host_call(op, *stack);
     else

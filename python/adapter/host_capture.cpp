@@ -179,6 +179,7 @@ private:
         }
         tensors_.push_back(tensor);
         accesses_.push_back(access);
+        starts_.push_back(place_of(tensor.storage()).second);
         return layouts_.emplace_back(view_on(blank_storage(0, c10::kMeta), tensor));
     }
 
@@ -207,13 +208,17 @@ private:
         for (size_t i = 0; i < layouts_.size(); i++) {
             const cairn_tensor &view = operands[i].tensor;
             size_t first = 0;
-            while (operands[first].tensor.buffer != view.buffer)
+            while (operands[first].tensor.buffer != view.buffer || starts_[first] != starts_[i])
                 first++;
             c10::Storage storage =
                 first < i
                     ? aliases[first].storage()
-                    : c10::Storage(c10::Storage::use_byte_size_t(), cairn_buffer_size(view.buffer),
-                                   c10::DataPtr(cairn_buffer_address(view.buffer), c10::kCPU));
+                    : c10::Storage(
+                          c10::Storage::use_byte_size_t(),
+                          cairn_buffer_size(view.buffer) - starts_[i],
+                          c10::DataPtr(static_cast<char *>(cairn_buffer_address(view.buffer)) +
+                                           starts_[i],
+                                       c10::kCPU));
             aliases.push_back(view_on(storage, layouts_[i]));
         }
         return aliases;
@@ -283,6 +288,7 @@ private:
     torch::jit::Stack arguments_;
     std::vector<size_t> seeded_;      // the arguments that hold a seed in the place of a generator
     std::vector<at::Tensor> layouts_; // one for each operand
+    std::vector<int64_t> starts_;     // of each one's storage, in its buffer
     std::vector<at::Tensor> results_; // each result's layout, if it has to be copied
     std::vector<at::Tensor> tensors_; // the operands themselves, until the call is recorded
     std::vector<int> accesses_;

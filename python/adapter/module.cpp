@@ -1,4 +1,6 @@
 // torch_cairn._C: registration, and what Python cannot reach through PyTorch's own bindings.
+#include "collectives.h"
+#include "lease.h"
 #include "placement.h"
 #include "plans.h"
 
@@ -7,6 +9,9 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Generator.h>
 #include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include <bit>
 
 namespace npu {
 namespace {
@@ -44,7 +49,9 @@ void register_all() {
     register_host_calls(library, lasting_library("_", c10::DispatchKey::PrivateUse1));
     register_autocast(lasting_library("aten", c10::DispatchKey::AutocastPrivateUse1),
                       lasting_library("_", c10::DispatchKey::AutocastPrivateUse1));
-    register_seeded_draw(*new torch::Library(torch::Library::DEF, "cairn", {}, __FILE__, __LINE__));
+    auto *own = new torch::Library(torch::Library::DEF, "cairn", {}, __FILE__, __LINE__);
+    register_seeded_draw(*own);
+    register_fused_ops(*own);
     register_recurrent_cells(library);
     register_recurrent_cells(lasting_library("aten", c10::DispatchKey::AutogradPrivateUse1));
 }
@@ -97,7 +104,18 @@ pybind11::tuple run_plans(Plans &plans, const pybind11::args &given) {
     return plans.run(given);
 }
 
-pybind11::object wrapped_default_generator() {
+uintptr_t start_profile(const std::string &path) {
+    cairn_profile *profile = nullptr;
+    check(cairn_profile_start(path.c_str(), &profile));
+    return std::bit_cast<uintptr_t>(profile);
+}
+
+void stop_profile(uintptr_t profile) {
+    check(cairn_profile_stop(std::bit_cast<cairn_profile *>(profile)));
+}
+
+pybind11::object wrapped_default_generator(c10::DeviceIndex index) {
+    OnDevice on(c10::Device(kType, index));
     return pybind11::reinterpret_steal<pybind11::object>(THPGenerator_Wrap(default_generator()));
 }
 
@@ -110,8 +128,9 @@ PYBIND11_MODULE(_C, module) {
         module.def(name, torch::wrap_pybind_function(std::move(function)));
     };
     module.attr("version") = cairn_version();
-    module.attr("torch_version") = CAIRN_TORCH_VERSION;
-    module.attr("device_count") = static_cast<int>(npu::kDeviceCount);
+    define("device_count", &npu::device_count);
+    define(
+        "current_device", +[] { return npu::device().index(); });
     define("autograd_has_run", &npu::EngineProbe::has_run);
     define("register", &npu::register_all);
     define("start", &npu::start);
@@ -126,9 +145,13 @@ PYBIND11_MODULE(_C, module) {
     define("new_graph_pool", &cairn_graph_new_pool);
     define("accuracy_tolerances", &npu::accuracy_tolerances);
     pybind11::class_<npu::Plans>(module, "Plans")
-        .def(pybind11::init<pybind11::function, bool>())
+        .def(pybind11::init<pybind11::function, bool, c10::DeviceIndex>())
         .def("run", torch::wrap_pybind_function(&npu::run_plans));
     npu::define_placement(module);
+    npu::define_collectives(module);
+    define("lend", &npu::lend);
+    define("start_profile", &npu::start_profile);
+    define("stop_profile", &npu::stop_profile);
     define("runtime_counts", &npu::runtime_counts);
     define("host_call_counts", &npu::host_call_counts);
     define("info", &npu::runtime_info);

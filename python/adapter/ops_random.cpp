@@ -109,6 +109,7 @@ void multinomial(Call &call) {
 }
 
 at::Tensor draw_seeded(int64_t kind, at::IntArrayRef sizes, const at::Tensor &seed) {
+    OnDevice on(seed.device());
     at::Tensor drawn = new_tensor(sizes, kind == CAIRN_SEEDED_BITS ? at::kLong : at::kFloat);
     cairn_tensor out;
     cairn_tensor from;

@@ -48,7 +48,7 @@ struct Arguments {
     }
 
     void add_tensor(const at::Tensor &tensor, bool exact_offsets) {
-        cairn_buffer *buffer = tensor.is_privateuseone() && tensor.has_storage()
+        cairn_buffer *buffer = tensor.device() == device() && tensor.has_storage()
                                    ? buffer_of(tensor.storage().data_ptr())
                                    : nullptr;
         plannable &= buffer != nullptr;
@@ -97,6 +97,8 @@ struct Result {
     bool conj = false, neg = false;
 };
 
+struct ResultIsElsewhere {};
+
 class Plan {
 public:
     // Throws if the function does what cannot be traced.
@@ -118,7 +120,8 @@ public:
             }
             const at::Tensor &tensor = THPVariable_Unpack(value.ptr());
             cairn_buffer *buffer = buffer_of(tensor.storage().data_ptr());
-            TORCH_CHECK(buffer && tensor.is_privateuseone(), "a result is not on the npu");
+            if (!buffer || tensor.device() != device())
+                throw ResultIsElsewhere();
             auto [place, is_new] = numbers.emplace(buffer, parameters.size());
             if (is_new) {
                 parameters.push_back(buffer);
@@ -202,6 +205,8 @@ std::shared_ptr<Plan> Plans::trace(const py::tuple &given, const Arguments &argu
     try {
         at::AutoDispatchBelowADInplaceOrView no_autograd;
         return std::make_shared<Plan>(function_, given, arguments);
+    } catch (const ResultIsElsewhere &) {
+        return nullptr;
     } catch (const py::error_already_set &error) {
         if (!error.matches(PyExc_RuntimeError) ||
             std::string_view(error.what()).find("graph capture") == std::string_view::npos)
@@ -212,6 +217,7 @@ std::shared_ptr<Plan> Plans::trace(const py::tuple &given, const Arguments &argu
 
 // The GIL guards the list. Tracing lets it go, and another thread may drop a plan that is in use.
 py::tuple Plans::run(const py::tuple &given) {
+    OnDevice on(c10::Device(kType, index_));
     Arguments arguments(given, exact_offsets_);
     if (!arguments.plannable || capturing_stream())
         return run_eagerly(given);

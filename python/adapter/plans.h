@@ -16,9 +16,9 @@ struct Arguments;
 class Plans {
 public:
     // The function returns a tuple. `exact_offsets` says that it reads its tensors' storage
-    // offsets.
-    Plans(pybind11::function function, bool exact_offsets)
-        : function_(std::move(function)), exact_offsets_(exact_offsets) {}
+    // offsets. It gets plans only where it keeps to the device with this index.
+    Plans(pybind11::function function, bool exact_offsets, c10::DeviceIndex index)
+        : function_(std::move(function)), exact_offsets_(exact_offsets), index_(index) {}
 
     // Under capture, the function's ops simply join the capture.
     pybind11::tuple run(const pybind11::tuple &given);
@@ -31,6 +31,7 @@ private:
 
     pybind11::function function_;
     bool exact_offsets_;
+    c10::DeviceIndex index_;
     std::list<Entry> recent_; // the latest first
 };
 

@@ -24,14 +24,20 @@ void copy_bytes(void *to, const void *from, size_t size) {
     std::memcpy(to, from, size);
 }
 
-c10::CachingAllocator::Stat stat_of(cairn_gauge_kind kind) {
-    cairn_gauge gauge = cairn_memory_gauge(kind);
+c10::CachingAllocator::Stat stat_of(int index, cairn_gauge_kind kind) {
+    cairn_gauge gauge = cairn_memory_gauge(index, kind);
     c10::CachingAllocator::Stat stat;
     stat.current = gauge.current;
     stat.peak = gauge.peak;
     stat.allocated = gauge.added;
     stat.freed = gauge.removed;
     return stat;
+}
+
+size_t room_on(int index) {
+    auto reserved = static_cast<size_t>(cairn_memory_gauge(index, CAIRN_RESERVED_BYTES).current);
+    size_t limit = std::min(cairn_memory_limit(index), cairn_memory_total());
+    return limit - std::min(limit, reserved);
 }
 
 struct DeviceAllocator final : c10::DeviceAllocator {
@@ -56,29 +62,31 @@ struct DeviceAllocator final : c10::DeviceAllocator {
     }
 
     c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
-        check_device({kType, index});
+        index = check_device({kType, index});
         constexpr auto all = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
         c10::CachingDeviceAllocator::DeviceStats stats;
-        stats.allocated_bytes[all] = stat_of(CAIRN_ALLOCATED_BYTES);
-        stats.active_bytes[all] = stat_of(CAIRN_ACTIVE_BYTES);
-        stats.reserved_bytes[all] = stat_of(CAIRN_RESERVED_BYTES);
-        stats.allocation[all] = stat_of(CAIRN_ALLOCATIONS);
-        stats.segment[all] = stat_of(CAIRN_SEGMENTS);
-        stats.num_alloc_retries = stat_of(CAIRN_ALLOCATION_RETRIES).allocated;
-        stats.num_ooms = stat_of(CAIRN_ALLOCATION_FAILURES).allocated;
+        stats.allocated_bytes[all] = stat_of(index, CAIRN_ALLOCATED_BYTES);
+        stats.active_bytes[all] = stat_of(index, CAIRN_ACTIVE_BYTES);
+        stats.reserved_bytes[all] = stat_of(index, CAIRN_RESERVED_BYTES);
+        stats.allocation[all] = stat_of(index, CAIRN_ALLOCATIONS);
+        stats.segment[all] = stat_of(index, CAIRN_SEGMENTS);
+        stats.num_alloc_retries = stat_of(index, CAIRN_ALLOCATION_RETRIES).allocated;
+        stats.num_ooms = stat_of(index, CAIRN_ALLOCATION_FAILURES).allocated;
         stats.num_device_alloc = stats.segment[all].allocated;
         stats.num_device_free = stats.segment[all].freed;
         return stats;
     }
 
-    void resetAccumulatedStats(c10::DeviceIndex) override { cairn_memory_reset_totals(); }
-    void resetPeakStats(c10::DeviceIndex) override { cairn_memory_reset_peaks(); }
+    void resetAccumulatedStats(c10::DeviceIndex index) override {
+        cairn_memory_reset_totals(check_device({kType, index}));
+    }
+    void resetPeakStats(c10::DeviceIndex index) override {
+        cairn_memory_reset_peaks(check_device({kType, index}));
+    }
 
     std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
-        check_device({kType, index});
-        auto reserved = static_cast<size_t>(cairn_memory_gauge(CAIRN_RESERVED_BYTES).current);
-        size_t limit = std::min(cairn_memory_limit(), cairn_memory_total());
-        return {limit - std::min(limit, reserved), cairn_memory_total()};
+        index = check_device({kType, index});
+        return {std::min(room_on(index), room_on(CAIRN_ALL_DEVICES)), cairn_memory_total()};
     }
 };
 
@@ -102,12 +110,12 @@ struct PinnedAllocator final : at::HostAllocator {
 
     at::HostStats get_stats() override {
         at::HostStats stats;
-        stats.active_bytes = stats.allocated_bytes = stat_of(CAIRN_PINNED_BYTES);
+        stats.active_bytes = stats.allocated_bytes = stat_of(CAIRN_ALL_DEVICES, CAIRN_PINNED_BYTES);
         return stats;
     }
 
-    void reset_accumulated_stats() override { cairn_memory_reset_totals(); }
-    void reset_peak_stats() override { cairn_memory_reset_peaks(); }
+    void reset_accumulated_stats() override { cairn_memory_reset_totals(CAIRN_ALL_DEVICES); }
+    void reset_peak_stats() override { cairn_memory_reset_peaks(CAIRN_ALL_DEVICES); }
 };
 
 // In the order of cairn_dtype.
@@ -148,6 +156,7 @@ void record_stream(const c10::DataPtr &data, const c10::Stream &stream) {
 
 void resize_storage(const c10::Storage &storage, size_t size) {
     TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+    OnDevice on(storage.device());
     c10::DataPtr resized = device_allocator()->allocate(size);
     auto kept = static_cast<int64_t>(std::min(size, storage.nbytes()));
     if (cairn_buffer *old = buffer_of(storage.data_ptr()); old && kept > 0) {
@@ -192,8 +201,12 @@ bool describe_layout(const at::Tensor &tensor, cairn_tensor &view) {
 bool describe(const at::Tensor &tensor, cairn_tensor &view) {
     if (!describe_layout(tensor, view))
         return false;
-    view.buffer = buffer_of(tensor.storage().data_ptr());
-    return view.buffer != nullptr;
+    auto [buffer, start] = place_of(tensor.storage());
+    view.buffer = buffer;
+    if (start == 0)
+        return buffer != nullptr;
+    view.offset += start / tensor.element_size();
+    return start % tensor.element_size() == 0;
 }
 
 std::pair<cairn_buffer *, int64_t> place_of(const c10::Storage &storage) {

@@ -25,8 +25,7 @@ using OptionalType = std::optional<at::ScalarType>;
 using OptionalLayout = std::optional<at::Layout>;
 using OptionalDevice = std::optional<at::Device>;
 
-void check_options(OptionalLayout layout, OptionalDevice where, std::optional<bool> pinned) {
-    check_device(where.value_or(device()));
+void check_options(OptionalLayout layout, std::optional<bool> pinned) {
     TORCH_CHECK(c10::layout_or_default(layout) == at::kStrided, "npu tensors must be strided");
     TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
 }
@@ -42,7 +41,8 @@ at::Tensor filled_if_asked(at::Tensor tensor) {
 at::Tensor empty(at::IntArrayRef sizes, OptionalType type, OptionalLayout layout,
                  OptionalDevice where, std::optional<bool> pinned,
                  std::optional<at::MemoryFormat> format) {
-    check_options(layout, where, pinned);
+    OnDevice on(where);
+    check_options(layout, pinned);
     at::Tensor tensor = new_tensor(sizes, c10::dtype_or_default(type));
     if (format && *format != at::MemoryFormat::Contiguous)
         tensor.unsafeGetTensorImpl()->empty_tensor_restride(*format);
@@ -51,13 +51,19 @@ at::Tensor empty(at::IntArrayRef sizes, OptionalType type, OptionalLayout layout
 
 at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides, OptionalType type,
                          OptionalLayout layout, OptionalDevice where, std::optional<bool> pinned) {
-    check_options(layout, where, pinned);
+    OnDevice on(where);
+    check_options(layout, pinned);
     return filled_if_asked(new_tensor(sizes, strides, c10::dtype_or_default(type)));
 }
 
-at::Tensor lazy_zeros(at::IntArrayRef sizes, OptionalType type, OptionalLayout, OptionalDevice,
-                      std::optional<bool>) {
-    static auto *nothing = new at::native::ZeroTensorAllocator(device());
+at::Tensor lazy_zeros(at::IntArrayRef sizes, OptionalType type, OptionalLayout,
+                      OptionalDevice where, std::optional<bool>) {
+    struct Nothing final : c10::Allocator {
+        c10::DataPtr allocate(size_t) override { return {nullptr, device()}; }
+        void copy_data(void *, const void *, size_t) const override {}
+    };
+    static auto *nothing = new Nothing();
+    OnDevice on(where);
     c10::DispatchKeySet keys({c10::DispatchKey::PrivateUse1, c10::DispatchKey::ZeroTensor});
     return at::detail::empty_generic(sizes, nothing, keys, c10::dtype_or_default(type), {});
 }
@@ -97,6 +103,7 @@ at::Tensor &set_storage(at::Tensor &self, at::Storage storage, int64_t offset,
 }
 
 at::Tensor &set_empty(at::Tensor &self) {
+    OnDevice on(self.device());
     return set_storage(self, new_tensor({0}, self.scalar_type()).storage(), 0, {0}, {});
 }
 
@@ -108,8 +115,6 @@ public:
             usable_ = true;
         else if (tensor.is_cpu() && describe_layout(tensor, view_))
             lend(tensor.storage());
-        else if (describe_layout(tensor, view_))
-            find(tensor);
     }
 
     const cairn_tensor *view() const { return usable_ ? &view_ : nullptr; }
@@ -120,13 +125,6 @@ private:
             cairn_buffer_wrap(const_cast<void *>(storage.data()), storage.nbytes(), &view_.buffer));
         lent_.reset(view_.buffer);
         usable_ = true;
-    }
-
-    void find(const at::Tensor &tensor) {
-        auto [buffer, start] = place_of(tensor.storage());
-        view_.buffer = buffer;
-        view_.offset += start / tensor.element_size();
-        usable_ = buffer && start % tensor.element_size() == 0;
     }
 
     cairn_tensor view_;
@@ -140,7 +138,8 @@ at::Tensor bytes_in(const at::Tensor &dense) {
         c10::DispatchKeySet(c10::computeDispatchKey({}, {}, dense.device())),
         caffe2::TypeMeta::Make<uint8_t>());
     bytes.unsafeGetTensorImpl()->set_sizes_and_strides(
-        at::IntArrayRef{dense.numel() * dense.element_size()}, {1}, dense.storage_offset() * dense.element_size());
+        at::IntArrayRef{dense.numel() * dense.element_size()}, {1},
+        dense.storage_offset() * dense.element_size());
     return bytes;
 }
 
@@ -150,10 +149,7 @@ bool are_laid_out_alike(const at::Tensor &a, const at::Tensor &b) {
            a.is_neg() == b.is_neg();
 }
 
-at::Tensor copy_from(const at::Tensor &from, const at::Tensor &to, bool non_blocking) {
-    for (const at::Tensor *side : {&from, &to})
-        TORCH_CHECK(side->is_cpu() || side->is_privateuseone(), "Cannot copy between npu and ",
-                    side->device(), " directly; go through the CPU");
+at::Tensor copy_here(const at::Tensor &from, const at::Tensor &to, bool non_blocking) {
     at::assert_no_partial_overlap(to, from);
     // As in any other op, a CPU tensor with no axes is a number, which a capture keeps as it is.
     if (from.is_cpu() && from.dim() == 0 && capturing_stream() &&
@@ -163,13 +159,13 @@ at::Tensor copy_from(const at::Tensor &from, const at::Tensor &to, bool non_bloc
     if (from.is_cpu() &&
         reinterpret_cast<uintptr_t>(from.const_data_ptr()) % from.itemsize() != 0) {
         if (are_laid_out_alike(from, to))
-            copy_from(bytes_in(from), bytes_in(to), false);
+            copy_here(bytes_in(from), bytes_in(to), false);
         else
-            copy_from(from.clone(), to, false);
+            copy_here(from.clone(), to, false);
         return to;
     }
     if (to.is_complex() && to.dtype() == from.dtype() && !to.is_conj() && !from.is_conj()) {
-        copy_from(at::native::view_as_real(from), at::native::view_as_real(to), non_blocking);
+        copy_here(at::native::view_as_real(from), at::native::view_as_real(to), non_blocking);
         return to;
     }
     CopySide target(to, non_blocking);
@@ -186,8 +182,38 @@ at::Tensor copy_from(const at::Tensor &from, const at::Tensor &to, bool non_bloc
     return to;
 }
 
+void order_after(cairn_stream *later, cairn_stream *earlier) {
+    cairn_event *event = nullptr;
+    check(cairn_event_create(false, &event));
+    std::unique_ptr<cairn_event, void (*)(cairn_event *)> owned(event, cairn_event_destroy);
+    wait_for([&] { return cairn_event_record(event, earlier); });
+    wait_for([&] { return cairn_stream_wait_event(later, event); });
+}
+
+// A copy between devices runs on the source's stream, and is in order on both.
+at::Tensor copy_from(const at::Tensor &from, const at::Tensor &to, bool non_blocking) {
+    for (const at::Tensor *side : {&from, &to})
+        TORCH_CHECK(side->is_cpu() || side->is_privateuseone(), "Cannot copy between npu and ",
+                    side->device(), " directly; go through the CPU");
+    OnDevice on_target(to.device());
+    if (from.is_cpu() || from.device() == to.device())
+        return copy_here(from, to, non_blocking);
+    cairn_stream *target = to.is_cpu() ? nullptr : current_stream();
+    OnDevice on_source(from.device());
+    if (!target)
+        return copy_here(from, to, non_blocking);
+    TORCH_CHECK(!capturing_stream() && !cairn_stream_is_capturing(target), "Cannot copy from ",
+                from.device(), " to ", to.device(),
+                " during NPU graph capture: a graph has one device");
+    order_after(current_stream(), target);
+    copy_here(from, to, non_blocking);
+    order_after(target, current_stream());
+    return to;
+}
+
 at::Scalar item(const at::Tensor &self) {
     TORCH_CHECK(self.numel() > 0, "Cannot read a number from a tensor with no elements");
+    OnDevice on(self.device());
     TORCH_CHECK(!capturing_stream(),
                 "Cannot read a tensor's value with item() during NPU graph capture: the stream is "
                 "capturing, and its work runs only when the graph is replayed");

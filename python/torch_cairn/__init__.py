@@ -7,17 +7,16 @@ import sys
 import torch
 from torch.utils import backend_registration
 
-from torch_cairn import _C
+from torch_cairn import _built_for
+
+_built_for.check()
+
+from torch_cairn import _C, _dlpack, _hccl  # noqa: E402  (another PyTorch may not even load it)
 
 __version__: str = _C.version
 
 
 def _check_pytorch() -> None:
-    if torch.__version__.partition("+")[0] != _C.torch_version.partition("+")[0]:
-        raise ImportError(
-            f"torch_cairn was built for PyTorch {_C.torch_version}, not {torch.__version__}; "
-            "install it again to rebuild it"
-        )
     owner = torch._C._get_privateuse1_backend_name()
     if owner != "privateuseone":
         raise ImportError(
@@ -35,7 +34,8 @@ def _report_last_error() -> None:
     if not npu.is_initialized():
         return
     try:
-        npu.synchronize()
+        for index in range(npu.device_count()):
+            npu.synchronize(index)
     except (RuntimeError, IndexError) as error:
         print(f"torch_cairn: {error}", file=sys.stderr)
 
@@ -47,11 +47,12 @@ _C.register()
 from torch_cairn import npu  # noqa: E402  (it needs the device to exist)
 
 torch._register_device_module("npu", npu)
-sys.modules["torch.npu.random"] = npu.random
-sys.modules["torch.npu.graphs"] = npu.graphs
-sys.modules["torch.npu.memory"] = npu.memory
-sys.modules["torch.npu.placement"] = npu.placement
-sys.modules["torch.npu.streams"] = npu.streams
+for _name in ("amp", "graphs", "memory", "placement", "random", "streams"):
+    sys.modules[f"torch.npu.{_name}"] = getattr(npu, _name)
+# No CANN is installed. Code for cards reads this to choose among that toolkit's features.
+vars(torch.version)["cann"] = "9.0.0+cairn"
+_dlpack.register()
+_hccl.register()
 backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
 if "torch._inductor.codegen.common" in sys.modules:  # it may have looked for backends already
     importlib.import_module("torch_cairn._compile.backend")

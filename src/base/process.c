@@ -78,8 +78,8 @@ uint64_t cairn_count(cairn_counter counter) {
 }
 
 cairn_status cairn_set_deterministic_level(int level) {
-    CAIRN_REQUIRE(level >= 0 && level <= 2, "the deterministic level should be 0, 1 or 2, not %d",
-                  level);
+    CAIRN_REQUIRE(level >= 0 && level <= 3,
+                  "the deterministic level should be 0, 1, 2 or 3, not %d", level);
     atomic_store(&deterministic_level, level);
     return CAIRN_OK;
 }

@@ -74,22 +74,54 @@ static cairn_status read_threads(int *out) {
     return CAIRN_OK;
 }
 
+/* Adds the next number in a list to those seen. NULL if there is none, or it is not new. */
+static const char *read_device(const char *text, long *seen, int count) {
+    char *rest = NULL;
+    seen[count] = strtol(text, &rest, 10);
+    for (int i = 0; i < count; i++)
+        if (seen[i] == seen[count])
+            return NULL;
+    if (rest == text || seen[count] < 0)
+        return NULL;
+    rest += strspn(rest, " ");
+    return *rest == ',' ? rest + 1 : *rest ? NULL : rest;
+}
+
+cairn_status cairn_read_device_count(int *out) {
+    static const char name[] = "ASCEND_RT_VISIBLE_DEVICES";
+    char value[VALUE_SIZE];
+    long seen[CAIRN_MAX_DEVICES];
+    int count = getenv(name) ? 0 : 1;
+    const char *rest = read_value(name, value) && strcmp(value, "-1") != 0 ? value : "";
+    while (rest && *rest)
+        rest = count < CAIRN_MAX_DEVICES ? read_device(rest, seen, count++) : NULL;
+    if (!rest)
+        return CAIRN_FAIL(CAIRN_BAD_SETTING,
+                          "%s should list up to %d different numbers, such as 0,1, not \"%s\"",
+                          name, CAIRN_MAX_DEVICES, value);
+    *out = count;
+    return CAIRN_OK;
+}
+
 cairn_status cairn_settings_read(cairn_settings *out) {
     int mode = 1;
     int per_stream = 0;
     int blocking = 0;
     int isa = CAIRN_ISA_AUTO;
     int threads = 1;
+    int devices = 1;
     CAIRN_TRY(read_choice("ASCEND_LAUNCH_BLOCKING", switches, "0 or 1", &blocking));
     if (!blocking)
         CAIRN_TRY(read_choice("TASK_QUEUE_ENABLE", queue_modes, "0, 1 or 2", &mode));
     CAIRN_TRY(read_choice("PER_STREAM_QUEUE", switches, "0 or 1", &per_stream));
     CAIRN_TRY(read_choice("CAIRN_ISA", isas, "auto, baseline, avx2 or avx512", &isa));
     CAIRN_TRY(read_threads(&threads));
+    CAIRN_TRY(cairn_read_device_count(&devices));
     *out = (cairn_settings){.queue_mode = blocking ? 0 : mode,
                             .per_stream_queue = per_stream,
                             .launch_blocking = blocking,
                             .threads = threads,
+                            .devices = devices,
                             .isa = (cairn_isa_choice)isa};
     return CAIRN_OK;
 }
@@ -146,6 +178,11 @@ static cairn_status read_size(const char *name, size_t *out) {
 static cairn_status read_path(const char *name, char out[PATH_MAX]) {
     char value[VALUE_SIZE];
     return read_value(name, value) ? cairn_parse_path(name, value, out) : CAIRN_OK;
+}
+
+cairn_status cairn_read_profile_path(char out[PATH_MAX]) {
+    out[0] = '\0';
+    return read_path("CAIRN_TRACE", out);
 }
 
 static cairn_status read_cache_folder(char out[PATH_MAX]) {

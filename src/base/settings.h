@@ -21,12 +21,18 @@ typedef struct cairn_settings {
     int queue_mode;
     bool per_stream_queue;
     bool launch_blocking;
-    int threads;
+    int threads, devices;
     cairn_isa_choice isa;
 } cairn_settings;
 
 /* Letter case, outer spaces and quotes do not matter, and an empty value counts as unset. */
 cairn_status cairn_settings_read(cairn_settings *out);
+
+/* As on a card, an empty ASCEND_RT_VISIBLE_DEVICES, or -1, hides every device. */
+cairn_status cairn_read_device_count(int *out);
+
+/* An empty path if the variable is unset. */
+cairn_status cairn_read_profile_path(char out[PATH_MAX]);
 
 /* These are read each time that a graph is compiled. */
 typedef struct cairn_jit_settings {

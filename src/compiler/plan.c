@@ -3,7 +3,7 @@
 bool cairn_has_other_effects(const cairn_op *op) {
     if (op->opcode != CAIRN_OP_KERNEL)
         return op->opcode == CAIRN_OP_HOST_CALL || op->opcode == CAIRN_OP_GATHER ||
-               op->opcode == CAIRN_OP_SCATTER;
+               op->opcode == CAIRN_OP_SCATTER || op->opcode == CAIRN_OP_GROUP_MATMUL;
     for (int i = 0; i < op->kernel.program->length; i++)
         if (op->kernel.program->instructions[i].primitive == CAIRN_P_CHECK)
             return true;

@@ -83,6 +83,7 @@ void cairn_cpu_visit_info(cairn_info_visitor visit, void *context) {
 static const cairn_executor *const executors[CAIRN_OPCODE_COUNT] = {
     [CAIRN_OP_KERNEL] = &cairn_kernel_executor,
     [CAIRN_OP_MATMUL] = &cairn_matmul_executor,
+    [CAIRN_OP_GROUP_MATMUL] = &cairn_group_matmul_executor,
     [CAIRN_OP_ATTENTION] = &cairn_attention_executor,
     [CAIRN_OP_ATTENTION_BACKWARD] = &cairn_attention_executor,
     [CAIRN_OP_GATHER] = &cairn_indexed_executor,

@@ -54,7 +54,8 @@ cairn_status cairn_cpu_run_chunks(const cairn_op *op, const void *launch, void *
                                   int64_t first, int64_t count);
 
 /* Checks a gather's or scatter's indices, and flags each huge page of the table that they pick
- * from. The first page starts at byte `base` of the table's buffer. The table is not touched. */
+ * from. The first page starts at byte `base` of the table's buffer. The table is not touched.
+ * With no flags, it only checks. */
 cairn_status cairn_cpu_find_picks(const cairn_op *op, const void *launch, int64_t base,
                                   atomic_bool *picked);
 

@@ -10,8 +10,9 @@ typedef struct cairn_executor {
     cairn_status (*run)(const cairn_op *op, const void *launch, void *workspace);
 } cairn_executor;
 
-extern const cairn_executor cairn_kernel_executor, cairn_matmul_executor, cairn_attention_executor,
-    cairn_indexed_executor, cairn_line_executor;
+extern const cairn_executor cairn_kernel_executor, cairn_matmul_executor,
+    cairn_group_matmul_executor, cairn_attention_executor, cairn_indexed_executor,
+    cairn_line_executor;
 
 static inline cairn_status cairn_status_of_failure(const cairn_op *op,
                                                    const cairn_failure *failure) {

@@ -236,7 +236,11 @@ static int64_t element_at(const cairn_op *op, int64_t byte) {
 
 cairn_status cairn_cpu_find_picks(const cairn_op *op, const void *launch, int64_t base,
                                   atomic_bool *picked) {
-    job shared = {.op = op, .plan = launch, .low = element_at(op, base), .picked = picked};
+    job shared = {.op = op,
+                  .plan = launch,
+                  .check_only = !picked,
+                  .low = element_at(op, base),
+                  .picked = picked};
     cairn_team_run(shared.plan->tasks, run_task, &shared);
     return status_of(&shared);
 }

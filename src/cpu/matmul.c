@@ -1,5 +1,8 @@
 /* Shares a batch of products among the team. The work is cut only where a path's order of summing
  * allows, so the cuts never change a bit. */
+#include <inttypes.h>
+#include <string.h>
+
 #include "base/os.h"
 #include "cpu/axes.h"
 #include "cpu/cpu.h"
@@ -100,14 +103,15 @@ static void cut(int64_t length, int64_t pieces, int64_t unit, int64_t *size, int
 }
 
 /* Aims for `wanted` blocks, but makes none smaller than pays unless threads would stand idle. */
-static void cut_blocks(plan *chosen, const cairn_product *product, int64_t wanted) {
+static void cut_blocks(plan *chosen, const cairn_product *product, int64_t wanted,
+                       bool may_cut_depth) {
     int64_t threads = cairn_min(wanted, cairn_ceil_div(cairn_team_size(), chosen->batch));
     int64_t across = wanted;
     int64_t down = 1;
     if (chosen->path == CAIRN_PATH_AXPY) {
         int64_t slabs = cairn_ceil_div(product->depth, CAIRN_SLAB_DEPTH);
         across = cairn_min(product->columns / LEAST_AXPY_COLUMNS, wanted);
-        if (across < threads && chosen->batch == 1 && slabs > 1 &&
+        if (may_cut_depth && across < threads && chosen->batch == 1 && slabs > 1 &&
             slabs * product->rows * product->columns <= MOST_SLAB_SUMS)
             chosen->slabs = slabs;
         across = cairn_max(across, cairn_ceil_div(threads, chosen->slabs));
@@ -182,7 +186,8 @@ static size_t prepare(const cairn_op *op, void *launch) {
     double cost = (double)chosen->batch * (double)(product.rows + 8) * (double)product.columns *
                   (double)(product.depth + 8) * 0.35 / cairn_cpu_isa->lanes;
     int64_t tasks = cairn_team_task_count(INT64_MAX, cost);
-    cut_blocks(chosen, &product, cairn_ceil_div(tasks, chosen->batch));
+    cut_blocks(chosen, &product, cairn_ceil_div(tasks, chosen->batch),
+               op->opcode == CAIRN_OP_MATMUL);
     int64_t blocks = block_count(chosen);
     chosen->tasks = chosen->batch * chosen->slabs == 1 ? blocks : cairn_min(blocks, tasks);
     if (chosen->slabs > 1)
@@ -252,3 +257,45 @@ static cairn_status run(const cairn_op *op, const void *launch, void *workspace)
 }
 
 const cairn_executor cairn_matmul_executor = {launch_size, prepare, run};
+
+/* A group's product is planned when it runs and its size is known. It takes no slabs, so that its
+ * workspace has a small bound: what any path needs for all of the product, either way round. */
+static size_t prepare_group(const cairn_op *op, void *launch) {
+    (void)launch;
+    cairn_product whole = product_of(op, 0, false);
+    int64_t most = 0;
+    for (int i = 0; i < 2 * CAIRN_PATH_COUNT; i++)
+        most = cairn_max(most, (int64_t)cairn_cpu_isa->matmul->scratch_size(
+                                   (cairn_product_path)(i / 2), i % 2 ? whole.columns : whole.rows,
+                                   i % 2 ? whole.rows : whole.columns, whole.depth));
+    return (size_t)(most * cairn_team_size());
+}
+
+static void narrow(cairn_operand *operand, int axis, int64_t start, int64_t end) {
+    operand->tensor.offset += start * operand->tensor.strides[axis];
+    operand->tensor.shape[axis] = end - start;
+}
+
+static cairn_status run_group(const cairn_op *op, const void *launch, void *workspace) {
+    (void)launch;
+    const int64_t *bounds =
+        (const int64_t *)cairn_view_data(cairn_op_tensor(op, CAIRN_GROUP_BOUNDS));
+    bool in_depth = op->matmul.bounds_depth;
+    int64_t length = cairn_op_tensor(op, CAIRN_MATMUL_A)->shape[in_depth];
+    if (bounds[0] < 0 || bounds[0] > bounds[1] || bounds[1] > length)
+        return CAIRN_FAIL(CAIRN_OUT_OF_RANGE,
+                          "%s: a group from %" PRId64 " to %" PRId64
+                          " is out of bounds for an axis of size %" PRId64,
+                          op->name, bounds[0], bounds[1], length);
+    cairn_operand operands[CAIRN_GROUP_OPERANDS];
+    memcpy(operands, op->operands, sizeof operands);
+    narrow(&operands[CAIRN_MATMUL_A], in_depth, bounds[0], bounds[1]);
+    narrow(&operands[in_depth ? CAIRN_MATMUL_B : CAIRN_MATMUL_OUT], 0, bounds[0], bounds[1]);
+    cairn_op group = *op;
+    group.operands = operands;
+    plan chosen;
+    prepare(&group, &chosen);
+    return run(&group, &chosen, workspace);
+}
+
+const cairn_executor cairn_group_matmul_executor = {launch_size, prepare_group, run_group};

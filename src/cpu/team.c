@@ -3,6 +3,7 @@
 #include "base/arith.h"
 #include "base/os.h"
 #include "base/signal.h"
+#include "base/spans.h"
 
 enum {
     /* A helper stays awake across the gaps between one model step's ops, and no longer. */
@@ -92,7 +93,9 @@ static void run_tasks(void) {
         if (job != team.job)
             seat = atomic_fetch_add(&team.seats_taken, 1);
         job = team.job;
+        int64_t began = cairn_span_begin();
         team.task(team.context, task, seat);
+        cairn_span_end(began, CAIRN_TRACK_WORKER, "share of an op");
         atomic_fetch_add(&team.helped, 1);
         cairn_signal_notify(&team.finished);
     }

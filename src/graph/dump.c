@@ -9,8 +9,8 @@
 #include "cpu/cpu.h"
 
 static const char *const opcode_names[CAIRN_OPCODE_COUNT] = {
-    "kernel", "matmul", "attention", "attention_backward", "gather", "scatter",
-    "scan",   "sort",   "search",    "host_call"};
+    "kernel",  "matmul", "group_matmul", "attention", "attention_backward", "gather",
+    "scatter", "scan",   "sort",         "search",    "host_call"};
 
 typedef struct writer {
     FILE *out;

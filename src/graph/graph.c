@@ -87,7 +87,7 @@ static cairn_status check_empty(const cairn_graph *graph) {
 
 static cairn_status start_recording(cairn_graph *graph, cairn_stream *stream, uint64_t pool,
                                     cairn_capture_mode mode, bool is_traced) {
-    CAIRN_TRY(cairn_graph_memory_join(pool, &graph->memory));
+    CAIRN_TRY(cairn_graph_memory_join(pool, stream->device, &graph->memory));
     cairn_status status = cairn_recording_open(is_traced ? NULL : stream, graph->memory->blocks,
                                                mode, &graph->recording);
     graph->capturing = stream;
@@ -99,13 +99,11 @@ static cairn_status start_recording(cairn_graph *graph, cairn_stream *stream, ui
 
 static cairn_status begin(cairn_graph *graph, cairn_stream *stream, uint64_t pool,
                           cairn_capture_mode mode) {
-    cairn_stream *usual = NULL;
-    CAIRN_TRY(cairn_default_stream(&usual));
     if (cairn_runtime_queue_mode() == 2)
         return CAIRN_FAIL(CAIRN_BAD_STATE, "Do not support TASK_QUEUE_ENABLE = 2 during NPU graph "
                                            "capture, please export TASK_QUEUE_ENABLE=1/0.");
     CAIRN_TRY(check_empty(graph));
-    if (stream == usual)
+    if (cairn_stream_is_default(stream))
         return CAIRN_FAIL(CAIRN_BAD_STATE, "NPU graphs must be captured on a non-default stream. "
                                            "They may be replayed on any.");
     return start_recording(graph, stream, pool, mode, false);

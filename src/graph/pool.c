@@ -8,30 +8,31 @@ uint64_t cairn_graph_new_pool(void) {
     return atomic_fetch_add(&last_number, 1) + 1;
 }
 
-static cairn_status find_or_add(uint64_t number, cairn_graph_memory **out) {
+static cairn_status find_or_add(uint64_t number, int device, cairn_graph_memory **out) {
     for (*out = pools; *out; *out = (*out)->next)
-        if ((*out)->number == number)
+        if ((*out)->number == number && (*out)->device == device)
             return CAIRN_OK;
     cairn_graph_memory *memory = calloc(1, sizeof *memory);
     if (!memory)
         return CAIRN_NO_HEAP("a graph's pool");
-    cairn_status status = cairn_pool_create(CAIRN_POOL_TENSORS, &memory->blocks);
+    cairn_status status = cairn_pool_create(device, CAIRN_POOL_TENSORS, &memory->blocks);
     if (status != CAIRN_OK) {
         free(memory);
         return status;
     }
     pthread_mutex_init(&memory->arena.lock, NULL);
     memory->number = number;
+    memory->device = device;
     memory->next = pools;
     *out = pools = memory;
     return CAIRN_OK;
 }
 
-cairn_status cairn_graph_memory_join(uint64_t number, cairn_graph_memory **out) {
+cairn_status cairn_graph_memory_join(uint64_t number, int device, cairn_graph_memory **out) {
     CAIRN_REQUIRE(number <= atomic_load(&last_number), "there is no graph pool %llu",
                   (unsigned long long)number);
     pthread_mutex_lock(&lock);
-    cairn_status status = find_or_add(number ? number : cairn_graph_new_pool(), out);
+    cairn_status status = find_or_add(number ? number : cairn_graph_new_pool(), device, out);
     if (status == CAIRN_OK)
         (*out)->users++;
     pthread_mutex_unlock(&lock);

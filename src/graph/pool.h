@@ -7,15 +7,15 @@
 /* It lasts while some graph uses it. */
 typedef struct cairn_graph_memory {
     uint64_t number;
-    int users;
+    int device, users;
     cairn_pool *blocks;
     cairn_arena arena;
     cairn_buffer *arena_buffer;
     struct cairn_graph_memory *next;
 } cairn_graph_memory;
 
-/* Finds or makes the pool with this number; 0 makes a new one. */
-cairn_status cairn_graph_memory_join(uint64_t number, cairn_graph_memory **out);
+/* Finds or makes the pool with this number on this device; 0 makes a new one. */
+cairn_status cairn_graph_memory_join(uint64_t number, int device, cairn_graph_memory **out);
 void cairn_graph_memory_leave(cairn_graph_memory *memory);
 
 /* Grows the arena to at least `size`, and gives back what a capture's temporaries took. */

@@ -13,6 +13,7 @@
 typedef enum cairn_opcode {
     CAIRN_OP_KERNEL,
     CAIRN_OP_MATMUL,
+    CAIRN_OP_GROUP_MATMUL,
     CAIRN_OP_ATTENTION,
     CAIRN_OP_ATTENTION_BACKWARD,
     CAIRN_OP_GATHER,
@@ -52,12 +53,17 @@ typedef struct cairn_kernel_attributes {
 
 enum { CAIRN_MATMUL_OUT, CAIRN_MATMUL_A, CAIRN_MATMUL_B, CAIRN_MATMUL_BIAS, CAIRN_MATMUL_OPERANDS };
 
+/* A group's product has one more: int64 [2], the start and end of the only rows that it writes, or
+ * of the depth that it sums over. */
+enum { CAIRN_GROUP_BOUNDS = CAIRN_MATMUL_OPERANDS, CAIRN_GROUP_OPERANDS };
+
 typedef struct cairn_matmul_attributes {
     float alpha, beta;
     bool fixed_order; /* sum in the one order that depends on neither strides nor row count */
     /* The executor's. A piece of a product keeps the whole one's order; 0 leaves that open. */
     int path;
     bool is_swapped;
+    bool bounds_depth; /* of a group's product */
 } cairn_matmul_attributes;
 
 /* Forward has the operands before GRAD_OUT, and backward has all. */

@@ -210,6 +210,7 @@ cairn_status cairn_op_validate(const cairn_op *op) {
     case CAIRN_OP_KERNEL:
         return validate_kernel(op);
     case CAIRN_OP_MATMUL:
+    case CAIRN_OP_GROUP_MATMUL:
         return validate_matmul(op);
     case CAIRN_OP_ATTENTION:
     case CAIRN_OP_ATTENTION_BACKWARD:

@@ -20,6 +20,7 @@
 struct cairn_pool {
     cairn_heap small, large;
     cairn_pool_kind kind;
+    int device;
     int64_t segments;
     bool is_abandoned;
     cairn_pool *next;
@@ -34,8 +35,10 @@ typedef struct cairn_use {
 
 /* All under the memory lock. */
 static cairn_pool *pools;
-static cairn_pool pinned_pool = {
-    .small.owner = &pinned_pool, .large.owner = &pinned_pool, .kind = CAIRN_POOL_PINNED};
+static cairn_pool pinned_pool = {.small.owner = &pinned_pool,
+                                 .large.owner = &pinned_pool,
+                                 .kind = CAIRN_POOL_PINNED,
+                                 .device = CAIRN_ALL_DEVICES};
 static cairn_block *waiting; /* freed blocks with uses that may not have ended */
 static cairn_block *retired; /* segments that are off the books, but not yet unmapped */
 
@@ -43,11 +46,12 @@ static cairn_pool *pool_of(const cairn_block *block) {
     return block->heap->owner;
 }
 
-cairn_status cairn_pool_create(cairn_pool_kind kind, cairn_pool **out) {
+cairn_status cairn_pool_create(int device, cairn_pool_kind kind, cairn_pool **out) {
     cairn_pool *pool = calloc(1, sizeof *pool);
     if (!pool)
         return CAIRN_NO_HEAP("a memory pool");
     pool->kind = kind;
+    pool->device = device;
     pool->small.owner = pool->large.owner = pool;
     cairn_memory_lock();
     pool->next = pools;
@@ -58,23 +62,24 @@ cairn_status cairn_pool_create(cairn_pool_kind kind, cairn_pool **out) {
 }
 
 static void count_live(const cairn_block *block, int64_t sign) {
-    cairn_pool_kind kind = pool_of(block)->kind;
-    if (kind == CAIRN_POOL_PINNED)
-        cairn_gauge_add(CAIRN_PINNED_BYTES, sign * (int64_t)block->size);
-    if (kind == CAIRN_POOL_TENSORS) {
-        cairn_gauge_add(CAIRN_ALLOCATED_BYTES, sign * (int64_t)block->size);
-        cairn_gauge_add(CAIRN_ALLOCATIONS, sign);
+    const cairn_pool *pool = pool_of(block);
+    if (pool->kind == CAIRN_POOL_PINNED)
+        cairn_gauge_add(pool->device, CAIRN_PINNED_BYTES, sign * (int64_t)block->size);
+    if (pool->kind == CAIRN_POOL_TENSORS) {
+        cairn_gauge_add(pool->device, CAIRN_ALLOCATED_BYTES, sign * (int64_t)block->size);
+        cairn_gauge_add(pool->device, CAIRN_ALLOCATIONS, sign);
     }
 }
 
 static void count_active(const cairn_block *block, int64_t sign) {
-    if (pool_of(block)->kind == CAIRN_POOL_TENSORS)
-        cairn_gauge_add(CAIRN_ACTIVE_BYTES, sign * (int64_t)block->size);
+    const cairn_pool *pool = pool_of(block);
+    if (pool->kind == CAIRN_POOL_TENSORS)
+        cairn_gauge_add(pool->device, CAIRN_ACTIVE_BYTES, sign * (int64_t)block->size);
 }
 
-static void count_segment(size_t size, int64_t sign) {
-    cairn_gauge_add(CAIRN_RESERVED_BYTES, sign * (int64_t)size);
-    cairn_gauge_add(CAIRN_SEGMENTS, sign);
+static void count_segment(const cairn_pool *pool, size_t size, int64_t sign) {
+    cairn_gauge_add(pool->device, CAIRN_RESERVED_BYTES, sign * (int64_t)size);
+    cairn_gauge_add(pool->device, CAIRN_SEGMENTS, sign);
 }
 
 /* Drops the uses that have ended. If none is left, the block goes back to its heap. */
@@ -109,7 +114,7 @@ static void retire_idle(cairn_pool *pool) {
         pool->segments--;
         cairn_segment_remove(segment, pool->kind == CAIRN_POOL_PINNED);
         if (pool->kind != CAIRN_POOL_PINNED)
-            count_segment(segment->size, -1);
+            count_segment(pool, segment->size, -1);
     }
 }
 
@@ -179,13 +184,14 @@ void cairn_pool_abandon(cairn_pool *pool) {
 
 static bool grow(cairn_pool *pool, cairn_heap *heap, size_t size) {
     bool pinned = pool->kind == CAIRN_POOL_PINNED;
-    size_t used = cairn_gauge_current(pinned ? CAIRN_PINNED_BYTES : CAIRN_RESERVED_BYTES);
-    if (used + size > (pinned ? cairn_memory_total() : cairn_memory_limit()) ||
-        !cairn_segment_add(heap, size, pinned))
+    bool may = pinned ? cairn_gauge_current(pool->device, CAIRN_PINNED_BYTES) + size <=
+                            cairn_memory_total()
+                      : cairn_may_reserve(pool->device, size);
+    if (!may || !cairn_segment_add(heap, size, pinned))
         return false;
     pool->segments++;
     if (!pinned)
-        count_segment(size, 1);
+        count_segment(pool, size, 1);
     return true;
 }
 
@@ -193,38 +199,38 @@ static cairn_block *take_from_new_segment(cairn_pool *pool, cairn_heap *heap, si
                                           bool may_wait) {
     size_t least = (size_t)cairn_round_up((int64_t)size, CAIRN_HUGE_PAGE);
     /* Under a tight limit, a roomy segment could take the place that another pool needs. */
-    bool roomy =
-        heap == &pool->large && pool->kind == CAIRN_POOL_TENSORS && least < SHARED_SEGMENT / 2 &&
-        cairn_gauge_current(CAIRN_RESERVED_BYTES) + 8 * SHARED_SEGMENT <= cairn_memory_limit();
+    bool roomy = heap == &pool->large && pool->kind == CAIRN_POOL_TENSORS &&
+                 least < SHARED_SEGMENT / 2 && cairn_may_reserve(pool->device, 8 * SHARED_SEGMENT);
     /* A queue uses one workspace at a time, so those that have proved too small are of no use. */
     if (may_wait && pool->kind == CAIRN_POOL_WORKSPACE && heap == &pool->large) {
         retire_idle(pool);
         unmap_retired();
     }
-    if (may_wait && (retired || cairn_gauge_current(CAIRN_RESERVED_BYTES) >
+    if (may_wait && (retired || cairn_gauge_current(CAIRN_ALL_DEVICES, CAIRN_RESERVED_BYTES) >
                                     2 * cairn_most_active_bytes() + CACHE_SLACK))
         release_cache(true);
     if (grow(pool, heap, roomy ? SHARED_SEGMENT : least))
         return cairn_heap_take(heap, size);
-    cairn_gauge_add(CAIRN_ALLOCATION_RETRIES, 1);
+    cairn_gauge_add(pool->device, CAIRN_ALLOCATION_RETRIES, 1);
     release_cache(may_wait);
     cairn_block *block = cairn_heap_take(heap, size);
     return block || !grow(pool, heap, least) ? block : cairn_heap_take(heap, size);
 }
 
-static cairn_status fail_to_allocate(size_t size) {
-    cairn_gauge_add(CAIRN_ALLOCATION_FAILURES, 1);
+static cairn_status fail_to_allocate(int device, size_t size) {
+    cairn_gauge_add(device, CAIRN_ALLOCATION_FAILURES, 1);
     return CAIRN_FAIL(CAIRN_OUT_OF_MEMORY,
                       "NPU out of memory. Tried to allocate %.2f MiB with %.2f MiB allocated, "
                       "%.2f MiB reserved and a limit of %.2f MiB",
-                      (double)size / MIB, (double)cairn_gauge_current(CAIRN_ALLOCATED_BYTES) / MIB,
-                      (double)cairn_gauge_current(CAIRN_RESERVED_BYTES) / MIB,
-                      (double)cairn_memory_limit() / MIB);
+                      (double)size / MIB,
+                      (double)cairn_gauge_current(device, CAIRN_ALLOCATED_BYTES) / MIB,
+                      (double)cairn_gauge_current(device, CAIRN_RESERVED_BYTES) / MIB,
+                      (double)cairn_memory_limit(device) / MIB);
 }
 
 static cairn_status take_locked(cairn_pool *pool, size_t size, bool may_wait, cairn_block **out) {
     if (size > MAX_REQUEST)
-        return fail_to_allocate(size);
+        return fail_to_allocate(pool->device, size);
     size = (size_t)cairn_round_up((int64_t)size, CAIRN_BLOCK_UNIT);
     cairn_heap *heap = size <= CAIRN_SMALL_BLOCK ? &pool->small : &pool->large;
     /* The newest waiting block is the last to become free, so a long list is rarely walked. */
@@ -238,7 +244,7 @@ static cairn_status take_locked(cairn_pool *pool, size_t size, bool may_wait, ca
     if (!block)
         block = take_from_new_segment(pool, heap, size, may_wait);
     if (!block)
-        return fail_to_allocate(size);
+        return fail_to_allocate(pool->device, size);
     count_live(block, 1);
     count_active(block, 1);
     *out = block;

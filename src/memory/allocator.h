@@ -20,7 +20,7 @@ typedef enum cairn_pool_kind {
     CAIRN_POOL_PINNED
 } cairn_pool_kind;
 
-cairn_status cairn_pool_create(cairn_pool_kind kind, cairn_pool **out);
+cairn_status cairn_pool_create(int device, cairn_pool_kind kind, cairn_pool **out);
 
 /* Gives the pool's idle segments back to the system, which may wait for all queued work. */
 void cairn_pool_trim(cairn_pool *pool);

@@ -13,9 +13,22 @@
 enum { GAUGES = CAIRN_ALLOCATION_FAILURES + 1 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static cairn_gauge gauges[GAUGES];
 static int64_t most_active;
-static atomic_size_t limit = SIZE_MAX;
+
+typedef struct account {
+    cairn_gauge gauges[GAUGES];
+    atomic_size_t limit_plus_one; /* 0 until a limit is set */
+} account;
+
+static account accounts[1 + CAIRN_MAX_DEVICES];
+
+static bool is_known(int device) {
+    return device >= CAIRN_ALL_DEVICES && device < CAIRN_MAX_DEVICES;
+}
+
+static account *account_of(int device) {
+    return &accounts[device - CAIRN_ALL_DEVICES];
+}
 
 /* A forked child may have inherited the lock while it was held. It can only read figures. */
 void cairn_memory_lock(void) {
@@ -28,43 +41,61 @@ void cairn_memory_unlock(void) {
         pthread_mutex_unlock(&lock);
 }
 
-void cairn_gauge_add(cairn_gauge_kind kind, int64_t change) {
-    cairn_gauge *gauge = &gauges[kind];
+static void add(cairn_gauge *gauge, int64_t change) {
     gauge->current += change;
     gauge->peak = cairn_max(gauge->peak, gauge->current);
     *(change > 0 ? &gauge->added : &gauge->removed) += cairn_abs(change);
-    if (kind == CAIRN_ACTIVE_BYTES)
-        most_active = cairn_max(most_active, gauge->current);
 }
 
-size_t cairn_gauge_current(cairn_gauge_kind kind) {
-    return (size_t)gauges[kind].current;
+void cairn_gauge_add(int device, cairn_gauge_kind kind, int64_t change) {
+    cairn_gauge *all = &account_of(CAIRN_ALL_DEVICES)->gauges[kind];
+    add(all, change);
+    if (device != CAIRN_ALL_DEVICES)
+        add(&account_of(device)->gauges[kind], change);
+    if (kind == CAIRN_ACTIVE_BYTES)
+        most_active = cairn_max(most_active, all->current);
+}
+
+size_t cairn_gauge_current(int device, cairn_gauge_kind kind) {
+    return (size_t)account_of(device)->gauges[kind].current;
+}
+
+static bool has_room(int device, size_t size) {
+    return cairn_gauge_current(device, CAIRN_RESERVED_BYTES) + size <= cairn_memory_limit(device);
+}
+
+bool cairn_may_reserve(int device, size_t size) {
+    return has_room(device, size) && has_room(CAIRN_ALL_DEVICES, size);
 }
 
 size_t cairn_most_active_bytes(void) {
     return (size_t)most_active;
 }
 
-cairn_gauge cairn_memory_gauge(cairn_gauge_kind kind) {
+cairn_gauge cairn_memory_gauge(int device, cairn_gauge_kind kind) {
     cairn_gauge gauge = {0};
     cairn_memory_lock();
-    if ((unsigned)kind < GAUGES)
-        gauge = gauges[kind];
+    if (is_known(device) && (unsigned)kind < GAUGES)
+        gauge = account_of(device)->gauges[kind];
     cairn_memory_unlock();
     return gauge;
 }
 
-void cairn_memory_reset_peaks(void) {
+void cairn_memory_reset_peaks(int device) {
     cairn_memory_lock();
-    for (int kind = 0; kind < GAUGES; kind++)
-        gauges[kind].peak = gauges[kind].current;
+    for (int kind = 0; is_known(device) && kind < GAUGES; kind++) {
+        cairn_gauge *gauge = &account_of(device)->gauges[kind];
+        gauge->peak = gauge->current;
+    }
     cairn_memory_unlock();
 }
 
-void cairn_memory_reset_totals(void) {
+void cairn_memory_reset_totals(int device) {
     cairn_memory_lock();
-    for (int kind = 0; kind < GAUGES; kind++)
-        gauges[kind].added = gauges[kind].removed = 0;
+    for (int kind = 0; is_known(device) && kind < GAUGES; kind++) {
+        cairn_gauge *gauge = &account_of(device)->gauges[kind];
+        gauge->added = gauge->removed = 0;
+    }
     cairn_memory_unlock();
 }
 
@@ -75,13 +106,18 @@ size_t cairn_memory_total(void) {
     return atomic_load(&total);
 }
 
-void cairn_memory_set_limit(size_t bytes) {
-    atomic_store(&limit, bytes);
+/* SIZE_MAX wraps round to no limit of the caller's. */
+void cairn_memory_set_limit(int device, size_t bytes) {
+    if (is_known(device))
+        atomic_store(&account_of(device)->limit_plus_one, bytes + 1);
 }
 
-size_t cairn_memory_limit(void) {
-    size_t bytes = atomic_load(&limit);
-    if (bytes != SIZE_MAX)
-        return bytes;
-    return cairn_pager_has_budget() ? ADDRESS_SPACE : cairn_memory_total();
+size_t cairn_memory_limit(int device) {
+    if (!is_known(device))
+        return 0;
+    size_t own = atomic_load(&account_of(device)->limit_plus_one) - 1;
+    size_t all = atomic_load(&account_of(CAIRN_ALL_DEVICES)->limit_plus_one) - 1;
+    if (all == SIZE_MAX)
+        all = cairn_pager_has_budget() ? ADDRESS_SPACE : cairn_memory_total();
+    return own < all ? own : all;
 }

@@ -7,9 +7,12 @@
 void cairn_memory_lock(void);
 void cairn_memory_unlock(void);
 
-/* These need the lock. */
-void cairn_gauge_add(cairn_gauge_kind kind, int64_t change);
-size_t cairn_gauge_current(cairn_gauge_kind kind);
+/* These need the lock. What is added to a device counts for CAIRN_ALL_DEVICES too. */
+void cairn_gauge_add(int device, cairn_gauge_kind kind, int64_t change);
+size_t cairn_gauge_current(int device, cairn_gauge_kind kind);
+
+/* Whether this much more may be reserved, under the device's limit and the one for all. */
+bool cairn_may_reserve(int device, size_t size);
 
 /* The most bytes ever active, which resetting the peaks leaves alone. */
 size_t cairn_most_active_bytes(void);

@@ -1,5 +1,71 @@
 #include "cairn/matmul.h"
-#include "ops/launch.h"
+#include "ops/recipe.h"
+
+enum { OUT, FIRST, SECOND, THIRD };
+
+static void write_dot(cairn_writer *w) {
+    work_like(w, OUT);
+    put(w, OUT, times(w, row_sum(w, times(w, get(w, FIRST), get(w, SECOND))), get(w, THIRD)));
+}
+
+static void write_bias(cairn_writer *w) {
+    work_like(w, OUT);
+    put(w, OUT, times_plus(w, get(w, THIRD), get(w, SECOND), get(w, FIRST)));
+}
+
+static cairn_tensor with_axis(cairn_tensor view, int from_end) {
+    int axis = view.rank++ - from_end;
+    for (int i = view.rank - 1; i > axis; i--) {
+        view.shape[i] = view.shape[i - 1];
+        view.strides[i] = view.strides[i - 1];
+    }
+    view.shape[axis] = 1;
+    view.strides[axis] = 0;
+    return view;
+}
+
+/* A reduction over [..., M, K, N], whose order depends on K alone. */
+static cairn_status multiply_doubles(cairn_stream *stream, const cairn_tensor *out,
+                                     const cairn_tensor *a, const cairn_tensor *b, double alpha) {
+    CAIRN_REQUIRE(a->rank >= 2 && b->rank >= 2 && out->rank >= cairn_max(a->rank, b->rank) &&
+                      out->rank < CAIRN_MAX_RANK && a->dtype == out->dtype &&
+                      b->dtype == out->dtype && a->shape[a->rank - 1] == b->shape[b->rank - 2] &&
+                      a->shape[a->rank - 2] == out->shape[out->rank - 2] &&
+                      b->shape[b->rank - 1] == out->shape[out->rank - 1],
+                  "matmul: %s and %s do not multiply to float64 %s", CAIRN_SHAPE_OF(a),
+                  CAIRN_SHAPE_OF(b), CAIRN_SHAPE_OF(out));
+    cairn_tensor sums = with_axis(*out, 1);
+    cairn_tensor rows = with_axis(*a, 0);
+    cairn_tensor columns = with_axis(*b, 2);
+    cairn_tensor domain = sums;
+    domain.shape[domain.rank - 2] = a->shape[a->rank - 1];
+    CAIRN_TRY(cairn_check_shape("matmul", domain.rank, domain.shape));
+    cairn_kernel kernel;
+    cairn_kernel_begin(&kernel, "matmul", write_dot, 0, &domain, 1U << (domain.rank - 2));
+    cairn_kernel_output(&kernel, &sums, CAIRN_PER_ROW);
+    cairn_kernel_input(&kernel, &rows);
+    cairn_kernel_input(&kernel, &columns);
+    cairn_kernel_real(&kernel, alpha);
+    return cairn_kernel_launch(&kernel, stream, NULL);
+}
+
+static cairn_status multiply_then_add(cairn_stream *stream, cairn_scratch *scratch,
+                                      const cairn_tensor *const tensors[4], double alpha,
+                                      double beta) {
+    const cairn_tensor *out = tensors[OUT];
+    cairn_tensor product;
+    CAIRN_REQUIRE(tensors[THIRD]->dtype == out->dtype, "matmul: the bias should be %s, not %s",
+                  cairn_dtype_name(out->dtype), cairn_dtype_name(tensors[THIRD]->dtype));
+    CAIRN_TRY(cairn_scratch_tensor(scratch, stream, out->dtype, out->rank, out->shape, &product));
+    CAIRN_TRY(cairn_matmul(stream, &product, tensors[FIRST], tensors[SECOND], NULL, alpha, 0));
+    cairn_kernel kernel;
+    cairn_kernel_begin(&kernel, "matmul", write_bias, 0, out, 0);
+    cairn_kernel_output(&kernel, out, CAIRN_PER_POINT);
+    cairn_kernel_input(&kernel, &product);
+    cairn_kernel_input(&kernel, tensors[THIRD]);
+    cairn_kernel_real(&kernel, beta);
+    return cairn_kernel_launch(&kernel, stream, NULL);
+}
 
 cairn_status cairn_matmul(cairn_stream *stream, const cairn_tensor *out, const cairn_tensor *a,
                           const cairn_tensor *b, const cairn_tensor *bias, double alpha,
@@ -9,6 +75,18 @@ cairn_status cairn_matmul(cairn_stream *stream, const cairn_tensor *out, const c
     CAIRN_REQUIRE(!bias || cairn_view_broadcasts_to(bias, out->rank, out->shape),
                   "matmul: a bias of shape %s does not broadcast to %s", CAIRN_SHAPE_OF(bias),
                   CAIRN_SHAPE_OF(out));
+    /* PyTorch's linear layer adds its bias here or afterwards, as the batch's layout suits it. In
+     * float32 both give the same bits anyway. */
+    if (cairn_get_deterministic_level() >= 3 && out->dtype != CAIRN_FLOAT32) {
+        cairn_scratch scratch = {0};
+        if (bias && beta != 0)
+            return cairn_scratch_end(&scratch,
+                                     multiply_then_add(stream, &scratch,
+                                                       (const cairn_tensor *[]){out, a, b, bias},
+                                                       alpha, beta));
+        if (out->dtype == CAIRN_FLOAT64)
+            return multiply_doubles(stream, out, a, b, alpha);
+    }
     cairn_operand operands[CAIRN_MATMUL_OPERANDS] = {
         [CAIRN_MATMUL_OUT] = cairn_operand_of(out, CAIRN_WRITE),
         [CAIRN_MATMUL_A] = cairn_operand_of(a, CAIRN_READ),

@@ -6,9 +6,13 @@
 enum { OUT, INPUT, WEIGHT, MEAN, RSTD, LENGTH, OWN };
 
 static void write_norm(cairn_writer *w) {
-    enum { BIAS = OWN, EPSILON };
+    enum { BIAS = OWN, EPSILON, RESIDUAL, SUM };
     work_like(w, INPUT);
     cairn_ssa x = get(w, INPUT);
+    if (has(w, RESIDUAL)) {
+        x = working(w, as_dtype(w, plus(w, x, get(w, RESIDUAL)), dtype_of(w, SUM)));
+        put(w, SUM, x);
+    }
     if (has(w, MEAN)) {
         cairn_ssa mean = row_mean(w, x, LENGTH);
         put(w, MEAN, mean);
@@ -84,11 +88,14 @@ static cairn_status check_norm(const char *name, const cairn_norm *norm, layout 
     return check_parameter(name, norm, norm->bias);
 }
 
-cairn_status cairn_norm_forward(cairn_stream *stream, const cairn_tensor *out,
-                                const cairn_norm *norm) {
+static cairn_status normalise(cairn_stream *stream, const cairn_tensor *out,
+                              const cairn_tensor *sum, const cairn_tensor *residual,
+                              const cairn_norm *norm) {
     layout axes;
     CAIRN_TRY(check_norm("norm", norm, &axes));
     CAIRN_CHECK_TENSORS("norm", out);
+    CAIRN_TRY(cairn_check_shaped("norm", residual, norm->input->rank, norm->input->shape));
+    CAIRN_TRY(cairn_check_float("norm", sum));
     cairn_kernel kernel;
     cairn_kernel_begin(&kernel, "norm", write_norm, 0, norm->input, axes.normalised);
     cairn_kernel_output(&kernel, out, CAIRN_PER_POINT);
@@ -99,7 +106,21 @@ cairn_status cairn_norm_forward(cairn_stream *stream, const cairn_tensor *out,
     cairn_kernel_real(&kernel, (double)axes.length);
     cairn_kernel_input(&kernel, norm->bias);
     cairn_kernel_real(&kernel, norm->epsilon);
+    cairn_kernel_input(&kernel, residual);
+    cairn_kernel_output(&kernel, sum, CAIRN_PER_POINT);
     return cairn_kernel_launch(&kernel, stream, NULL);
+}
+
+cairn_status cairn_norm_forward(cairn_stream *stream, const cairn_tensor *out,
+                                const cairn_norm *norm) {
+    return normalise(stream, out, NULL, NULL, norm);
+}
+
+cairn_status cairn_add_norm_forward(cairn_stream *stream, const cairn_tensor *out,
+                                    const cairn_tensor *sum, const cairn_tensor *residual,
+                                    const cairn_norm *norm) {
+    CAIRN_CHECK_TENSORS("norm", sum, residual);
+    return normalise(stream, out, sum, residual, norm);
 }
 
 static void add_backward_inputs(cairn_kernel *kernel, const cairn_norm *norm, const layout *axes,

@@ -35,6 +35,8 @@ void cairn_find_domain(cairn_cutter *self) {
     } else if (is_attention(op)) {
         /* Dropout's numbers go by a point's place in the whole batch. */
         add_axes(self, op->attention.dropout == 0, first_of(op)->shape);
+    } else if (op->opcode == CAIRN_OP_GROUP_MATMUL) {
+        add_axes(self, 0, NULL); /* which rows it takes is not known until it runs */
     } else {
         add_axes(self, first_of(op)->rank - 1, first_of(op)->shape);
     }

@@ -19,6 +19,7 @@ typedef struct cairn_cutter {
     cairn_box domain;
     uint32_t overwritten;
     uint32_t windowed; /* the table, if indices pick which of its pages are needed */
+    bool only_checks;  /* a scatter's indices */
     int64_t target;    /* pages for a piece */
 
     /* The op for the latest box. */

@@ -95,10 +95,19 @@ static cairn_status measure(cairn_cutter *self, const cairn_box *box, size_t *wo
     return CAIRN_OK;
 }
 
+static cairn_status check_indices(void *context, void *workspace) {
+    (void)workspace;
+    const cairn_cutter *self = context;
+    return cairn_cpu_find_picks(&self->piece, self->launch, 0, NULL);
+}
+
 static cairn_status do_box(cairn_cutter *self, const cairn_box *box) {
     size_t workspace = 0;
     int64_t pages = 0;
     CAIRN_TRY(measure(self, box, &workspace, &pages));
+    if (self->only_checks)
+        return cairn_do_piece(self->pass, (cairn_piece){check_indices, self, .is_unforeseen = true,
+                                                        .keeps_outputs = true});
     return self->windowed ? cairn_do_in_windows(self, pages - 1)
                           : do_whole(self->pass, &self->piece, self->launch, workspace);
 }
@@ -209,6 +218,11 @@ static cairn_status cut_up(cairn_pass *pass, const cairn_op *op, void *launch,
     cairn_find_domain(self);
     cairn_status status = find_least(self, &self->target);
     self->target = cairn_max(self->target, usual_target(pass, op));
+    /* Inside its own call, a scatter with a bad index leaves its table as it was. */
+    self->only_checks = op->opcode == CAIRN_OP_SCATTER && pass->scratch && !pass->terms.may_overrun;
+    if (status == CAIRN_OK && self->only_checks)
+        status = divide(self, self->domain, false);
+    self->only_checks = false;
     if (status == CAIRN_OK)
         status = divide(self, self->domain, is_in_place(op));
     free(self);

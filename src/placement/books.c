@@ -110,6 +110,7 @@ void cairn_room_drop(cairn_paged *record, int tier) {
     if (--room->users > 0)
         return;
     record->rooms[tier] = NULL;
+    cairn_pager.room_bytes[tier] -= record->size;
     room->next = cairn_pager.dead_rooms;
     cairn_pager.dead_rooms = room;
     pthread_cond_signal(&cairn_pager.work);

@@ -63,12 +63,6 @@ typedef struct cairn_paged {
     cairn_part parts[];
 } cairn_paged;
 
-/* After a store fails, the tasks that were queued by then do not each wait to find that out. */
-typedef struct cairn_outage {
-    uint64_t last_task;
-    char message[CAIRN_MESSAGE_SIZE];
-} cairn_outage;
-
 typedef struct cairn_books {
     pthread_mutex_t lock;
     pthread_cond_t changed; /* a page, a part or a room has become free */
@@ -84,7 +78,7 @@ typedef struct cairn_books {
     int releasing; /* threads that are giving those back */
     int spill_count;
     cairn_tier spill_to[CAIRN_TIER_COUNT];
-    cairn_outage outages[CAIRN_TIER_COUNT][2]; /* of reading, and of writing */
+    uint64_t room_bytes[CAIRN_TIER_COUNT]; /* of the buffers that have a room there */
     uint64_t counts[CAIRN_PEAK_RESIDENT_BYTES + 1];
 } cairn_books;
 

@@ -3,7 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/os.h"
+#include "base/spans.h"
 #include "base/table.h"
 #include "placement/setup.h"
 
@@ -65,6 +65,12 @@ void cairn_release_dead_rooms(void) {
     }
 }
 
+bool cairn_may_have_room(const cairn_paged *record, cairn_tier tier) {
+    return !cairn_tier_is_gpu(tier) || record->rooms[tier] ||
+           cairn_pager.room_bytes[tier] + record->size <=
+               cairn_registry_figures(cairn_pager.registry, tier).budget;
+}
+
 cairn_status cairn_room_take(cairn_paged *record, cairn_tier tier) {
     if (record->rooms[tier]) {
         record->rooms[tier]->users++;
@@ -89,6 +95,7 @@ cairn_status cairn_room_take(cairn_paged *record, cairn_tier tier) {
         cairn_pager.dead_rooms = room;
     } else {
         record->rooms[tier] = room;
+        cairn_pager.room_bytes[tier] += record->size;
     }
     record->rooms[tier]->users++;
     return CAIRN_OK;
@@ -100,16 +107,24 @@ cairn_verdict cairn_set_aside(uint64_t id, cairn_tier tier, uint64_t bytes) {
 
 static cairn_status transfer(cairn_room *room, int tier, cairn_slice slice, bool writes,
                              uint64_t task, uint64_t *checksum) {
-    cairn_outage *outage = &cairn_pager.outages[tier][writes];
+    const cairn_store_kind *kind = room->store->kind;
+    cairn_outage *outage =
+        (kind->outages_of ? kind->outages_of(room, slice.index) : room->store->outages) + writes;
     if (task <= outage->last_task)
         return CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "%s", outage->message);
     cairn_books_unlock();
+    int64_t began = cairn_span_begin();
     cairn_muted muted = cairn_os_mute_write_signals();
-    cairn_status status =
-        (writes ? room->store->kind->write : room->store->kind->read)(room, slice);
+    cairn_status status = (writes ? kind->write : kind->read)(room, slice);
     cairn_os_unmute(&muted);
     if (status == CAIRN_OK)
         *checksum = checksum_of(room, slice);
+    if (began) {
+        char name[64];
+        snprintf(name, sizeof name, writes ? "store to %s" : "load from %s",
+                 cairn_tier_name((cairn_tier)tier));
+        cairn_span_write(began, CAIRN_TRACK_MOVES, name, slice.size);
+    }
     cairn_books_lock();
     status = in_tier(status, tier);
     if (status == CAIRN_OK)
@@ -140,7 +155,8 @@ cairn_status cairn_write_copy(const cairn_part *part, cairn_tier tier, char *dat
 static cairn_status clean_into(cairn_part *part, cairn_tier tier, uint64_t task) {
     uint64_t checksum = 0;
     uint64_t id = (uintptr_t)&checksum;
-    if (part->copy != (int)tier && cairn_set_aside(id, tier, part->size) != CAIRN_VERDICT_OK)
+    if (!cairn_may_have_room(part->owner, tier) ||
+        (part->copy != (int)tier && cairn_set_aside(id, tier, part->size) != CAIRN_VERDICT_OK))
         return CAIRN_FAIL(
             CAIRN_OUT_OF_MEMORY, "%s: its budget of %.1f MiB is used up", cairn_tier_name(tier),
             (double)cairn_registry_figures(cairn_pager.registry, tier).budget / 0x1p20);

@@ -5,6 +5,9 @@
 
 #include "placement/books.h"
 
+/* A room on the GPU takes the whole buffer's size, however few of its parts are there. */
+bool cairn_may_have_room(const cairn_paged *record, cairn_tier tier);
+
 /* Adds a user to the record's room in the tier, which is made if there is none. */
 cairn_status cairn_room_take(cairn_paged *record, cairn_tier tier);
 

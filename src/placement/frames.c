@@ -17,6 +17,9 @@ enum {
 
 typedef enum rank { SPARED, VISITED, UNVISITED, WARM, IDLE } rank;
 
+/* Which dirty pages may be tried. One that is pinned outside RAM fails with its own tier. */
+typedef enum writing { WRITE_NONE, WRITE_UNPINNED, WRITE_ANY } writing;
+
 typedef struct candidate {
     cairn_page *page;
     rank rank;
@@ -49,9 +52,20 @@ static uint64_t guess_distance(const cairn_page *page) {
     return distance / cost;
 }
 
-static candidate judge(cairn_page *page, uint64_t deadline, bool may_write) {
+static bool has_pinned_changes(const cairn_page *page) {
+    const cairn_part *part = page->parts;
+    while (part && !(part->is_dirty && part->owner->is_pinned))
+        part = part->next;
+    return part != NULL;
+}
+
+static bool may_write(const cairn_page *page, writing allowed) {
+    return allowed == WRITE_ANY || (allowed == WRITE_UNPINNED && !has_pinned_changes(page));
+}
+
+static candidate judge(cairn_page *page, uint64_t deadline, writing allowed) {
     const cairn_visit *visit = page->first_visit;
-    if (page->holds > 0 || page->is_busy || (page->dirty > 0 && !may_write) ||
+    if (page->holds > 0 || page->is_busy || (page->dirty > 0 && !may_write(page, allowed)) ||
         (visit && visit->time <= deadline))
         return (candidate){NULL, SPARED, 0};
     if (page->hot == 0 && !page->is_awaited)
@@ -62,13 +76,13 @@ static candidate judge(cairn_page *page, uint64_t deadline, bool may_write) {
 }
 
 /* Among many frames, the best of a sample is nearly as good. */
-static cairn_page *choose_victim(uint64_t deadline, bool may_write) {
+static cairn_page *choose_victim(uint64_t deadline, writing allowed) {
     static int next;
     const cairn_list *frames = &cairn_pager.frames;
     candidate best = {NULL, SPARED, 0};
     for (int looks = 0; looks < frames->count && (looks < MOST_LOOKS || !best.page); looks++) {
         next = next + 1 < frames->count ? next + 1 : 0;
-        candidate own = judge(frames->items[next], deadline, may_write);
+        candidate own = judge(frames->items[next], deadline, allowed);
         if (own.rank > best.rank || (own.rank == best.rank && own.distance > best.distance))
             best = own;
     }
@@ -102,9 +116,9 @@ static bool is_any_frame_busy(void) {
 static cairn_status evict(int64_t limit, uint64_t task, uint64_t deadline, cairn_page **out) {
     char cause[CAIRN_MESSAGE_SIZE] = "Every page of the RAM budget is pinned or in use";
     cairn_status failure = CAIRN_OUT_OF_MEMORY;
-    bool may_write = true;
+    writing allowed = WRITE_ANY;
     while (cairn_pager.frames.count >= limit) {
-        cairn_page *victim = choose_victim(deadline, may_write);
+        cairn_page *victim = choose_victim(deadline, allowed);
         if (!victim && (deadline || !is_any_frame_busy()))
             return CAIRN_FAIL(failure, "%s", cause);
         if (!victim) {
@@ -113,7 +127,8 @@ static cairn_status evict(int64_t limit, uint64_t task, uint64_t deadline, cairn
         }
         cairn_status status = victim->dirty > 0 ? clean_page(victim, task) : CAIRN_OK;
         if (status != CAIRN_OK) {
-            may_write = false;
+            allowed =
+                allowed == WRITE_ANY && has_pinned_changes(victim) ? WRITE_UNPINNED : WRITE_NONE;
             failure = status;
             snprintf(cause, sizeof cause, "%s", cairn_last_error());
         } else if (victim->holds == 0) {

@@ -20,7 +20,8 @@ int64_t cairn_pager_room(void) {
 static cairn_status fail_to_fit(const char *name, int64_t pages, int64_t taken) {
     return CAIRN_FAIL(CAIRN_OUT_OF_MEMORY,
                       "%s does not fit the RAM budget of %" PRId64 " MiB: it needs %" PRId64
-                      " MiB at once, and %" PRId64 " MiB is pinned. The smallest budget that would "
+                      " MiB at once, and %" PRId64
+                      " MiB is pinned or with the host. The smallest budget that would "
                       "do is %" PRId64 " MiB",
                       name, cairn_pager.frame_limit * PAGE_MIB, pages * PAGE_MIB, taken * PAGE_MIB,
                       (pages + taken) * PAGE_MIB);

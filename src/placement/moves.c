@@ -123,7 +123,8 @@ static cairn_status move_out(cairn_paged *record, cairn_tier tier, cairn_verdict
     for (int64_t i = 0; i < record->part_count; i++)
         bytes += record->parts[i].copy == (int)tier ? 0 : record->parts[i].size;
     uint64_t aside = (uintptr_t)&bytes;
-    if (bytes > 0 && cairn_set_aside(aside, tier, bytes) != CAIRN_VERDICT_OK)
+    if (!cairn_may_have_room(record, tier) ||
+        (bytes > 0 && cairn_set_aside(aside, tier, bytes) != CAIRN_VERDICT_OK))
         return refuse_for_budget(tier, bytes, verdict);
     record->is_moving = true;
     cairn_status status = copy_out(record, tier, aside);
@@ -180,12 +181,20 @@ static cairn_status move_in(const cairn_buffer *buffer, cairn_tier tier, bool pi
     return status;
 }
 
+/* Eviction may have put only some of it there. */
+static bool is_partly_in(const cairn_paged *record, cairn_tier tier) {
+    for (int64_t i = 0; !cairn_tier_is_cpu_memory(tier) && i < record->part_count; i++)
+        if (record->parts[i].is_resident || record->parts[i].copy != (int)tier)
+            return !record->is_pinned;
+    return false;
+}
+
 static cairn_status move(cairn_buffer *buffer, cairn_tier tier, cairn_verdict direction,
                          cairn_verdict *verdict) {
     cairn_paged *record = buffer->paged;
     cairn_tier from = tier_of(record);
     bool demotes = direction == CAIRN_VERDICT_DEMOTED;
-    if (demotes ? tier <= from : tier >= from)
+    if (demotes ? tier < from || (tier == from && !is_partly_in(record, tier)) : tier >= from)
         return REFUSE(INVALID, "the tensor is in %s, and %s is no %s", cairn_tier_name(from),
                       cairn_tier_name(tier), demotes ? "colder" : "hotter");
     if (demotes && record->is_pinned)

@@ -136,8 +136,26 @@ static void swap_in(setup *other) {
     pthread_mutex_unlock(&lock);
 }
 
+/* A buffer has one room in a tier, so it would keep to a folder or peer that has been replaced. */
+static void drop_replaced_copies(void) {
+    for (int i = 0; i < cairn_pager.frames.count; i++) {
+        const cairn_page *page = cairn_pager.frames.items[i];
+        for (cairn_part *part = page->parts; part && !page->is_busy; part = part->next) {
+            if (!part->is_resident || part->copy == CAIRN_NO_TIER || part->owner->is_moving ||
+                part->owner->is_pinned ||
+                part->owner->rooms[part->copy]->store == current.stores[part->copy])
+                continue;
+            cairn_part_set_dirty(part, true);
+            cairn_part_set_copy(part, CAIRN_NO_TIER);
+        }
+    }
+}
+
 static cairn_status shrink(void) {
+    pthread_mutex_lock(&lock);
     cairn_books_lock();
+    drop_replaced_copies();
+    pthread_mutex_unlock(&lock);
     cairn_status status = CAIRN_OK;
     if (cairn_pager.pinned_pages > cairn_pager.frame_limit)
         status =

@@ -1,8 +1,12 @@
 /* Host calls: queued ones, and those that the caller runs itself between begin and end. */
 #include "base/process.h"
+#include "base/spans.h"
 #include "ir/validity.h"
 #include "placement/pager.h"
 #include "stream/recording.h"
+
+/* When this thread last began to touch device memory, if a profile was open. */
+static _Thread_local int64_t host_began;
 
 static cairn_status check_operands(const char *name, const cairn_operand *operands, int count) {
     CAIRN_REQUIRE(name, "a host call needs a name");
@@ -40,7 +44,9 @@ cairn_status cairn_host_begin(cairn_stream *stream, const cairn_operand *operand
     char cause[CAIRN_MESSAGE_SIZE];
     if (!cairn_inputs_are_valid(operands, count, cause))
         return cairn_fail_invalid_read(cause);
-    return cairn_pager_open(operands, count);
+    CAIRN_TRY(cairn_pager_open(operands, count));
+    host_began = cairn_span_begin();
+    return CAIRN_OK;
 }
 
 cairn_status cairn_host_end(const char *name, const cairn_operand *operands, int count,
@@ -50,8 +56,11 @@ cairn_status cairn_host_end(const char *name, const cairn_operand *operands, int
     CAIRN_REQUIRE((unsigned)outcome <= CAIRN_HOST_FAILED, "%s: %d is not an outcome", name,
                   (int)outcome);
     cairn_pager_close(operands, count);
-    if (outcome != CAIRN_HOST_ACCESSED)
+    if (outcome != CAIRN_HOST_ACCESSED) {
         cairn_count_one(CAIRN_COUNT_HOST_CALLS);
+        cairn_span_end(host_began, CAIRN_TRACK_CALLER, name);
+    }
+    host_began = 0;
     for (int i = 0; i < count && outcome != CAIRN_HOST_REFUSED; i++) {
         if (outcome == CAIRN_HOST_FAILED && (operands[i].access & CAIRN_WRITE))
             cairn_mark_invalid(&operands[i].tensor, name);

@@ -117,8 +117,8 @@ cairn_status cairn_placement_figures(cairn_tier tier, cairn_tier_figures *out) {
     CAIRN_TRY(cairn_runtime_start());
     *out = cairn_setup_figures(tier);
     if (tier == CAIRN_RAM_HOT && !cairn_pager_is_on()) {
-        out->bytes = (uint64_t)cairn_memory_gauge(CAIRN_ALLOCATED_BYTES).current;
-        out->count = (uint64_t)cairn_memory_gauge(CAIRN_ALLOCATIONS).current;
+        out->bytes = (uint64_t)cairn_memory_gauge(CAIRN_ALL_DEVICES, CAIRN_ALLOCATED_BYTES).current;
+        out->count = (uint64_t)cairn_memory_gauge(CAIRN_ALL_DEVICES, CAIRN_ALLOCATIONS).current;
     }
     return CAIRN_OK;
 }

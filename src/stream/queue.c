@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/os.h"
+#include "base/spans.h"
 #include "cpu/cpu.h"
 #include "placement/pager.h"
 #include "stream/generator.h"
@@ -24,6 +24,7 @@ struct cairn_queue {
     _Alignas(CAIRN_CACHE_LINE) atomic_bool running;
     _Alignas(CAIRN_CACHE_LINE) cairn_signal work;
     cairn_pool *workspace;
+    int number;
 
     /* Callers take turns through this lock, which no task ever needs. They also recycle finished
      * tasks, so that buffers' counts stay in one core's cache. */
@@ -34,17 +35,19 @@ struct cairn_queue {
     cairn_task *ring[CAIRN_RING_SLOTS]; /* ticket t is in slot t % CAIRN_RING_SLOTS */
 };
 
-cairn_status cairn_queue_create(cairn_queue **out) {
+cairn_status cairn_queue_create(int device, cairn_queue **out) {
+    static atomic_int count;
     cairn_queue *queue = aligned_alloc(CAIRN_CACHE_LINE, sizeof *queue);
     if (!queue)
         return CAIRN_NO_HEAP("a task queue");
     memset(queue, 0, sizeof *queue);
-    cairn_status status = cairn_pool_create(CAIRN_POOL_WORKSPACE, &queue->workspace);
+    cairn_status status = cairn_pool_create(device, CAIRN_POOL_WORKSPACE, &queue->workspace);
     if (status != CAIRN_OK) {
         free(queue);
         return status;
     }
     pthread_mutex_init(&queue->lock, NULL);
+    queue->number = atomic_fetch_add(&count, 1);
     cairn_timeline_start(&queue->timeline);
     *out = queue;
     return CAIRN_OK;
@@ -58,6 +61,17 @@ static bool has_tasks(cairn_queue *queue) {
     return !cairn_timeline_reached(&queue->timeline, atomic_load(&queue->timeline.issued));
 }
 
+static cairn_status run_task(cairn_queue *queue, cairn_task *task, bool was_queued) {
+    static const char *const names[] = {
+        [CAIRN_TASK_REPLAY] = "replay", [CAIRN_TASK_WAIT] = "wait", [CAIRN_TASK_STAMP] = "event"};
+    int64_t began = cairn_span_begin();
+    cairn_span_queue = queue->number;
+    cairn_status status = cairn_task_run(task, queue->workspace, was_queued);
+    cairn_span_end(began, CAIRN_TRACK_QUEUE,
+                   task->kind == CAIRN_TASK_OP ? task->op.name : names[task->kind]);
+    return status;
+}
+
 /* Runs tasks up to `last`, unless another thread is running them. */
 static void try_running(cairn_queue *queue, uint64_t last) {
     if (atomic_exchange(&queue->running, true))
@@ -65,7 +79,7 @@ static void try_running(cairn_queue *queue, uint64_t last) {
     uint64_t ticket = atomic_load(&queue->timeline.done) + 1;
     for (; ticket <= last && ticket <= atomic_load(&queue->timeline.issued); ticket++) {
         cairn_task *task = queue->ring[ticket % CAIRN_RING_SLOTS];
-        cairn_status status = cairn_task_run(task, queue->workspace, true);
+        cairn_status status = run_task(queue, task, true);
         if (status != CAIRN_OK)
             cairn_stream_keep_error(task->stream, status);
         cairn_timeline_finish(&queue->timeline, ticket);
@@ -92,10 +106,12 @@ static void *work(void *context) {
 void cairn_queue_finish(cairn_queue *queue, uint64_t ticket) {
     if (cairn_timeline_reached(&queue->timeline, ticket))
         return;
+    int64_t began = cairn_span_begin();
     try_running(queue, ticket);
     if (!cairn_timeline_reached(&queue->timeline, ticket))
         cairn_cpu_help_until(&queue->timeline, ticket);
     cairn_timeline_wait(&queue->timeline, ticket);
+    cairn_span_end(began, CAIRN_TRACK_CALLER, "wait");
 }
 
 void cairn_queue_rest(cairn_queue *queue) {
@@ -156,7 +172,7 @@ static cairn_status dispatch(cairn_queue *queue, cairn_task *task, int mode) {
         cairn_status status =
             task->kind == CAIRN_TASK_OP ? cairn_stream_take_error(task->stream) : CAIRN_OK;
         if (status == CAIRN_OK)
-            status = cairn_task_run(task, queue->workspace, false);
+            status = run_task(queue, task, false);
         put_by(queue, task);
         return status;
     }
@@ -190,9 +206,11 @@ static cairn_status add_op(cairn_stream *stream, const cairn_op *op, int mode) {
 }
 
 cairn_status cairn_queue_op(cairn_stream *stream, const cairn_op *op, int mode) {
+    int64_t began = cairn_span_begin();
     pthread_mutex_lock(&stream->queue->lock);
     cairn_status status = add_op(stream, op, mode);
     pthread_mutex_unlock(&stream->queue->lock);
+    cairn_span_end(began, CAIRN_TRACK_CALLER, op->name);
     return status;
 }
 
@@ -227,6 +245,7 @@ cairn_status cairn_queue_replay(cairn_stream *stream, cairn_recording *recording
                                 const cairn_binding *bindings, int mode) {
     cairn_queue *queue = stream->queue;
     cairn_block *block = NULL;
+    int64_t began = cairn_span_begin();
     pthread_mutex_lock(&queue->lock);
     cairn_status status =
         recording->uses_workspace && recording->memory_size > 0 && !cairn_pager_is_on()
@@ -237,6 +256,7 @@ cairn_status cairn_queue_replay(cairn_stream *stream, cairn_recording *recording
     if (block)
         cairn_pool_give_back(block);
     pthread_mutex_unlock(&queue->lock);
+    cairn_span_end(began, CAIRN_TRACK_CALLER, "replay");
     return status;
 }
 

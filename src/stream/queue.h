@@ -9,7 +9,7 @@ enum { CAIRN_RING_SLOTS = 4096 };
 /* Never freed. Its thread starts with the first task that is queued. */
 typedef struct cairn_queue cairn_queue;
 
-cairn_status cairn_queue_create(cairn_queue **out);
+cairn_status cairn_queue_create(int device, cairn_queue **out);
 cairn_timeline *cairn_queue_timeline(cairn_queue *queue);
 
 /* These add to the stream's queue, as queue mode `mode` does. In mode 0 they wait for the earlier

@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "base/process.h"
+#include "base/spans.h"
 #include "cpu/check.h"
 #include "cpu/cpu.h"
 #include "ir/validity.h"
@@ -113,6 +114,7 @@ static void run_step(run *self, const cairn_recording *recording, int position,
         if (self->careful)
             check_inputs(self, node);
     }
+    int64_t began = cairn_span_begin();
     cairn_status status = CAIRN_OK;
     if (self->pass)
         status = cairn_pass_step(self->pass, step);
@@ -121,6 +123,7 @@ static void run_step(run *self, const cairn_recording *recording, int position,
             cairn_cpu_check_step(&recording->plan, position, keys, workspace, recording->check);
     else
         status = cairn_cpu_run_step(step, workspace);
+    cairn_span_end(began, CAIRN_TRACK_QUEUE, step->op.name);
     if (status == CAIRN_OK)
         return;
     keep_failure(self, status);

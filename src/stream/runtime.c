@@ -6,6 +6,7 @@
 
 #include "base/os.h"
 #include "base/process.h"
+#include "base/spans.h"
 #include "cpu/cpu.h"
 #include "ir/timeline.h"
 #include "placement/setup.h"
@@ -25,6 +26,7 @@ static void drain_at_exit(void) {
     atomic_store(&exiting, true);
     atomic_store(&queue_mode, 0);
     cairn_timelines_wait();
+    cairn_stop_process_profile();
 }
 
 static cairn_status start_locked(void) {
@@ -33,6 +35,7 @@ static cairn_status start_locked(void) {
     CAIRN_TRY(cairn_settings_read(&settings));
     CAIRN_TRY(cairn_cpu_start(&settings));
     cairn_watch_for_fork();
+    CAIRN_TRY(cairn_start_process_profile());
     CAIRN_TRY(cairn_setup_from_environment());
     if (atexit(drain_at_exit) != 0)
         return CAIRN_NO_HEAP("an exit handler");
@@ -56,6 +59,14 @@ const cairn_settings *cairn_runtime_settings(void) {
 
 int cairn_runtime_queue_mode(void) {
     return atomic_load(&queue_mode);
+}
+
+cairn_status cairn_device_count(int *count) {
+    CAIRN_REQUIRE_POINTER(count);
+    if (atomic_load(&queue_mode) == NOT_STARTED)
+        return cairn_read_device_count(count);
+    *count = settings.devices;
+    return CAIRN_OK;
 }
 
 cairn_status cairn_get_queue_mode(int *mode) {
@@ -93,12 +104,14 @@ cairn_status cairn_visit_info(cairn_info_visitor visit, void *context) {
     CAIRN_TRY(cairn_runtime_start());
     visit("version", cairn_version(), context);
     cairn_cpu_visit_info(visit, context);
+    visit_number(visit, context, "devices", (size_t)settings.devices, "");
     visit_number(visit, context, "task queue mode", (size_t)cairn_runtime_queue_mode(), "");
     visit("queue per stream", settings.per_stream_queue ? "yes" : "no", context);
     visit("launch blocking", settings.launch_blocking ? "yes" : "no", context);
     visit_number(visit, context, "deterministic level", (size_t)cairn_get_deterministic_level(),
                  "");
-    visit_number(visit, context, "memory limit", cairn_memory_limit() >> 20, " MiB");
+    visit_number(visit, context, "memory limit", cairn_memory_limit(CAIRN_ALL_DEVICES) >> 20,
+                 " MiB");
     visit("huge pages", cairn_os_huge_page_policy(), context);
     cairn_setup_visit_info(visit, context);
     return CAIRN_OK;

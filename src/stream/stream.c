@@ -4,24 +4,36 @@
 #include <stdlib.h>
 
 #include "base/process.h"
+#include "placement/moves.h"
+#include "placement/pager.h"
 #include "stream/generator.h"
 #include "stream/queue.h"
 #include "stream/runtime.h"
 
 static pthread_mutex_t streams_lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic(cairn_stream *) streams; /* only grows, so it may be walked with no lock */
-static _Atomic(cairn_stream *) default_stream;
+static _Atomic(cairn_stream *) default_streams[CAIRN_MAX_DEVICES];
 
-static cairn_status add_stream(cairn_stream **out) {
+static cairn_queue *queue_to_share(int device) {
+    if (cairn_runtime_settings()->per_stream_queue)
+        return NULL;
+    const cairn_stream *stream = atomic_load(&streams);
+    while (stream && stream->device != device)
+        stream = stream->next;
+    return stream ? stream->queue : NULL;
+}
+
+static cairn_status add_stream(int device, cairn_stream **out) {
     cairn_stream *stream = calloc(1, sizeof *stream);
     if (!stream)
         return CAIRN_NO_HEAP("a stream");
     stream->next = atomic_load(&streams);
-    cairn_status status = cairn_pool_create(CAIRN_POOL_TENSORS, &stream->pool);
-    if (stream->next && !cairn_runtime_settings()->per_stream_queue)
-        stream->queue = stream->next->queue;
-    else if (status == CAIRN_OK)
-        status = cairn_queue_create(&stream->queue);
+    stream->device = device;
+    stream->queue = queue_to_share(device);
+    stream->owns_queue = !stream->queue;
+    cairn_status status = cairn_pool_create(device, CAIRN_POOL_TENSORS, &stream->pool);
+    if (status == CAIRN_OK && stream->owns_queue)
+        status = cairn_queue_create(device, &stream->queue);
     if (status != CAIRN_OK) {
         free(stream);
         return status;
@@ -32,47 +44,69 @@ static cairn_status add_stream(cairn_stream **out) {
     return CAIRN_OK;
 }
 
-static cairn_status open_stream(cairn_stream **out) {
+static cairn_status open_stream(int device, cairn_stream **out) {
     cairn_stream *stream = atomic_load(&streams);
-    while (stream && atomic_load(&stream->in_use))
+    while (stream && (stream->device != device || atomic_load(&stream->in_use)))
         stream = stream->next;
     if (!stream)
-        CAIRN_TRY(add_stream(&stream));
+        CAIRN_TRY(add_stream(device, &stream));
     atomic_store(&stream->waits_for_device, true);
     atomic_store(&stream->in_use, true);
     *out = stream;
     return CAIRN_OK;
 }
 
-cairn_status cairn_stream_create(cairn_stream **out) {
-    CAIRN_REQUIRE_POINTER(out);
+static cairn_status check_device(int device) {
     CAIRN_TRY(cairn_runtime_start());
+    int count = cairn_runtime_settings()->devices;
+    CAIRN_REQUIRE(device >= 0 && device < count,
+                  "Invalid device npu:%d: the device count is %d. ASCEND_RT_VISIBLE_DEVICES lists "
+                  "the devices, as in 0,1",
+                  device, count);
+    return CAIRN_OK;
+}
+
+cairn_status cairn_device_stream_create(int device, cairn_stream **out) {
+    CAIRN_REQUIRE_POINTER(out);
+    CAIRN_TRY(check_device(device));
     pthread_mutex_lock(&streams_lock);
-    cairn_status status = open_stream(out);
+    cairn_status status = open_stream(device, out);
     pthread_mutex_unlock(&streams_lock);
     return status;
 }
 
-cairn_status cairn_default_stream(cairn_stream **out) {
+cairn_status cairn_stream_create(cairn_stream **out) {
+    return cairn_device_stream_create(0, out);
+}
+
+cairn_status cairn_device_default_stream(int device, cairn_stream **out) {
     CAIRN_REQUIRE_POINTER(out);
-    CAIRN_TRY(cairn_runtime_start());
-    cairn_stream *stream = atomic_load(&default_stream);
+    CAIRN_TRY(check_device(device));
+    cairn_stream *stream = atomic_load(&default_streams[device]);
     cairn_status status = CAIRN_OK;
     if (!stream) {
         pthread_mutex_lock(&streams_lock);
-        stream = atomic_load(&default_stream);
+        stream = atomic_load(&default_streams[device]);
         if (!stream)
-            status = open_stream(&stream);
-        atomic_store(&default_stream, stream);
+            status = open_stream(device, &stream);
+        atomic_store(&default_streams[device], stream);
         pthread_mutex_unlock(&streams_lock);
     }
     *out = stream;
     return status;
 }
 
+cairn_status cairn_default_stream(cairn_stream **out) {
+    return cairn_device_default_stream(0, out);
+}
+
+bool cairn_stream_is_default(const cairn_stream *stream) {
+    return stream == atomic_load(&default_streams[stream->device]);
+}
+
 cairn_status cairn_stream_destroy(cairn_stream *stream) {
     CAIRN_TRY(cairn_stream_check(stream));
-    CAIRN_REQUIRE(stream != atomic_load(&default_stream), "the default stream cannot be destroyed");
+    CAIRN_REQUIRE(!cairn_stream_is_default(stream), "the default stream cannot be destroyed");
     CAIRN_TRY(cairn_refuse_under_capture(stream, "destroy a stream"));
     cairn_status status = cairn_stream_synchronize(stream);
     atomic_store(&stream->in_use, false);
@@ -133,6 +167,18 @@ cairn_status cairn_stream_settle(cairn_stream *stream) {
     return CAIRN_OK;
 }
 
+/* A queued op that fails takes what it writes with it. Peers do go down for a while, so an op that
+ * changes a tensor there runs inside its call, where a failure leaves that as it was. */
+static bool updates_a_peer(const cairn_op *op) {
+    for (int i = 0; i < op->operand_count; i++) {
+        const cairn_buffer *buffer = op->operands[i].tensor.buffer;
+        if (buffer && (op->operands[i].access & CAIRN_WRITE) &&
+            cairn_tier_of(buffer) == CAIRN_NETWORK_PEER)
+            return true;
+    }
+    return false;
+}
+
 cairn_status cairn_stream_submit(cairn_stream *stream, cairn_op *op, cairn_generator *generator) {
     cairn_recording *recording = cairn_recording_lock(stream);
     if (recording)
@@ -150,6 +196,8 @@ cairn_status cairn_stream_submit(cairn_stream *stream, cairn_op *op, cairn_gener
             CAIRN_TRY(cairn_buffer_record_stream(buffer, stream));
         CAIRN_TRY(cairn_note_unrecorded_use(buffer));
     }
+    if (cairn_pager_is_on() && updates_a_peer(op))
+        mode = 0;
     int draws = cairn_op_draw_count(op);
     if (draws > 0)
         CAIRN_TRY(cairn_generator_draw(generator, draws, &op->random));
@@ -173,20 +221,30 @@ cairn_status cairn_stream_query(cairn_stream *stream, bool *idle) {
     return *idle ? cairn_stream_take_error(stream) : CAIRN_OK;
 }
 
-cairn_status cairn_synchronize(void) {
+static bool is_on(const cairn_stream *stream, int device) {
+    return device == CAIRN_ALL_DEVICES || stream->device == device;
+}
+
+cairn_status cairn_device_synchronize(int device) {
     CAIRN_TRY(cairn_check_may_wait());
+    CAIRN_TRY(device == CAIRN_ALL_DEVICES ? CAIRN_OK : check_device(device));
     CAIRN_TRY(cairn_check_may_synchronize());
     for (cairn_stream *stream = atomic_load(&streams); stream; stream = stream->next)
-        cairn_queue_finish(stream->queue, atomic_load(&stream->last_ticket));
+        if (is_on(stream, device))
+            cairn_queue_finish(stream->queue, atomic_load(&stream->last_ticket));
     for (cairn_stream *stream = atomic_load(&streams); stream; stream = stream->next)
-        CAIRN_TRY(cairn_stream_take_error(stream));
+        if (is_on(stream, device))
+            CAIRN_TRY(cairn_stream_take_error(stream));
     return CAIRN_OK;
 }
 
-/* Streams that share a queue are neighbours in the list. */
+cairn_status cairn_synchronize(void) {
+    return cairn_device_synchronize(CAIRN_ALL_DEVICES);
+}
+
 static void for_each_queue(void (*act)(cairn_queue *queue)) {
     for (const cairn_stream *stream = atomic_load(&streams); stream; stream = stream->next)
-        if (!stream->next || stream->next->queue != stream->queue)
+        if (stream->owns_queue)
             act(stream->queue);
 }
 

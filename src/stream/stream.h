@@ -13,6 +13,8 @@
 struct cairn_stream {
     struct cairn_queue *queue;
     cairn_pool *pool;
+    int device;
+    bool owns_queue; /* it was the first to use it */
     atomic_bool in_use;
     atomic_bool waits_for_device;                /* before its next op */
     _Atomic uint64_t last_ticket;                /* on its queue's timeline */
@@ -27,6 +29,8 @@ struct cairn_stream {
 
 /* Fails for a stream that is NULL or destroyed, and wherever the runtime cannot be used. */
 cairn_status cairn_stream_check(const cairn_stream *stream);
+
+bool cairn_stream_is_default(const cairn_stream *stream);
 
 /* Fails if the stream is being captured. `deed` finishes "Cannot ... during capture". */
 cairn_status cairn_refuse_under_capture(cairn_stream *stream, const char *deed);

@@ -151,7 +151,7 @@ int end_test(void **state) {
     while (array_count > 0)
         free(arrays[--array_count]);
     cairn_generator_destroy(generator);
-    assert_int_equal(cairn_memory_gauge(CAIRN_ALLOCATED_BYTES).current, 0);
+    assert_int_equal(cairn_memory_gauge(CAIRN_ALL_DEVICES, CAIRN_ALLOCATED_BYTES).current, 0);
     return 0;
 }
 

@@ -79,7 +79,7 @@ TEST(handles_and_switches_are_checked) {
     REFUSED(cairn_stream_destroy(stream), "default stream");
     REFUSED(cairn_event_record(NULL, stream), "NULL");
     REFUSED(cairn_set_queue_mode(3), "TASK_QUEUE_ENABLE should be 0, 1 or 2");
-    REFUSED(cairn_set_deterministic_level(-1), "0, 1 or 2");
+    REFUSED(cairn_set_deterministic_level(-1), "0, 1, 2 or 3");
 }
 
 MAIN(CASE(a_view_must_lie_in_its_buffer), CASE(operands_must_fit_each_other),

@@ -155,9 +155,9 @@ TEST(an_input_that_is_freed_lasts_until_the_graph_is_reset) {
     cairn_buffer_free(next.buffer);
     OK(cairn_graph_replay(graph, stream));
     CLOSE(&out, (const double[]){6}, 0);
-    int64_t active = cairn_memory_gauge(CAIRN_ACTIVE_BYTES).current;
+    int64_t active = cairn_memory_gauge(CAIRN_ALL_DEVICES, CAIRN_ACTIVE_BYTES).current;
     OK(cairn_graph_reset(graph));
-    assert_true(cairn_memory_gauge(CAIRN_ACTIVE_BYTES).current < active);
+    assert_true(cairn_memory_gauge(CAIRN_ALL_DEVICES, CAIRN_ACTIVE_BYTES).current < active);
 }
 
 TEST(a_captures_buffer_that_another_stream_fills_is_no_temporary) {

@@ -5,7 +5,7 @@
 #define MIB ((size_t)1 << 20)
 
 static int64_t current(cairn_gauge_kind kind) {
-    return cairn_memory_gauge(kind).current;
+    return cairn_memory_gauge(CAIRN_ALL_DEVICES, kind).current;
 }
 
 static cairn_buffer *allocate(cairn_stream *on, size_t size) {
@@ -70,15 +70,15 @@ TEST(a_full_ring_peaks_where_mode_zero_does) {
         gate held;
         OK(cairn_set_queue_mode(mode));
         OK(cairn_memory_empty_cache());
-        cairn_memory_reset_peaks();
+        cairn_memory_reset_peaks(CAIRN_ALL_DEVICES);
         if (mode > 0)
             gate_close(&held, stream);
         run_chain(CAIRN_RING_SLOTS - 1);
         if (mode > 0)
             gate_open(&held);
         OK(cairn_synchronize());
-        peaks[mode][0] = cairn_memory_gauge(CAIRN_ALLOCATED_BYTES).peak;
-        peaks[mode][1] = cairn_memory_gauge(CAIRN_RESERVED_BYTES).peak;
+        peaks[mode][0] = cairn_memory_gauge(CAIRN_ALL_DEVICES, CAIRN_ALLOCATED_BYTES).peak;
+        peaks[mode][1] = cairn_memory_gauge(CAIRN_ALL_DEVICES, CAIRN_RESERVED_BYTES).peak;
         assert_memory_equal(peaks[mode], peaks[0], sizeof peaks[0]);
     }
     assert_int_equal(peaks[0][0], 2 * sizeof(float[32][32]));
@@ -126,7 +126,7 @@ TEST(pinned_memory_outlasts_its_queued_copy) {
 TEST(the_limit_empties_the_cache_before_it_refuses) {
     cairn_buffer *buffer = NULL;
     OK(cairn_memory_empty_cache());
-    cairn_memory_set_limit(64 * MIB);
+    cairn_memory_set_limit(CAIRN_ALL_DEVICES, 64 * MIB);
     cairn_buffer_free(allocate(stream, 40 * MIB));
     cairn_buffer *large = allocate(stream, 50 * MIB);
     FAILS(cairn_buffer_allocate(stream, 20 * MIB, &buffer), CAIRN_OUT_OF_MEMORY, "20.00 MiB");
@@ -134,19 +134,19 @@ TEST(the_limit_empties_the_cache_before_it_refuses) {
     cairn_buffer_free(large);
     cairn_buffer_free(allocate(stream, 20 * MIB));
     assert_true(current(CAIRN_RESERVED_BYTES) <= (int64_t)(64 * MIB));
-    cairn_memory_set_limit(cairn_memory_total());
+    cairn_memory_set_limit(CAIRN_ALL_DEVICES, cairn_memory_total());
 }
 
 TEST(missing_workspace_fails_the_call_or_in_mode_two_the_op) {
     cairn_tensor x = normal(CAIRN_FLOAT32, SHAPE(64, 64));
     cairn_tensor y = empty(CAIRN_FLOAT32, SHAPE(64, 64));
     OK(cairn_memory_empty_cache());
-    cairn_memory_set_limit((size_t)current(CAIRN_RESERVED_BYTES));
+    cairn_memory_set_limit(CAIRN_ALL_DEVICES, (size_t)current(CAIRN_RESERVED_BYTES));
     FAILS(cairn_matmul(stream, &y, &x, &x, NULL, 1, 0), CAIRN_OUT_OF_MEMORY, "workspace of matmul");
     OK(cairn_set_queue_mode(2));
     OK(cairn_matmul(stream, &y, &x, &x, NULL, 1, 0));
     FAILS(cairn_synchronize(), CAIRN_OUT_OF_MEMORY, "workspace of matmul");
-    cairn_memory_set_limit(cairn_memory_total());
+    cairn_memory_set_limit(CAIRN_ALL_DEVICES, cairn_memory_total());
     FAILS(cairn_host_begin(stream, &(cairn_operand){y, CAIRN_READ}, 1), CAIRN_INVALID_DATA,
           "memory");
     OK(cairn_matmul(stream, &y, &x, &x, NULL, 1, 0));
@@ -155,10 +155,11 @@ TEST(missing_workspace_fails_the_call_or_in_mode_two_the_op) {
 
 TEST(growing_shapes_do_not_fill_the_cache) {
     OK(cairn_memory_empty_cache());
-    cairn_memory_reset_peaks();
+    cairn_memory_reset_peaks(CAIRN_ALL_DEVICES);
     for (size_t size = 20; size <= 200; size += 2)
         cairn_buffer_free(allocate(stream, size * MIB));
-    assert_true(cairn_memory_gauge(CAIRN_RESERVED_BYTES).peak < (int64_t)(1024 * MIB));
+    assert_true(cairn_memory_gauge(CAIRN_ALL_DEVICES, CAIRN_RESERVED_BYTES).peak <
+                (int64_t)(1024 * MIB));
 }
 
 MAIN(CASE(blocks_never_overlap_and_all_go_back), CASE(segments_start_on_huge_pages),

@@ -47,14 +47,15 @@ TEST(mode_two_takes_workspace_on_the_queues_thread) {
         gate held;
         OK(cairn_set_queue_mode(mode));
         OK(cairn_memory_empty_cache());
-        int64_t before = cairn_memory_gauge(CAIRN_RESERVED_BYTES).current;
+        int64_t before = cairn_memory_gauge(CAIRN_ALL_DEVICES, CAIRN_RESERVED_BYTES).current;
         gate_close(&held, stream);
         OK(cairn_matmul(stream, &y, &x, &x, NULL, 1, 0));
-        bool taken_by_caller = cairn_memory_gauge(CAIRN_RESERVED_BYTES).current > before;
+        bool taken_by_caller =
+            cairn_memory_gauge(CAIRN_ALL_DEVICES, CAIRN_RESERVED_BYTES).current > before;
         gate_open(&held);
         OK(cairn_stream_synchronize(stream));
         assert_int_equal(taken_by_caller, mode == 1);
-        assert_true(cairn_memory_gauge(CAIRN_RESERVED_BYTES).current > before);
+        assert_true(cairn_memory_gauge(CAIRN_ALL_DEVICES, CAIRN_RESERVED_BYTES).current > before);
     }
 }
 

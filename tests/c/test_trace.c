@@ -45,10 +45,10 @@ static cairn_status call(cairn_binding x, cairn_binding out) {
 }
 
 TEST(each_call_brings_its_own_buffers_and_none_is_kept) {
-    int64_t active = cairn_memory_gauge(CAIRN_ACTIVE_BYTES).current;
+    int64_t active = cairn_memory_gauge(CAIRN_ALL_DEVICES, CAIRN_ACTIVE_BYTES).current;
     OK(cairn_set_queue_mode(2));
     trace_running_sum();
-    assert_int_equal(cairn_memory_gauge(CAIRN_ACTIVE_BYTES).current, active);
+    assert_int_equal(cairn_memory_gauge(CAIRN_ALL_DEVICES, CAIRN_ACTIVE_BYTES).current, active);
     cairn_tensor x = holding((const double[]){1, 2, 3, 4}, CAIRN_FLOAT32, SHAPE(4));
     cairn_tensor out = empty(CAIRN_FLOAT32, SHAPE(6));
     for (int mode = 0; mode <= 2; mode++) {

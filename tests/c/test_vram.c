@@ -76,6 +76,14 @@ TEST(eviction_fills_the_gpu_and_then_the_next_tier) {
     assert_int_equal(verdict, CAIRN_VERDICT_NO_BUDGET);
 }
 
+TEST(eviction_passes_over_the_gpu_for_a_tensor_that_would_overfill_it) {
+    CONFIGURE({"ram", "8M"}, {"spill_to", "VRAM_WARM,DISK"}, {"budgets", "VRAM_WARM=4M"});
+    cairn_tensor large = normal(CAIRN_FLOAT32, SHAPE(5000000));
+    OK(cairn_synchronize());
+    assert_int_equal(bytes_in(CAIRN_VRAM_WARM), 0);
+    assert_int_equal(tier_of(&large), CAIRN_DISK);
+}
+
 TEST(a_full_gpu_is_named_and_loses_nothing) {
     cairn_tier_figures figures;
     OK(cairn_placement_figures(CAIRN_VRAM_HOT, &figures));
@@ -95,4 +103,5 @@ TEST(a_full_gpu_is_named_and_loses_nothing) {
 MAIN(PLACED(a_buffer_moves_to_the_gpu_and_an_op_brings_it_back),
      PLACED(a_pinned_buffer_has_a_device_address_that_follows_writes),
      PLACED(eviction_fills_the_gpu_and_then_the_next_tier),
+     PLACED(eviction_passes_over_the_gpu_for_a_tensor_that_would_overfill_it),
      PLACED(a_full_gpu_is_named_and_loses_nothing))

@@ -18,7 +18,7 @@ def run(*command):
 
 
 def demo(*options):
-    return run(sys.executable, "-m", "torch_cairn.demo", *options)
+    return run(sys.executable, "-m", "torch_cairn", "demo", *options)
 
 
 def test_the_demo_learns_and_compares():

@@ -243,3 +243,22 @@ def test_a_killed_process_leaves_no_spill_file(tmp_path):
     result = run_python(source, CAIRN_RAM_BUDGET="12M", CAIRN_SPILL_DIR=str(tmp_path))
     assert (result.stdout, result.returncode) == ("True\n", -signal.SIGKILL)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_scatter_in_pieces_checks_every_index_first(placement):
+    placement.configure("16M")
+    torch.npu.set_task_queue_enable(0)
+    table, index = torch.ones(1 << 22, device="npu"), torch.arange(1 << 22, device="npu")
+    index[-1] = 1 << 23
+    with pytest.raises(IndexError):
+        table.scatter_(0, index, 5.0)
+    assert table.max().item() == 1
+
+
+def test_a_tensor_that_is_partly_evicted_can_follow_the_rest(placement):
+    placement.configure("16M")
+    tensor = torch.ones(10 << 20, device="npu")
+    placement.demote(tensor, placement.Tier.NVME_MMAP)
+    assert placement.stats()["tiers"]["NVME_MMAP"]["bytes"] >= tensor.nbytes
+    with pytest.raises(RuntimeError, match="no colder"):
+        placement.demote(tensor, placement.Tier.NVME_MMAP)

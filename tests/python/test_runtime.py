@@ -45,7 +45,7 @@ def test_a_level_sets_pytorchs_switch_and_survives_modes():
             torch.npu.set_task_queue_enable(level)
             assert torch.npu.get_deterministic_level() == level
             assert torch.are_deterministic_algorithms_enabled() == (level > 0)
-        with pytest.raises(RuntimeError, match="0, 1 or 2"):
+        with pytest.raises(RuntimeError, match="0, 1, 2 or 3"):
             torch.npu.set_deterministic_level(7)
     finally:
         torch.npu.set_deterministic_level(0)

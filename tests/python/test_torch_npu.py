@@ -78,7 +78,7 @@ def test_packed_sequences_see_only_themselves():
         ({"head_num": 3}, "3 heads"),
         ({"keep_prob": 0}, "keep_prob"),
         ({"sparse_mode": 6}, "sparse_mode"),
-        ({"pse": torch.ones(1)}, "pse"),
+        ({"pse": torch.ones(1, requires_grad=True)}, "pse"),
         ({"key": torch.ones(1, HEADS, 2, WIDTH)}, "on cpu"),
     ],
 )

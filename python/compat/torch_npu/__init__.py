@@ -1,13 +1,41 @@
 """`import torch_npu`, for code written for Ascend cards. The device behind it is Cairn's."""
 
+import importlib
 import sys
-from importlib.metadata import version
+from typing import Any
+
+import torch
 
 from torch_cairn import npu
-from torch_npu import _C
+from torch_npu import _C, _library
 from torch_npu._attention import npu_fusion_attention
+from torch_npu._experts import npu_grouped_matmul, npu_moe_token_permute, npu_moe_token_unpermute
+from torch_npu._layers import npu_add_rms_norm, npu_rms_norm, npu_rotary_mul, npu_swiglu
+from torch_npu._missing import missing
 
-__version__ = version("torch-npu")
-__all__ = ["_C", "npu", "npu_fusion_attention"]
+# torch_npu's releases are numbered after the PyTorch that they work with.
+__version__ = torch.__version__.partition("+")[0] + "+cairn"
 
-sys.modules["torch_npu.npu"] = npu
+__all__ = [
+    "_C",
+    "npu",
+    "npu_add_rms_norm",
+    "npu_fusion_attention",
+    "npu_grouped_matmul",
+    "npu_moe_token_permute",
+    "npu_moe_token_unpermute",
+    "npu_rms_norm",
+    "npu_rotary_mul",
+    "npu_swiglu",
+]
+
+_library.define(globals())
+for _name, _module in list(sys.modules.items()):
+    if _name == "torch.npu" or _name.startswith("torch.npu."):
+        sys.modules[_name.replace("torch", "torch_npu", 1)] = _module
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("contrib", "profiler", "testing"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise missing(__name__, name)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torch_cairn import npu
+from torch_npu._missing import refuse_given
 
 _UNBOUNDED = 2**31 - 1
 _STATISTICS_WIDTH = 8  # a card repeats each softmax statistic to fill 32 bytes
@@ -21,6 +22,7 @@ _MASK_AS_GIVEN, _MASK_ONLY, _CAUSAL_FROM_START, _CAUSAL_FROM_END, _BAND_FROM_END
 @dataclass(frozen=True)
 class _Settings:
     mask: Tensor | None
+    pse: Tensor | None
     sparse_mode: int
     before: int
     after: int
@@ -50,9 +52,9 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, settings: _Settings) -> l
         everywhere = query.new_ones(queries, keys, dtype=torch.bool)
         outside = everywhere.tril(least - 1) | everywhere.triu(greatest + 1)
         hidden = outside if hidden is None else hidden | outside
-    bias = None
+    bias = None if settings.pse is None else settings.pse.float() * settings.scale
     if hidden is not None:
-        bias = torch.zeros_like(hidden, dtype=query.dtype).masked_fill_(hidden, float("-inf"))
+        bias = torch.where(hidden, float("-inf"), query.new_zeros(()) if bias is None else bias)
     results = torch.ops.aten._scaled_dot_product_fused_attention_overrideable(
         query, key, value, bias, settings.dropout, causal, scale=settings.scale
     )
@@ -108,6 +110,14 @@ def _check_arguments(tensors: Sequence[Tensor], layout: str, heads: int) -> None
         raise RuntimeError(f"a {layout} query of shape {tuple(query.shape)} lacks {heads} heads")
 
 
+def _next_draw(query: Tensor) -> tuple[int, int]:
+    """Zeros for a graph or a compiled function, whose numbers differ from one run to the next."""
+    if torch.compiler.is_compiling() or npu.is_current_stream_capturing():
+        return 0, 0
+    seed, offset = npu.get_rng_state(query.device).view(torch.int64).tolist()
+    return seed, offset
+
+
 def npu_fusion_attention(
     query: Tensor,
     key: Tensor,
@@ -128,17 +138,18 @@ def npu_fusion_attention(
     sparse_mode: int = 0,
     gen_mask_parallel: bool = True,
     sync: bool = False,
+    **others: object,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:
     """Attention with autograd. True in `atten_mask` means masked.
 
-    Returns the output, softmax_max, softmax_sum, an empty tensor, the generator's seed and offset,
+    Returns the output, softmax_max, softmax_sum, an empty tensor, dropout's seed and offset,
     and the number of scores. softmax_max holds the whole log-sum-exp and softmax_sum holds ones, so
     the pair means what a card's does. `inner_precise`, `gen_mask_parallel` and `sync` choose how a
     card works, not what it gives, and change nothing here.
     """
-    for name, given in (("pse", pse), ("padding_mask", padding_mask), ("prefix", prefix)):
-        if given is not None:
-            raise NotImplementedError(f"Cairn's npu_fusion_attention does not take {name}")
+    refuse_given("npu_fusion_attention", padding_mask=padding_mask, prefix=prefix, **others)
+    if pse is not None and (pse.requires_grad or input_layout.upper() == "TND"):
+        raise NotImplementedError("Cairn takes pse only with no gradient, and not in layout TND")
     if not _MASK_AS_GIVEN <= sparse_mode <= _BAND_FROM_END:
         raise NotImplementedError(f"Cairn has sparse_mode 0 to 4, not {sparse_mode}")
     if not 0 < keep_prob <= 1:
@@ -146,9 +157,10 @@ def npu_fusion_attention(
     tensors, layout = (query, key, value), input_layout.upper()
     _check_arguments(tensors, layout, head_num)
 
-    settings = _Settings(atten_mask, sparse_mode, pre_tockens, next_tockens, scale, 1 - keep_prob)
-    generator = npu.default_generators[npu.current_device()]
-    seed, offset = generator.initial_seed(), generator.get_offset()
+    settings = _Settings(
+        atten_mask, pse, sparse_mode, pre_tockens, next_tockens, scale, 1 - keep_prob
+    )
+    seed, offset = _next_draw(query) if keep_prob < 1 else (0, 0)
     if layout == "TND":
         own = _spans("actual_seq_qlen", actual_seq_qlen, len(query))
         other = _spans("actual_seq_kvlen", actual_seq_kvlen, len(key))

@@ -108,6 +108,7 @@ def _allow_checkpointed_draws() -> None:
 
 
 _allow_checkpointed_draws()
-device_interface.register_interface_for_device("npu", _Interface)
+for _name in ("npu", *(f"npu:{index}" for index in range(npu.device_count()))):
+    device_interface.register_interface_for_device(_name, _Interface)
 common.register_device_op_overrides("npu", CpuDeviceOpOverrides())
 common.register_backend_for_device("npu", BaseScheduling, _Wrapper, device_custom_pass=_TakeOver())

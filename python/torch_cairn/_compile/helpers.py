@@ -19,7 +19,8 @@ def seed(device: torch.device) -> Tensor:
 
 def random(size: Sequence[int], seed: Tensor, mode: str, align_dtype: object = None) -> Tensor:
     """A function of the seed alone, so a backward pass that is given it draws the same again."""
-    drawn: Tensor = torch.ops.cairn.draw_seeded(_SEEDED_KINDS[mode], size, seed.to("npu"))
+    on_npu = seed.to("npu") if seed.is_cpu else seed
+    drawn: Tensor = torch.ops.cairn.draw_seeded(_SEEDED_KINDS[mode], size, on_npu)
     return drawn.to(seed.device)
 
 

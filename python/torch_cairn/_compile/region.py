@@ -3,13 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch_cairn import _C
+from torch_cairn import _C, npu
 
 
 class Region:
-    def __init__(self, ops: Callable[..., tuple[Any, ...]], reads_offsets: bool) -> None:
-        self._ops = ops
-        self._plans = _C.Plans(ops, reads_offsets)
+    def __init__(
+        self, ops: Callable[..., tuple[Any, ...]], reads_offsets: bool, device: int
+    ) -> None:
+        self._ops, self._device = ops, device
+        self._plans = _C.Plans(ops, reads_offsets, device)
         self.run: Callable[..., Sequence[Any]] = self._plans.run
         self._tolerances = _C.accuracy_tolerances()
         if self._tolerances is not None:
@@ -20,7 +22,8 @@ class Region:
 
         if self._tolerances is None or _C.is_capturing():
             return self._plans.run(*arguments)
-        reference = Reference(self._ops, arguments, self._tolerances)
+        with npu.device(self._device):
+            reference = Reference(self._ops, arguments, self._tolerances)
         results = self._plans.run(*arguments)
         reference.compare(results)
         return results

@@ -44,7 +44,10 @@ class _Region:
 def _is_traceable(target: Any) -> bool:
     """A custom op's Python may do anything, so it has to run at every call."""
     if isinstance(target, OpOverload):
-        return target.namespace in ("aten", "prims") and target._opname not in _RESHAPES_IN_PLACE
+        return (
+            target.namespace in ("aten", "prims", "cairn")
+            and target._opname not in _RESHAPES_IN_PLACE
+        )
     return target is operator.getitem or getattr(target, "__module__", "") == helpers.__name__
 
 
@@ -189,10 +192,16 @@ class _Writer:
         lines = [(self.call(node), [*node.all_input_nodes, node]) for node in region.nodes]
         self.define(f"def {name}_ops({', '.join(map(_name, inputs))}):", lines, tuple(outputs))
         offsets = any(node.target in STRIDE_READERS for node in region.nodes)
-        self.definitions.append(f"{name} = Region({name}_ops, reads_offsets={offsets})")
+        tensors = (tensor for node in [*region.nodes, *inputs] for tensor in tensors_of(node))
+        index = next((tensor.device.index for tensor in tensors if is_on_npu(tensor)), 0)
+        self.definitions.append(
+            f"{name} = Region({name}_ops, reads_offsets={offsets}, device={index})"
+        )
         # A number in a CPU tensor may change from call to call, so it cannot be part of a plan.
         given = [
-            f"{_name(node)}.to('npu')" if any(t.is_cpu for t in tensors_of(node)) else _name(node)
+            f"{_name(node)}.to('npu:{index}')"
+            if any(t.is_cpu for t in tensors_of(node))
+            else _name(node)
             for node in inputs
         ]
         line = f"{_listed(map(_name, outputs))} = {name}.run({', '.join(given)})"

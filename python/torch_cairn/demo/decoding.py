@@ -52,9 +52,7 @@ class Graphed:
             self.token.copy_(self._next(self.token))
 
     def _next(self, tokens: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self.model(
-            tokens, cache=self.cache, logits_to_keep=1
-        ).logits
+        logits: torch.Tensor = self.model(tokens, cache=self.cache, logits_to_keep=1).logits
         return logits.argmax(-1)
 
     @torch.no_grad()

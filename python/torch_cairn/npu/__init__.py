@@ -1,11 +1,13 @@
 """`torch.npu`. Where `torch.cuda` has the same name, it means the same."""
 
 import importlib
+from typing import Any
 
-from torch_cairn.npu import graphs, memory, placement, random, streams
+from torch_cairn.npu import amp, graphs, memory, placement, random, streams
 from torch_cairn.npu._device import (
     _is_in_bad_fork,
     _lazy_init,
+    config,
     current_device,
     device,
     device_count,
@@ -16,6 +18,7 @@ from torch_cairn.npu._device import (
     is_available,
     is_bf16_supported,
     is_initialized,
+    set_compile_mode,
     set_device,
     synchronize,
 )
@@ -43,7 +46,6 @@ from torch_cairn.npu.memory import (
     set_per_process_memory_fraction,
 )
 from torch_cairn.npu.random import (
-    default_generators,
     get_rng_state,
     get_rng_state_all,
     initial_seed,
@@ -68,12 +70,14 @@ from torch_cairn.npu.streams import (
 _initialized = True
 
 
-def __getattr__(name: str) -> None:
-    """Inductor asks for `Scheduling` before it first compiles, which is the time to load the
-    backend. Finding nothing here, it then leaves that backend's registration as it is."""
+def __getattr__(name: str) -> Any:
+    if name == "default_generators":  # the device count may change until the first use
+        return random._all_generators()
+    # Inductor asks for this before it first compiles, which is the time to load the backend.
+    # Finding nothing here, it then leaves that backend's registration as it is.
     if name == "Scheduling":
         importlib.import_module("torch_cairn._compile.backend")
-    raise AttributeError(f"module 'torch.npu' has no attribute {name!r}")
+    raise AttributeError(f"module 'torch.npu' has no attribute {name!r}: Cairn does not provide it")
 
 
 __all__ = [
@@ -82,9 +86,10 @@ __all__ = [
     "Stream",
     "_is_in_bad_fork",
     "_lazy_init",
+    "amp",
+    "config",
     "current_device",
     "current_stream",
-    "default_generators",
     "default_stream",
     "device",
     "device_count",
@@ -124,6 +129,7 @@ __all__ = [
     "runtime_stats",
     "seed",
     "seed_all",
+    "set_compile_mode",
     "set_deterministic_level",
     "set_device",
     "set_per_process_memory_fraction",

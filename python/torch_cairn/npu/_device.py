@@ -1,5 +1,6 @@
 """The device itself."""
 
+import warnings
 from dataclasses import dataclass
 
 import torch
@@ -24,7 +25,10 @@ def index_of(device: DeviceLike) -> int:
     if not isinstance(device, int):
         raise TypeError(f"Expected a device, its name or its index, but got {device!r}")
     if not 0 <= device < device_count():
-        raise RuntimeError(f"Invalid device npu:{device}: the only one is npu:0")
+        raise RuntimeError(
+            f"Invalid device npu:{device}: the device count is {device_count()}. "
+            "ASCEND_RT_VISIBLE_DEVICES lists the devices, as in 0,1"
+        )
     return device
 
 
@@ -45,7 +49,7 @@ def is_initialized() -> bool:
 
 
 def is_available() -> bool:
-    return True
+    return device_count() > 0
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
@@ -58,11 +62,11 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def device_count() -> int:
-    return _C.device_count
+    return _C.device_count()
 
 
 def current_device() -> int:
-    return 0
+    return _C.current_device()
 
 
 def _is_no_device(device: DeviceLike) -> bool:
@@ -71,7 +75,7 @@ def _is_no_device(device: DeviceLike) -> bool:
 
 def set_device(device: DeviceLike) -> None:
     if not _is_no_device(device):
-        index_of(device)
+        torch.accelerator.set_device_index(index_of(device))
 
 
 class device:
@@ -79,16 +83,18 @@ class device:
 
     def __init__(self, device: DeviceLike) -> None:
         self.idx = -1 if _is_no_device(device) else index_of(device)
+        self._previous: list[int] = []
 
     def __enter__(self) -> None:
+        self._previous.append(-1 if self.idx < 0 else current_device())
         set_device(self.idx)
 
     def __exit__(self, *exception: object) -> None:
-        """With one device, there is never another to go back to."""
+        set_device(self._previous.pop())
 
 
 def synchronize(device: DeviceLike = None) -> None:
-    """Wait for all streams, and raise the error of any op that failed."""
+    """Wait for all of the device's streams, and raise the error of any op that failed."""
     torch._C._accelerator_synchronizeDevice(index_of(device))
 
 
@@ -106,3 +112,25 @@ def get_device_name(device: DeviceLike = None) -> str:
 
 def get_device_properties(device: DeviceLike = None) -> DeviceProperties:
     return DeviceProperties(get_device_name(device), _C.memory_total(), int(_C.info()["threads"]))
+
+
+class _Config:
+    """`allow_internal_format` permits private layouts. Cairn has none, so either value holds."""
+
+    __slots__ = ("allow_internal_format",)
+
+    def __init__(self) -> None:
+        self.allow_internal_format = False
+
+
+config = _Config()
+
+
+def set_compile_mode(jit_compile: bool = False) -> None:
+    """Eager ops always run prebuilt kernels, as `jit_compile=False` asks."""
+    if jit_compile:
+        warnings.warn(
+            "Cairn has no jit_compile mode, and runs prebuilt kernels. Graphs and torch.compile "
+            "generate code.",
+            stacklevel=2,
+        )

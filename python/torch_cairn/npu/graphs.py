@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 
@@ -71,8 +72,6 @@ class NPUGraph:
 class graph:
     """A context that captures into `npu_graph`. An exception that leaves it resets the graph."""
 
-    default_capture_stream: ClassVar[streams.Stream | None] = None
-
     def __init__(
         self,
         npu_graph: NPUGraph,
@@ -108,8 +107,9 @@ class graph:
             self._on_stream.__exit__()
 
 
+_capture_streams = functools.cache(streams.Stream)
+
+
 def capture_stream() -> streams.Stream:
-    """The stream that captures when none is given."""
-    if graph.default_capture_stream is None:
-        graph.default_capture_stream = streams.Stream()
-    return graph.default_capture_stream
+    """The current device's stream that captures when none is given."""
+    return _capture_streams(_C.current_device())

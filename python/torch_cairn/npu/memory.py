@@ -57,8 +57,7 @@ def empty_cache() -> None:
 
 
 def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) -> None:
-    """Limit the reserved memory to this share of the machine's."""
-    index_of(device)
+    """Limit the device's reserved memory to this share of the machine's."""
     if not 0 <= fraction <= 1:
         raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
-    _C.set_memory_limit(int(fraction * _C.memory_total()))
+    _C.set_memory_limit(index_of(device), int(fraction * _C.memory_total()))

@@ -1,25 +1,30 @@
-"""The default generator. Its state is 16 bytes: the seed, then the offset."""
+"""Each device's default generator. Its state is 16 bytes: the seed, then the offset."""
 
+import functools
 from collections.abc import Iterable
 
 import torch
 
 from torch_cairn import _C
-from torch_cairn.npu._device import DeviceLike, current_device, index_of
+from torch_cairn.npu._device import DeviceLike, current_device, device_count, index_of
 
-default_generators: tuple[torch.Generator, ...] = (_C.default_generator(),)
+_generator = functools.cache(_C.default_generator)
+
+
+def _all_generators() -> tuple[torch.Generator, ...]:
+    return tuple(map(_generator, range(device_count())))
 
 
 def get_rng_state(device: DeviceLike = "npu") -> torch.Tensor:
-    return default_generators[index_of(device)].get_state()
+    return _generator(index_of(device)).get_state()
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
-    return [generator.get_state() for generator in default_generators]
+    return [generator.get_state() for generator in _all_generators()]
 
 
 def set_rng_state(new_state: torch.Tensor, device: DeviceLike = "npu") -> None:
-    default_generators[index_of(device)].set_state(new_state)
+    _generator(index_of(device)).set_state(new_state)
 
 
 def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
@@ -28,21 +33,21 @@ def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
 
 
 def manual_seed(seed: int) -> None:
-    default_generators[current_device()].manual_seed(int(seed))
+    _generator(current_device()).manual_seed(int(seed))
 
 
 def manual_seed_all(seed: int) -> None:
-    for generator in default_generators:
+    for generator in _all_generators():
         generator.manual_seed(int(seed))
 
 
 def seed() -> None:
-    default_generators[current_device()].seed()
+    _generator(current_device()).seed()
 
 
 def seed_all() -> None:
-    manual_seed_all(default_generators[0].seed())
+    manual_seed_all(_generator(current_device()).seed())
 
 
 def initial_seed() -> int:
-    return default_generators[current_device()].initial_seed()
+    return _generator(current_device()).initial_seed()

@@ -60,18 +60,19 @@ def set_stream(stream: torch.Stream | None) -> None:
 
 
 class stream:
-    """A context in which the given stream is this thread's current one. None changes nothing."""
+    """A context in which the stream and its device are current. None changes nothing."""
 
     def __init__(self, stream: torch.Stream | None) -> None:
         self.stream = stream
-        self._previous: list[Stream] = []
+        self._previous: list[tuple[Stream, Stream]] = []
 
     def __enter__(self) -> None:
-        previous = current_stream()
-        set_stream(self.stream)
-        self._previous.append(previous)
+        if self.stream is not None:
+            previous = current_stream(self.stream.device), current_stream()
+            set_stream(self.stream)
+            self._previous.append(previous)
 
     def __exit__(self, *exception: object) -> None:
-        previous = self._previous.pop()
         if self.stream is not None:
-            set_stream(previous)
+            for previous in self._previous.pop():
+                set_stream(previous)

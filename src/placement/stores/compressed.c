@@ -167,8 +167,11 @@ static void release(cairn_room *room) {
 
 cairn_status cairn_open_compressed_store(const char *folder, cairn_list *warnings,
                                          cairn_store **out) {
-    static const cairn_store_kind kind = {reserve,           write_slice, read_slice, release,
-                                          cairn_spill_close, NULL,        false};
+    static const cairn_store_kind kind = {.reserve = reserve,
+                                          .write = write_slice,
+                                          .read = read_slice,
+                                          .release = release,
+                                          .close = cairn_spill_close};
     return cairn_spill_open(&kind, folder, warnings, out);
 }
 #else

@@ -89,7 +89,11 @@ static cairn_status locate(cairn_room *room, uint64_t *address) {
 }
 
 cairn_status cairn_open_file_store(const char *folder, cairn_list *warnings, cairn_store **out) {
-    static const cairn_store_kind kind = {reserve,           write_slice, read_slice, release,
-                                          cairn_spill_close, locate,      false};
+    static const cairn_store_kind kind = {.reserve = reserve,
+                                          .write = write_slice,
+                                          .read = read_slice,
+                                          .release = release,
+                                          .close = cairn_spill_close,
+                                          .locate = locate};
     return cairn_spill_open(&kind, folder, warnings, out);
 }

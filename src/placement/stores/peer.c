@@ -58,6 +58,8 @@ static void sweep_room(peer_room *own, bool renews, uint64_t *down) {
         if (!atomic_load(&own->written[index]) || (*down >> found.server & 1))
             continue;
         cairn_server *server = &own->peer->servers[found.server];
+        if (!renews && cairn_os_now_ns() < atomic_load(&server->shunned_until))
+            continue;
         if ((renews ? cairn_server_ask(server, NULL, "EXPIRE %s %d", found.text, LIFE_SECONDS)
                     : cairn_server_ask(server, NULL, "DEL %s", found.text)) != CAIRN_OK)
             *down |= UINT64_C(1) << found.server;
@@ -136,6 +138,11 @@ static cairn_status read_slice(cairn_room *room, cairn_slice slice) {
                                  server->address.host, server->address.port);
 }
 
+static cairn_outage *outages_of(cairn_room *room, int64_t index) {
+    const peer_room *own = (peer_room *)room;
+    return own->peer->servers[key_of(own, index).server].outages;
+}
+
 static void release(cairn_room *room) {
     peer_room *own = (peer_room *)room;
     sweep_room(own, false, &(uint64_t){0});
@@ -202,12 +209,16 @@ static cairn_status start(peer_store *peer, const char *text, cairn_list *warnin
 }
 
 cairn_status cairn_open_peer_store(const char *addresses, cairn_list *warnings, cairn_store **out) {
-    static const cairn_store_kind kind = {reserve,     write_slice, read_slice, release,
-                                          close_store, NULL,        false};
+    static const cairn_store_kind kind = {.reserve = reserve,
+                                          .write = write_slice,
+                                          .read = read_slice,
+                                          .release = release,
+                                          .close = close_store,
+                                          .outages_of = outages_of};
     peer_store *peer = calloc(1, sizeof *peer + MAX_SERVERS * sizeof *peer->servers);
     if (!peer)
         return CAIRN_NO_HEAP("the peers");
-    peer->store = (cairn_store){&kind, 1};
+    peer->store = (cairn_store){.kind = &kind, .holds = 1};
     cairn_status status = start(peer, addresses, warnings);
     if (status == CAIRN_OK)
         *out = &peer->store;

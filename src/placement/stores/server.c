@@ -8,6 +8,11 @@
 #include <stdarg.h>
 #include <stdbool.h>
 
+#include "base/os.h"
+
+/* So a server that hangs takes at most a tenth of the time with what can be left undone. */
+enum { TIMEOUTS_SHUNNED = 9 };
+
 static cairn_status fail(const cairn_server *server, const char *cause) {
     return CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "the server at %s:%d: %s", server->address.host,
                       server->address.port, cause);
@@ -74,14 +79,15 @@ static void put_by(cairn_server *server, redisContext *link) {
     pthread_mutex_unlock(&server->lock);
 }
 
-cairn_status cairn_server_ask(cairn_server *server, redisReply **reply, const char *format, ...) {
+static cairn_status ask(cairn_server *server, redisReply **reply, const char *format,
+                        va_list given) {
     for (;;) {
         redisContext *link = take_idle(server);
         bool was_idle = link != NULL;
         if (!was_idle)
             CAIRN_TRY(dial(server, &link));
         va_list arguments;
-        va_start(arguments, format);
+        va_copy(arguments, given);
         errno = 0;
         redisReply *got = redisvCommand(link, format, arguments);
         va_end(arguments);
@@ -92,6 +98,18 @@ cairn_status cairn_server_ask(cairn_server *server, redisReply **reply, const ch
         if (!was_stale)
             return status;
     }
+}
+
+cairn_status cairn_server_ask(cairn_server *server, redisReply **reply, const char *format, ...) {
+    int64_t began = cairn_os_now_ns();
+    va_list arguments;
+    va_start(arguments, format);
+    cairn_status status = ask(server, reply, format, arguments);
+    va_end(arguments);
+    int64_t now = cairn_os_now_ns();
+    atomic_store(&server->shunned_until,
+                 status == CAIRN_OK ? 0 : now + TIMEOUTS_SHUNNED * (now - began));
+    return status;
 }
 
 void cairn_server_hang_up(cairn_server *server) {

@@ -7,11 +7,14 @@
 
 #include "base/list.h"
 #include "placement/stores/address.h"
+#include "placement/stores/store.h"
 
 typedef struct cairn_server {
     cairn_address address;
     pthread_mutex_t lock;
     cairn_list idle;
+    _Atomic int64_t shunned_until; /* after a failure, what can be left undone is not tried */
+    cairn_outage outages[2];
 } cairn_server;
 
 /* `format` is hiredis's. A reply that is an error fails. The caller frees any other, unless `reply`

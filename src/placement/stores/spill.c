@@ -64,7 +64,7 @@ cairn_status cairn_spill_open(const cairn_store_kind *kind, const char *folder,
     cairn_spill *spill = calloc(1, sizeof *spill);
     if (!spill)
         return CAIRN_NO_HEAP("a spill file");
-    spill->store = (cairn_store){kind, 1};
+    spill->store = (cairn_store){.kind = kind, .holds = 1};
     spill->file = -1;
     pthread_mutex_init(&spill->lock, NULL);
     snprintf(spill->folder, sizeof spill->folder, "%s", folder);

@@ -27,6 +27,13 @@ typedef struct cairn_slice {
 
 typedef struct cairn_store cairn_store;
 
+/* After a store fails, the tasks that were queued by then do not each wait to find that out. The
+ * pager owns these, in pairs: one of reading, and one of writing. */
+typedef struct cairn_outage {
+    uint64_t last_task;
+    char message[CAIRN_MESSAGE_SIZE];
+} cairn_outage;
+
 typedef struct cairn_store_kind {
     cairn_status (*reserve)(cairn_store *store, size_t size, int64_t parts, cairn_room **out);
     cairn_status (*write)(cairn_room *room, cairn_slice slice);
@@ -38,12 +45,15 @@ typedef struct cairn_store_kind {
     cairn_status (*locate)(cairn_room *room, uint64_t *address);
     /* Its owner may write it in place, so a checksum would raise false alarms. */
     bool is_memory;
+    /* NULL unless one part may fail while another does not. */
+    cairn_outage *(*outages_of)(cairn_room *room, int64_t index);
 } cairn_store_kind;
 
 /* Each kind extends this. It starts with one hold. */
 struct cairn_store {
     const cairn_store_kind *kind;
     atomic_int holds;
+    cairn_outage outages[2];
 };
 
 static inline cairn_store *cairn_store_hold(cairn_store *store) {

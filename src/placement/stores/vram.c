@@ -133,8 +133,13 @@ static cairn_status locate(cairn_room *room, uint64_t *address) {
 }
 
 cairn_status cairn_open_vram_store(cairn_store **out) {
-    static const cairn_store_kind kind = {reserve,     write_slice, read_slice, release,
-                                          close_store, locate,      true};
+    static const cairn_store_kind kind = {.reserve = reserve,
+                                          .write = write_slice,
+                                          .read = read_slice,
+                                          .release = release,
+                                          .close = close_store,
+                                          .locate = locate,
+                                          .is_memory = true};
     if (cairn_vram_size() == 0)
         return CAIRN_FAIL(CAIRN_BAD_SETTING, "there is no GPU, or no CUDA driver");
     void *context = NULL;
@@ -144,7 +149,7 @@ cairn_status cairn_open_vram_store(cairn_store **out) {
         cuda.release_context(gpu);
         return CAIRN_NO_HEAP("the GPU's store");
     }
-    *own = (vram_store){{&kind, 1}, context};
+    *own = (vram_store){{.kind = &kind, .holds = 1}, context};
     *out = &own->store;
     return CAIRN_OK;
 }

@@ -1,8 +1,10 @@
-"""Train a small GPT, or generate with a real model, on the cpu and npu devices."""
+"""`python -m torch_cairn demo`."""
 
 import argparse
 import sys
 from pathlib import Path
+
+_DEMO = "Train a small GPT, or generate with a real model, on the cpu and npu devices."
 
 
 def _positive(text: str) -> int:
@@ -11,16 +13,33 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _text_of(paths: list[Path] | None) -> bytes:
+    if paths:
+        return b"\n".join(path.read_bytes() for path in paths)
+    from pydoc_data.topics import topics
+
+    return " ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m torch_cairn.demo", description=__doc__)
-    job = parser.add_mutually_exclusive_group(required=True)
-    job.add_argument("--text", nargs="+", type=Path, metavar="FILE", help="text to train on")
+    commands = argparse.ArgumentParser(prog="python -m torch_cairn")
+    parser = commands.add_subparsers(required=True).add_parser(
+        "demo", help=_DEMO, description=_DEMO
+    )
+    job = parser.add_mutually_exclusive_group()
+    job.add_argument(
+        "--text",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="to train on, in place of Python's help",
+    )
     job.add_argument("--model", help="a model's name on the Hugging Face Hub, or its folder")
     parser.add_argument("--steps", type=_positive, default=1000, help="training steps")
     parser.add_argument("--tokens", type=_positive, default=32, help="tokens to generate")
     parser.add_argument("--prompt", default="A cairn is a pile of stones that")
     parser.add_argument("--budget", help="run --model within this much RAM, such as 256M")
-    options = parser.parse_args()
+    options = commands.parse_args()
     if options.budget and not options.model:
         parser.error("--budget needs --model")
     try:
@@ -35,7 +54,7 @@ def main() -> None:
         else:
             from torch_cairn.demo.train import train
 
-            train(b"\n".join(path.read_bytes() for path in options.text), options.steps)
+            train(_text_of(options.text), options.steps)
     except (OSError, ValueError, RuntimeError) as error:
         sys.exit(f"demo: {error}")
 

@@ -1,0 +1,58 @@
+#include "lease.h"
+
+#include "host_call.h"
+
+#include <ATen/ops/from_blob.h>
+#include <c10/core/InferenceMode.h>
+
+namespace npu {
+
+at::Tensor Lease::add(const at::Tensor &tensor, cairn_access access) {
+    TORCH_CHECK(tensor.is_privateuseone() && tensor.layout() == at::kStrided,
+                "Expected a dense npu tensor, but got one on ", tensor.device());
+    TORCH_CHECK(tensors_.empty() || tensor.device() == where(),
+                "Expected all tensors to be on the same device, but found at least two devices, ",
+                where(), " and ", tensor.device(), "!");
+    tensors_.push_back(tensor);
+    if (std::optional<cairn_operand> operand = operand_of(tensor, access))
+        operands_.push_back(*operand);
+    c10::InferenceMode other_threads_may_write(false);
+    const c10::Storage &storage = tensor.storage();
+    return view_on({c10::Storage::use_byte_size_t(), storage.nbytes(),
+                    c10::DataPtr(storage.mutable_data(), c10::kCPU)},
+                   tensor);
+}
+
+std::vector<at::Tensor> Lease::add(const std::vector<at::Tensor> &tensors, cairn_access access) {
+    std::vector<at::Tensor> aliases;
+    aliases.reserve(tensors.size());
+    for (const at::Tensor &tensor : tensors)
+        aliases.push_back(add(tensor, access));
+    return aliases;
+}
+
+void Lease::begin() {
+    OnDevice on(where());
+    cairn_stream *stream = current_stream();
+    wait_for([&] {
+        return cairn_host_begin(stream, operands_.data(), static_cast<int>(operands_.size()));
+    });
+    has_begun_ = true;
+}
+
+// It can fail only in a forked child, which has nothing to give back.
+void Lease::end(const char *name, cairn_host_outcome outcome) noexcept {
+    if (std::exchange(has_begun_, false))
+        cairn_host_end(name, operands_.data(), static_cast<int>(operands_.size()), outcome);
+}
+
+at::Tensor lend(const at::Tensor &tensor) {
+    auto lease = std::make_shared<Lease>();
+    lease->add(tensor, CAIRN_READ_WRITE);
+    lease->begin();
+    return at::from_blob(
+        tensor.mutable_data_ptr(), tensor.sizes(), tensor.strides(), [lease](void *) {},
+        tensor.options(), tensor.device());
+}
+
+} // namespace npu

@@ -1,0 +1,122 @@
+"""The shapes and gradients of the adapter's fused ops, for autograd and torch.compile."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import torch_cairn  # noqa: F401  (it defines the ops)
+
+ops = torch.ops.cairn
+
+
+def _like(x: Tensor, *others: object) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _rms_norm_shapes(x: Tensor, residual: Tensor | None, gamma: Tensor, epsilon: float) -> Any:
+    rows = [*x.shape[: x.dim() - gamma.dim()], *[1] * gamma.dim()]
+    rstd = x.new_empty(rows, dtype=torch.promote_types(x.dtype, torch.float32))
+    return _like(x), rstd, x.new_empty(0) if residual is None else _like(x)
+
+
+def _swiglu_shape(x: Tensor, dim: int) -> Tensor:
+    return _like(x.narrow(dim, 0, x.shape[dim] // 2))
+
+
+_SHAPES: dict[str, Callable[..., Any]] = {
+    "rms_norm": _rms_norm_shapes,
+    "rms_norm_backward": lambda grad, x, gamma, rstd: (_like(x), _like(gamma)),
+    "swiglu": _swiglu_shape,
+    "swiglu_backward": lambda grad, x, dim: _like(x),
+    "rotary": _like,
+    "grouped_matmul": lambda x, weights, *rest: x.new_empty(x.shape[0], weights[0].shape[-1]),
+    "grouped_matmul_by_depth": lambda a, b, ends: a.new_empty(ends.numel(), a.shape[0], b.shape[1]),
+}
+
+
+def _keep_norm(ctx: Any, inputs: Any, output: Any) -> None:
+    x, residual, gamma, _ = inputs
+    ctx.has_residual = residual is not None
+    ctx.save_for_backward(output[2] if ctx.has_residual else x, gamma, output[1])
+    ctx.mark_non_differentiable(output[1])
+
+
+def _rms_norm_gradients(ctx: Any, grad: Tensor, _: Tensor, grad_sum: Tensor) -> Any:
+    grad_x, grad_gamma = ops.rms_norm_backward(grad, *ctx.saved_tensors)
+    if not ctx.has_residual:
+        return grad_x, None, grad_gamma, None
+    grad_x = grad_x + grad_sum
+    return grad_x, grad_x, grad_gamma, None
+
+
+def _keep_inputs(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*(value for value in inputs if isinstance(value, Tensor)))
+    ctx.options = [value for value in inputs if not isinstance(value, Tensor)]
+
+
+def _swiglu_gradients(ctx: Any, grad: Tensor) -> Any:
+    return ops.swiglu_backward(grad, *ctx.saved_tensors, *ctx.options), None
+
+
+def _rotary_gradients(ctx: Any, grad: Tensor) -> Any:
+    """The map is linear in each table, so turning by a right angle gives the sine's gradient."""
+    x, cosine, sine = ctx.saved_tensors
+    interleaved, transposed = ctx.options
+    grads: list[Tensor | None] = [None] * 5
+    if ctx.needs_input_grad[0]:
+        grads[0] = ops.rotary(grad, cosine, sine, interleaved, not transposed)
+    if ctx.needs_input_grad[1]:
+        grads[1] = (grad * x).sum_to_size(cosine.shape)
+    if ctx.needs_input_grad[2]:
+        turning, other = (grad, x) if transposed else (x, grad)
+        zeros = x.new_zeros(x.shape[-1])
+        turned = ops.rotary(turning, zeros, zeros + 1, interleaved, False)
+        grads[2] = (other * turned).sum_to_size(sine.shape)
+    return tuple(grads)
+
+
+def _keep_groups(ctx: Any, inputs: Any, output: Any) -> None:
+    x, weights, biases, ends = inputs
+    ctx.bias_ranks = [bias.dim() for bias in biases]
+    ctx.save_for_backward(x, ends, *weights)
+
+
+def _grouped_gradients(ctx: Any, grad: Tensor) -> Any:
+    x, ends, *weights = ctx.saved_tensors
+    wants_x, wants_weights, wants_biases, _ = ctx.needs_input_grad
+    grad_x = ops.grouped_matmul(grad, [own.mT for own in weights], [], ends) if wants_x else None
+    grad_weights, grad_biases = [None] * len(weights), [None] * len(ctx.bias_ranks)
+    if any(wants_weights):
+        stacked = ops.grouped_matmul_by_depth(x.mT, grad, ends)
+        grad_weights = [stacked] if weights[0].dim() == 3 else list(stacked.unbind())
+    if any(wants_biases):
+        stacked = ops.grouped_matmul_by_depth(x.new_ones(1, x.shape[0]), grad, ends)[:, 0]
+        grad_biases = [stacked] if ctx.bias_ranks[0] == 2 else list(stacked.unbind())
+    return grad_x, grad_weights, grad_biases, None
+
+
+def _by_depth_gradients(ctx: Any, grad: Tensor) -> Any:
+    a, b, ends = ctx.saved_tensors
+    grad_a = ops.grouped_matmul(b, [grad.mT], [], ends).mT
+    return grad_a, ops.grouped_matmul(a.mT, [grad], [], ends), None
+
+
+def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
+    raise NotImplementedError("Cairn's fused norms and npu_swiglu have no second derivative")
+
+
+_GRADIENTS: dict[str, tuple[Any, Any]] = {
+    "rms_norm": (_keep_norm, _rms_norm_gradients),
+    "rms_norm_backward": (None, _refuse_second_derivative),
+    "swiglu": (_keep_inputs, _swiglu_gradients),
+    "swiglu_backward": (None, _refuse_second_derivative),
+    "rotary": (_keep_inputs, _rotary_gradients),
+    "grouped_matmul": (_keep_groups, _grouped_gradients),
+    "grouped_matmul_by_depth": (_keep_inputs, _by_depth_gradients),
+}
+
+for _name, (_keep, _gradients) in _GRADIENTS.items():
+    torch.library.register_fake(f"cairn::{_name}", _SHAPES[_name])
+    torch.library.register_autograd(f"cairn::{_name}", _gradients, setup_context=_keep)

@@ -1,0 +1,115 @@
+"""Importing this module makes code that was written for CUDA use the npu device."""
+
+import functools
+import re
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.jit import _builtins
+from torch.utils import _device
+
+from torch_cairn import npu
+
+_NAMES = re.compile(r"cuda(:\d+)?|(\w+:\w+,)*(cuda:)?nccl(,\w+:\w+)*")
+
+_MORE_FACTORIES = [
+    *(f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
+    "normal",
+    "from_dlpack",
+    "load",
+    "get_device_module",
+    "get_autocast_dtype",
+    "is_autocast_enabled",
+]
+_TENSOR_METHODS = ["to", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor"]
+
+
+def _translated(value: Any) -> Any:
+    if isinstance(value, torch.device):
+        return torch.device("npu", value.index) if value.type == "cuda" else value
+    if isinstance(value, str) and _NAMES.fullmatch(value):
+        return value.replace("cuda", "npu").replace("nccl", "hccl")
+    if type(value) is dict:  # a map_location
+        return {key: _translated(item) for key, item in value.items()}
+    return value
+
+
+def _translating(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*map(_translated, args), **_translated(kwargs))
+
+    return call
+
+
+def _redirect(owner: Any, *names: str) -> None:
+    for name in names:
+        original = getattr(owner, name)
+        setattr(owner, name, _translating(original))
+        if operator := _builtins._find_builtin(original):  # so that TorchScript still knows it
+            _builtins._register_builtin(getattr(owner, name), operator)
+
+
+class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, torch._C.Generator)
+
+
+class Generator(torch._C.Generator, metaclass=_AnyGenerator):
+    def __new__(cls, device: Any = "cpu") -> Any:
+        return torch._C.Generator(_translated(device))
+
+
+def _redirect_arguments() -> None:
+    # `with torch.device(...)` knows the factories as they are now, and keeps that list.
+    for factory in _device._device_constructors():
+        for module in (torch, torch.fft):
+            for name in [name for name, value in vars(module).items() if value is factory]:
+                _redirect(module, name)
+    _redirect(torch, *_MORE_FACTORIES)
+    _redirect(torch.Tensor, *_TENSOR_METHODS, "new_zeros")
+    _redirect(torch.nn.Module, "to", "to_empty")
+    _redirect(torch.distributed, "init_process_group", "new_group")
+    _redirect(torch.random, "fork_rng")
+    for kind in (_device.DeviceContext, torch.autocast, torch.amp.GradScaler):
+        _redirect(kind, "__init__")
+    _redirect(torch.amp, "custom_fwd", "custom_bwd")
+    vars(torch)["Generator"] = Generator
+
+
+def _is_available() -> bool:
+    """PyTorch itself already knows of npu, and would go on to look for a real GPU. Dynamo's
+    variables ask on behalf of the code that they trace."""
+    caller = sys._getframe(1).f_globals.get("__name__", "")
+    is_pytorch = caller.startswith("torch.") and not caller.startswith("torch._dynamo.variables")
+    return not is_pytorch and npu.is_available()
+
+
+def _redirect_module() -> None:
+    twins = {name: getattr(npu, name) for name in npu.__all__ if not name.startswith("_")}
+    for name, twin in twins.items():
+        if hasattr(torch.cuda, name) and callable(twin):
+            setattr(torch.cuda, name, twin if isinstance(twin, type) else _translating(twin))
+    _redirect(npu.Stream, "__new__")
+    _redirect(npu.device, "__init__")
+    vars(torch.cuda).update(
+        CUDAGraph=npu.NPUGraph,
+        default_generators=npu.default_generators,
+        is_available=_is_available,
+    )
+    for name in ("GradScaler", "autocast", "custom_fwd", "custom_bwd"):
+        setattr(torch.cuda.amp, name, getattr(npu.amp, name))
+
+
+def _redirect_methods() -> None:
+    for kind in (torch.Tensor, torch.nn.Module):
+        kind.cuda = _translating(kind.npu)  # type: ignore[method-assign, union-attr]
+    torch.Tensor.is_cuda = torch.Tensor.is_npu  # type: ignore[attr-defined]
+    vars(torch.distributed)["is_nccl_available"] = vars(torch.distributed)["is_hccl_available"]
+
+
+_redirect_arguments()
+_redirect_module()
+_redirect_methods()

@@ -1,0 +1,116 @@
+/* Grouped products: one op for each group, which reads its bounds when it runs. So a graph replays
+ * with new groups, and the pager sees one group's weights at a time. */
+#include "cairn/elementwise.h"
+#include "cairn/matmul.h"
+#include "ops/launch.h"
+
+static const char name[] = "grouped_matmul";
+
+static cairn_status check_ends(const cairn_tensor *ends) {
+    CAIRN_REQUIRE(ends->rank == 1 && (ends->dtype == CAIRN_INT64 || ends->dtype == CAIRN_INT32),
+                  "%s: the groups' ends should be one row of int64 or int32, not %s %s", name,
+                  cairn_dtype_name(ends->dtype), CAIRN_SHAPE_OF(ends));
+    return CAIRN_OK;
+}
+
+/* 0, and then the ends. */
+static cairn_status make_bounds(cairn_stream *stream, cairn_scratch *scratch,
+                                const cairn_tensor *ends, cairn_tensor *bounds) {
+    cairn_tensor rest;
+    CAIRN_TRY(cairn_scratch_tensor(scratch, stream, CAIRN_INT64, 1, (int64_t[]){ends->shape[0] + 1},
+                                   bounds));
+    CAIRN_TRY(cairn_fill(stream, bounds, cairn_integer_value(0)));
+    CAIRN_TRY(cairn_tensor_slice(bounds, 0, 1, ends->shape[0], &rest));
+    return cairn_copy(stream, &rest, ends);
+}
+
+static cairn_status launch_group(cairn_stream *stream, cairn_operand operands[CAIRN_GROUP_OPERANDS],
+                                 const cairn_tensor *bounds, int64_t group, bool in_depth) {
+    operands[CAIRN_GROUP_BOUNDS].access = CAIRN_READ;
+    CAIRN_TRY(cairn_tensor_slice(bounds, 0, group, 2, &operands[CAIRN_GROUP_BOUNDS].tensor));
+    cairn_op op = {.opcode = CAIRN_OP_GROUP_MATMUL,
+                   .name = name,
+                   .operands = operands,
+                   .operand_count = CAIRN_GROUP_OPERANDS,
+                   .matmul = {.alpha = 1,
+                              .beta = 1,
+                              .fixed_order = !cairn_strides_may_matter(),
+                              .bounds_depth = in_depth}};
+    return cairn_launch(stream, &op, NULL);
+}
+
+static cairn_status check_group(const cairn_tensor *out, const cairn_tensor *a,
+                                const cairn_tensor *weight, const cairn_tensor *bias) {
+    CAIRN_CHECK_TENSORS(name, weight);
+    CAIRN_CHECK_OPTIONAL(name, bias);
+    CAIRN_TRY(cairn_check_shaped(name, weight, 2, (int64_t[]){a->shape[1], out->shape[1]}));
+    CAIRN_TRY(cairn_check_shaped(name, bias, 1, &out->shape[1]));
+    CAIRN_REQUIRE(a->dtype == out->dtype && weight->dtype == out->dtype &&
+                      (!bias || bias->dtype == out->dtype),
+                  "%s: every factor and bias should be %s", name, cairn_dtype_name(out->dtype));
+    CAIRN_REQUIRE(!cairn_views_may_overlap(out, a) && !cairn_views_may_overlap(out, weight) &&
+                      !(bias && cairn_views_may_overlap(out, bias)),
+                  "%s: the output overlaps an input", name);
+    return CAIRN_OK;
+}
+
+static cairn_status multiply_by_rows(cairn_stream *stream, const cairn_tensor *out,
+                                     const cairn_tensor *a, const cairn_tensor *weights,
+                                     const cairn_tensor *biases, const cairn_tensor *bounds) {
+    CAIRN_TRY(cairn_fill(stream, out, cairn_integer_value(0)));
+    for (int64_t group = 0; group + 1 < bounds->shape[0]; group++) {
+        cairn_operand operands[CAIRN_GROUP_OPERANDS] = {
+            [CAIRN_MATMUL_OUT] = cairn_operand_of(out, CAIRN_READ_WRITE),
+            [CAIRN_MATMUL_A] = cairn_operand_of(a, CAIRN_READ),
+            [CAIRN_MATMUL_B] = cairn_operand_of(&weights[group], CAIRN_READ),
+            [CAIRN_MATMUL_BIAS] = cairn_operand_of(biases ? &biases[group] : NULL, CAIRN_READ)};
+        CAIRN_TRY(launch_group(stream, operands, bounds, group, false));
+    }
+    return CAIRN_OK;
+}
+
+cairn_status cairn_grouped_matmul(cairn_stream *stream, const cairn_tensor *out,
+                                  const cairn_tensor *a, const cairn_tensor *weights,
+                                  const cairn_tensor *biases, const cairn_tensor *ends) {
+    CAIRN_CHECK_TENSORS(name, out, a, ends);
+    CAIRN_TRY(check_ends(ends));
+    CAIRN_REQUIRE(out->rank == 2 && a->rank == 2 && a->shape[0] == out->shape[0],
+                  "%s: %s and %s should be matrices with as many rows", name, CAIRN_SHAPE_OF(a),
+                  CAIRN_SHAPE_OF(out));
+    for (int64_t group = 0; group < ends->shape[0]; group++)
+        CAIRN_TRY(
+            check_group(out, a, weights ? &weights[group] : NULL, biases ? &biases[group] : NULL));
+    cairn_scratch scratch = {0};
+    cairn_tensor bounds;
+    cairn_status status = make_bounds(stream, &scratch, ends, &bounds);
+    if (status == CAIRN_OK)
+        status = multiply_by_rows(stream, out, a, weights, biases, &bounds);
+    return cairn_scratch_end(&scratch, status);
+}
+
+cairn_status cairn_grouped_matmul_by_depth(cairn_stream *stream, const cairn_tensor *out,
+                                           const cairn_tensor *a, const cairn_tensor *b,
+                                           const cairn_tensor *ends) {
+    CAIRN_CHECK_TENSORS(name, out, a, b, ends);
+    CAIRN_TRY(check_ends(ends));
+    CAIRN_REQUIRE(a->rank == 2 && b->rank == 2, "%s: %s and %s should be matrices", name,
+                  CAIRN_SHAPE_OF(a), CAIRN_SHAPE_OF(b));
+    CAIRN_TRY(
+        cairn_check_shaped(name, out, 3, (int64_t[]){ends->shape[0], a->shape[0], b->shape[1]}));
+    CAIRN_REQUIRE(!cairn_views_may_overlap(out, a) && !cairn_views_may_overlap(out, b),
+                  "%s: the output overlaps an input", name);
+    cairn_scratch scratch = {0};
+    cairn_tensor bounds;
+    cairn_status status = make_bounds(stream, &scratch, ends, &bounds);
+    for (int64_t group = 0; status == CAIRN_OK && group < ends->shape[0]; group++) {
+        cairn_tensor own = {
+            out->buffer, out->offset + group * out->strides[0], out->dtype,
+            2,           {out->shape[1], out->shape[2]},        {out->strides[1], out->strides[2]}};
+        cairn_operand operands[CAIRN_GROUP_OPERANDS] = {
+            [CAIRN_MATMUL_OUT] = cairn_operand_of(&own, CAIRN_WRITE),
+            [CAIRN_MATMUL_A] = cairn_operand_of(a, CAIRN_READ),
+            [CAIRN_MATMUL_B] = cairn_operand_of(b, CAIRN_READ)};
+        status = launch_group(stream, operands, &bounds, group, true);
+    }
+    return cairn_scratch_end(&scratch, status);
+}

@@ -1,0 +1,107 @@
+"""Tests of transfer_to_npu, which changes the process for good."""
+
+import io
+
+import pytest
+import torch
+
+from torch_npu.contrib import transfer_to_npu  # noqa: F401
+
+
+def saved(tensor):
+    file = io.BytesIO()
+    torch.save(tensor, file)
+    return io.BytesIO(file.getvalue())
+
+
+def under_a_default_device():
+    with torch.device("cuda"):
+        return torch.nn.Linear(2, 2).weight
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.ones(2).cuda(),
+        lambda: torch.ones(2).cuda(0, non_blocking=True),
+        lambda: torch.ones(2).to("cuda:0", torch.float16),
+        lambda: torch.ones(2).to(device=torch.device("cuda")),
+        lambda: torch.ones(2).new_zeros(3, device="cuda"),
+        lambda: torch.tensor([1.0], device="cuda"),
+        lambda: torch.randn_like(torch.ones(2), device="cuda"),
+        lambda: torch.rand(2, device="cuda", generator=torch.Generator("cuda")),
+        lambda: torch.nn.Linear(2, 2).cuda().weight,
+        lambda: torch.nn.Linear(2, 2).to("cuda").weight,
+        lambda: torch.nn.Linear(2, 2, device="cuda").weight,
+        lambda: torch.load(saved(torch.ones(2)), map_location="cuda"),
+        under_a_default_device,
+    ],
+)
+def test_cuda_means_npu(make):
+    assert make().device == torch.device("npu:0")
+    assert make().is_cuda
+
+
+def test_the_cpu_is_left_alone():
+    assert not torch.ones(2).is_cuda
+    assert isinstance(torch.Generator(), torch.Generator)
+    assert torch.ones(2).to(torch.int64).device.type == "cpu"
+
+
+def test_the_modules_calls_reach_the_npu():
+    assert (torch.cuda.is_available(), torch.cuda.device_count()) == (True, 1)
+    torch.cuda.set_device("cuda:0")
+    torch.cuda.manual_seed(4)
+    assert torch.npu.initial_seed() == 4
+    side = torch.cuda.Stream(torch.device("cuda"))
+    with torch.cuda.device("cuda:0"), torch.cuda.stream(side):
+        assert torch.npu.current_stream() == side
+        kept = torch.ones(1000, device="cuda")
+    torch.cuda.synchronize("cuda")
+    assert torch.cuda.memory_allocated() == torch.npu.memory_allocated() >= kept.nbytes
+
+
+def test_a_training_step_with_mixed_precision_and_a_graph():
+    model, x = torch.nn.Linear(4, 4).cuda(), torch.ones(2, 4, device="cuda")
+    optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler("cuda", 4.0)
+    before = model.weight.detach().clone()
+    for context in (torch.autocast("cuda"), torch.cuda.amp.autocast()):
+        with context:
+            out = model(x)
+        assert out.dtype == torch.float16
+        scaler.scale(out.sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert not torch.equal(model.weight, before)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        x += 1
+    graph.replay()
+    assert x[0, 0].item() == 2
+
+
+def test_a_compiled_function_may_name_cuda():
+    def function(x):
+        return (x + torch.ones(3, device="cuda")).to("cuda").sin() * torch.cuda.is_available()
+
+    x = torch.randn(3).cuda()
+    torch.testing.assert_close(torch.compile(function)(x), function(x))
+
+
+def test_torchscript_still_knows_the_factories():
+    def function(x):
+        return x + torch.ones_like(x)
+
+    assert torch.jit.script(function)(torch.ones(1).cuda()).item() == 2
+
+
+def test_nccl_means_hccl(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        assert torch.distributed.get_backend() == "hccl"
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).cuda(), [0])
+        model(torch.ones(1, 2).cuda()).sum().backward()
+        assert model.module.bias.grad.tolist() == [1, 1]
+    finally:
+        torch.distributed.destroy_process_group()
