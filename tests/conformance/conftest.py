@@ -1,0 +1,42 @@
+import pytest
+
+import torch_cairn  # noqa: F401
+
+pytest.register_assert_rewrite("compare")
+
+LEAST_SHARE = 0.98
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every", type=int, default=1, help="run every Nth entry of the database")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CAIRN_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = items[:: config.getoption("every")]
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if reporter is None or hasattr(session.config, "workerinput"):
+        return
+    passed, listed, failed = (reporter.stats.get(k, []) for k in ("passed", "xfailed", "failed"))
+    total = len(passed) + len(listed) + len(failed)
+    if total == 0:
+        return
+    counts = [dict(report.user_properties) for report in passed]
+    calls, random, replayed = (sum(c[k] for c in counts) for k in ("calls", "random", "replayed"))
+    reporter.write_line(
+        f"\n{len(passed)} of {total} entries agree ({len(passed) / total:.1%}), and {len(listed)} "
+        f"are refused as listed. Calls: {calls} compared, {random} of them random; "
+        f"{replayed} replayed."
+    )
+    is_whole = session.config.getoption("every") == 1 and not session.config.getoption("keyword")
+    if is_whole and len(passed) < LEAST_SHARE * total:
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
