@@ -71,7 +71,9 @@ conformance: setup
 	$(BIN)/python -m pytest tests/conformance --numprocesses auto --maxprocesses 8
 
 wheels: setup
-	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist . python/compat
+	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist . \
+		-Cbuild-dir=build/python
+	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist python/compat
 
 lint: setup
 	@scripts/install-packages clang-format clang-tidy

@@ -88,6 +88,7 @@ def test_a_compiled_function_may_name_cuda():
     torch.testing.assert_close(torch.compile(function)(x), function(x))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 def test_torchscript_still_knows_the_factories():
     def function(x):
         return x + torch.ones_like(x)
