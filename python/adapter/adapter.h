@@ -107,8 +107,7 @@ void register_allocators();
 void register_autocast(torch::Library &library, torch::Library &fallback);
 void register_seeded_draw(torch::Library &library);
 void register_fused_ops(torch::Library &library);
-// The hook runs before each capture.
-void register_graphs(void (*hook)());
+void register_graphs();
 void register_tensors(torch::Library &library);
 void register_host_calls(torch::Library &library, torch::Library &fallback);
 void register_recurrent_cells(torch::Library &library);

@@ -134,7 +134,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
         return idle;
     }
 
-    bool isStreamCapturing(const c10::Stream &stream) const override {
+    // It overrides nothing in PyTorch 2.11.
+    bool isStreamCapturing(const c10::Stream &stream) const { // NOLINT(*-override)
         return cairn_stream_is_capturing(stream_of(stream));
     }
 

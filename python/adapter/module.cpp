@@ -1,5 +1,6 @@
 // torch_cairn._C: registration, and what Python cannot reach through PyTorch's own bindings.
 #include "collectives.h"
+#include "graph.h"
 #include "lease.h"
 #include "placement.h"
 #include "plans.h"
@@ -27,11 +28,6 @@ torch::Library &lasting_library(const char *space, c10::DispatchKey key) {
     return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
 }
 
-void run_capture_hooks() {
-    pybind11::gil_scoped_acquire gil;
-    pybind11::module_::import("torch_cairn._capture_hooks").attr("before_capture")();
-}
-
 bool is_capturing() {
     return capturing_stream() != nullptr;
 }
@@ -40,7 +36,7 @@ void register_all() {
     torch::Library &library = lasting_library("aten", c10::DispatchKey::PrivateUse1);
     register_device();
     register_allocators();
-    register_graphs(run_capture_hooks);
+    register_graphs();
     register_tensors(library);
     // A copy applies these bits itself. PyTorch would do so first, with a copy, and so without end.
     for (c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative})
@@ -147,6 +143,7 @@ PYBIND11_MODULE(_C, module) {
     pybind11::class_<npu::Plans>(module, "Plans")
         .def(pybind11::init<pybind11::function, bool, c10::DeviceIndex>())
         .def("run", torch::wrap_pybind_function(&npu::run_plans));
+    npu::define_graphs(module);
     npu::define_placement(module);
     npu::define_collectives(module);
     define("lend", &npu::lend);

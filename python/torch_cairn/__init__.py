@@ -1,7 +1,6 @@
 """Importing this package adds the `npu` device to PyTorch, with `torch.npu` as its module."""
 
 import atexit
-import importlib
 import sys
 
 import torch
@@ -11,7 +10,7 @@ from torch_cairn import _built_for
 
 _built_for.check()
 
-from torch_cairn import _C, _dlpack, _hccl  # noqa: E402  (another PyTorch may not even load it)
+from torch_cairn import _C, _compile, _dlpack, _hccl  # noqa: E402  (another PyTorch may not even load it)
 
 __version__: str = _C.version
 
@@ -55,7 +54,7 @@ _dlpack.register()
 _hccl.register()
 backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
 if "torch._inductor.codegen.common" in sys.modules:  # it may have looked for backends already
-    importlib.import_module("torch_cairn._compile.backend")
+    _compile.load()
 atexit.register(_report_last_error)
 
 __all__ = ["npu"]

@@ -1,6 +1,7 @@
 """`python -m torch_cairn demo`."""
 
 import argparse
+import re
 import sys
 from pathlib import Path
 
@@ -18,7 +19,7 @@ def _text_of(paths: list[Path] | None) -> bytes:
         return b"\n".join(path.read_bytes() for path in paths)
     from pydoc_data.topics import topics
 
-    return " ".join(" ".join(topics.values()).split()).encode("ascii", "ignore")
+    return re.sub(r"[^A-Za-z.,]+", " ", " ".join(topics.values())).encode()
 
 
 def main() -> None:

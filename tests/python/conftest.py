@@ -5,7 +5,7 @@ import warnings
 import pytest
 import torch
 
-import torch_cairn  # noqa: F401
+import torch_cairn
 from redis_server import Server
 
 pytest.register_assert_rewrite("support")
@@ -48,6 +48,8 @@ def transformers():
 @pytest.fixture
 def fresh_dynamo():
     """Dynamo remembers shapes by code object, and gives up on code that it has seen too often."""
+    if not torch_cairn._compile.IS_SUPPORTED:
+        pytest.skip("torch.compile on npu needs a later PyTorch")
     torch.compiler.reset()
 
 

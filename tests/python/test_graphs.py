@@ -40,6 +40,7 @@ def test_capture_works_under_launch_blocking():
     assert output_of(source, ASCEND_LAUNCH_BLOCKING="1", TASK_QUEUE_ENABLE="2") == "[2.0, 2.0]\n"
 
 
+@pytest.mark.skipif(not hasattr(torch.accelerator, "Graph"), reason="this PyTorch has none")
 def test_the_accelerator_graph_captures_too():
     x, stream, graph = npu(1.0), torch.Stream(), torch.accelerator.Graph()
     with stream, graph:
@@ -129,7 +130,8 @@ def test_all_is_well_after_a_capture_fails_halfway():
         with pytest.raises(KeyError):
             fail()
         assert torch.npu.current_stream() == before
-    assert not side.is_capturing()
+    with torch.npu.stream(side):
+        assert not torch.npu.is_current_stream_capturing()
     assert_same_bits(torch.rand(4, device="npu"), expected)
     with torch.npu.graph(graph):
         drawn = torch.rand(4, device="npu")
@@ -156,7 +158,8 @@ def test_a_side_stream_must_be_joined_back(joined):
     with pytest.raises(RuntimeError, match="not joined back"):
         captured(fork)
     assert torch.npu.current_stream() == torch.npu.default_stream()
-    assert not side.is_capturing()
+    with torch.npu.stream(side):
+        assert not torch.npu.is_current_stream_capturing()
 
 
 def test_another_thread_runs_eagerly_meanwhile():

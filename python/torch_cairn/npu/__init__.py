@@ -1,8 +1,8 @@
 """`torch.npu`. Where `torch.cuda` has the same name, it means the same."""
 
-import importlib
 from typing import Any
 
+from torch_cairn import _compile
 from torch_cairn.npu import amp, graphs, memory, placement, random, streams
 from torch_cairn.npu._device import (
     _is_in_bad_fork,
@@ -76,7 +76,7 @@ def __getattr__(name: str) -> Any:
     # Inductor asks for this before it first compiles, which is the time to load the backend.
     # Finding nothing here, it then leaves that backend's registration as it is.
     if name == "Scheduling":
-        importlib.import_module("torch_cairn._compile.backend")
+        _compile.load()
     raise AttributeError(f"module 'torch.npu' has no attribute {name!r}: Cairn does not provide it")
 
 

@@ -29,17 +29,17 @@ class NPUGraph:
     """Captured work. The end of the capture compiles it, and a replay gives eager mode's bits."""
 
     def __init__(self) -> None:
-        self._graph = torch._C._acceleratorGraph(False)
+        self._graph = _C.Graph()
 
     def capture_begin(self, pool: Pool | None = None, capture_error_mode: str = "global") -> None:
         if capture_error_mode not in _ERROR_MODES:
             raise RuntimeError(
                 f"Unknown capture error mode {capture_error_mode!r}: expected one of {_ERROR_MODES}"
             )
-        self._graph.capture_begin(pool, capture_error_mode)  # type: ignore[arg-type]
+        self._graph.begin(pool or (0, 0), _ERROR_MODES.index(capture_error_mode))
 
     def capture_end(self) -> None:
-        self._graph.capture_end()
+        self._graph.end()
 
     def replay(self) -> None:
         """Queue the captured work on the current stream."""
@@ -59,14 +59,13 @@ class NPUGraph:
 
     def enable_debug_mode(self) -> None:
         """Accepted for code written for cards. `debug_dump` works without it."""
-        self._graph.enable_debug_mode()
 
     def debug_dump(self, debug_path: str | os.PathLike[str]) -> None:
         """Write the ops before and after compiling, the arena and the generated source.
 
         A path that ends in `.dot` or `.gv` gets a Graphviz picture, and any other gets JSON.
         """
-        self._graph.debug_dump(os.fspath(debug_path))
+        self._graph.dump(os.fsencode(debug_path))
 
 
 class graph:

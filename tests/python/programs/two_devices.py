@@ -142,6 +142,7 @@ def test_a_graph_keeps_to_its_device():
     assert x[0].item() == 2
 
 
+@pytest.mark.usefixtures("fresh_dynamo")
 def test_compiled_functions_run_on_either_device_and_on_both():
     def function(x):
         return (x * 2).sin() + torch.rand_like(x) * 0

@@ -80,6 +80,7 @@ def test_a_training_step_with_mixed_precision_and_a_graph():
     assert x[0, 0].item() == 2
 
 
+@pytest.mark.usefixtures("fresh_dynamo")
 def test_a_compiled_function_may_name_cuda():
     def function(x):
         return (x + torch.ones(3, device="cuda")).to("cuda").sin() * torch.cuda.is_available()

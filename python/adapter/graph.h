@@ -1,0 +1,10 @@
+// The graphs behind torch.npu.NPUGraph and torch.accelerator.Graph.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace npu {
+
+void define_graphs(pybind11::module_ &module);
+
+} // namespace npu
