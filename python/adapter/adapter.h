@@ -108,6 +108,7 @@ void register_autocast(torch::Library &library, torch::Library &fallback);
 void register_seeded_draw(torch::Library &library);
 void register_fused_ops(torch::Library &library);
 void register_graphs();
+void register_profiler();
 void register_tensors(torch::Library &library);
 void register_host_calls(torch::Library &library, torch::Library &fallback);
 void register_recurrent_cells(torch::Library &library);

@@ -38,7 +38,19 @@ public:
         return lease_.add(dense(tensors), access);
     }
 
-    void then(std::function<void()> step) { last_step_ = std::move(step); }
+    // The steps run once Gloo is done, the one that was added last first.
+    void then(std::function<void()> step) { last_steps_.push_back(std::move(step)); }
+
+    // Ranks may lay a tensor out differently, so its elements travel in row-major order.
+    void straighten(Tensors &aliases) {
+        for (at::Tensor &alias : aliases) {
+            if (alias.is_contiguous())
+                continue;
+            at::Tensor straight = alias.contiguous();
+            then([alias, straight] { alias.copy_(straight); });
+            alias = straight;
+        }
+    }
 
     void start(c10::function_ref<WorkPointer()> launch) {
         future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(),
@@ -87,8 +99,8 @@ private:
         std::exception_ptr failure;
         try {
             TORCH_CHECK_WITH(DistBackendError, inner_->wait(), "The hccl operation was aborted");
-            if (last_step_)
-                last_step_();
+            for (size_t i = last_steps_.size(); i-- > 0;)
+                last_steps_[i]();
         } catch (...) {
             failure = std::current_exception();
         }
@@ -107,7 +119,7 @@ private:
 
     Lease lease_;
     Tensors results_;
-    std::function<void()> last_step_;
+    std::vector<std::function<void()>> last_steps_;
     WorkPointer inner_;
     c10::intrusive_ptr<c10::ivalue::Future> future_;
     std::mutex join_lock_;
@@ -172,13 +184,19 @@ public:
     WorkPointer broadcast(Tensors &tensors, const c10d::BroadcastOptions &options) override {
         auto work = make(c10d::OpType::BROADCAST);
         Tensors own = work->writes(tensors, options.rootRank == rank_ ? CAIRN_READ : CAIRN_WRITE);
-        return start(work, [&] { return gloo_->broadcast(own, options); });
+        return start(work, [&] {
+            work->straighten(own);
+            return gloo_->broadcast(own, options);
+        });
     }
 
     WorkPointer allreduce(Tensors &tensors, const c10d::AllreduceOptions &options) override {
         auto work = make(c10d::OpType::ALLREDUCE);
         Tensors own = work->writes(tensors, CAIRN_READ_WRITE);
-        return start(work, [&] { return gloo_->allreduce(own, summing(options, *work, own)); });
+        return start(work, [&] {
+            work->straighten(own);
+            return gloo_->allreduce(own, summing(options, *work, own));
+        });
     }
 
     WorkPointer allreduce_coalesced(Tensors &tensors,

@@ -37,6 +37,7 @@ void register_all() {
     register_device();
     register_allocators();
     register_graphs();
+    register_profiler();
     register_tensors(library);
     // A copy applies these bits itself. PyTorch would do so first, with a copy, and so without end.
     for (c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative})

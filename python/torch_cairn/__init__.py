@@ -10,7 +10,7 @@ from torch_cairn import _built_for
 
 _built_for.check()
 
-from torch_cairn import _C, _compile, _dlpack, _hccl  # noqa: E402  (another PyTorch may not even load it)
+from torch_cairn import _C, _compile, _dlpack, _hccl, _sharing, _sync_batch_norm  # noqa: E402  (another PyTorch may not even load it)
 
 __version__: str = _C.version
 
@@ -50,8 +50,8 @@ for _name in ("amp", "graphs", "memory", "placement", "random", "streams"):
     sys.modules[f"torch.npu.{_name}"] = getattr(npu, _name)
 # No CANN is installed. Code for cards reads this to choose among that toolkit's features.
 vars(torch.version)["cann"] = "9.0.0+cairn"
-_dlpack.register()
-_hccl.register()
+for _part in (_dlpack, _hccl, _sharing, _sync_batch_norm):
+    _part.register()
 backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
 if "torch._inductor.codegen.common" in sys.modules:  # it may have looked for backends already
     _compile.load()

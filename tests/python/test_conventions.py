@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import numpy
 import pytest
@@ -103,6 +104,19 @@ def test_tensors_modules_and_generators_are_pickled(clone):
     assert own_layer.weight.requires_grad
     draws = [torch.rand(3, generator=own, device="npu") for own in (generator, own_generator)]
     assert torch.equal(*draws)
+
+
+def test_another_process_cannot_be_sent_a_tensor():
+    with pytest.raises(NotImplementedError, match="between processes"):
+        ForkingPickler.dumps(torch.ones(2, device="npu"))
+
+
+def test_pytorchs_profiler_has_device_times():
+    x = torch.randn(200, 200, device="npu")
+    with torch.autograd.profiler.profile(use_device="npu") as recorded:
+        x @ x
+    (product,) = (row for row in recorded.key_averages() if row.key == "aten::mm")
+    assert product.device_time_total > 0
 
 
 def loss(weight, x):

@@ -234,6 +234,33 @@ def test_a_layers_op_is_one_launch(name):
     assert moved["launches"] == 1
 
 
+@pytest.mark.parametrize("name", [name for name in CASES if name != "attention"])
+def test_function_transforms_see_through(name):
+    fused, formula, _ = CASES[name]
+
+    def derivatives(function, first, *rest):
+        def result(x):
+            return tree_leaves(function(x, *rest))[0]
+
+        along = torch.func.jvp(result, (first,), (first.square(),))[1]
+        return along, torch.func.grad(lambda x: result(x).square().mean())(first)
+
+    arguments = arguments_of(name)
+    actual = on_cpu(derivatives(fused, *on_npu(arguments)))
+    torch.testing.assert_close(actual, derivatives(formula, *arguments), rtol=1e-4, atol=1e-4)
+
+
+def test_products_follow_autocast():
+    x, *rest = on_npu(arguments_of("grouped_stacked"))
+    with torch.autocast("npu", torch.bfloat16):
+        mixed = grouped(x.bfloat16(), *rest)
+    assert_same_bits(mixed, grouped(x.bfloat16(), rest[0].bfloat16(), *rest[1:]))
+
+
+def attend_to_itself(x, **options):
+    return torch_npu.npu_fusion_attention(*[x[None, None]] * 3, 1, "BNSD", **options)
+
+
 def test_a_graph_follows_new_groups():
     x, weights, biases, bounds = on_npu(arguments_of("grouped_stacked"))
     graph, result = captured(grouped, x, weights, biases, bounds)
@@ -282,6 +309,13 @@ def test_attention_with_dropout_is_captured():
             lambda x: torch_npu.npu_moe_token_permute(x, x[0].int(), 0, True),
             NotImplementedError,
             "padded_mode",
+        ),
+        (lambda x: attend_to_itself(x, atten_mask=x), RuntimeError, "bool or uint8"),
+        (lambda x: attend_to_itself(x, actual_seq_qlen=[2]), RuntimeError, "for TND"),
+        (
+            lambda x: attend_to_itself(x, atten_mask=x[None, None] > 0, sparse_mode=2),
+            RuntimeError,
+            "use sparse_mode 0",
         ),
         (lambda x: torch_npu.npu_format_cast(x, 29), AttributeError, "Cairn does not provide"),
     ],

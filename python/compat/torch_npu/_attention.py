@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torch_cairn import npu
 from torch_npu._missing import refuse_given
+from torch_npu._programs import autocast
 
 _UNBOUNDED = 2**31 - 1
 _STATISTICS_WIDTH = 8  # a card repeats each softmax statistic to fill 32 bytes
@@ -110,6 +111,16 @@ def _check_arguments(tensors: Sequence[Tensor], layout: str, heads: int) -> None
         raise RuntimeError(f"a {layout} query of shape {tuple(query.shape)} lacks {heads} heads")
 
 
+def _check_mask(mask: Tensor | None, sparse_mode: int) -> None:
+    if mask is not None and mask.dtype not in (torch.bool, torch.uint8):
+        raise RuntimeError(f"atten_mask should be bool or uint8, not {mask.dtype}")
+    if mask is not None and sparse_mode > _MASK_ONLY and mask.dim() != 2:
+        raise RuntimeError(
+            f"sparse_mode {sparse_mode} takes a card's square causal mask, and reads none of it; "
+            f"use sparse_mode 0 for one of shape {tuple(mask.shape)}"
+        )
+
+
 def _next_draw(query: Tensor) -> tuple[int, int]:
     """Zeros for a graph or a compiled function, whose numbers differ from one run to the next."""
     if torch.compiler.is_compiling() or npu.is_current_stream_capturing():
@@ -154,8 +165,11 @@ def npu_fusion_attention(
         raise NotImplementedError(f"Cairn has sparse_mode 0 to 4, not {sparse_mode}")
     if not 0 < keep_prob <= 1:
         raise RuntimeError(f"keep_prob should be above 0 and at most 1, not {keep_prob}")
-    tensors, layout = (query, key, value), input_layout.upper()
+    tensors, layout = autocast((query, key, value)), input_layout.upper()
     _check_arguments(tensors, layout, head_num)
+    _check_mask(atten_mask, sparse_mode)
+    if layout != "TND" and (actual_seq_qlen or actual_seq_kvlen):
+        raise RuntimeError(f"actual_seq_qlen and actual_seq_kvlen are for TND, not {layout}")
 
     settings = _Settings(
         atten_mask, pse, sparse_mode, pre_tockens, next_tockens, scale, 1 - keep_prob

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torch_npu._missing import refuse_given
-from torch_npu._programs import ops
+from torch_npu._programs import autocast, is_transformed, ops
 
 _UNGROUPED, _BY_ROWS, _BY_DEPTH = -1, 0, 2
 
@@ -78,6 +78,9 @@ def npu_grouped_matmul(
     and 3 give one tensor, and 0 and 1 give one for each group.
     """
     refuse_given("npu_grouped_matmul", **others)
+    x, weight = autocast(x), autocast(weight)
+    if isinstance(group_list, Tensor) and is_transformed():
+        group_list = group_list.tolist()
     for name, value, known in (
         ("group_type", group_type, (None, _UNGROUPED, _BY_ROWS, _BY_DEPTH)),
         ("group_list_type", group_list_type, (0, 1)),

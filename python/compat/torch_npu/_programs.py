@@ -1,14 +1,30 @@
 """The shapes and gradients of the adapter's fused ops, for autograd and torch.compile."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 import torch_cairn  # noqa: F401  (it defines the ops)
 
 ops = torch.ops.cairn
+
+
+def is_transformed() -> bool:
+    """torch.func cannot see into these ops, and forward mode would take them for constants."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def autocast(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """As autocast treats the factors of a product."""
+    if not torch.is_autocast_enabled("npu"):
+        return tensors
+    return [
+        own.to(torch.get_autocast_dtype("npu")) if own.is_floating_point() else own
+        for own in tensors
+    ]
 
 
 def _like(x: Tensor, *others: object) -> Tensor:

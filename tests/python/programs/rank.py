@@ -32,6 +32,10 @@ def reductions():
     assert out.item() == [1, 21][RANK]
     dist.reduce_scatter_tensor(out, late(RANK, 10 + RANK), dist.ReduceOp.AVG)
     assert out.item() == [0.5, 10.5][RANK]
+    x = late(1, 2, 3, 4).view(2, 2).t()
+    x = x.contiguous() if RANK else x
+    dist.all_reduce(x, dist.ReduceOp.AVG)
+    assert x.tolist() == [[1, 3], [2, 4]]
     with torch.inference_mode():
         x = late(1)
         assert dist.all_reduce(x, async_op=True).get_future().wait()[0] is x
@@ -101,6 +105,23 @@ def data_parallel():
     torch.testing.assert_close(shared.module.state_dict(), alone.state_dict())
 
 
+def shared_statistics():
+    torch.manual_seed(0)
+    x, pull = torch.randn(2, 5, 3, 4)
+    rows = slice(0, 2) if RANK == 0 else slice(2, 5)
+    alone, shared = torch.nn.BatchNorm1d(3), torch.nn.SyncBatchNorm(3).npu()
+    whole, own = x.clone().requires_grad_(), x[rows].npu().requires_grad_()
+    expected, actual = alone(whole), shared(own)
+    expected.backward(pull)
+    actual.backward(pull[rows].npu())
+    dist.all_reduce(shared.weight.grad)
+    torch.testing.assert_close(
+        [actual, own.grad, shared.weight.grad, shared.running_var],
+        [expected[rows], whole.grad[rows], alone.weight.grad, alone.running_var],
+        check_device=False,
+    )
+
+
 def from_another_tier():
     placement = torch.npu.placement
     x = torch.ones(1 << 20, device="npu")
@@ -111,7 +132,15 @@ def from_another_tier():
 
 
 def work_together():
-    for step in (reductions, exchanges, pairs, refusals, data_parallel, from_another_tier):
+    for step in (
+        reductions,
+        exchanges,
+        pairs,
+        refusals,
+        data_parallel,
+        shared_statistics,
+        from_another_tier,
+    ):
         step()
         dist.barrier()
     dist.destroy_process_group()

@@ -1,6 +1,7 @@
 """Tests of transfer_to_npu, which changes the process for good."""
 
 import io
+import pickle
 
 import pytest
 import torch
@@ -34,6 +35,7 @@ def under_a_default_device():
         lambda: torch.nn.Linear(2, 2).to("cuda").weight,
         lambda: torch.nn.Linear(2, 2, device="cuda").weight,
         lambda: torch.load(saved(torch.ones(2)), map_location="cuda"),
+        lambda: torch.load(saved(torch.ones(2)), map_location=lambda storage, _: storage.cuda(0)),
         under_a_default_device,
     ],
 )
@@ -46,6 +48,23 @@ def test_the_cpu_is_left_alone():
     assert not torch.ones(2).is_cuda
     assert isinstance(torch.Generator(), torch.Generator)
     assert torch.ones(2).to(torch.int64).device.type == "cpu"
+
+
+def test_submodules_and_saved_names_are_redirected_too():
+    assert torch.equal(torch.cuda.random.get_rng_state(), torch.npu.get_rng_state())
+    kept = torch.ones(9, device="cuda")
+    assert torch.cuda.memory.memory_allocated() == torch.npu.memory_allocated() > 0
+    assert torch.load(saved(kept), map_location={"cuda:0": "cpu"}).device.type == "cpu"
+    assert torch.cuda.get_device_capability() < (1, 0)
+    assert pickle.loads(pickle.dumps(torch.zeros)) is torch.zeros
+
+
+@pytest.mark.parametrize(
+    "call", [lambda: torch.cuda.memory_summary(), lambda: torch.cuda.FloatTensor(2)]
+)
+def test_what_has_no_twin_says_so(call):
+    with pytest.raises(NotImplementedError, match="no twin"):
+        call()
 
 
 def test_the_modules_calls_reach_the_npu():

@@ -1,6 +1,7 @@
 """Importing this module makes code that was written for CUDA use the npu device."""
 
 import functools
+import inspect
 import re
 import sys
 from collections.abc import Callable
@@ -31,15 +32,17 @@ def _translated(value: Any) -> Any:
         return torch.device("npu", value.index) if value.type == "cuda" else value
     if isinstance(value, str) and _NAMES.fullmatch(value):
         return value.replace("cuda", "npu").replace("nccl", "hccl")
-    if type(value) is dict:  # a map_location
-        return {key: _translated(item) for key, item in value.items()}
+    if type(value) is dict:  # a map_location, which may meet either name in a file
+        items = {key: _translated(item) for key, item in value.items()}
+        return {_translated(key): item for key, item in items.items()} | items
     return value
 
 
 def _translating(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*map(_translated, args), **_translated(kwargs))
+        named = {name: _translated(value) for name, value in kwargs.items()}
+        return function(*map(_translated, args), **named)
 
     return call
 
@@ -48,6 +51,11 @@ def _redirect(owner: Any, *names: str) -> None:
     for name in names:
         original = getattr(owner, name)
         setattr(owner, name, _translating(original))
+        if inspect.ismodule(owner):  # where pickle will look for it
+            getattr(owner, name).__module__, getattr(owner, name).__qualname__ = (
+                owner.__name__,
+                name,
+            )
         if operator := _builtins._find_builtin(original):  # so that TorchScript still knows it
             _builtins._register_builtin(getattr(owner, name), operator)
 
@@ -87,25 +95,45 @@ def _is_available() -> bool:
     return not is_pytorch and npu.is_available()
 
 
+def _refusing(original: Callable[..., Any], what: str) -> Callable[..., None]:
+    @functools.wraps(original)
+    def refuse(*args: object, **kwargs: object) -> None:
+        raise NotImplementedError(f"{what} has no twin in Cairn's transfer_to_npu")
+
+    return refuse
+
+
+def _restore_on_npu(storage: Any, location: str) -> Any:
+    """What a real GPU saved."""
+    return storage.npu(torch.device(_translated(location))) if location.startswith("cuda") else None
+
+
 def _redirect_module() -> None:
     twins = {name: getattr(npu, name) for name in npu.__all__ if not name.startswith("_")}
-    for name, twin in twins.items():
-        if hasattr(torch.cuda, name) and callable(twin):
-            setattr(torch.cuda, name, twin if isinstance(twin, type) else _translating(twin))
+    for module in (torch.cuda, torch.cuda.random, torch.cuda.memory, torch.cuda.streams):
+        for name, original in list(vars(module).items()):
+            twin = twins.get(name)
+            if callable(twin):
+                setattr(module, name, twin if isinstance(twin, type) else _translating(twin))
+            elif inspect.isfunction(original) and name in torch.cuda.memory.__all__:
+                setattr(module, name, _refusing(original, f"torch.cuda.{name}"))
     _redirect(npu.Stream, "__new__")
     _redirect(npu.device, "__init__")
     vars(torch.cuda).update(
         CUDAGraph=npu.NPUGraph,
         default_generators=npu.default_generators,
         is_available=_is_available,
+        get_device_capability=lambda device=None: (0, 0),  # none of CUDA's features
+        _lazy_init=_refusing(torch.cuda._lazy_init, "This use of CUDA"),
     )
     for name in ("GradScaler", "autocast", "custom_fwd", "custom_bwd"):
         setattr(torch.cuda.amp, name, getattr(npu.amp, name))
 
 
 def _redirect_methods() -> None:
-    for kind in (torch.Tensor, torch.nn.Module):
+    for kind in (torch.Tensor, torch.nn.Module, torch.UntypedStorage, torch.TypedStorage):
         kind.cuda = _translating(kind.npu)  # type: ignore[method-assign, union-attr]
+    torch.serialization.register_package(19, lambda storage: None, _restore_on_npu)  # CUDA's is 20
     torch.Tensor.is_cuda = torch.Tensor.is_npu  # type: ignore[attr-defined]
     vars(torch.distributed)["is_nccl_available"] = vars(torch.distributed)["is_hccl_available"]
 
