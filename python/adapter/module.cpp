@@ -1,6 +1,6 @@
 // torch_cairn._C: registration, and what Python cannot reach through PyTorch's own bindings.
-#include "collectives.h"
 #include "graph.h"
+#include "hccl.h"
 #include "lease.h"
 #include "placement.h"
 #include "plans.h"
@@ -146,7 +146,7 @@ PYBIND11_MODULE(_C, module) {
         .def("run", torch::wrap_pybind_function(&npu::run_plans));
     npu::define_graphs(module);
     npu::define_placement(module);
-    npu::define_collectives(module);
+    npu::define_hccl(module);
     define("lend", &npu::lend);
     define("start_profile", &npu::start_profile);
     define("stop_profile", &npu::stop_profile);

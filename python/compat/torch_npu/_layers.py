@@ -1,4 +1,4 @@
-"""The fused ops of a transformer layer. Each is one native program, or under torch.func its formula."""
+"""The fused ops of a layer. Each is one native program, or under torch.func its formula."""
 
 import torch
 from torch import Tensor

@@ -5,6 +5,6 @@
 
 namespace npu {
 
-void define_collectives(pybind11::module_ &module);
+void define_hccl(pybind11::module_ &module);
 
 } // namespace npu
