@@ -207,7 +207,8 @@ private:
         for (const StoragePair &pair : storages_)
             if (pair.host.is_alias_of(host))
                 return pair.device;
-        c10::Storage own(c10::Storage::use_byte_size_t(), host.nbytes(), device_allocator(), true);
+        c10::Storage own(c10::Storage::use_byte_size_t(), static_cast<int64_t>(host.nbytes()),
+                         device_allocator(), true);
         fill(own.data_ptr(), host.data());
         storages_.push_back({own, host});
         return own;

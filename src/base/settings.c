@@ -90,8 +90,8 @@ static const char *read_device(const char *text, long *seen, int count) {
 cairn_status cairn_read_device_count(int *out) {
     static const char name[] = "ASCEND_RT_VISIBLE_DEVICES";
     char value[VALUE_SIZE];
-    long seen[CAIRN_MAX_DEVICES];
-    int count = getenv(name) ? 0 : 1;
+    long seen[CAIRN_MAX_DEVICES] = {0};
+    int count = 0;
     const char *rest = read_value(name, value) && strcmp(value, "-1") != 0 ? value : "";
     while (rest && *rest)
         rest = count < CAIRN_MAX_DEVICES ? read_device(rest, seen, count++) : NULL;
@@ -99,7 +99,7 @@ cairn_status cairn_read_device_count(int *out) {
         return CAIRN_FAIL(CAIRN_BAD_SETTING,
                           "%s should list up to %d different numbers, such as 0,1, not \"%s\"",
                           name, CAIRN_MAX_DEVICES, value);
-    *out = count;
+    *out = getenv(name) ? count : 1;
     return CAIRN_OK;
 }
 

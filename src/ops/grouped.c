@@ -73,13 +73,13 @@ cairn_status cairn_grouped_matmul(cairn_stream *stream, const cairn_tensor *out,
                                   const cairn_tensor *a, const cairn_tensor *weights,
                                   const cairn_tensor *biases, const cairn_tensor *ends) {
     CAIRN_CHECK_TENSORS(name, out, a, ends);
+    CAIRN_REQUIRE(weights, "%s: the weights are NULL", name);
     CAIRN_TRY(check_ends(ends));
     CAIRN_REQUIRE(out->rank == 2 && a->rank == 2 && a->shape[0] == out->shape[0],
                   "%s: %s and %s should be matrices with as many rows", name, CAIRN_SHAPE_OF(a),
                   CAIRN_SHAPE_OF(out));
     for (int64_t group = 0; group < ends->shape[0]; group++)
-        CAIRN_TRY(
-            check_group(out, a, weights ? &weights[group] : NULL, biases ? &biases[group] : NULL));
+        CAIRN_TRY(check_group(out, a, &weights[group], biases ? &biases[group] : NULL));
     cairn_scratch scratch = {0};
     cairn_tensor bounds;
     cairn_status status = make_bounds(stream, &scratch, ends, &bounds);

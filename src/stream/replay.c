@@ -106,6 +106,7 @@ static void check_inputs(run *self, cairn_node *node) {
 static void run_step(run *self, const cairn_recording *recording, int position,
                      const cairn_random_key *keys, void *workspace) {
     cairn_node *step = recording->plan.steps.items[position];
+    const char *name = step->op.name;
     for (cairn_node *node = step; node; node = node->next) {
         if (node->key != CAIRN_NO_KEY)
             node->op.random = cairn_key_of(node, keys);
@@ -123,7 +124,7 @@ static void run_step(run *self, const cairn_recording *recording, int position,
             cairn_cpu_check_step(&recording->plan, position, keys, workspace, recording->check);
     else
         status = cairn_cpu_run_step(step, workspace);
-    cairn_span_end(began, CAIRN_TRACK_QUEUE, step->op.name);
+    cairn_span_end(began, CAIRN_TRACK_QUEUE, name);
     if (status == CAIRN_OK)
         return;
     keep_failure(self, status);
