@@ -89,7 +89,12 @@ format: setup
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format --quiet
 
-bench: setup
+.venv/bench-ready: .venv/ready requirements-bench.txt
+	@$(BIN)/pip install --quiet -r requirements-bench.txt
+	@touch $@
+
+bench: setup .venv/bench-ready
+	@$(BIN)/python bench/peers.py build/bench $(ROWS)
 	@$(BIN)/python bench/run.py $(ROWS)
 	@$(if $(ROWS),,$(BIN)/python bench/compiling.py)
 	@$(if $(ROWS),,$(BIN)/python bench/paging.py)

@@ -139,20 +139,21 @@ def _compiled_sum(device: str) -> Work:
     return work
 
 
-def _mlp(device: str) -> nn.Module:
+def mlp(device: str) -> nn.Module:
     layers = nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 8)
     return nn.Sequential(*layers).to(device)
 
 
 def _mlp_inference(device: str) -> Work:
-    model, x = _mlp(device).requires_grad_(False), _normal(1, 64, device=device)
+    model, x = mlp(device).requires_grad_(False), _normal(1, 64, device=device)
     return lambda: model(x).softmax(1)
 
 
-def _mlp_step(device: str) -> Work:
-    model, x = _mlp(device), _normal(32, 64, device=device)
+def mlp_step(device: str, captured: bool = True, compiled: bool = False) -> Work:
+    model, x = mlp(device), _normal(32, 64, device=device)
     labels = torch.randint(8, (32,)).to(device)
-    return _stepper(model, lambda: functional.cross_entropy(model(x), labels), device, True)
+    run = torch.compile(model) if compiled else model
+    return _stepper(model, lambda: functional.cross_entropy(run(x), labels), device, captured)
 
 
 def capture(work: Work) -> Work:
@@ -200,7 +201,7 @@ CASES = [
     Case("small GPT-2 training", gpt_step, "steps/s", 1, tolerance=1e-2),
     Case("tiny add", _tiny_adds, "k ops/s", 1),
     Case("MLP, replay", partial(_replayed, _mlp_inference), "k calls/s", 1e-3, 5),
-    Case("MLP step, replay", partial(_replayed, _mlp_step), "k steps/s", 1e-3, 5),
+    Case("MLP step, replay", partial(_replayed, mlp_step), "k steps/s", 1e-3, 5),
     Case(
         "small GPT-2, replay",
         partial(_replayed, partial(gpt_step, captured=True)),

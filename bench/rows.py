@@ -1,0 +1,225 @@
+"""The work that every peer is given. A setup takes the way in which it is to be run."""
+
+import logging
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import cases
+from cases import Work
+
+EAGER, INDUCTOR, FROZEN, ONNX = "cpu eager", "Inductor", "Inductor, frozen", "ONNX Runtime"
+MKL, ONEDNN = "MKL", "oneDNN"
+NPU, REPLAY, COMPILE = "npu eager", "npu replay", "npu compile"
+MODES = tuple(f"npu mode {mode}" for mode in range(3))
+
+INFERENCE = (EAGER, INDUCTOR, FROZEN, ONNX, NPU, REPLAY, COMPILE)
+TRAINING = (EAGER, INDUCTOR, NPU, REPLAY, COMPILE)
+AGAINST_EAGER = (EAGER, NPU, REPLAY)
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    setup: Callable[[str], Work]
+    ways: tuple[str, ...]
+    target: float | None  # Cairn's best way over the best peer, or over eager
+    is_against_eager: bool = False
+    tolerance: float = 1e-4
+    gigabytes: float = 0  # that a run must read
+    gigaflops: float = 0  # that it must work out
+
+
+def device_of(way: str) -> str:
+    return "npu" if way.startswith("npu") else "cpu"
+
+
+def _in_onnx_runtime(model: nn.Module, x: Tensor) -> Work:
+    import onnxruntime
+
+    logging.disable(logging.WARNING)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Its threads spin after a run, which would slow whoever has the next turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    with tempfile.TemporaryDirectory() as folder:
+        torch.onnx.export(model, (x,), f"{folder}/model.onnx", input_names=["x"], verbose=False)
+        session = onnxruntime.InferenceSession(f"{folder}/model.onnx", options)
+    feed = {"x": x.numpy()}
+    return lambda: session.run(None, feed)[0]
+
+
+def _infer(make: Callable[[], tuple[nn.Module, Tensor]], way: str) -> Work:
+    torch.set_grad_enabled(False)
+    model, x = make()
+    model, x = model.eval().to(device_of(way)), x.to(device_of(way))
+    if way == ONNX:
+        return _in_onnx_runtime(model, x)
+    if way == FROZEN:
+        torch._inductor.config.freezing = True
+    run = torch.compile(model) if way in (INDUCTOR, FROZEN, COMPILE) else model
+    return cases.capture(partial(run, x)) if way == REPLAY else partial(run, x)
+
+
+class _FirstResult(nn.Module):
+    def __init__(self, model: nn.Module, **options: Any) -> None:
+        super().__init__()
+        self.model, self.options = model, options
+
+    def forward(self, x: Tensor) -> Any:
+        return self.model(x, **self.options)[0]
+
+
+def _transformers() -> Any:
+    import transformers
+
+    transformers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.set_verbosity_error()
+    return transformers
+
+
+def _mlp() -> tuple[nn.Module, Tensor]:
+    return cases.mlp("cpu"), torch.randn(1, 64)
+
+
+def _minilm(batch: int, length: int) -> tuple[nn.Module, Tensor]:
+    model = _transformers().AutoModel.from_pretrained(
+        "sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False
+    )
+    return _FirstResult(model), torch.randint(1000, 30000, (batch, length))
+
+
+def _resnet(batch: int) -> tuple[nn.Module, Tensor]:
+    library = _transformers()
+    sizes = {"depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512], "num_labels": 1000}
+    model = library.ResNetForImageClassification(library.ResNetConfig(layer_type="basic", **sizes))
+    return _FirstResult(model), torch.randn(batch, 3, 224, 224)
+
+
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENS = 16
+
+
+def _language_model(name: str, dtype: torch.dtype) -> Any:
+    return _transformers().AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+
+
+def _prompt() -> tuple[nn.Module, Tensor]:
+    model = _FirstResult(_language_model(SMOL, torch.bfloat16), use_cache=False, logits_to_keep=1)
+    return model, torch.randint(1000, 30000, (1, 512))
+
+
+def _decode(name: str, dtype: torch.dtype, way: str) -> Work:
+    """Every contender is fed the same tokens, since rounding may change a greedy choice."""
+    torch.set_grad_enabled(False)
+    model = _language_model(name, dtype).to(device_of(way))
+    tokens = torch.arange(1000, 1000 + TOKENS, device=model.device).view(-1, 1, 1).unbind()
+    cache = _transformers().StaticCache(model.config, max_cache_len=TOKENS)
+    token = tokens[0].clone()
+
+    def step() -> Tensor:
+        logits: Tensor = model(token, cache=cache).logits
+        return logits
+
+    step()
+    run = cases.capture(step) if way == REPLAY else step
+
+    def work() -> Tensor:
+        cache.reset()
+        for own in tokens:
+            token.copy_(own)
+            logits = run()
+            logits.argmax(-1).item()
+        return logits
+
+    return work
+
+
+def _train(step: Callable[..., Work], way: str) -> Work:
+    """A first step makes the optimiser's state, which a capture must not."""
+    work = step(device_of(way), captured=way == REPLAY, compiled=way in (INDUCTOR, COMPILE))
+    work()
+    return cases.capture(work) if way == REPLAY else work
+
+
+def _busy_host(way: str) -> Work:
+    """The host works for 20 microseconds between its launches."""
+    device = device_of(way)
+    if device == "npu":
+        from torch_cairn import npu
+
+        npu.set_task_queue_enable(MODES.index(way))
+    x = torch.rand(20_000).to(device)
+
+    def work() -> Tensor:
+        y = x
+        for _ in range(100):
+            y = y.tanh()
+            end = time.perf_counter() + 20e-6
+            while time.perf_counter() < end:
+                pass
+        return y
+
+    return work
+
+
+ROWS = [
+    Row("MLP, batch 1", partial(_infer, _mlp), INFERENCE, 1.5),
+    Row("MLP step, batch 32", partial(_train, cases.mlp_step), TRAINING, 8, True),
+    Row("small GPT-2 step", partial(_train, cases.gpt_step), TRAINING, 2.5, True, 1e-2),
+    Row("MiniLM, 1 by 16", partial(_infer, partial(_minilm, 1, 16)), INFERENCE, 1.4),
+    Row("MiniLM, 16 by 128", partial(_infer, partial(_minilm, 16, 128)), INFERENCE, 1.1),
+    Row(
+        "GPT-2, 16 tokens",
+        partial(_decode, GPT2, torch.float32),
+        AGAINST_EAGER,
+        2,
+        gigabytes=0.494 * TOKENS,
+    ),
+    Row(
+        "SmolLM2 bf16, 16 tokens",
+        partial(_decode, SMOL, torch.bfloat16),
+        AGAINST_EAGER,
+        3,
+        tolerance=0.1,
+        gigabytes=0.269 * TOKENS,
+    ),
+    Row("SmolLM2 bf16, prompt", partial(_infer, _prompt), AGAINST_EAGER, 5, tolerance=0.1),
+    Row("ResNet-18, batch 1", partial(_infer, partial(_resnet, 1)), (*AGAINST_EAGER, COMPILE), 1),
+    Row("ResNet-18, batch 16", partial(_infer, partial(_resnet, 16)), (*AGAINST_EAGER, COMPILE), 1),
+    Row("a busy host", _busy_host, (EAGER, *MODES), None),
+]
+
+
+def _product(rows: int, depth: int, columns: int, is_transposed: bool, way: str) -> Work:
+    """oneDNN's one float32 product in PyTorch takes [N, K] weights, so it gets those each time."""
+    a, b = torch.randn(rows, depth), torch.randn(columns, depth)
+    if way == ONEDNN:
+        return partial(torch.ops.mkldnn._linear_pointwise, a, b, None, "none", [], "")
+    a, b = a.to(device_of(way)), b.to(device_of(way)).t()
+    return partial(torch.mm, a, b if is_transposed else b.contiguous())
+
+
+_SHAPES = [
+    (1, 768, 3072), (1, 4096, 4096), (2, 1000, 1000), (4, 768, 2304), (7, 513, 1025),
+    (16, 384, 1536), (32, 1024, 1024), (61, 257, 509), (128, 768, 768), (200, 3072, 768),
+    (333, 777, 555), (512, 128, 512), (1024, 1024, 1024), (2048, 384, 1536), (2048, 2048, 2048),
+]  # fmt: skip
+
+PRODUCTS = [
+    Row(
+        f"matmul {m}x{k}x{n} {'[N,K]' if is_transposed else '[K,N]'}",
+        partial(_product, m, k, n, is_transposed),
+        (MKL, ONEDNN, NPU),
+        0.85,
+        gigaflops=2 * m * k * n / 1e9,
+    )
+    for m, k, n in _SHAPES
+    for is_transposed in (True, False)
+]
