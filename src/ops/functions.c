@@ -60,14 +60,11 @@ FORMULA(log_one_plus) {
                   times(w, unary(w, CAIRN_P_LOG, sum), factor));
 }
 
-FORMULA(sigmoid_divisor) {
-    return one_plus(w, unary(w, CAIRN_P_EXP, unary(w, CAIRN_P_NEG, x[0])));
-}
 FORMULA(sigmoid) {
-    return reciprocal(w, sigmoid_divisor(w, x));
+    return reciprocal(w, sigmoid_divisor(w, x[0]));
 }
 FORMULA(silu) {
-    return over(w, x[0], sigmoid_divisor(w, x));
+    return over(w, x[0], sigmoid_divisor(w, x[0]));
 }
 FORMULA(relu) {
     return binary(w, CAIRN_P_MAX, x[0], number(w, 0));

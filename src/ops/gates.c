@@ -2,10 +2,6 @@
 #include "cairn/nn.h"
 #include "ops/recipe.h"
 
-static cairn_ssa sigmoid_divisor(cairn_writer *w, cairn_ssa x) {
-    return plus(w, unary(w, CAIRN_P_EXP, unary(w, CAIRN_P_NEG, x)), number(w, 1));
-}
-
 static void write_swiglu(cairn_writer *w) {
     enum { OUT, GATE, VALUE };
     work_like(w, OUT);
@@ -40,11 +36,7 @@ static void write_rotary(cairn_writer *w) {
 /* The outputs come first. */
 static cairn_status launch_alike(cairn_stream *stream, const char *name, cairn_recipe recipe,
                                  const cairn_tensor *const *tensors, int outputs, int count) {
-    for (int i = 0; i < count; i++) {
-        CAIRN_TRY(cairn_check_view(name, tensors[i]));
-        CAIRN_TRY(cairn_check_float(name, tensors[i]));
-        CAIRN_TRY(cairn_check_shaped(name, tensors[i], tensors[0]->rank, tensors[0]->shape));
-    }
+    CAIRN_TRY(cairn_check_alike(name, tensors, count));
     cairn_kernel kernel;
     cairn_kernel_begin(&kernel, name, recipe, 0, tensors[0], 0);
     for (int i = 0; i < outputs; i++)

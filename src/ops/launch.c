@@ -62,6 +62,15 @@ cairn_status cairn_check_shaped(const char *name, const cairn_tensor *view, int 
     return CAIRN_OK;
 }
 
+cairn_status cairn_check_alike(const char *name, const cairn_tensor *const *tensors, int count) {
+    for (int i = 0; i < count; i++) {
+        CAIRN_TRY(cairn_check_view(name, tensors[i]));
+        CAIRN_TRY(cairn_check_float(name, tensors[i]));
+        CAIRN_TRY(cairn_check_shaped(name, tensors[i], tensors[0]->rank, tensors[0]->shape));
+    }
+    return CAIRN_OK;
+}
+
 cairn_status cairn_scratch_tensor(cairn_scratch *scratch, cairn_stream *stream, cairn_dtype dtype,
                                   int rank, const int64_t *shape, cairn_tensor *out) {
     CAIRN_TRY(cairn_tensor_allocate(stream, dtype, rank, shape, out));

@@ -27,6 +27,9 @@ cairn_status cairn_check_float(const char *name, const cairn_tensor *view);
 cairn_status cairn_check_shaped(const char *name, const cairn_tensor *view, int rank,
                                 const int64_t *shape);
 
+/* Sound floating tensors of one shape. */
+cairn_status cairn_check_alike(const char *name, const cairn_tensor *const *tensors, int count);
+
 /* Tensors that last for one operator's call. Zero is its initial state. */
 typedef struct cairn_scratch {
     int count;

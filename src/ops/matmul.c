@@ -13,17 +13,6 @@ static void write_bias(cairn_writer *w) {
     put(w, OUT, times_plus(w, get(w, THIRD), get(w, SECOND), get(w, FIRST)));
 }
 
-static cairn_tensor with_axis(cairn_tensor view, int from_end) {
-    int axis = view.rank++ - from_end;
-    for (int i = view.rank - 1; i > axis; i--) {
-        view.shape[i] = view.shape[i - 1];
-        view.strides[i] = view.strides[i - 1];
-    }
-    view.shape[axis] = 1;
-    view.strides[axis] = 0;
-    return view;
-}
-
 /* A reduction over [..., M, K, N], whose order depends on K alone. */
 static cairn_status multiply_doubles(cairn_stream *stream, const cairn_tensor *out,
                                      const cairn_tensor *a, const cairn_tensor *b, double alpha) {
@@ -34,9 +23,9 @@ static cairn_status multiply_doubles(cairn_stream *stream, const cairn_tensor *o
                       b->shape[b->rank - 1] == out->shape[out->rank - 1],
                   "matmul: %s and %s do not multiply to float64 %s", CAIRN_SHAPE_OF(a),
                   CAIRN_SHAPE_OF(b), CAIRN_SHAPE_OF(out));
-    cairn_tensor sums = with_axis(*out, 1);
-    cairn_tensor rows = with_axis(*a, 0);
-    cairn_tensor columns = with_axis(*b, 2);
+    cairn_tensor sums = cairn_view_unsqueezed(out, out->rank - 1);
+    cairn_tensor rows = cairn_view_unsqueezed(a, a->rank);
+    cairn_tensor columns = cairn_view_unsqueezed(b, b->rank - 2);
     cairn_tensor domain = sums;
     domain.shape[domain.rank - 2] = a->shape[a->rank - 1];
     CAIRN_TRY(cairn_check_shape("matmul", domain.rank, domain.shape));

@@ -117,6 +117,10 @@ static inline cairn_ssa reciprocal(cairn_writer *w, cairn_ssa value) {
     return over(w, number_like(w, value, 1), value);
 }
 
+static inline cairn_ssa sigmoid_divisor(cairn_writer *w, cairn_ssa x) {
+    return plus(w, unary(w, CAIRN_P_EXP, unary(w, CAIRN_P_NEG, x)), number(w, 1));
+}
+
 /* The row's fold, in the 64-bit type of the value's kind. */
 static inline cairn_ssa fold(cairn_writer *w, cairn_fold how, cairn_ssa value) {
     return cairn_build_reduce(&w->builder, how, value);

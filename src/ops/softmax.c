@@ -37,11 +37,7 @@ static cairn_status launch(cairn_stream *stream, const char *name, cairn_recipe 
                            int axis) {
     CAIRN_REQUIRE((unsigned)kind <= CAIRN_SAFE_SOFTMAX, "%s: %d is not a kind of softmax", name,
                   (int)kind);
-    for (int i = 0; i < count; i++) {
-        CAIRN_TRY(cairn_check_view(name, tensors[i]));
-        CAIRN_TRY(cairn_check_float(name, tensors[i]));
-        CAIRN_TRY(cairn_check_shaped(name, tensors[i], tensors[OUT]->rank, tensors[OUT]->shape));
-    }
+    CAIRN_TRY(cairn_check_alike(name, tensors, count));
     CAIRN_TRY(cairn_check_axis(name, tensors[OUT], axis));
     cairn_kernel kernel;
     cairn_kernel_begin(&kernel, name, recipe, kind, tensors[OUT], 1U << axis);

@@ -23,7 +23,8 @@ def npu_add_rms_norm(
     if x1.dtype != x2.dtype:
         raise RuntimeError(f"x1 and x2 should have one dtype, not {x1.dtype} and {x2.dtype}")
     if is_transformed():
-        return *npu_rms_norm(x1 + x2, gamma, epsilon), x1 + x2
+        total = x1 + x2
+        return *npu_rms_norm(total, gamma, epsilon), total
     y, rstd, total = ops.rms_norm(x1, x2, gamma, epsilon)
     return y, rstd, total
 
