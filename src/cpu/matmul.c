@@ -15,12 +15,16 @@ enum {
     ROW_UNIT = 12,
     COLUMN_UNIT = 32,
     DOT_COLUMN_UNIT = 48,
+    /* A block starts its streams through b afresh, and short ones never reach full speed. */
+    LEAST_DOT_BYTES = 384 << 10,
     /* Shorter pieces of b's rows stream badly. Below it, threads take whole rows, in slabs. */
     LEAST_AXPY_COLUMNS = 4096,
     MOST_SLAB_SUMS = 1 << 20,
     /* A packed block packs its own part of a and b, so it should be at least this large. */
     LEAST_PACKED_ROWS = 192,
-    LEAST_PACKED_COLUMNS = 128
+    LEAST_PACKED_COLUMNS = 128,
+    /* A shorter packed product loses more by moving its matrices between cores than it gains. */
+    LEAST_SHARED_PACKED_NS = 60000
 };
 
 typedef struct plan {
@@ -77,16 +81,7 @@ static cairn_product product_of(const cairn_op *op, int64_t item, bool swapped) 
                              .bias = matrix_of(op, CAIRN_MATMUL_BIAS, item),
                              .alpha = op->matmul.alpha,
                              .beta = cairn_op_has(op, CAIRN_MATMUL_BIAS) ? op->matmul.beta : 0};
-    if (!swapped)
-        return product;
-    cairn_product other = product;
-    other.rows = product.columns;
-    other.columns = product.rows;
-    other.a = cairn_transposed(product.b);
-    other.b = cairn_transposed(product.a);
-    other.out = cairn_transposed(product.out);
-    other.bias = cairn_transposed(product.bias);
-    return other;
+    return swapped ? cairn_product_transposed(&product) : product;
 }
 
 /* Vectors run along the output's columns, so few columns or a column-major output waste them. */
@@ -106,18 +101,26 @@ static void cut(int64_t length, int64_t pieces, int64_t unit, int64_t *size, int
 static void cut_blocks(plan *chosen, const cairn_product *product, int64_t wanted,
                        bool may_cut_depth) {
     int64_t threads = cairn_min(wanted, cairn_ceil_div(cairn_team_size(), chosen->batch));
-    int64_t across = wanted;
+    int64_t across = 1;
     int64_t down = 1;
-    if (chosen->path == CAIRN_PATH_AXPY) {
+    if (chosen->path == CAIRN_PATH_DOT) {
+        int64_t bytes = product->columns * product->depth * cairn_dtype_bytes(product->b.dtype);
+        across = cairn_clamp(bytes / LEAST_DOT_BYTES, threads, wanted);
+    } else if (chosen->path == CAIRN_PATH_AXPY) {
         int64_t slabs = cairn_ceil_div(product->depth, CAIRN_SLAB_DEPTH);
         across = cairn_min(product->columns / LEAST_AXPY_COLUMNS, wanted);
         if (may_cut_depth && across < threads && chosen->batch == 1 && slabs > 1 &&
             slabs * product->rows * product->columns <= MOST_SLAB_SUMS)
             chosen->slabs = slabs;
         across = cairn_max(across, cairn_ceil_div(threads, chosen->slabs));
-    } else if (chosen->path == CAIRN_PATH_PACKED) {
-        across = cairn_clamp(product->columns / (2 * (int64_t)LEAST_PACKED_COLUMNS), 1, wanted);
-        down = cairn_clamp(product->rows / (4 * (int64_t)LEAST_PACKED_ROWS), 1, wanted / across);
+    } else {
+        /* Threads that have rows of their own share no line of the output, and meet the rows that
+         * they had in the op before. */
+        down = cairn_clamp(product->rows / LEAST_PACKED_ROWS, 1, threads);
+        across =
+            cairn_clamp(product->columns / (2 * (int64_t)LEAST_PACKED_COLUMNS), 1, wanted / down);
+        down *= cairn_clamp(product->rows / down / (2 * (int64_t)LEAST_PACKED_ROWS), 1,
+                            wanted / (across * down));
         while (across * down % threads != 0 && across * down < 4 * threads) {
             bool taller = product->rows / down * LEAST_PACKED_COLUMNS >
                           product->columns / across * LEAST_PACKED_ROWS;
@@ -185,7 +188,8 @@ static size_t prepare(const cairn_op *op, void *launch) {
     /* Reading b from memory costs about as much as eight rows' arithmetic. */
     double cost = (double)chosen->batch * (double)(product.rows + 8) * (double)product.columns *
                   (double)(product.depth + 8) * 0.35 / cairn_cpu_isa->lanes;
-    int64_t tasks = cairn_team_task_count(INT64_MAX, cost);
+    bool is_shared = chosen->path != CAIRN_PATH_PACKED || cost >= LEAST_SHARED_PACKED_NS;
+    int64_t tasks = is_shared ? cairn_team_task_count(INT64_MAX, cost) : 1;
     cut_blocks(chosen, &product, cairn_ceil_div(tasks, chosen->batch),
                op->opcode == CAIRN_OP_MATMUL);
     int64_t blocks = block_count(chosen);

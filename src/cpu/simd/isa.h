@@ -85,6 +85,17 @@ typedef struct cairn_product {
     void *context;
 } cairn_product;
 
+static inline cairn_product cairn_product_transposed(const cairn_product *product) {
+    cairn_product other = *product;
+    other.rows = product->columns;
+    other.columns = product->rows;
+    other.a = cairn_transposed(product->b);
+    other.b = cairn_transposed(product->a);
+    other.out = cairn_transposed(product->out);
+    other.bias = cairn_transposed(product->bias);
+    return other;
+}
+
 /* Each path sums in its own order, which does not change with the columns that are worked out
  * together. PACKED's depends on nothing but the depth. */
 typedef enum cairn_product_path {

@@ -2,7 +2,7 @@
 #include "cpu/simd/product.h"
 
 /* Up to these row counts, reading b in place beats packing it. */
-enum { AXPY_ROWS = 8, DOT_ROWS = 2 * VEC_LANES };
+enum { AXPY_ROWS = 10, DOT_ROWS = VEC_LANES > 8 ? 24 : 12 };
 
 ALWAYS_INLINE vec load_strided(const char *from, int64_t stride, int64_t count, cairn_dtype dtype) {
     if (stride == 1)
@@ -23,7 +23,16 @@ ALWAYS_INLINE void finish_row(const cairn_product *product, char *out, const cha
     const int64_t out_stride = product->out.column_stride;
     const int64_t bias_stride = product->bias.column_stride;
     const int64_t bytes = float_bytes(dtype);
-    for (int64_t i = 0; i < columns; i += VEC_LANES) {
+    int64_t i = 0;
+    if (out_stride == 1 && (!biased || bias_stride == 1)) {
+        for (; i + VEC_LANES <= columns; i += VEC_LANES) {
+            vec value = vec_load(sums + i) * alpha;
+            vec_store_as(
+                out + i * bytes,
+                biased ? vec_fma(beta, vec_load_as(bias + i * bytes, dtype), value) : value, dtype);
+        }
+    }
+    for (; i < columns; i += VEC_LANES) {
         vec value = vec_load(sums + i) * alpha;
         if (biased)
             value = vec_fma(
@@ -40,13 +49,18 @@ ALWAYS_INLINE void finish_row(const cairn_product *product, char *out, const cha
     }
 }
 
-void ISA(finish_block)(const cairn_product *product, int64_t top, int64_t left, const float *sums,
-                       int64_t pitch, int64_t rows, int64_t columns) {
-    for (int64_t row = 0; row < rows; row++)
+void ISA(write_block)(const cairn_product *product, int64_t top, int64_t left, const float *sums,
+                      int64_t pitch, int64_t rows, int64_t columns) {
+    for (int64_t row = 0; row < rows && columns > 0; row++)
         WITH_FLOAT_DTYPE(product->out.dtype, finish_row, product,
                          cairn_matrix_from(product->out, top + row, left).data,
                          cairn_matrix_from(product->bias, top + row, left).data, sums + row * pitch,
                          columns);
+}
+
+void ISA(finish_block)(const cairn_product *product, int64_t top, int64_t left, const float *sums,
+                       int64_t pitch, int64_t rows, int64_t columns) {
+    ISA(write_block)(product, top, left, sums, pitch, rows, columns);
     if (product->written)
         product->written(product->context, top, left, rows, columns);
 }

@@ -4,16 +4,7 @@
 
 #include "cpu/simd/parts.h"
 
-enum {
-    /* How far ahead the few-row paths ask for b: enough to cover the wait for memory. */
-    FETCH_BYTES = 1024,
-    LINE_FLOATS = CAIRN_CACHE_LINE / sizeof(float)
-};
-
-/* For a stream that reads `run` bytes, and then the same `step` bytes further on. */
-static inline int64_t fetch_distance(int64_t step, int64_t run) {
-    return step == run ? FETCH_BYTES : step * cairn_ceil_div(FETCH_BYTES, run);
-}
+enum { LINE_FLOATS = CAIRN_CACHE_LINE / sizeof(float) };
 
 /* Widens a block of a matrix into rows of floats that are `pitch` apart. */
 static inline void widen_block(float *to, int64_t pitch, cairn_matrix from, int64_t rows,
@@ -25,6 +16,10 @@ static inline void widen_block(float *to, int64_t pitch, cairn_matrix from, int6
 
 /* Scales a block of sums, adds the bias and writes it at (top, left) of the output. Each row of
  * sums may be read up to a whole vector. */
+void ISA(write_block)(const cairn_product *product, int64_t top, int64_t left, const float *sums,
+                      int64_t pitch, int64_t rows, int64_t columns);
+
+/* The same, and then says that the block is written. */
 void ISA(finish_block)(const cairn_product *product, int64_t top, int64_t left, const float *sums,
                        int64_t pitch, int64_t rows, int64_t columns);
 

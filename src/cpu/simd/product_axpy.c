@@ -16,7 +16,6 @@ typedef struct streams {
     const char *b;
     int64_t b_step;  /* bytes from row to row */
     int64_t spacing; /* rows from stream to stream */
-    int64_t ahead;   /* bytes to the row to fetch */
     float *sums;
     int64_t pitch, columns;
 } streams;
@@ -43,8 +42,6 @@ ALWAYS_INLINE void add_streams(const streams *given, int rows, int depth, cairn_
         vec_splat(from.a[i / depth * CAIRN_SLAB_DEPTH + i % depth * from.spacing]);
     int64_t column = 0;
     for (; column + line <= from.columns; column += line) {
-        UNROLLED for (int k = 0; k < depth; k++) vec_fetch(
-            from.b, k * from.spacing * from.b_step + column * float_bytes(dtype) + from.ahead);
         UNROLLED for (int64_t step = 0; step < line; step += VEC_LANES)
             add_vector(&from, a, column + step, VEC_LANES, rows, depth, dtype);
     }
@@ -117,7 +114,6 @@ void ISA(multiply_axpy)(const cairn_product *product, float *scratch) {
                         .b_step = product->b.row_stride * bytes,
                         .pitch = pitch,
                         .columns = cairn_min(pitch, product->columns - left)};
-        from.ahead = fetch_distance(from.b_step, from.columns * bytes);
         for (int64_t k = 0; k < product->depth; k += CAIRN_SLAB_DEPTH) {
             int64_t depth = cairn_min(CAIRN_SLAB_DEPTH, product->depth - k);
             widen_block(scratch, CAIRN_SLAB_DEPTH, cairn_matrix_from(product->a, 0, k), rows,

@@ -1,5 +1,5 @@
 /* Few rows, with each column of b contiguous: a linear layer's weights. Memory sets the speed, so b
- * is read once, in place, and fetched ahead. */
+ * is read once, in place. */
 #include "cpu/simd/product.h"
 
 enum {
@@ -16,7 +16,7 @@ typedef struct dots {
     const float *a; /* widened, and padded with zeros to whole vectors */
     int64_t a_pitch, depth;
     const char *columns[WIDE];
-    int64_t ahead; /* bytes to what to fetch */
+    int64_t ahead; /* bytes to what to fetch, or 0 */
     float *sums;
     int64_t sums_pitch, spacing; /* from row to row, and from one of the columns to the next */
 } dots;
@@ -38,8 +38,10 @@ ALWAYS_INLINE void multiply_tile(const dots *tile, int rows, int columns, cairn_
     UNROLLED for (int i = 0; i < rows * columns; i++) sums[i / columns][i % columns] = vec_splat(0);
     int64_t k = 0;
     for (; k + line <= tile->depth; k += line) {
-        UNROLLED for (int j = 0; j < columns; j++)
-            vec_fetch(tile->columns[j], k * float_bytes(dtype) + tile->ahead);
+        if (tile->ahead) {
+            UNROLLED for (int j = 0; j < columns; j++)
+                vec_fetch(tile->columns[j], k * float_bytes(dtype) + tile->ahead);
+        }
         UNROLLED for (int64_t step = 0; step < line; step += VEC_LANES)
             add_products(sums, tile, k + step, VEC_LANES, rows, columns, dtype);
     }
@@ -79,6 +81,13 @@ int64_t ISA(dot_floats)(int64_t rows, int64_t columns, int64_t depth) {
     return rows * (a_pitch(depth) + sums_pitch(columns));
 }
 
+/* How far ahead to fetch, or 0, for a stream that reads `run` bytes and then the same `step` bytes
+ * further on. The CPU follows long streams by itself, a third faster than with help. */
+static int64_t fetch_distance(int64_t step, int64_t run) {
+    enum { LONG_RUN = 1024 };
+    return step == run || run >= LONG_RUN ? 0 : step * cairn_ceil_div(LONG_RUN / 2, run);
+}
+
 static void add_strip(const cairn_product *product, cairn_matrix b, int64_t columns, int64_t depth,
                       const float *a, float *sums) {
     int streams = product->rows <= WIDE_ROWS ? WIDE : NARROW;
@@ -86,13 +95,14 @@ static void add_strip(const cairn_product *product, cairn_matrix b, int64_t colu
     int64_t step = b.column_stride * bytes;
     dots tile = {.a_pitch = a_pitch(product->depth),
                  .depth = depth,
-                 .ahead = fetch_distance(step, depth * bytes),
                  .sums_pitch = sums_pitch(product->columns),
                  .spacing = cairn_ceil_div(columns, streams)};
     for (int64_t first = 0; first < tile.spacing; first++) {
         for (int j = 0; j < streams; j++)
             tile.columns[j] = b.data + cairn_min(first + j * tile.spacing, columns - 1) * step;
         for (int64_t top = 0; top < product->rows; top += TILE_ROWS) {
+            /* Later rows find their columns in the cache, and keep memory busy with the next. */
+            tile.ahead = top > 0 ? step : fetch_distance(step, depth * bytes);
             tile.a = a + top * tile.a_pitch;
             tile.sums = sums + top * tile.sums_pitch + first;
             WITH_FLOAT_DTYPE(b.dtype, multiply_rows, &tile, product->rows - top, streams);

@@ -17,6 +17,26 @@ ALWAYS_INLINE int64_t store_vectors(void *to, const void *from, int64_t count, c
     return done;
 }
 
+/* A grid whose columns are contiguous moves a square at a time. Returns the rows done. */
+ALWAYS_INLINE int64_t load_squares(float *to, const char *from, cairn_grid g, cairn_dtype dtype) {
+    if (cairn_dtype_type(dtype) != CAIRN_F32 || g.row_stride != 1 || g.columns < VEC_LANES ||
+        cairn_abs(g.column_stride) <= 1)
+        return 0;
+    int64_t top = 0;
+    for (; top + VEC_LANES <= g.rows; top += VEC_LANES) {
+        for (int64_t next = 0; next < g.columns; next += VEC_LANES) {
+            int64_t left = cairn_min(next, g.columns - VEC_LANES); /* the last may overlap */
+            vec square[VEC_LANES];
+            UNROLLED for (int i = 0; i < VEC_LANES; i++) square[i] = vec_load_as(
+                from + (top + (left + i) * g.column_stride) * float_bytes(dtype), dtype);
+            vec_transpose(square);
+            UNROLLED for (int i = 0; i < VEC_LANES; i++)
+                vec_store(to + (top + i) * g.pitch + left, square[i]);
+        }
+    }
+    return top;
+}
+
 #define DEFINE_TRANSFERS(dtype, stored, held, loaded, narrowed)                                    \
     typedef stored stored_##dtype;                                                                 \
     typedef held held_##dtype;                                                                     \
@@ -29,7 +49,7 @@ ALWAYS_INLINE int64_t store_vectors(void *to, const void *from, int64_t count, c
                                                                                                    \
     static void load_##dtype(void *to, const void *from, const cairn_grid *grid) {                 \
         const cairn_grid g = *grid;                                                                \
-        for (int64_t row = 0; row < g.rows; row++) {                                               \
+        for (int64_t row = load_squares(to, from, g, CAIRN_##dtype); row < g.rows; row++) {        \
             held_##dtype *out = (held_##dtype *)to + row * g.pitch;                                \
             const stored *in = (const stored *)from + row * g.row_stride;                          \
             if (g.column_stride == 1) {                                                            \

@@ -22,8 +22,6 @@
 #define VEC_NAME "avx2"
 #define VEC_LANES 8
 #define VEC_REGISTERS 16
-#define VEC_LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
-#define VEC_HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
 #else
 #define CAIRN_ISA_SUFFIX baseline
 #define VEC_LANES 4
@@ -93,6 +91,23 @@ ALWAYS_INLINE vec vec_fma(vec a, vec b, vec c) {
 #endif
 }
 
+/* The same, in the sum's own register. In a loop that needs nearly every register, GCC otherwise
+ * moves the sums about and spills them. */
+ALWAYS_INLINE vec vec_accumulate(vec sum, vec a, vec b) {
+#if defined(CAIRN_FOR_AVX512) || defined(CAIRN_FOR_AVX2)
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return vec_fma(a, b, sum);
+#endif
+}
+
+/* Hides a number from the optimiser, which would give each offset made from it a register. */
+ALWAYS_INLINE int64_t opaque(int64_t value) {
+    __asm__ volatile("" : "+r"(value));
+    return value;
+}
+
 /* `b` wherever either is NaN. */
 ALWAYS_INLINE vec vec_max(vec a, vec b) {
 #if defined(CAIRN_FOR_AVX512)
@@ -123,8 +138,26 @@ ALWAYS_INLINE float vec_sum(vec value) {
 #define VEC_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (vec_bits){__VA_ARGS__})
 #endif
 
-/* Interleaving the two halves, once for each halving of the lanes, transposes a square. */
 ALWAYS_INLINE void vec_transpose(vec rows[VEC_LANES]) {
+#ifdef CAIRN_FOR_AVX2
+    /* Only the last of the three rounds crosses a vector's halves, which is slow. */
+    vec pairs[8];
+    vec fours[8];
+    UNROLLED for (int i = 0; i < 8; i += 2) {
+        pairs[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+        pairs[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+    }
+    UNROLLED for (int i = 0; i < 8; i += 2) {
+        int from = i / 4 * 4 + i % 4 / 2;
+        fours[i] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0x44);
+        fours[i + 1] = _mm256_shuffle_ps(pairs[from], pairs[from + 2], 0xEE);
+    }
+    UNROLLED for (int i = 0; i < 4; i++) {
+        rows[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
+        rows[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+    }
+#else
+    /* Interleaving the two halves, once for each halving of the lanes, transposes a square. */
     UNROLLED for (int round = 0; round < __builtin_ctz(VEC_LANES); round++) {
         vec mixed[VEC_LANES];
         UNROLLED for (size_t i = 0; i < VEC_LANES / 2; i++) {
@@ -133,6 +166,7 @@ ALWAYS_INLINE void vec_transpose(vec rows[VEC_LANES]) {
         }
         UNROLLED for (int i = 0; i < VEC_LANES; i++) rows[i] = mixed[i];
     }
+#endif
 }
 
 /* Both halves of each lane's 64-bit product with `factor`. */
@@ -234,6 +268,15 @@ ALWAYS_INLINE void vec_store_as(void *to, vec value, cairn_dtype dtype) {
     }
 }
 
+/* Not inlined: copies of this loop in every unrolled tile take minutes to compile. */
+static __attribute__((noinline, unused, pure)) vec vec_load_few(const void *from, int64_t count,
+                                                                cairn_dtype dtype) {
+    float values[VEC_LANES] = {0};
+    for (int64_t i = 0; i < count; i++)
+        values[i] = scalar_load_as((const char *)from + i * float_bytes(dtype), dtype);
+    return vec_load(values);
+}
+
 /* Touches only the first `count` elements, if that is fewer than all. The other lanes are 0. */
 ALWAYS_INLINE vec vec_load_some(const void *from, int64_t count, cairn_dtype dtype) {
     if (count >= VEC_LANES)
@@ -244,10 +287,13 @@ ALWAYS_INLINE vec vec_load_some(const void *from, int64_t count, cairn_dtype dty
                ? (vec)_mm512_maskz_loadu_ps(mask, from)
                : vec_widen((vec_halves)_mm256_maskz_loadu_epi16(mask, from), dtype);
 #else
-    float values[VEC_LANES] = {0};
-    for (int64_t i = 0; i < count; i++)
-        values[i] = scalar_load_as((const char *)from + i * float_bytes(dtype), dtype);
-    return vec_load(values);
+#ifdef CAIRN_FOR_AVX2
+    if (dtype == CAIRN_FLOAT32)
+        return _mm256_maskload_ps(from,
+                                  _mm256_cmpgt_epi32(_mm256_set1_epi32((int)count),
+                                                     _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)));
+#endif
+    return vec_load_few(from, count, dtype);
 #endif
 }
 
