@@ -16,7 +16,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 include(GNUInstallDirs)
 
-add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${CAIRN_WERROR}>:-Werror>)
+add_compile_options(-fno-plt -Wall -Wextra -Wshadow $<$<BOOL:${CAIRN_WERROR}>:-Werror>)
 if(CAIRN_SANITIZE)
   add_compile_options(-fsanitize=${CAIRN_SANITIZE} -fno-sanitize-recover=all -g)
   add_link_options(-fsanitize=${CAIRN_SANITIZE})

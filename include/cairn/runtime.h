@@ -12,8 +12,9 @@ CAIRN_BEGIN_DECLS
 CAIRN_API const char *cairn_version(void);
 
 /* 0: an op runs on the calling thread. 1: the caller prepares it and the queue's thread runs it.
- * 2: the queue's thread also prepares it. A switch keeps the order of work in flight, and is
- * refused during a capture. ASCEND_LAUNCH_BLOCKING=1 holds the mode at 0. */
+ * 2: the queue's thread also prepares it. In any mode, a very short op may run in its call while
+ * the queue is idle. A switch keeps the order of work in flight, and is refused during a capture.
+ * ASCEND_LAUNCH_BLOCKING=1 holds the mode at 0. */
 CAIRN_API cairn_status cairn_set_queue_mode(int mode);
 CAIRN_API cairn_status cairn_get_queue_mode(int *mode);
 

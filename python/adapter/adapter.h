@@ -28,7 +28,7 @@ public:
     ~OnDevice();
 
 private:
-    c10::DeviceIndex previous_;
+    std::optional<c10::DeviceIndex> previous_;
 };
 
 // The first npu device among an op's arguments, unless there is only one to choose from.

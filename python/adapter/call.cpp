@@ -9,9 +9,13 @@
 
 namespace npu {
 
+void fill_view(const at::Tensor &tensor, cairn_tensor &view) {
+    accept_if(tensor.defined() && tensor.device() == device() && describe(tensor, view));
+}
+
 cairn_tensor view_of(const at::Tensor &tensor) {
     cairn_tensor view;
-    accept_if(tensor.defined() && tensor.device() == device() && describe(tensor, view));
+    fill_view(tensor, view);
     return view;
 }
 
@@ -154,6 +158,16 @@ public:
             stack->push_back(call.take_result(k));
     }
 
+    at::Tensor run(const c10::OperatorHandle &op, c10::ArrayRef<c10::IValue> arguments) const {
+        OnDevice on(device_among(arguments));
+        Call call(arguments.data(), form_, option_);
+        if (accepts(call))
+            return call.take_result(0).toTensor();
+        torch::jit::Stack stack = arguments.vec();
+        host_call(op, &stack);
+        return std::move(stack[0]).toTensor();
+    }
+
 private:
     bool accepts(Call &call) const {
         try {
@@ -171,6 +185,69 @@ private:
     int option_;
 };
 
+// Arguments on loan. Taking a reference to a tensor that Python has seen would take the GIL.
+template <size_t Count>
+class Borrowed {
+public:
+    template <class... Arguments>
+    explicit Borrowed(const Arguments &...arguments) : values{borrow(arguments)...} {}
+    Borrowed(const Borrowed &) = delete;
+    Borrowed &operator=(const Borrowed &) = delete;
+
+    ~Borrowed() {
+        for (c10::IValue &value : values)
+            if (value.isTensor())
+                std::move(value).toTensor().unsafeReleaseTensorImpl();
+    }
+
+    std::array<c10::IValue, Count> values;
+
+private:
+    static c10::IValue borrow(const at::Scalar &scalar) { return scalar; }
+    static c10::IValue borrow(const at::Tensor &tensor) {
+        return at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim(
+            tensor.unsafeGetTensorImpl()));
+    }
+};
+
+// A letter for each argument of an op that returns one new tensor: T(ensor), S(calar) or ?.
+std::string letters_of(const c10::FunctionSchema &schema) {
+    if (schema.is_mutable() || schema.returns().size() != 1 ||
+        schema.returns()[0].type()->kind() != c10::TypeKind::TensorType)
+        return "?";
+    std::string letters;
+    for (const c10::Argument &argument : schema.arguments()) {
+        c10::TypeKind kind = argument.real_type()->kind();
+        letters += kind == c10::TypeKind::TensorType   ? 'T'
+                   : kind == c10::TypeKind::NumberType ? 'S'
+                                                       : '?';
+    }
+    return letters;
+}
+
+// For the commonest signatures, whose calls are so short that building a stack shows.
+template <class... Arguments>
+torch::CppFunction unboxed(const c10::OperatorHandle &handle, const NativeOp &op) {
+    auto kernel = std::make_shared<const NativeKernel>(handle.schema(), op);
+    return torch::CppFunction([kernel, handle](const Arguments &...arguments) {
+        return kernel->run(handle, Borrowed<sizeof...(Arguments)>(arguments...).values);
+    });
+}
+
+torch::CppFunction kernel_for(const c10::OperatorHandle &handle, const NativeOp &op) {
+    std::string letters = letters_of(handle.schema());
+    if (letters == "T")
+        return unboxed<at::Tensor>(handle, op);
+    if (letters == "TT")
+        return unboxed<at::Tensor, at::Tensor>(handle, op);
+    if (letters == "TS")
+        return unboxed<at::Tensor, at::Scalar>(handle, op);
+    if (letters == "TTS")
+        return unboxed<at::Tensor, at::Tensor, at::Scalar>(handle, op);
+    return torch::CppFunction::makeFromBoxedFunctor(
+        std::make_unique<NativeKernel>(handle.schema(), op));
+}
+
 void register_overloads(torch::Library &library, const NativeOp &op) {
     std::istringstream overloads(op.overloads);
     for (std::string full; overloads >> full;) {
@@ -179,8 +256,7 @@ void register_overloads(torch::Library &library, const NativeOp &op) {
         std::string overload = full.substr(std::min(dot + 1, full.size()));
         auto handle =
             c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str());
-        library.impl(full.c_str(), torch::CppFunction::makeFromBoxedFunctor(
-                                       std::make_unique<NativeKernel>(handle.schema(), op)));
+        library.impl(full.c_str(), kernel_for(handle, op));
     }
 }
 

@@ -25,6 +25,7 @@ inline void launched(cairn_status status) {
 
 // Declines unless the tensor is on the current device and Cairn can express it.
 cairn_tensor view_of(const at::Tensor &tensor);
+void fill_view(const at::Tensor &tensor, cairn_tensor &view);
 
 // A view that may be left out.
 class OptionalView {

@@ -248,13 +248,14 @@ c10::DeviceIndex check_device(c10::Device given) {
     return index;
 }
 
-OnDevice::OnDevice(std::optional<c10::Device> wanted) : previous_(current.index) {
+OnDevice::OnDevice(std::optional<c10::Device> wanted) {
     if (wanted && wanted->type() == kType)
-        current.index = check_device(*wanted);
+        previous_ = std::exchange(current.index, check_device(*wanted));
 }
 
 OnDevice::~OnDevice() {
-    current.index = previous_;
+    if (previous_)
+        current.index = *previous_;
 }
 
 std::optional<c10::Device> device_among(c10::ArrayRef<c10::IValue> arguments) {
@@ -275,7 +276,10 @@ std::optional<c10::Device> device_among(c10::ArrayRef<c10::IValue> arguments) {
 }
 
 cairn_stream *current_stream() {
-    return stream_with_id(current.index, current.stream_ids[current.index]);
+    const auto &own = current;
+    c10::StreamId id = own.stream_ids[own.index];
+    cairn_stream *known = streams[own.index][id].load(std::memory_order_acquire);
+    return known ? known : stream_with_id(own.index, id);
 }
 
 cairn_stream *capturing_stream() {

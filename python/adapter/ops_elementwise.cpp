@@ -17,7 +17,7 @@ public:
         const at::Tensor &tensor = call_.tensor(i);
         if (tensor.defined() && tensor.is_cpu() && tensor.dim() == 0)
             return add_cpu_number(tensor);
-        views_.at(count_) = view_of(tensor);
+        fill_view(tensor, views_.at(count_));
         has_float_ |= tensor.is_floating_point();
         return add(cairn_tensor_value(&views_[count_]));
     }

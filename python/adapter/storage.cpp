@@ -184,12 +184,14 @@ at::ScalarType to_torch(cairn_dtype dtype) {
 
 bool describe_layout(const at::Tensor &tensor, cairn_tensor &view) {
     std::optional<cairn_dtype> dtype = to_cairn(tensor.scalar_type());
-    if (!dtype || tensor.dim() > CAIRN_MAX_RANK || tensor.is_neg() || !tensor.has_storage())
+    if (!dtype || tensor.is_neg() || !tensor.unsafeGetTensorImpl()->unsafe_storage())
+        return false;
+    at::IntArrayRef sizes = tensor.sizes();
+    if (sizes.size() > CAIRN_MAX_RANK)
         return false;
     view.dtype = *dtype;
-    view.rank = static_cast<int>(tensor.dim());
+    view.rank = static_cast<int>(sizes.size());
     view.offset = tensor.storage_offset();
-    at::IntArrayRef sizes = tensor.sizes();
     at::IntArrayRef strides = tensor.strides();
     for (int axis = 0; axis < view.rank; axis++) {
         view.shape[axis] = sizes[axis];
@@ -243,6 +245,22 @@ at::Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType type) {
 }
 
 at::Tensor new_tensor(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType type) {
+    // Most results are row-major, and need few of PyTorch's checks.
+    int64_t expected = 1;
+    bool is_row_major = strides.size() == sizes.size();
+    for (size_t axis = sizes.size(); is_row_major && axis-- > 0;)
+        is_row_major = strides[axis] == expected && sizes[axis] > 0 &&
+                       !__builtin_mul_overflow(expected, sizes[axis], &expected);
+    size_t bytes = 0;
+    if (is_row_major && !__builtin_mul_overflow(expected, c10::elementSize(type), &bytes)) {
+        auto storage = c10::make_intrusive<c10::StorageImpl>(
+            c10::StorageImpl::use_byte_size_t(), bytes, device_allocator()->allocate(bytes),
+            device_allocator(), true);
+        at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+            std::move(storage), kKeys, c10::scalarTypeToTypeMeta(type));
+        tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+        return tensor;
+    }
     return at::detail::empty_strided_generic(sizes, strides, device_allocator(), kKeys, type);
 }
 

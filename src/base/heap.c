@@ -64,8 +64,11 @@ cairn_block *cairn_heap_take(cairn_heap *heap, size_t size) {
         return NULL;
     unlink_free(block);
     /* With no memory for a record of the rest, the block simply stays larger. */
-    cairn_block *rest = block->size > size ? malloc(sizeof *rest) : NULL;
+    cairn_block *rest = NULL;
+    if (block->size > size)
+        rest = heap->spare ? heap->spare : malloc(sizeof *rest);
     if (rest) {
+        heap->spare = NULL;
         *rest = (cairn_block){.data = block->data + size,
                               .size = block->size - size,
                               .heap = heap,
@@ -86,7 +89,10 @@ static void absorb_above(cairn_block *block) {
     block->above = above->above;
     if (block->above)
         block->above->below = block;
-    free(above);
+    if (block->heap->spare)
+        free(above);
+    else
+        block->heap->spare = above;
 }
 
 void cairn_heap_give_back(cairn_block *block) {
@@ -103,6 +109,8 @@ void cairn_heap_give_back(cairn_block *block) {
 }
 
 void cairn_heap_remove_idle(cairn_heap *heap, cairn_block **list) {
+    free(heap->spare);
+    heap->spare = NULL;
     for (int bin = 0; bin < CAIRN_HEAP_BINS; bin++) {
         for (cairn_block *block = heap->bins[bin], *next = NULL; block; block = next) {
             next = block->next;

@@ -23,6 +23,7 @@ typedef struct cairn_block {
 /* It starts as zeros and an owner. Free blocks sit in bins, eight to each doubling of size. */
 typedef struct cairn_heap {
     struct cairn_pool *owner;
+    cairn_block *spare; /* a record to use again, which cairn_heap_remove_idle frees */
     uint64_t filled[CAIRN_HEAP_BINS / 64];
     cairn_block *bins[CAIRN_HEAP_BINS];
 } cairn_heap;

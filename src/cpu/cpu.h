@@ -23,6 +23,9 @@ size_t cairn_cpu_prepare(const cairn_op *op, void *launch);
  * line, and carries nothing from op to op. */
 cairn_status cairn_cpu_run(const cairn_op *op, const void *launch, void *workspace);
 
+/* Runs a short op, which needs no launch. False if there was no memory to run it in. */
+bool cairn_cpu_run_short(const cairn_op *op, int64_t points);
+
 /* Gives each node of a plan's steps its launch, with generated code where that can be had, and
  * finds the workspace that serves them all. */
 cairn_status cairn_cpu_prepare_steps(const cairn_list *steps, size_t *workspace);

@@ -1,12 +1,11 @@
 /* Runs a kernel op tile by tile, and folds its rows in the order that its tree fixes. */
-#include <pthread.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/os.h"
 #include "base/process.h"
 #include "cpu/cpu.h"
 #include "cpu/executor.h"
+#include "cpu/registers.h"
 #include "cpu/script.h"
 #include "cpu/simd/isa.h"
 #include "cpu/team.h"
@@ -32,16 +31,11 @@ typedef struct sweep {
 } sweep;
 
 static void run_tile(cairn_machine *machine, cairn_tile tile) {
-    const cairn_program *program = machine->op->kernel.program;
     machine->tiles[CAIRN_PER_POINT] = tile;
-    if (machine->tiling->script) {
+    if (machine->tiling->script)
         cairn_machine_follow_script(machine, 0, NULL, true, true);
-        return;
-    }
-    for (int i = 0; i < program->length; i++)
-        if (program->instructions[i].level == CAIRN_PER_POINT &&
-            !program->instructions[i].invariant)
-            cairn_machine_step(machine, i);
+    else
+        cairn_machine_run_points(machine);
 }
 
 static void run_pointwise(cairn_machine *machine, int64_t begin, int64_t end) {
@@ -226,27 +220,6 @@ static void run_split_pass(sweep *self, const job *shared, int64_t begin, int64_
     }
 }
 
-static pthread_key_t registers_key;
-static bool has_registers_key;
-
-static void make_registers_key(void) {
-    has_registers_key = pthread_key_create(&registers_key, free) == 0;
-}
-
-/* Callers run ops too, and their stacks may be small. NULL if there is no memory. */
-static char *own_registers(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, make_registers_key);
-    char *registers = has_registers_key ? pthread_getspecific(registers_key) : NULL;
-    if (registers || !has_registers_key)
-        return registers;
-    registers = aligned_alloc(CAIRN_CACHE_LINE, CAIRN_REGISTER_BYTES);
-    if (pthread_setspecific(registers_key, registers) == 0)
-        return registers;
-    free(registers);
-    return NULL;
-}
-
 static const cairn_failure no_registers = {CAIRN_OUT_OF_MEMORY,
                                            "out of host memory for a thread's registers"};
 
@@ -254,7 +227,7 @@ static void run_task(void *context, int64_t task, int seat) {
     (void)seat;
     job *shared = context;
     const cairn_tiling *tiling = shared->tiling;
-    char *registers = own_registers();
+    char *registers = cairn_own_registers();
     if (!registers) {
         atomic_store(&shared->failure, &no_registers);
         return;
@@ -328,7 +301,7 @@ const cairn_failure *cairn_kernel_run_task(const cairn_op *op, const void *launc
 const cairn_failure *cairn_kernel_run_block(const cairn_op *op, const void *launch, int64_t top,
                                             int64_t left, int64_t rows, int64_t columns) {
     const cairn_tiling *tiling = launch;
-    char *registers = own_registers();
+    char *registers = cairn_own_registers();
     if (!registers)
         return &no_registers;
     cairn_machine machine;
@@ -340,6 +313,26 @@ const cairn_failure *cairn_kernel_run_block(const cairn_op *op, const void *laun
             run_tile(&machine, (cairn_tile){top + row, cairn_min(height, rows - row), left + column,
                                             cairn_min(width, columns - column)});
     return machine.failure;
+}
+
+bool cairn_cpu_run_short(const cairn_op *op, int64_t points) {
+    char *registers = cairn_own_registers();
+    if (!registers)
+        return false;
+    cairn_tiling tiling;
+    tiling.sweep = CAIRN_POINTWISE;
+    tiling.across_axes = tiling.down_axes = 0;
+    tiling.tile_across = points;
+    tiling.tile_down = 1;
+    tiling.point_pitch = cairn_round_up(points * op->kernel.program->point_bytes, CAIRN_CACHE_LINE);
+    tiling.row_pitch = 0;
+    cairn_machine machine;
+    uint64_t mode = cairn_os_enter_default_float_mode();
+    cairn_machine_start(&machine, op, &tiling, registers);
+    cairn_machine_run_points(&machine);
+    cairn_os_restore_float_mode(mode);
+    cairn_count_one(CAIRN_COUNT_LAUNCHES);
+    return true;
 }
 
 const cairn_executor cairn_kernel_executor = {cairn_tiling_size, cairn_tiling_choose, run};

@@ -42,6 +42,8 @@ static void *address_in_place(const cairn_machine *machine, const cairn_instruct
     const cairn_tile *tile = &machine->tiles[CAIRN_PER_POINT];
     if (transfer->detail != cairn_type_dtype(transfer->type))
         return NULL;
+    if (machine->tiling->across_axes == 0)
+        return machine->data[transfer->slot];
     patch whole = find_patch(machine->tiling, tile, transfer->slot, 0, 0);
     flatten(&whole.grid);
     if (whole.grid.columns != tile->height * tile->width || whole.grid.column_stride != 1)
@@ -92,6 +94,10 @@ static void transfer_patch(const cairn_machine *machine, const cairn_instruction
 static void transfer(const cairn_machine *machine, const cairn_instruction *instruction,
                      char *values) {
     const cairn_tile *tile = &machine->tiles[instruction->level];
+    if (machine->tiling->across_axes == 0) {
+        transfer_patch(machine, instruction, values, &(patch){0, 0, cairn_run_of(tile->width, 1)});
+        return;
+    }
     for (int64_t row = 0, height = 1; row < tile->height; row += height) {
         for (int64_t column = 0, width = 1; column < tile->width; column += width) {
             patch part = find_patch(machine->tiling, tile, instruction->slot, row, column);
@@ -158,7 +164,7 @@ static void *destination(const cairn_machine *machine, int position, void *own) 
     return own;
 }
 
-void cairn_machine_step(cairn_machine *machine, int position) {
+__attribute__((always_inline)) static inline void step(cairn_machine *machine, int position) {
     const cairn_instruction *instructions = machine->op->kernel.program->instructions;
     const cairn_instruction *instruction = &instructions[position];
     const uint8_t *arguments = instruction->arguments;
@@ -210,6 +216,18 @@ void cairn_machine_step(cairn_machine *machine, int position) {
     values[position] = out;
 }
 
+void cairn_machine_step(cairn_machine *machine, int position) {
+    step(machine, position);
+}
+
+void cairn_machine_run_points(cairn_machine *machine) {
+    const cairn_program *program = machine->op->kernel.program;
+    for (int i = 0; i < program->length; i++)
+        if (program->instructions[i].level == CAIRN_PER_POINT &&
+            !program->instructions[i].invariant)
+            step(machine, i);
+}
+
 void cairn_machine_start(cairn_machine *machine, const cairn_op *op, const cairn_tiling *tiling,
                          char *registers) {
     const cairn_program *program = op->kernel.program;
@@ -229,7 +247,7 @@ void cairn_machine_start(cairn_machine *machine, const cairn_op *op, const cairn
         machine->data[i] = cairn_view_data(cairn_op_tensor(op, i));
     machine->tiles[CAIRN_PER_OP] = (cairn_tile){0, 1, 0, 1};
     machine->tiles[CAIRN_PER_POINT] = (cairn_tile){0, tiling->tile_down, 0, tiling->tile_across};
-    for (int i = 0; i < program->length; i++)
+    for (int i = 0; program->registers[CAIRN_PER_OP] > 0 && i < program->length; i++)
         if (program->instructions[i].level == CAIRN_PER_OP || program->instructions[i].invariant)
             cairn_machine_step(machine, i);
 }

@@ -32,6 +32,9 @@ static inline void *cairn_register(const cairn_machine *machine, cairn_level lev
 /* Runs any instruction but REDUCE on the current tile of its level. */
 void cairn_machine_step(cairn_machine *machine, int position);
 
+/* Interprets a program with no reduction on the current tile. */
+void cairn_machine_run_points(cairn_machine *machine);
+
 /* Runs one pass of the tiling's script on the current tiles. `first` and `last` say whether they
  * start and end their rows' chunk, and `lanes` carries a row's folds from tile to tile. */
 void cairn_machine_follow_script(cairn_machine *machine, int pass,

@@ -7,15 +7,13 @@
 #define CAIRN_CPU_TILING_H
 
 #include "cpu/axes.h"
-
-/* The interpreter's registers for one tile. Each thread has its own. */
-enum { CAIRN_REGISTER_BYTES = 128 << 10 };
+#include "cpu/registers.h"
 
 typedef enum cairn_sweep { CAIRN_POINTWISE, CAIRN_FOLD_ACROSS, CAIRN_FOLD_DOWN } cairn_sweep;
 
 typedef struct cairn_tiling {
     cairn_sweep sweep;
-    int across_axes, down_axes;
+    int across_axes, down_axes;     /* both 0 for a short op, whose one tile lies flat in memory */
     int64_t across, down;           /* the points each way */
     int64_t tile_across, tile_down; /* the largest tile */
     int64_t point_pitch, row_pitch; /* bytes in a per-point and in a per-row register */

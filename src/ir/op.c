@@ -7,6 +7,8 @@ enum { LANED_CHUNK = 16384, PLAIN_CHUNK = 256, MAX_CHUNKS = 64 };
 /* With fewer rows than this side by side, vectors are better filled along the row. */
 enum { FEW_ROWS = 8 };
 
+enum { MAX_SHORT_POINTS = 512, MAX_SHORT_STEPS = 8192 };
+
 int cairn_op_draw_count(const cairn_op *op) {
     if (op->opcode == CAIRN_OP_KERNEL)
         return op->kernel.program->draw_count;
@@ -40,6 +42,9 @@ static bool rows_are_contiguous(const cairn_op *op) {
 
 void cairn_op_choose_tree(cairn_op *op, bool ignore_strides) {
     cairn_kernel_attributes *kernel = &op->kernel;
+    kernel->tree = (cairn_tree){1, PLAIN_CHUNK};
+    if (!kernel->reduced)
+        return;
     int64_t length = 1;
     int64_t rows = 1;
     for (int axis = 0; axis < kernel->rank; axis++)
@@ -49,6 +54,49 @@ void cairn_op_choose_tree(cairn_op *op, bool ignore_strides) {
     int64_t unit = laned ? LANED_CHUNK : PLAIN_CHUNK;
     kernel->tree.lanes = laned ? CAIRN_TREE_LANES : 1;
     kernel->tree.chunk = cairn_round_up(cairn_max(cairn_ceil_div(length, MAX_CHUNKS), 1), unit);
+}
+
+static bool is_flat_over(const cairn_tensor *view, const cairn_kernel_attributes *kernel) {
+    int64_t stride = 1;
+    for (int axis = view->rank - 1; axis >= 0; stride *= view->shape[axis--])
+        if (view->shape[axis] != kernel->shape[axis] ||
+            (view->strides[axis] != stride && view->shape[axis] != 1))
+            return false;
+    return true;
+}
+
+static bool is_alone_or_in_place(const cairn_op *op, int written) {
+    const cairn_tensor *out = cairn_op_tensor(op, written);
+    for (int i = 0; i < op->operand_count; i++) {
+        const cairn_tensor *other = cairn_op_tensor(op, i);
+        if (i != written && other->buffer == out->buffer &&
+            (other->offset != out->offset || other->dtype != out->dtype ||
+             !cairn_same_shape(other, out)))
+            return false;
+    }
+    return true;
+}
+
+int64_t cairn_op_short_points(const cairn_op *op) {
+    const cairn_kernel_attributes *kernel = &op->kernel;
+    if (op->opcode != CAIRN_OP_KERNEL || kernel->reduced || !kernel->program->is_plain)
+        return 0;
+    int64_t points = cairn_shape_count(kernel->rank, kernel->shape);
+    if (points == 0 || points > MAX_SHORT_POINTS ||
+        points * kernel->program->length > MAX_SHORT_STEPS)
+        return 0;
+    for (int i = 0; i < op->operand_count; i++) {
+        const cairn_tensor *view = cairn_op_tensor(op, i);
+        bool is_written = op->operands[i].access & CAIRN_WRITE;
+        bool fits = view->rank == kernel->rank && is_flat_over(view, kernel);
+        if (!fits && (is_written || view->rank > kernel->rank || cairn_view_count(view) != 1))
+            return 0;
+        /* Only the device's buffers are known not to overlap each other. */
+        if (!view->buffer || view->buffer->home != CAIRN_HOME_DEVICE ||
+            (is_written && !is_alone_or_in_place(op, i)))
+            return 0;
+    }
+    return points;
 }
 
 bool cairn_op_tolerates_overlap(const cairn_op *op, int read, int written) {

@@ -148,6 +148,11 @@ int cairn_op_draw_count(const cairn_op *op);
 /* Fixes a kernel op's tree from its shape, and from its strides unless `ignore_strides` is set. */
 void cairn_op_choose_tree(cairn_op *op, bool ignore_strides);
 
+/* A short op is a plain kernel that costs less to run than to hand to another thread. Its operands
+ * are single inputs, or row-major with the op's shape, and no output clobbers an input. So it is
+ * valid. Gives its points, or 0 for any other op. The operands are each sound. */
+int64_t cairn_op_short_points(const cairn_op *op);
+
 /* Whether the op gives the right result when its input `read` overlaps its output `written`. */
 bool cairn_op_tolerates_overlap(const cairn_op *op, int read, int written);
 

@@ -180,6 +180,18 @@ static void assign_registers(cairn_program *program, const int *last_use) {
     }
 }
 
+static bool is_plain(const cairn_program *program) {
+    for (int i = 0; i < program->length; i++) {
+        const cairn_instruction *instruction = &program->instructions[i];
+        int primitive = instruction->primitive;
+        if (instruction->level == CAIRN_PER_ROW || primitive == CAIRN_P_INDEX ||
+            primitive == CAIRN_P_RANDOM || primitive == CAIRN_P_CHECK ||
+            (primitive == CAIRN_P_STORE && instruction->level != CAIRN_PER_POINT))
+            return false;
+    }
+    return true;
+}
+
 void cairn_schedule(cairn_program *program) {
     int last_use[CAIRN_MAX_INSTRUCTIONS] = {0};
     drop_unused(program);
@@ -188,4 +200,5 @@ void cairn_schedule(cairn_program *program) {
     find_last_uses(program, last_use);
     allow_in_place(program, last_use);
     assign_registers(program, last_use);
+    program->is_plain = is_plain(program);
 }

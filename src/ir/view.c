@@ -22,7 +22,28 @@ static bool is_bounded(int64_t value) {
     return value >= -CAIRN_MAX_ELEMENTS && value <= CAIRN_MAX_ELEMENTS;
 }
 
-cairn_status cairn_check_view(const char *what, const cairn_tensor *view) {
+/* Most views are sound, and have numbers too small to overflow. This passes those at a glance. */
+static bool is_plainly_sound(const cairn_tensor *view) {
+    enum { BITS = 28 };
+    if (!view || !cairn_dtype_is_known(view->dtype) || (unsigned)view->rank > CAIRN_MAX_RANK ||
+        !view->buffer || (uint64_t)view->offset >> BITS)
+        return false;
+    uint64_t count = 1;
+    uint64_t last = (uint64_t)view->offset;
+    for (int axis = 0; axis < view->rank; axis++) {
+        uint64_t steps = (uint64_t)view->shape[axis] - 1;
+        if ((steps | (uint64_t)view->strides[axis] | count) >> BITS)
+            return false;
+        count *= steps + 1;
+        last += steps * (uint64_t)view->strides[axis];
+    }
+    uint64_t bytes = (uint64_t)cairn_dtype_bytes(view->dtype);
+    return (last + 1) * bytes <= view->buffer->size &&
+           ((uintptr_t)view->buffer->data & (bytes - 1)) == 0;
+}
+
+static __attribute__((noinline)) cairn_status check_closely(const char *what,
+                                                            const cairn_tensor *view) {
     CAIRN_REQUIRE(view, "%s: a tensor is NULL", what);
     CAIRN_REQUIRE(cairn_dtype_is_known(view->dtype), "%s: %d is not a dtype", what,
                   (int)view->dtype);
@@ -54,6 +75,10 @@ cairn_status cairn_check_view(const char *what, const cairn_tensor *view) {
                   "%s: a tensor's memory is not aligned for %s", what,
                   cairn_dtype_name(view->dtype));
     return CAIRN_OK;
+}
+
+cairn_status cairn_check_view(const char *what, const cairn_tensor *view) {
+    return is_plainly_sound(view) ? CAIRN_OK : check_closely(what, view);
 }
 
 cairn_shape_text cairn_describe_shape(int rank, const int64_t *shape) {
@@ -145,12 +170,9 @@ bool cairn_broadcast_with(cairn_tensor *shape, const cairn_tensor *view) {
 
 cairn_tensor cairn_view_dense(cairn_dtype dtype, int rank, const int64_t *shape) {
     cairn_tensor view = {.dtype = dtype, .rank = rank};
-    int64_t stride = 1;
-    for (int axis = rank - 1; axis >= 0; axis--) {
+    for (int axis = 0; axis < rank; axis++)
         view.shape[axis] = shape[axis];
-        view.strides[axis] = stride;
-        stride *= cairn_max(shape[axis], 1);
-    }
+    cairn_set_dense_strides(&view);
     return view;
 }
 

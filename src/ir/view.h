@@ -71,6 +71,14 @@ bool cairn_views_coincide(const cairn_tensor *a, const cairn_tensor *b);
 /* Widens `shape`'s shape to cover `view` too. False if they do not broadcast. */
 bool cairn_broadcast_with(cairn_tensor *shape, const cairn_tensor *view);
 
+static inline void cairn_set_dense_strides(cairn_tensor *view) {
+    int64_t stride = 1;
+    for (int axis = view->rank - 1; axis >= 0; axis--) {
+        view->strides[axis] = stride;
+        stride *= cairn_max(view->shape[axis], 1);
+    }
+}
+
 /* A row-major view with no buffer. */
 cairn_tensor cairn_view_dense(cairn_dtype dtype, int rank, const int64_t *shape);
 

@@ -61,20 +61,13 @@ cairn_status cairn_pool_create(int device, cairn_pool_kind kind, cairn_pool **ou
     return CAIRN_OK;
 }
 
-static void count_live(const cairn_block *block, int64_t sign) {
+static void count_live(const cairn_block *block, bool is_live) {
     const cairn_pool *pool = pool_of(block);
     if (pool->kind == CAIRN_POOL_PINNED)
-        cairn_gauge_add(pool->device, CAIRN_PINNED_BYTES, sign * (int64_t)block->size);
-    if (pool->kind == CAIRN_POOL_TENSORS) {
-        cairn_gauge_add(pool->device, CAIRN_ALLOCATED_BYTES, sign * (int64_t)block->size);
-        cairn_gauge_add(pool->device, CAIRN_ALLOCATIONS, sign);
-    }
-}
-
-static void count_active(const cairn_block *block, int64_t sign) {
-    const cairn_pool *pool = pool_of(block);
+        cairn_gauge_add(pool->device, CAIRN_PINNED_BYTES,
+                        (is_live ? 1 : -1) * (int64_t)block->size);
     if (pool->kind == CAIRN_POOL_TENSORS)
-        cairn_gauge_add(pool->device, CAIRN_ACTIVE_BYTES, sign * (int64_t)block->size);
+        (is_live ? cairn_count_taken : cairn_count_freed)(pool->device, block->size);
 }
 
 static void count_segment(const cairn_pool *pool, size_t size, int64_t sign) {
@@ -91,7 +84,8 @@ static bool try_recycle(cairn_block *block) {
     }
     if (block->uses)
         return false;
-    count_active(block, -1);
+    if (pool_of(block)->kind == CAIRN_POOL_TENSORS)
+        cairn_count_recycled(pool_of(block)->device, block->size);
     cairn_heap_give_back(block);
     return true;
 }
@@ -245,8 +239,7 @@ static cairn_status take_locked(cairn_pool *pool, size_t size, bool may_wait, ca
         block = take_from_new_segment(pool, heap, size, may_wait);
     if (!block)
         return fail_to_allocate(pool->device, size);
-    count_live(block, 1);
-    count_active(block, 1);
+    count_live(block, true);
     *out = block;
     return CAIRN_OK;
 }
@@ -272,7 +265,7 @@ static void give_back(cairn_block *block) {
 
 void cairn_pool_give_back(cairn_block *block) {
     cairn_memory_lock();
-    count_live(block, -1);
+    count_live(block, false);
     give_back(block);
     cairn_memory_unlock();
 }
@@ -285,7 +278,7 @@ static cairn_status give_block(cairn_pool *pool, cairn_buffer *buffer, bool may_
                               ? cairn_pager_attach(buffer)
                               : CAIRN_OK;
     if (status != CAIRN_OK) {
-        count_live(buffer->block, -1);
+        count_live(buffer->block, false);
         give_back(buffer->block);
     }
     return status;
@@ -335,7 +328,7 @@ void cairn_buffer_free(cairn_buffer *buffer) {
         return;
     cairn_memory_lock();
     if (buffer->block)
-        count_live(buffer->block, -1);
+        count_live(buffer->block, false);
     buffer->is_freed = true;
     unlock_and_drop(buffer);
 }

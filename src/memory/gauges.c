@@ -41,19 +41,44 @@ void cairn_memory_unlock(void) {
         pthread_mutex_unlock(&lock);
 }
 
-static void add(cairn_gauge *gauge, int64_t change) {
-    gauge->current += change;
-    gauge->peak = cairn_max(gauge->peak, gauge->current);
-    *(change > 0 ? &gauge->added : &gauge->removed) += cairn_abs(change);
+static void raise_one(cairn_gauge *gauge, int64_t amount) {
+    gauge->current += amount;
+    gauge->added += amount;
+    if (gauge->current > gauge->peak)
+        gauge->peak = gauge->current;
+}
+
+static void lower_one(cairn_gauge *gauge, int64_t amount) {
+    gauge->current -= amount;
+    gauge->removed += amount;
+}
+
+static inline void change_both(void (*change)(cairn_gauge *, int64_t), int device,
+                               cairn_gauge_kind kind, int64_t amount) {
+    change(&account_of(CAIRN_ALL_DEVICES)->gauges[kind], amount);
+    if (device != CAIRN_ALL_DEVICES)
+        change(&account_of(device)->gauges[kind], amount);
 }
 
 void cairn_gauge_add(int device, cairn_gauge_kind kind, int64_t change) {
-    cairn_gauge *all = &account_of(CAIRN_ALL_DEVICES)->gauges[kind];
-    add(all, change);
-    if (device != CAIRN_ALL_DEVICES)
-        add(&account_of(device)->gauges[kind], change);
-    if (kind == CAIRN_ACTIVE_BYTES)
-        most_active = cairn_max(most_active, all->current);
+    change_both(change > 0 ? raise_one : lower_one, device, kind, cairn_abs(change));
+}
+
+void cairn_count_taken(int device, size_t size) {
+    change_both(raise_one, device, CAIRN_ALLOCATED_BYTES, (int64_t)size);
+    change_both(raise_one, device, CAIRN_ALLOCATIONS, 1);
+    change_both(raise_one, device, CAIRN_ACTIVE_BYTES, (int64_t)size);
+    most_active =
+        cairn_max(most_active, account_of(CAIRN_ALL_DEVICES)->gauges[CAIRN_ACTIVE_BYTES].current);
+}
+
+void cairn_count_freed(int device, size_t size) {
+    change_both(lower_one, device, CAIRN_ALLOCATED_BYTES, (int64_t)size);
+    change_both(lower_one, device, CAIRN_ALLOCATIONS, 1);
+}
+
+void cairn_count_recycled(int device, size_t size) {
+    change_both(lower_one, device, CAIRN_ACTIVE_BYTES, (int64_t)size);
 }
 
 size_t cairn_gauge_current(int device, cairn_gauge_kind kind) {

@@ -95,7 +95,7 @@ static cairn_level level_of(const cairn_kernel_attributes *kernel, const cairn_t
         int axis = own + kernel->rank - tensor->rank;
         if (tensor->shape[own] == 1)
             continue;
-        if (axis < 0 || kernel->reduced == 0 || (kernel->reduced >> axis & 1))
+        if (kernel->reduced == 0 || axis < 0 || (kernel->reduced >> axis & 1))
             return CAIRN_PER_POINT;
         level = CAIRN_PER_ROW;
     }
@@ -140,12 +140,4 @@ cairn_status cairn_kernel_launch(cairn_kernel *kernel, cairn_stream *stream,
     CAIRN_TRY(find_program(&kernel->signature, &kernel->op.kernel.program));
     cairn_op_choose_tree(&kernel->op, !cairn_strides_may_matter());
     return cairn_launch(stream, &kernel->op, generator);
-}
-
-cairn_status cairn_check_value(const char *name, cairn_value value) {
-    if (value.tensor)
-        return cairn_check_view(name, value.tensor);
-    CAIRN_REQUIRE(cairn_dtype_is_known(value.dtype), "%s: %d is not a dtype", name,
-                  (int)value.dtype);
-    return CAIRN_OK;
 }

@@ -76,6 +76,12 @@ static inline double cairn_value_as_real(cairn_value number) {
 }
 
 /* Checks a value's tensor, or its number's dtype. */
-cairn_status cairn_check_value(const char *name, cairn_value value);
+static inline cairn_status cairn_check_value(const char *name, cairn_value value) {
+    if (value.tensor)
+        return cairn_check_view(name, value.tensor);
+    CAIRN_REQUIRE(cairn_dtype_is_known(value.dtype), "%s: %d is not a dtype", name,
+                  (int)value.dtype);
+    return CAIRN_OK;
+}
 
 #endif

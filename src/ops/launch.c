@@ -1,5 +1,7 @@
 #include "ops/launch.h"
 
+#include "stream/queue.h"
+
 static bool is_clobbered(const cairn_op *op, int read) {
     for (int written = 0; written < op->operand_count; written++)
         if (written != read && (op->operands[written].access & CAIRN_WRITE) &&
@@ -27,6 +29,8 @@ static cairn_status submit_apart(cairn_stream *stream, cairn_op *op, cairn_gener
 cairn_status cairn_launch(cairn_stream *stream, cairn_op *op, cairn_generator *generator) {
     CAIRN_TRY(cairn_stream_check(stream));
     op->name = cairn_op_label_or(op->name);
+    if (cairn_queue_run_if_short(stream, op))
+        return CAIRN_OK;
     CAIRN_TRY(cairn_op_validate(op));
     cairn_scratch scratch;
     scratch.count = 0;

@@ -17,6 +17,11 @@ static cairn_dtype value_dtype(const cairn_value *value) {
 
 /* Tensors with axes decide. Those of rank 0, and then numbers, count only if of a higher kind. */
 static cairn_dtype promote(const cairn_value *inputs, int first, int end) {
+    int alike = first + 1;
+    while (alike < end && value_dtype(&inputs[alike]) == value_dtype(&inputs[first]))
+        alike++;
+    if (alike == end)
+        return value_dtype(&inputs[first]);
     cairn_dtype best[3] = {CAIRN_BOOL, CAIRN_BOOL, CAIRN_BOOL};
     for (int i = first; i < end; i++) {
         int standing = inputs[i].tensor ? inputs[i].tensor->rank == 0 : 2;
@@ -33,7 +38,9 @@ static cairn_status check_parts(const call *self, const cairn_value *inputs) {
     const cairn_function_entry *entry = self->entry;
     CAIRN_REQUIRE(!(entry->flags & CAIRN_HAS_CONDITION) || value_dtype(&inputs[0]) == CAIRN_BOOL,
                   "%s: the condition should be bool", entry->name);
-    for (int i = 0; i < entry->inputs && !cairn_dtype_is_float(self->common); i++) {
+    if (cairn_dtype_is_float(self->common))
+        return CAIRN_OK;
+    for (int i = 0; i < entry->inputs; i++) {
         CAIRN_REQUIRE(!cairn_dtype_is_float(value_dtype(&inputs[i])),
                       "%s: integer tensors cannot take a floating parameter", entry->name);
         CAIRN_REQUIRE(inputs[i].tensor || cairn_dtype_holds_range(self->common, inputs[i].integer,
@@ -167,29 +174,49 @@ static void follow_input_order(const cairn_value *inputs, int count, cairn_tenso
     }
 }
 
+/* An input, if all that have axes are row-major with one shape. */
+static const cairn_tensor *shared_layout(const cairn_value *inputs, int count) {
+    static const cairn_tensor single;
+    const cairn_tensor *model = &single;
+    for (int i = 0; i < count; i++) {
+        const cairn_tensor *input = inputs[i].tensor;
+        if (!input || input->rank == 0)
+            continue;
+        if (!is_row_major(input) || (model != &single && !cairn_same_shape(input, model)))
+            return NULL;
+        model = input;
+    }
+    return model;
+}
+
+static cairn_status broadcast(const char *name, const cairn_value *inputs, int count,
+                              cairn_tensor *out) {
+    *out = (cairn_tensor){0};
+    for (int i = 0; i < count; i++) {
+        const cairn_tensor *input = inputs[i].tensor;
+        CAIRN_REQUIRE(!input || cairn_broadcast_with(out, input),
+                      "%s: the shapes %s and %s do not broadcast", name, CAIRN_SHAPE_OF(out),
+                      CAIRN_SHAPE_OF(input));
+    }
+    CAIRN_TRY(cairn_check_shape(name, out->rank, out->shape));
+    follow_input_order(inputs, count, out);
+    return CAIRN_OK;
+}
+
 cairn_status cairn_map_describe(cairn_function function, const cairn_value *inputs, int count,
                                 cairn_tensor *out) {
     call self;
     CAIRN_REQUIRE_POINTER(out);
     CAIRN_TRY(resolve(function, inputs, count, &self));
-    cairn_tensor shape;
-    shape.rank = 0;
-    for (int i = 0; i < count; i++) {
-        const cairn_tensor *input = inputs[i].tensor;
-        CAIRN_REQUIRE(!input || cairn_broadcast_with(&shape, input),
-                      "%s: the shapes %s and %s do not broadcast", self.entry->name,
-                      CAIRN_SHAPE_OF(&shape), CAIRN_SHAPE_OF(input));
-    }
-    CAIRN_TRY(cairn_check_shape(self.entry->name, shape.rank, shape.shape));
-    cairn_tensor described = cairn_view_dense(self.result, shape.rank, shape.shape);
-    bool plain = true;
-    for (int i = 0; i < count; i++) {
-        const cairn_tensor *input = inputs[i].tensor;
-        plain &=
-            !input || input->rank == 0 || (cairn_same_shape(input, &shape) && is_row_major(input));
-    }
-    if (!plain)
-        follow_input_order(inputs, count, &described);
-    *out = described;
+    cairn_tensor described;
+    const cairn_tensor *model = shared_layout(inputs, count);
+    if (!model)
+        CAIRN_TRY(broadcast(self.entry->name, inputs, count, &described));
+    *out = model ? *model : described;
+    out->buffer = NULL;
+    out->offset = 0;
+    out->dtype = self.result;
+    if (model)
+        cairn_set_dense_strides(out);
     return CAIRN_OK;
 }

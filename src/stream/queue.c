@@ -5,6 +5,7 @@
 
 #include "base/spans.h"
 #include "cpu/cpu.h"
+#include "ir/validity.h"
 #include "placement/pager.h"
 #include "stream/generator.h"
 
@@ -212,6 +213,37 @@ cairn_status cairn_queue_op(cairn_stream *stream, const cairn_op *op, int mode) 
     pthread_mutex_unlock(&stream->queue->lock);
     cairn_span_end(began, CAIRN_TRACK_CALLER, op->name);
     return status;
+}
+
+/* Errors, damage and buffers that a recording has made are all left to the usual way. */
+static bool is_untroubled(const cairn_stream *stream, const cairn_op *op) {
+    for (int i = 0; i < op->operand_count; i++) {
+        const cairn_buffer *buffer = op->operands[i].tensor.buffer;
+        if (atomic_load(&buffer->damage) || atomic_load(&buffer->made_in))
+            return false;
+    }
+    return atomic_load(&stream->error) == CAIRN_OK && !atomic_load(&stream->waits_for_device) &&
+           !cairn_pager_is_on();
+}
+
+bool cairn_queue_run_if_short(cairn_stream *stream, const cairn_op *op) {
+    cairn_queue *queue = stream->queue;
+    int64_t points = cairn_op_short_points(op);
+    if (points == 0 || has_tasks(queue) || cairn_stream_is_capturing(stream))
+        return false;
+    pthread_mutex_lock(&queue->lock);
+    int64_t began = cairn_span_begin();
+    bool has_run =
+        !has_tasks(queue) && is_untroubled(stream, op) && cairn_cpu_run_short(op, points);
+    if (has_run)
+        cairn_mark_written(op->operands, op->operand_count);
+    if (has_run && began) {
+        cairn_span_queue = queue->number;
+        cairn_span_end(began, CAIRN_TRACK_QUEUE, op->name);
+        cairn_span_end(began, CAIRN_TRACK_CALLER, op->name);
+    }
+    pthread_mutex_unlock(&queue->lock);
+    return has_run;
 }
 
 static cairn_status add_replay(cairn_stream *stream, cairn_recording *recording,

@@ -21,6 +21,10 @@ cairn_status cairn_queue_wait(cairn_stream *stream, cairn_timeline *timeline, ui
                               int mode);
 cairn_status cairn_queue_stamp(cairn_stream *stream, cairn_stamp *stamp, int mode);
 
+/* Runs the op here if it is short, the queue is idle and all is well. False leaves it to be queued.
+ */
+bool cairn_queue_run_if_short(cairn_stream *stream, const cairn_op *op);
+
 /* Waits until the task with this ticket has run. If the queue's thread has not started on the
  * tasks, this one runs them, which saves two wake-ups; otherwise it helps with them. */
 void cairn_queue_finish(cairn_queue *queue, uint64_t ticket);

@@ -41,10 +41,11 @@ static void check_product(cairn_dtype dtype, const int64_t size[4], int layouts)
 
 TEST(every_path_matches_a_plain_loop) {
     static const int64_t sizes[][4] = {
-        {1, 1, 1, 1},    {1, 0, 5, 3},      {2, 3, 0, 37},      {1, 1, 300, 1700},
-        {1, 2, 131, 77}, {1, 3, 4200, 50},  {1, 4, 65, 9001},   {1, 7, 520, 333},
-        {3, 8, 33, 17},  {1, 13, 200, 49},  {1, 31, 400, 70},   {1, 301, 97, 2},
-        {5, 50, 16, 50}, {1, 70, 801, 131}, {1, 2101, 390, 17}, {1, 40, 20, 1100}};
+        {1, 1, 1, 1},       {1, 0, 5, 3},       {2, 3, 0, 37},      {1, 1, 300, 1700},
+        {1, 2, 131, 77},    {1, 3, 4200, 50},   {1, 4, 65, 9001},   {1, 7, 520, 333},
+        {3, 8, 33, 17},     {1, 13, 200, 49},   {1, 31, 400, 70},   {1, 301, 97, 2},
+        {5, 50, 16, 50},    {1, 70, 801, 131},  {1, 2101, 390, 17}, {1, 40, 20, 1100},
+        {1, 16, 1300, 210}, {1, 27, 130, 2200}, {1, 24, 1024, 64},  {1, 11, 140, 90}};
     for (int i = 0; i < CAIRN_LENGTH(sizes); i++) {
         for (int layouts = 0; layouts < LAYOUTS * LAYOUTS; layouts++) {
             check_product(CAIRN_FLOAT32, sizes[i], layouts);
@@ -85,6 +86,25 @@ TEST(level_two_ignores_layout_and_row_count) {
     CLOSE(&one, values_of(&all), 0);
 }
 
+/* Few rows and [N,K] weights turn the product; [K,N] ones do not. */
+TEST(turning_a_product_changes_no_bit) {
+    static const int64_t sizes[][3] = {{32, 4500, 300}, {150, 800, 2300}};
+    for (int i = 0; i < CAIRN_LENGTH(sizes); i++) {
+        const int64_t *size = sizes[i];
+        cairn_tensor a = matrices(CAIRN_FLOAT32, 1, size[0], size[1], ROW_MAJOR);
+        cairn_tensor bias = normal(CAIRN_FLOAT32, SHAPE(size[0], size[2]));
+        cairn_tensor b[2];
+        cairn_tensor out[2];
+        for (int layout = 0; layout < 2; layout++) {
+            b[layout] = matrices(CAIRN_FLOAT32, 1, size[1], size[2], layout);
+            out[layout] = empty(CAIRN_FLOAT32, SHAPE(1, size[0], size[2]));
+            OK(cairn_copy(stream, &b[layout], &b[0]));
+            OK(cairn_matmul(stream, &out[layout], &a, &b[layout], &bias, 0.3, 0.7));
+        }
+        CLOSE(&out[1], values_of(&out[0]), 0);
+    }
+}
+
 TEST(the_output_may_be_the_bias_and_a_factor) {
     cairn_tensor x = holding((const double[]){1, 2, 3, 4}, CAIRN_FLOAT32, SHAPE(2, 2));
     OK(cairn_matmul(stream, &x, &x, &x, &x, 1, 1));
@@ -92,4 +112,5 @@ TEST(the_output_may_be_the_bias_and_a_factor) {
 }
 
 MAIN(CASE(every_path_matches_a_plain_loop), CASE(splitting_the_columns_changes_no_bit),
-     CASE(level_two_ignores_layout_and_row_count), CASE(the_output_may_be_the_bias_and_a_factor))
+     CASE(level_two_ignores_layout_and_row_count), CASE(turning_a_product_changes_no_bit),
+     CASE(the_output_may_be_the_bias_and_a_factor))

@@ -93,6 +93,22 @@ TEST(a_full_ring_blocks_the_caller) {
     CLOSE(&caller.total, (const double[]){5000}, 0);
 }
 
+TEST(a_short_op_runs_in_its_call_only_if_the_queue_is_idle) {
+    cairn_tensor total = zero_counters(8);
+    const int64_t *values = (const int64_t *)cairn_view_data(&total);
+    OK(cairn_set_queue_mode(1));
+    OK(cairn_synchronize());
+    OK(add_to(stream, &total, cairn_integer_value(1)));
+    assert_int_equal(values[7], 1);
+    gate held;
+    gate_close(&held, stream);
+    OK(add_to(stream, &total, cairn_integer_value(1)));
+    int64_t behind_the_gate = values[7];
+    gate_open(&held);
+    assert_int_equal(behind_the_gate, 1);
+    assert_true(values_of(&total)[7] == 2);
+}
+
 /* x = 3 x + i wraps round, and any two steps out of order give another result. */
 static cairn_status chain_step(const worker *self, int i, cairn_event *event) {
     cairn_tensor tripled;
@@ -231,6 +247,7 @@ TEST(events_time_the_work_and_not_the_calls) {
 
 MAIN(CASE(only_mode_zero_runs_on_the_calling_thread),
      CASE(mode_two_takes_workspace_on_the_queues_thread), CASE(a_full_ring_blocks_the_caller),
+     CASE(a_short_op_runs_in_its_call_only_if_the_queue_is_idle),
      CASE(order_holds_while_every_thread_switches_modes),
      CASE(a_streams_first_op_waits_for_the_device),
      CASE(streams_overtake_only_with_rings_of_their_own),
