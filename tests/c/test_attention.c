@@ -7,6 +7,7 @@ typedef struct problem {
     int64_t queries, keys, diagonal;
     bool causal, masked;
     double dropout;
+    int64_t hidden[2]; /* how many keys the mask hides from all, at the start and at the end */
 } problem;
 
 typedef struct reference {
@@ -86,6 +87,10 @@ static void check_attention(problem size, cairn_dtype dtype, double tolerance) {
     cairn_tensor logsumexp = empty(CAIRN_FLOAT32, SHAPE(BATCH, HEADS, size.queries));
     cairn_tensor key = empty(CAIRN_INT64, SHAPE(2));
     OK(cairn_bernoulli(stream, generator, &mask, cairn_real_value(0.6)));
+    for (int i = 0; i < 2; i++) {
+        cairn_tensor part = sliced(mask, 1, i ? size.keys - size.hidden[1] : 0, size.hidden[i]);
+        OK(cairn_fill(stream, &part, cairn_integer_value(0)));
+    }
     r.mask = values_of(&mask);
     r.factors = dropout_factors(size);
     double *weights = zeros(size.keys);
@@ -113,15 +118,41 @@ static void check_attention(problem size, cairn_dtype dtype, double tolerance) {
 
 TEST(forward_and_backward_match_the_formula) {
     static const problem problems[] = {
-        {1, 1, 0, false, false, 0},        {1, 700, 0, false, true, 0},
-        {0, 5, 0, false, false, 0},        {5, 0, 0, false, false, 0},
-        {7, 3, 0, true, true, 0},          {131, 131, 0, true, false, 0},
-        {100, 600, 500, true, true, 0.25}, {120, 33, -87, true, false, 0},
-        {9, 70, 0, false, false, 0.5},     {3, 4, 0, false, false, 1}};
+        {1, 1, 0, false, false, 0, {0}},         {1, 700, 0, false, true, 0, {0}},
+        {0, 5, 0, false, false, 0, {0}},         {5, 0, 0, false, false, 0, {0}},
+        {7, 3, 0, true, true, 0, {0}},           {131, 131, 0, true, false, 0, {0}},
+        {100, 600, 500, true, true, 0.25, {0}},  {120, 33, -87, true, false, 0, {0}},
+        {9, 70, 0, false, false, 0.5, {0}},      {3, 4, 0, false, false, 1, {0}},
+        {1, 1100, 0, false, true, 0, {0, 1091}}, {20, 1100, 0, false, true, 0.25, {600, 130}},
+        {5, 40, 0, false, true, 0, {40, 0}}};
     for (int i = 0; i < CAIRN_LENGTH(problems); i++) {
         check_attention(problems[i], CAIRN_FLOAT32, 2e-5);
         check_attention(problems[i], i % 2 ? CAIRN_FLOAT16 : CAIRN_BFLOAT16, i % 2 ? 3e-3 : 2e-2);
     }
 }
 
-MAIN(CASE(forward_and_backward_match_the_formula))
+TEST(the_unused_end_of_a_cache_is_not_read) {
+    cairn_tensor query = normal(CAIRN_FLOAT32, SHAPE(1, 2, 1, 16));
+    cairn_tensor cache = normal(CAIRN_FLOAT32, SHAPE(1, 2, 900, 16));
+    cairn_tensor mask = holding(zeros(900), CAIRN_BFLOAT16, SHAPE(900));
+    cairn_tensor outs[] = {empty(CAIRN_FLOAT32, 4, query.shape),
+                           empty(CAIRN_FLOAT32, 4, query.shape)};
+    cairn_tensor used = sliced(cache, 2, 0, 37);
+    cairn_tensor unused = sliced(cache, 2, 37, 863);
+    cairn_tensor hidden = sliced(mask, 0, 37, 863);
+    OK(cairn_fill(stream, &unused, cairn_real_value(NAN)));
+    OK(cairn_fill(stream, &hidden, cairn_real_value(-INFINITY)));
+    for (int i = 0; i < 2; i++) {
+        const cairn_tensor *keys = i ? &cache : &used;
+        cairn_attention attention = {.query = &query,
+                                     .key = keys,
+                                     .value = keys,
+                                     .mask = i ? &mask : NULL,
+                                     .scale = 0.25,
+                                     .out = &outs[i]};
+        OK(cairn_attention_forward(stream, generator, &attention));
+    }
+    CLOSE(&outs[1], values_of(&outs[0]), 0);
+}
+
+MAIN(CASE(forward_and_backward_match_the_formula), CASE(the_unused_end_of_a_cache_is_not_read))

@@ -12,6 +12,7 @@ typedef struct block {
     int64_t batch, head, group;
     int64_t top, rows;     /* the queries */
     int64_t left, columns; /* the keys in hand */
+    int64_t end;           /* of the keys that a causal block may see */
     int64_t keys, width, value_width;
     int64_t pitch; /* of scores and gradients */
     float *scores, *gradients, *row, *sums, *key_sums, *value_sums;
@@ -118,6 +119,36 @@ static void apply_mask(const block *self, int64_t row, float *scores, int64_t co
     }
 }
 
+/* The end of the last of these keys that the mask leaves to the query, or `begin` if it leaves
+ * none. */
+static int64_t end_of_kept(const block *self, int64_t row, int64_t begin, int64_t end) {
+    cairn_matrix mask = queries_of(self, CAIRN_ATTENTION_MASK);
+    const uint32_t hidden = mask.dtype == CAIRN_BOOL ? 0 : maths_bits(-__builtin_inff());
+    const float *loaded = self->row;
+    /* The search starts small, since most masks keep their last key. */
+    for (int64_t count = 1; end > begin; end -= count, count = self->pitch) {
+        count = cairn_min(count, end - begin);
+        widen_block(self->row, 0, cairn_matrix_from(mask, row, end - count), 1, count);
+        uint32_t differences = 0;
+        for (int64_t i = 0; i < count; i++)
+            differences |= maths_bits(loaded[i]) ^ hidden;
+        for (int64_t i = count; differences; i--)
+            if (maths_bits(loaded[i - 1]) != hidden)
+                return end - count + i;
+    }
+    return begin;
+}
+
+/* The same for any of the block's queries. */
+static int64_t end_of_seen(const block *self, int64_t begin, int64_t end) {
+    if (!cairn_op_has(self->op, CAIRN_ATTENTION_MASK))
+        return end;
+    int64_t first_row = queries_of(self, CAIRN_ATTENTION_MASK).row_stride ? 0 : self->rows - 1;
+    for (int64_t row = self->rows - 1; row >= first_row && begin < end; row--)
+        begin = end_of_kept(self, row, begin, end);
+    return begin;
+}
+
 static int64_t padded(const block *self) {
     return cairn_round_up(self->columns, VEC_LANES);
 }
@@ -200,13 +231,21 @@ static void enter_queries(block *self, int64_t head, int64_t top) {
     self->group = head / (query[1] / cairn_op_tensor(self->op, CAIRN_ATTENTION_KEY)->shape[1]);
     self->top = top;
     self->rows = cairn_min(CAIRN_QUERY_BLOCK, query[2] - top);
-    self->left = self->columns = 0;
+    self->end = keys_seen(self, self->rows - 1);
+    self->left = -KEY_BLOCK;
 }
 
+/* Passes over keys that the mask hides, such as the unused end of a static cache. Blocks start
+ * where they otherwise would, so a query's sums do not depend on what its neighbours see. */
 static bool next_keys(block *self) {
-    self->left += self->columns;
-    self->columns = cairn_min(KEY_BLOCK, keys_seen(self, self->rows - 1) - self->left);
-    return self->columns > 0;
+    for (self->left += KEY_BLOCK; self->left < self->end; self->left += KEY_BLOCK) {
+        self->columns =
+            end_of_seen(self, self->left, cairn_min(self->left + KEY_BLOCK, self->end)) -
+            self->left;
+        if (self->columns > 0)
+            return true;
+    }
+    return false;
 }
 
 /* Turns a row of scores into weights, and rescales what the row has summed so far to match. */
