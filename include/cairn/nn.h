@@ -45,6 +45,15 @@ CAIRN_API cairn_status cairn_norm_backward(cairn_stream *stream, const cairn_ten
                                            const cairn_tensor *grad_bias,
                                            const cairn_tensor *grad_out, const cairn_norm *norm);
 
+/* out = (input - mean) / sqrt(variance + epsilon) * weight + bias. The last four have an element
+ * for each index of the input's axis 1. `weight` and `bias` may be NULL. */
+CAIRN_API cairn_status cairn_batch_norm_inference(cairn_stream *stream, const cairn_tensor *out,
+                                                  const cairn_tensor *input,
+                                                  const cairn_tensor *mean,
+                                                  const cairn_tensor *variance,
+                                                  const cairn_tensor *weight,
+                                                  const cairn_tensor *bias, double epsilon);
+
 /* out = silu(gate) * value, all of one shape. */
 CAIRN_API cairn_status cairn_swiglu(cairn_stream *stream, const cairn_tensor *out,
                                     const cairn_tensor *gate, const cairn_tensor *value);

@@ -146,6 +146,30 @@ void nll_loss_backward(Call &call) {
     launched(cairn_cross_entropy_backward(call.stream(), &result, &grad, &in.entropy));
 }
 
+// Outside training there are no statistics to save, so the last two results are empty.
+void batch_norm(Call &call) {
+    accept_if(!call.flag(5) && call.has(3) && call.has(4));
+    const at::Tensor &tensor = call.tensor(0);
+    at::ScalarType type = tensor.scalar_type();
+    at::ScalarType parameter_type = call.tensor(3).scalar_type();
+    accept_if(parameter_type == type ||
+              (c10::isReducedFloatingType(type) && parameter_type == at::kFloat));
+    for (size_t i : {1, 2, 4})
+        accept_if(!call.has(i) || call.tensor(i).scalar_type() == parameter_type);
+    accept_if(tensor.numel() > 0 &&
+              (tensor.is_contiguous() || tensor.is_contiguous(tensor.suggest_memory_format())));
+    cairn_tensor input = call.view(0);
+    cairn_tensor mean = call.view(3);
+    cairn_tensor variance = call.view(4);
+    cairn_tensor out = tensor.is_contiguous() ? call.output(0, tensor.sizes(), type)
+                                              : call.output_like(0, tensor, type);
+    for (size_t k : {1, 2})
+        call.output(k, {0}, parameter_type);
+    launched(cairn_batch_norm_inference(call.stream(), &out, &input, &mean, &variance,
+                                        call.optional_view(1).get(), call.optional_view(2).get(),
+                                        call.real(7)));
+}
+
 } // namespace
 
 NativeOps nn_ops() {
@@ -160,6 +184,7 @@ NativeOps nn_ops() {
         {"native_layer_norm_backward", normalise_backward, true},
         {"_fused_rms_norm", normalise, false},
         {"_fused_rms_norm_backward", normalise_backward, false},
+        {"native_batch_norm", batch_norm},
         {"nll_loss_forward nll_loss_forward.output", nll_loss},
         {"nll_loss_backward nll_loss_backward.grad_input", nll_loss_backward},
     };

@@ -339,7 +339,7 @@ HOST_CALLS = {
     "group norm": lambda x: functional.group_norm(x.to(memory_format=torch.channels_last), 2).sum(
         1
     ),
-    "eval batch norm": lambda x: functional.batch_norm(x, x[0, :, 0, 0], x[0, :, 0, 1].abs()),
+    "eval batch norm": lambda x: functional.batch_norm(x[..., ::2], *x[0, :, 0, :2].T.abs()),
     "running statistics": _running_statistics,
     "embedding bag": lambda x: functional.embedding_bag((x[0, 0] > 0).long(), x[0, 1]),
     "pooling": lambda x: functional.max_pool2d(x, 2, return_indices=True),

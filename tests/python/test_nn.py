@@ -201,3 +201,23 @@ def test_fused_optimizers_unscale_or_skip(overflowed):
     assert_native_agrees(
         step, sample((50,)), sample((50,)), torch.tensor(8.0), torch.tensor(overflowed)
     )
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("shape", [(5, 7), (3, 1, 9), (2, 600, 3), (2, 6, 11, 13)])
+def test_batch_norm_outside_training(dtype, shape):
+    x, (mean, variance, weight, bias) = sample(shape, dtype), sample((4, shape[1]), dtype)
+    assert_close_to_float64(F.batch_norm, x, mean, variance.abs(), weight, bias)
+    assert_close_to_float64(F.batch_norm, x, mean, variance.abs())
+
+
+def test_batch_norm_keeps_channels_last_and_has_gradients():
+    x = sample((2, 6, 5, 4)).contiguous(memory_format=torch.channels_last)
+    mean, variance, weight, bias = sample((4, 6)).abs()
+
+    def normalise(x, weight, bias):
+        return F.batch_norm(x, mean.to(x.device), variance.to(x.device), weight, bias)
+
+    actual = with_gradients(normalise)(*on_npu((x, weight, bias)))
+    assert actual[0].stride() == x.stride()
+    torch.testing.assert_close(on_cpu(actual), with_gradients(normalise)(x, weight, bias))
