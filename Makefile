@@ -96,6 +96,7 @@ format: setup
 bench: setup .venv/bench-ready
 	@$(BIN)/python bench/peers.py build/bench $(ROWS)
 	@$(BIN)/python bench/run.py $(ROWS)
+	@$(if $(ROWS),,$(BIN)/python bench/scaling.py)
 	@$(if $(ROWS),,$(BIN)/python bench/compiling.py)
 	@$(if $(ROWS),,$(BIN)/python bench/paging.py)
 

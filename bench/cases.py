@@ -90,19 +90,19 @@ def _stepper(model: nn.Module, loss_of: Work, device: str, captured: bool) -> Wo
     return work
 
 
-def _small_gpt(device: str) -> tuple[nn.Module, Tensor]:
+def _small_gpt(device: str, batch: int = 8, layers: int = 4) -> tuple[nn.Module, Tensor]:
     from transformers import GPT2Config, GPT2LMHeadModel
     from transformers.utils import logging
 
     logging.set_verbosity_error()
-    config = GPT2Config(n_layer=4, n_embd=128, n_head=4, vocab_size=256, n_positions=64)
+    config = GPT2Config(n_layer=layers, n_embd=128, n_head=4, vocab_size=256, n_positions=64)
     model = GPT2LMHeadModel(config).to(device)
     model.loss_type = "ForCausalLM"  # logging that it falls back to this would break the graph
-    return model, torch.randint(256, (8, 64)).to(device)
+    return model, torch.randint(256, (batch, 64)).to(device)
 
 
-def gpt_step(device: str, captured: bool = False, compiled: bool = False) -> Work:
-    model, tokens = _small_gpt(device)
+def gpt_step(device: str, captured: bool = False, compiled: bool = False, **sizes: int) -> Work:
+    model, tokens = _small_gpt(device, **sizes)
     run = torch.compile(model) if compiled else model
     return _stepper(model, lambda: run(tokens, labels=tokens).loss, device, captured)
 
@@ -156,6 +156,20 @@ def mlp_step(device: str, captured: bool = True, compiled: bool = False) -> Work
     return _stepper(model, lambda: functional.cross_entropy(run(x), labels), device, captured)
 
 
+def long_chain(ops: int) -> Work:
+    """Five ops a layer: a product, and pointwise work and a reduction that fuse."""
+    weight = torch.eye(32, device="npu")
+
+    def work() -> torch.Tensor:
+        x = weight
+        for _ in range(ops // 5):
+            x = (x @ weight + 1).tanh()
+            x = x - x.mean(1, keepdim=True)
+        return x
+
+    return work
+
+
 def capture(work: Work) -> Work:
     from torch_cairn import npu
 
@@ -199,7 +213,7 @@ CASES = [
     ),
     # Dropout's masks differ, which moves the first loss a little.
     Case("small GPT-2 training", gpt_step, "steps/s", 1, tolerance=1e-2),
-    Case("tiny add", _tiny_adds, "k ops/s", 1),
+    Case("tiny add", _tiny_adds, "k ops/s", 1, 1),
     Case("MLP, replay", partial(_replayed, _mlp_inference), "k calls/s", 1e-3, 5),
     Case("MLP step, replay", partial(_replayed, mlp_step), "k steps/s", 1e-3, 5),
     Case(

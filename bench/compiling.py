@@ -14,25 +14,9 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 
-import torch
-
-from cases import Work, capture, compiled_gpt_inference, gpt_step
+from cases import Work, capture, compiled_gpt_inference, gpt_step, long_chain
 
 ROUNDS = 3
-
-
-def _long_graph(ops: int) -> Work:
-    """Five ops a layer: a product, and pointwise work and a reduction that fuse."""
-    weight = torch.eye(32, device="npu")
-
-    def work() -> torch.Tensor:
-        x = weight
-        for _ in range(ops // 5):
-            x = (x @ weight + 1).tanh()
-            x = x - x.mean(1, keepdim=True)
-        return x
-
-    return work
 
 
 def _seconds_to_capture(setup: Callable[[], Work], cache: str) -> float:
@@ -93,7 +77,7 @@ def main() -> None:
     verdict = "met" if cold < 3 and warm < 0.3 else "missed"
     print(f"{'small GPT-2 step':32}{cold:8.2f}{warm:8.2f}  3 and 0.3 {verdict}", flush=True)
     for ops in (500, 5_000, 50_000):
-        cold, warm = cold_and_warm(partial(_seconds_to_capture, partial(_long_graph, ops)))
+        cold, warm = cold_and_warm(partial(_seconds_to_capture, partial(long_chain, ops)))
         print(f"{f'{ops:,} ops':32}{cold:8.2f}{warm:8.2f}  {warm / ops * 1e6:.0f} us an op, warm")
 
 

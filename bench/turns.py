@@ -1,5 +1,6 @@
 """What runs inside a contender's own process."""
 
+import os
 import re
 import statistics
 import sys
@@ -22,7 +23,12 @@ class Contender:
     wait: Callable[[], None] | None = None
 
     @classmethod
-    def start(cls, device: str) -> None:
+    def start(cls, device: str, threads: int | None, cores: int | None) -> None:
+        if cores:
+            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+        if threads:
+            os.environ["CAIRN_NUM_THREADS"] = str(threads)
+            torch.set_num_threads(threads)
         if device == "npu":
             from torch_cairn import npu
 
@@ -64,8 +70,10 @@ def peak_mebibytes() -> int:
     return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) >> 10
 
 
-def new_process(device: str) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, get_context("spawn"), Contender.start, (device,))
+def new_process(
+    device: str, threads: int | None = None, cores: int | None = None
+) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, get_context("spawn"), Contender.start, (device, threads, cores))
 
 
 def check_agreement(name: str, results: list[list[float]], tolerance: float) -> None:
