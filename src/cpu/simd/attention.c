@@ -49,11 +49,14 @@ static block lay_out(const cairn_op *op, bool backward, float *scratch) {
 
 static size_t scratch_size(const cairn_op *op) {
     block self = lay_out(op, op->opcode == CAIRN_OP_ATTENTION_BACKWARD, NULL);
-    int64_t side =
-        cairn_max(cairn_max(self.width, self.value_width), cairn_max(self.pitch, self.rows));
+    int64_t side = cairn_max(cairn_max(self.width, self.value_width), self.rows);
     size_t most = 0;
-    for (int path = 0; path < CAIRN_PATH_COUNT; path++) {
-        size_t size = ISA(matmul).scratch_size((cairn_product_path)path, side, side, side);
+    /* The keys are one of each product's three axes. */
+    for (int i = 0; i < 3 * CAIRN_PATH_COUNT; i++) {
+        int64_t sizes[] = {side, side, side};
+        sizes[i % 3] = self.pitch;
+        size_t size =
+            ISA(matmul).scratch_size((cairn_product_path)(i / 3), sizes[0], sizes[1], sizes[2]);
         most = size > most ? size : most;
     }
     return (size_t)self.floats * sizeof(float) + most;
