@@ -129,7 +129,8 @@ static cairn_status transfer(cairn_room *room, int tier, cairn_slice slice, bool
     status = in_tier(status, tier);
     if (status == CAIRN_OK)
         cairn_pager.counts[writes ? CAIRN_BYTES_STORED : CAIRN_BYTES_LOADED] += slice.size;
-    if (status == CAIRN_SYSTEM_ERROR) {
+    /* Another of the task's transfers may have failed first, and a retry have been queued since. */
+    if (status == CAIRN_SYSTEM_ERROR && task > outage->last_task) {
         outage->last_task = cairn_pager.last_task;
         snprintf(outage->message, sizeof outage->message, "%s", cairn_last_error());
     }
