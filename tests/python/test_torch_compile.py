@@ -387,7 +387,8 @@ def test_many_lengths_need_little_code_and_no_more_memory():
 
     with torch.no_grad(), counting() as moved:
         early = reserved_after([*range(2, 50), 201])
-        assert reserved_after(range(50, 201)) <= early
+        # A length between may be the first whose workspace needs a segment for small blocks.
+        assert reserved_after(range(50, 201)) <= early + 2**21
     assert moved["compilations"] < 5
 
 
