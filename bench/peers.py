@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 import limits
-from rows import EAGER, PRODUCTS, ROWS, Row, device_of
+from rows import EAGER, NPU, PRODUCTS, ROWS, Row, device_of
 from turns import Contender, check_agreement, new_process, peak_mebibytes
 
 ROUNDS = 5
@@ -49,13 +49,24 @@ def measure(row: Row, processes: dict[str, ProcessPoolExecutor]) -> Figures:
             least.append(row.gigaflops / limits.gigaflops())
     ranked = sorted(times, key=lambda way: statistics.median(times[way]))
     ours = next(way for way in ranked if device_of(way) == "npu")
-    peer = EAGER if row.is_against_eager else next(w for w in ranked if device_of(w) == "cpu")
+    best_peer = next(way for way in ranked if device_of(way) == "cpu")
+    peer = EAGER if row.is_against_eager else best_peer
+    others = [(ours, best_peer), (NPU, EAGER)]
+
+    def ratio(own: str, other: str) -> Figures:
+        return _spread([a / b for a, b in zip(times[other], times[own], strict=True)])
+
     return {
         "name": row.name,
         "seconds": {way: _spread(own) for way, own in times.items()},
         "best": ours,
         "peer": peer,
-        "ratio": _spread([a / b for a, b in zip(times[peer], times[ours], strict=True)]),
+        "ratio": ratio(ours, peer),
+        "other_ratios": {
+            f"{own} over {other}": ratio(own, other)
+            for own, other in others
+            if {own, other} <= times.keys() and (own, other) != (ours, peer)
+        },
         "target": row.target,
         "share_of_limit": statistics.median(a / b for a, b in zip(least, times[ours], strict=True))
         if least
@@ -63,14 +74,17 @@ def measure(row: Row, processes: dict[str, ProcessPoolExecutor]) -> Figures:
     }
 
 
+def _describe(ratio: Figures) -> str:
+    return f"{ratio['median']:6.2f}x ({ratio['least']:.2f}-{ratio['most']:.2f})"
+
+
 def show(figures: Figures) -> None:
     ratio, target, share = figures["ratio"], figures["target"], figures["share_of_limit"]
-    line = (
-        f"{figures['name']:30}{ratio['median']:6.2f}x ({ratio['least']:.2f}-{ratio['most']:.2f}) "
-        f"{figures['best']} over {figures['peer']}"
-    )
+    line = f"{figures['name']:30}{_describe(ratio)} {figures['best']} over {figures['peer']}"
     line += f"; {target}x {'met' if ratio['median'] >= target else 'missed'}" if target else ""
     print(line + (f"; {share:.0%} of the limit" if share else ""), flush=True)
+    for pair, other in figures["other_ratios"].items():
+        print(f"{'':30}{_describe(other)} {pair}")
     for way, peak in figures.get("peak_mebibytes", {}).items():
         median, least, most = (seconds * 1e3 for seconds in figures["seconds"][way].values())
         print(f"    {way:20}{median:10.4g} ms ({least:.4g}-{most:.4g}), at most {peak} MiB")

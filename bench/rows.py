@@ -1,7 +1,5 @@
 """The work that every peer is given. A setup takes the way in which it is to be run."""
 
-import logging
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import cases
+import exported
 from cases import Work
 
 EAGER, INDUCTOR, FROZEN, ONNX = "cpu eager", "Inductor", "Inductor, frozen", "ONNX Runtime"
@@ -21,7 +20,7 @@ MODES = tuple(f"npu mode {mode}" for mode in range(3))
 
 INFERENCE = (EAGER, INDUCTOR, FROZEN, ONNX, NPU, REPLAY, COMPILE)
 TRAINING = (EAGER, INDUCTOR, NPU, REPLAY, COMPILE)
-AGAINST_EAGER = (EAGER, NPU, REPLAY)
+IN_BFLOAT16 = tuple(way for way in INFERENCE if way != ONNX)  # which has no such product
 
 
 @dataclass(frozen=True)
@@ -40,31 +39,18 @@ def device_of(way: str) -> str:
     return "npu" if way.startswith("npu") else "cpu"
 
 
-def _in_onnx_runtime(model: nn.Module, x: Tensor) -> Work:
-    import onnxruntime
-
-    logging.disable(logging.WARNING)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Its threads spin after a run, which would slow whoever has the next turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    with tempfile.TemporaryDirectory() as folder:
-        torch.onnx.export(model, (x,), f"{folder}/model.onnx", input_names=["x"], verbose=False)
-        session = onnxruntime.InferenceSession(f"{folder}/model.onnx", options)
-    feed = {"x": x.numpy()}
-    return lambda: session.run(None, feed)[0]
+def _run_as(way: str, function: Callable[..., Any], *arguments: Any) -> Work:
+    if way == FROZEN:
+        torch._inductor.config.freezing = True
+    run = torch.compile(function) if way in (INDUCTOR, FROZEN, COMPILE) else function
+    return cases.capture(partial(run, *arguments)) if way == REPLAY else partial(run, *arguments)
 
 
 def _infer(make: Callable[[], tuple[nn.Module, Tensor]], way: str) -> Work:
     torch.set_grad_enabled(False)
     model, x = make()
     model, x = model.eval().to(device_of(way)), x.to(device_of(way))
-    if way == ONNX:
-        return _in_onnx_runtime(model, x)
-    if way == FROZEN:
-        torch._inductor.config.freezing = True
-    run = torch.compile(model) if way in (INDUCTOR, FROZEN, COMPILE) else model
-    return cases.capture(partial(run, x)) if way == REPLAY else partial(run, x)
+    return exported.inference(model, x) if way == ONNX else _run_as(way, model, x)
 
 
 class _FirstResult(nn.Module):
@@ -120,6 +106,8 @@ def _decode(name: str, dtype: torch.dtype, way: str) -> Work:
     torch.set_grad_enabled(False)
     model = _language_model(name, dtype).to(device_of(way))
     tokens = torch.arange(1000, 1000 + TOKENS, device=model.device).view(-1, 1, 1).unbind()
+    if way == ONNX:
+        return exported.decoding(model, tokens)
     cache = _transformers().StaticCache(model.config, max_cache_len=TOKENS)
     token = tokens[0].clone()
 
@@ -128,7 +116,7 @@ def _decode(name: str, dtype: torch.dtype, way: str) -> Work:
         return logits
 
     step()
-    run = cases.capture(step) if way == REPLAY else step
+    run = _run_as(way, step)
 
     def work() -> Tensor:
         cache.reset()
@@ -178,21 +166,23 @@ ROWS = [
     Row(
         "GPT-2, 16 tokens",
         partial(_decode, GPT2, torch.float32),
-        AGAINST_EAGER,
+        INFERENCE,
         2,
+        True,
         gigabytes=0.494 * TOKENS,
     ),
     Row(
         "SmolLM2 bf16, 16 tokens",
         partial(_decode, SMOL, torch.bfloat16),
-        AGAINST_EAGER,
+        IN_BFLOAT16,
         3,
+        True,
         tolerance=0.1,
         gigabytes=0.269 * TOKENS,
     ),
-    Row("SmolLM2 bf16, prompt", partial(_infer, _prompt), AGAINST_EAGER, 5, tolerance=0.1),
-    Row("ResNet-18, batch 1", partial(_infer, partial(_resnet, 1)), (*AGAINST_EAGER, COMPILE), 1),
-    Row("ResNet-18, batch 16", partial(_infer, partial(_resnet, 16)), (*AGAINST_EAGER, COMPILE), 1),
+    Row("SmolLM2 bf16, prompt", partial(_infer, _prompt), IN_BFLOAT16, 5, True, 0.1),
+    Row("ResNet-18, batch 1", partial(_infer, partial(_resnet, 1)), INFERENCE, 1, True),
+    Row("ResNet-18, batch 16", partial(_infer, partial(_resnet, 16)), INFERENCE, 1, True),
     Row("a busy host", _busy_host, (EAGER, *MODES), None),
 ]
 

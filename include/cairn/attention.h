@@ -13,8 +13,8 @@ typedef struct cairn_attention {
     const cairn_tensor *key;   /* [batch, groups, keys, width]; groups divides heads */
     const cairn_tensor *value; /* [batch, groups, keys, value width] */
     /* NULL, or broadcast to [batch, heads, queries, keys]. A floating mask is added to the scores;
-     * a bool mask is true where the query may see the key. Keys that false or -infinity hides may be
-     * skipped, so a NaN there need not reach the result. */
+     * a bool mask is true where the query may see the key. Keys that false or -infinity hides may
+     * be skipped, so a NaN there need not reach the result. */
     const cairn_tensor *mask;
     double scale;
     double dropout;
