@@ -16,7 +16,7 @@ typedef struct dots {
     const float *a; /* widened, and padded with zeros to whole vectors */
     int64_t a_pitch, depth;
     const char *columns[WIDE];
-    int64_t ahead; /* bytes to what to fetch, or 0 */
+    int64_t ahead, pace; /* bytes to what to fetch first, or 0; and on from it for each line read */
     float *sums;
     int64_t sums_pitch, spacing; /* from row to row, and from one of the columns to the next */
 } dots;
@@ -37,10 +37,9 @@ ALWAYS_INLINE void multiply_tile(const dots *tile, int rows, int columns, cairn_
     vec sums[TILE_ROWS][WIDE];
     UNROLLED for (int i = 0; i < rows * columns; i++) sums[i / columns][i % columns] = vec_splat(0);
     int64_t k = 0;
-    for (; k + line <= tile->depth; k += line) {
+    for (int64_t ahead = tile->ahead; k + line <= tile->depth; k += line, ahead += tile->pace) {
         if (tile->ahead) {
-            UNROLLED for (int j = 0; j < columns; j++)
-                vec_fetch(tile->columns[j], k * float_bytes(dtype) + tile->ahead);
+            UNROLLED for (int j = 0; j < columns; j++) vec_fetch(tile->columns[j], ahead);
         }
         UNROLLED for (int64_t step = 0; step < line; step += VEC_LANES)
             add_products(sums, tile, k + step, VEC_LANES, rows, columns, dtype);
@@ -93,7 +92,10 @@ static void add_strip(const cairn_product *product, cairn_matrix b, int64_t colu
     int streams = product->rows <= WIDE_ROWS ? WIDE : NARROW;
     int64_t bytes = float_bytes(b.dtype);
     int64_t step = b.column_stride * bytes;
+    int64_t passes = cairn_ceil_div(product->rows, TILE_ROWS);
+    int64_t share = depth * bytes / passes;
     dots tile = {.a_pitch = a_pitch(product->depth),
+                 .pace = cairn_ceil_div(CAIRN_CACHE_LINE, passes),
                  .depth = depth,
                  .sums_pitch = sums_pitch(product->columns),
                  .spacing = cairn_ceil_div(columns, streams)};
@@ -101,8 +103,10 @@ static void add_strip(const cairn_product *product, cairn_matrix b, int64_t colu
         for (int j = 0; j < streams; j++)
             tile.columns[j] = b.data + cairn_min(first + j * tile.spacing, columns - 1) * step;
         for (int64_t top = 0; top < product->rows; top += TILE_ROWS) {
-            /* Later rows find their columns in the cache, and keep memory busy with the next. */
-            tile.ahead = top > 0 ? step : fetch_distance(step, depth * bytes);
+            /* Passes over the same columns each fetch a part of the next ones, so that memory is
+             * as busy as the arithmetic lasts. */
+            tile.ahead =
+                passes > 1 ? step + top / TILE_ROWS * share : fetch_distance(step, depth * bytes);
             tile.a = a + top * tile.a_pitch;
             tile.sums = sums + top * tile.sums_pitch + first;
             WITH_FLOAT_DTYPE(b.dtype, multiply_rows, &tile, product->rows - top, streams);
