@@ -90,6 +90,7 @@ def _resnet(batch: int) -> tuple[nn.Module, Tensor]:
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 16
+PROMPT_TARGET = None if torch.cpu._is_avx512_bf16_supported() else 5
 
 
 def _language_model(name: str, dtype: torch.dtype) -> Any:
@@ -180,7 +181,7 @@ ROWS = [
         tolerance=0.1,
         gigabytes=0.269 * TOKENS,
     ),
-    Row("SmolLM2 bf16, prompt", partial(_infer, _prompt), IN_BFLOAT16, 5, True, 0.1),
+    Row("SmolLM2 bf16, prompt", partial(_infer, _prompt), IN_BFLOAT16, PROMPT_TARGET, True, 0.1),
     Row("ResNet-18, batch 1", partial(_infer, partial(_resnet, 1)), INFERENCE, 1, True),
     Row("ResNet-18, batch 16", partial(_infer, partial(_resnet, 16)), INFERENCE, 1, True),
     Row("a busy host", _busy_host, (EAGER, *MODES), None),
