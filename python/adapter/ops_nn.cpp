@@ -154,8 +154,10 @@ void batch_norm(Call &call) {
     at::ScalarType parameter_type = call.tensor(3).scalar_type();
     accept_if(parameter_type == type ||
               (c10::isReducedFloatingType(type) && parameter_type == at::kFloat));
-    for (size_t i : {1, 2, 4})
-        accept_if(!call.has(i) || call.tensor(i).scalar_type() == parameter_type);
+    // With anything strided, the CPU uses a formula that cancels less.
+    for (size_t i : {1, 2, 3, 4})
+        accept_if(!call.has(i) || (call.tensor(i).scalar_type() == parameter_type &&
+                                   call.tensor(i).is_contiguous()));
     accept_if(tensor.numel() > 0 &&
               (tensor.is_contiguous() || tensor.is_contiguous(tensor.suggest_memory_format())));
     cairn_tensor input = call.view(0);

@@ -221,3 +221,10 @@ def test_batch_norm_keeps_channels_last_and_has_gradients():
     actual = with_gradients(normalise)(*on_npu((x, weight, bias)))
     assert actual[0].stride() == x.stride()
     torch.testing.assert_close(on_cpu(actual), with_gradients(normalise)(x, weight, bias))
+
+
+def test_batch_norm_with_strided_statistics_is_as_exact_as_the_cpus():
+    x = 1000 + 0.01 * torch.randn(8, 3, 5)
+    statistics = torch.tensor([[1000.003, 1e-4]] * 3)
+    actual = torch.nn.functional.batch_norm(x.npu(), *statistics.npu().T)
+    torch.testing.assert_close(actual.cpu(), torch.nn.functional.batch_norm(x, *statistics.T))

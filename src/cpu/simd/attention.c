@@ -239,7 +239,8 @@ static void enter_queries(block *self, int64_t head, int64_t top) {
 }
 
 /* Passes over keys that the mask hides, such as the unused end of a static cache. Blocks start
- * where they otherwise would, so a query's sums do not depend on what its neighbours see. */
+ * where they otherwise would, so in the fixed order a query's sums do not depend on what its
+ * neighbours see. */
 static bool next_keys(block *self) {
     for (self->left += KEY_BLOCK; self->left < self->end; self->left += KEY_BLOCK) {
         self->columns =
