@@ -48,8 +48,12 @@ c10::DeviceIndex check_device(c10::Device given);
 // Lets go of the GIL meanwhile, if this thread holds it.
 void without_gil(c10::function_ref<void()> call);
 
-// The same for a call that waits, and raises its failure.
-void wait_for(c10::function_ref<cairn_status()> call);
+// The same for a call that waits, which Ctrl-C may interrupt. CAIRN_INTERRUPTED must reach `raise`.
+cairn_status status_of_wait(c10::function_ref<cairn_status()> call);
+
+inline void wait_for(c10::function_ref<cairn_status()> call) {
+    check(status_of_wait(call));
+}
 
 cairn_stream *current_stream();
 // The current stream if it is being captured, and otherwise null. It never starts the runtime.

@@ -2,7 +2,6 @@
 #include "adapter.h"
 
 #include <ATen/detail/PrivateUse1HooksInterface.h>
-#include <Python.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <array>
@@ -10,26 +9,6 @@
 #include <mutex>
 
 namespace npu {
-
-void raise(cairn_status status) {
-    std::string message = cairn_last_error();
-    TORCH_CHECK_WITH(OutOfMemoryError, status != CAIRN_OUT_OF_MEMORY, message);
-    TORCH_CHECK_INDEX(status != CAIRN_OUT_OF_RANGE, message);
-    TORCH_CHECK(false, message);
-}
-
-void without_gil(c10::function_ref<void()> call) {
-    PyThreadState *state = Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
-    call();
-    if (state)
-        PyEval_RestoreThread(state);
-}
-
-void wait_for(c10::function_ref<cairn_status()> call) {
-    cairn_status status = CAIRN_OK;
-    without_gil([&] { status = call(); });
-    check(status);
-}
 
 namespace {
 

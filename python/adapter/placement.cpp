@@ -24,8 +24,7 @@ cairn_buffer *placed_buffer(const at::Tensor &tensor) {
 
 Outcome outcome_of(c10::function_ref<cairn_status(cairn_verdict *)> call) {
     cairn_verdict verdict = CAIRN_VERDICT_OK;
-    cairn_status status = CAIRN_OK;
-    without_gil([&] { status = call(&verdict); });
+    cairn_status status = status_of_wait([&] { return call(&verdict); });
     if (status == CAIRN_REFUSED)
         return {cairn_verdict_name(verdict), cairn_last_error()};
     check(status);
@@ -64,9 +63,8 @@ std::vector<pybind11::bytes> configure_placement(const std::map<std::string, std
     for (const auto &[name, value] : given)
         settings.push_back({name.c_str(), value.c_str()});
     Texts warnings;
-    cairn_status status = CAIRN_OK;
-    without_gil([&] {
-        status = cairn_placement_configure(
+    cairn_status status = status_of_wait([&] {
+        return cairn_placement_configure(
             settings.data(), static_cast<int>(settings.size()),
             [](const char *text, void *into) { static_cast<Texts *>(into)->emplace_back(text); },
             &warnings);

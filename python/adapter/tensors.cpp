@@ -174,7 +174,7 @@ at::Tensor copy_here(const at::Tensor &from, const at::Tensor &to, bool non_bloc
     cairn_status status = CAIRN_UNSUPPORTED;
     // A storage's copy comes with the GIL held, and a replayed custom op may be waiting for that.
     if (target.view() && source.view())
-        without_gil([&] { status = cairn_copy(stream, target.view(), source.view()); });
+        status = status_of_wait([&] { return cairn_copy(stream, target.view(), source.view()); });
     if (status == CAIRN_UNSUPPORTED || status == CAIRN_INVALID_ARGUMENT)
         copy_on_host(to, from);
     else

@@ -146,8 +146,10 @@ cairn_status cairn_os_start_thread(const char *name, void *(*run)(void *), void 
     return CAIRN_OK;
 }
 
-void cairn_os_sleep_on(atomic_uint *word, unsigned expected) {
-    syscall(SYS_futex, word, FUTEX_WAIT_PRIVATE, expected, NULL, NULL, 0);
+void cairn_os_sleep_on(atomic_uint *word, unsigned expected, int64_t deadline) {
+    const struct timespec until = {deadline / 1000000000, deadline % 1000000000};
+    syscall(SYS_futex, word, FUTEX_WAIT_BITSET_PRIVATE, expected,
+            deadline == CAIRN_NEVER ? NULL : &until, NULL, FUTEX_BITSET_MATCH_ANY);
 }
 
 void cairn_os_wake_all(atomic_uint *word) {

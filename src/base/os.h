@@ -10,7 +10,14 @@
 
 #include "base/status.h"
 
+/* A deadline is a reading of this clock. */
 int64_t cairn_os_now_ns(void);
+
+#define CAIRN_NEVER INT64_MAX
+
+static inline bool cairn_has_passed(int64_t deadline) {
+    return deadline != CAIRN_NEVER && cairn_os_now_ns() >= deadline;
+}
 
 /* Cores that this process may keep busy, after its affinity and its control group's quota. */
 int cairn_os_core_count(void);
@@ -32,8 +39,8 @@ void cairn_os_unmute(const cairn_muted *muted);
 /* Starts a detached thread that takes no signals. */
 cairn_status cairn_os_start_thread(const char *name, void *(*run)(void *), void *argument);
 
-/* Sleeps while *word is `expected`, and may return early. */
-void cairn_os_sleep_on(atomic_uint *word, unsigned expected);
+/* Sleeps while *word is `expected`, at most until the deadline, and may return early. */
+void cairn_os_sleep_on(atomic_uint *word, unsigned expected, int64_t deadline);
 void cairn_os_wake_all(atomic_uint *word);
 void cairn_os_yield(void);
 

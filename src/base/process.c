@@ -5,13 +5,15 @@
 #include <stdio.h>
 
 #include "base/arith.h"
+#include "base/os.h"
 
-enum { COUNTERS = CAIRN_COUNT_COMPILATIONS + 1 };
+enum { COUNTERS = CAIRN_COUNT_COMPILATIONS + 1, INTERRUPT_CHECK_NS = 50000000 };
 
 static bool forked_child;
 static atomic_int deterministic_level;
 static _Thread_local bool in_host_function;
 static _Thread_local const char *op_label;
+static _Thread_local cairn_interrupt_check interrupt_check;
 
 /* The queue's thread writes these, so they keep off the lines that callers read. */
 static struct { _Alignas(CAIRN_CACHE_LINE) _Atomic uint64_t values[COUNTERS]; } counts;
@@ -56,6 +58,25 @@ cairn_status cairn_check_may_wait(void) {
         return CAIRN_FAIL(CAIRN_BAD_STATE,
                           "a host call's function cannot launch work or wait for the device");
     return cairn_refuse_forked_child();
+}
+
+cairn_interrupt_check cairn_set_interrupt_check(cairn_interrupt_check check) {
+    cairn_interrupt_check previous = interrupt_check;
+    interrupt_check = check;
+    return previous;
+}
+
+int64_t cairn_next_interrupt_check(void) {
+    return interrupt_check ? cairn_os_now_ns() + INTERRUPT_CHECK_NS : CAIRN_NEVER;
+}
+
+cairn_status cairn_check_for_interrupt(void) {
+    cairn_interrupt_check check = cairn_set_interrupt_check(NULL);
+    bool is_interrupted = check && check();
+    interrupt_check = check;
+    if (is_interrupted)
+        return CAIRN_FAIL(CAIRN_INTERRUPTED, "the wait was interrupted; the queued work goes on");
+    return cairn_refuse_forked_child(); /* the check may have forked */
 }
 
 void cairn_warn_once(atomic_bool *said, const char *format, ...) {

@@ -20,6 +20,12 @@ bool cairn_in_host_function(void);
 /* Fails wherever waiting for the device could never end. */
 cairn_status cairn_check_may_wait(void);
 
+/* The deadline of a wait's next stretch, which is CAIRN_NEVER if this thread has no check. */
+int64_t cairn_next_interrupt_check(void);
+
+/* Runs the caller's own code, so no lock may be held. */
+cairn_status cairn_check_for_interrupt(void);
+
 /* Prints a line on standard error, unless *said is already set. For trouble that loses nothing. */
 void cairn_warn_once(atomic_bool *said, const char *format, ...)
     __attribute__((format(printf, 2, 3), cold));

@@ -31,16 +31,24 @@ bool cairn_spin_until(bool (*ready)(void *), void *context, int64_t spin_ns) {
     }
 }
 
-void cairn_signal_await(cairn_signal *signal, bool (*ready)(void *), void *context,
-                        int64_t spin_ns) {
+bool cairn_signal_await_until(cairn_signal *signal, bool (*ready)(void *), void *context,
+                              int64_t spin_ns, int64_t deadline) {
     if (cairn_spin_until(ready, context, spin_ns))
-        return;
+        return true;
     do {
         unsigned word = atomic_fetch_or(&signal->word, 1) | 1;
         if (ready(context))
-            return;
-        cairn_os_sleep_on(&signal->word, word);
+            return true;
+        if (cairn_has_passed(deadline))
+            return false;
+        cairn_os_sleep_on(&signal->word, word, deadline);
     } while (!ready(context));
+    return true;
+}
+
+void cairn_signal_await(cairn_signal *signal, bool (*ready)(void *), void *context,
+                        int64_t spin_ns) {
+    cairn_signal_await_until(signal, ready, context, spin_ns, CAIRN_NEVER);
 }
 
 void cairn_signal_notify(cairn_signal *signal) {

@@ -19,6 +19,10 @@ bool cairn_spin_until(bool (*ready)(void *), void *context, int64_t spin_ns);
 void cairn_signal_await(cairn_signal *signal, bool (*ready)(void *), void *context,
                         int64_t spin_ns);
 
+/* The same, or false once the deadline has passed. */
+bool cairn_signal_await_until(cairn_signal *signal, bool (*ready)(void *), void *context,
+                              int64_t spin_ns, int64_t deadline);
+
 /* One load when nobody sleeps. */
 void cairn_signal_notify(cairn_signal *signal);
 

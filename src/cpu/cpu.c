@@ -119,11 +119,17 @@ cairn_status cairn_cpu_run(const cairn_op *op, const void *launch, void *workspa
     return status;
 }
 
-static bool is_reached(void *context) {
-    const cairn_point *point = context;
-    return cairn_timeline_reached(point->timeline, point->ticket);
+typedef struct loan {
+    cairn_point point;
+    int64_t deadline;
+} loan;
+
+static bool is_over(void *context) {
+    const loan *self = context;
+    return cairn_timeline_reached(self->point.timeline, self->point.ticket) ||
+           cairn_has_passed(self->deadline);
 }
 
-void cairn_cpu_help_until(cairn_timeline *timeline, uint64_t ticket) {
-    cairn_team_stand_in(is_reached, &(cairn_point){timeline, ticket});
+void cairn_cpu_help_until(cairn_point point, int64_t deadline) {
+    cairn_team_stand_in(is_over, &(loan){point, deadline});
 }

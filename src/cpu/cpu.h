@@ -67,6 +67,6 @@ void cairn_cpu_run_window(const cairn_op *op, const void *launch, cairn_extent w
 
 /* Lends a thread that is about to wait for `ticket` to the ops that are running. It already has a
  * core, where a helper that wakes beside it may not get one for milliseconds. May return early. */
-void cairn_cpu_help_until(cairn_timeline *timeline, uint64_t ticket);
+void cairn_cpu_help_until(cairn_point point, int64_t deadline);
 
 #endif

@@ -4,6 +4,7 @@
 
 #include "base/arith.h"
 #include "base/signal.h"
+#include "base/status.h"
 
 /* Work gets the tickets 1, 2, 3 and so on, and finishes in that order. Timelines are never freed.
  * The submitting and the running thread each write a cache line of their own. */
@@ -33,7 +34,15 @@ static inline bool cairn_timeline_reached(cairn_timeline *timeline, uint64_t tic
 void cairn_timeline_finish(cairn_timeline *timeline, uint64_t ticket);
 void cairn_timeline_wait(cairn_timeline *timeline, uint64_t ticket);
 
+/* False if the deadline came first. */
+bool cairn_timeline_wait_until(cairn_timeline *timeline, uint64_t ticket, int64_t deadline);
+
 /* Waits for all work issued so far, on every timeline. */
 void cairn_timelines_wait(void);
+
+/* The same, unless this thread's interrupt check ends it. The caller holds no lock. */
+cairn_status cairn_timelines_await(void);
+
+bool cairn_timelines_are_idle(void);
 
 #endif

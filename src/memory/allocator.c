@@ -369,6 +369,7 @@ cairn_status cairn_buffer_note_use(cairn_buffer *buffer, const cairn_pool *own_p
 
 cairn_status cairn_memory_empty_cache(void) {
     CAIRN_TRY(cairn_check_may_wait());
+    CAIRN_TRY(cairn_timelines_await());
     cairn_memory_lock();
     release_cache(true);
     cairn_memory_unlock();

@@ -114,7 +114,7 @@ cairn_status cairn_event_synchronize(cairn_event *event) {
     CAIRN_TRY(awaitable_record(event, &point));
     if (!point.stream)
         return CAIRN_OK;
-    cairn_queue_finish(point.stream->queue, point.ticket);
+    CAIRN_TRY(cairn_queue_finish(point.stream->queue, point.ticket));
     return cairn_stream_take_error(point.stream);
 }
 

@@ -19,6 +19,7 @@ static cairn_status enter(void) {
     CAIRN_TRY(cairn_runtime_start());
     CAIRN_TRY(cairn_check_may_wait());
     CAIRN_TRY(cairn_check_may_synchronize());
+    CAIRN_TRY(cairn_timelines_await());
     pthread_mutex_lock(&lock);
     cairn_timelines_wait();
     return CAIRN_OK;

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/process.h"
 #include "base/spans.h"
 #include "cpu/cpu.h"
 #include "ir/validity.h"
@@ -14,6 +15,8 @@ enum {
     WORKER_SPIN_NS = 50000,
     /* A caller that finds the ring full sleeps until this many slots are free, not just one. */
     REFILL_SLOTS = 64,
+    /* After this long one will do, so that a caller behind long ops still gets to its signals. */
+    REFILL_NS = 50000000,
     /* Tasks are sized in steps of this, so that most can be reused for the next op. */
     TASK_UNIT = 512
 };
@@ -73,8 +76,8 @@ static cairn_status run_task(cairn_queue *queue, cairn_task *task, bool was_queu
     return status;
 }
 
-/* Runs tasks up to `last`, unless another thread is running them. */
-static void try_running(cairn_queue *queue, uint64_t last) {
+/* Runs tasks up to `last` or the deadline, unless another thread is running them. */
+static void try_running(cairn_queue *queue, uint64_t last, int64_t deadline) {
     if (atomic_exchange(&queue->running, true))
         return;
     uint64_t ticket = atomic_load(&queue->timeline.done) + 1;
@@ -84,6 +87,8 @@ static void try_running(cairn_queue *queue, uint64_t last) {
         if (status != CAIRN_OK)
             cairn_stream_keep_error(task->stream, status);
         cairn_timeline_finish(&queue->timeline, ticket);
+        if (cairn_has_passed(deadline))
+            break;
     }
     atomic_store(&queue->running, false);
     if (has_tasks(queue))
@@ -99,25 +104,37 @@ static void *work(void *context) {
     cairn_queue *queue = context;
     for (;;) {
         cairn_signal_await(&queue->work, needs_running, queue, WORKER_SPIN_NS);
-        try_running(queue, UINT64_MAX);
+        try_running(queue, UINT64_MAX, CAIRN_NEVER);
     }
     return NULL;
 }
 
-void cairn_queue_finish(cairn_queue *queue, uint64_t ticket) {
+static bool finish_by(cairn_queue *queue, uint64_t ticket, int64_t deadline) {
     if (cairn_timeline_reached(&queue->timeline, ticket))
-        return;
+        return true;
     int64_t began = cairn_span_begin();
-    try_running(queue, ticket);
+    try_running(queue, ticket, deadline);
     if (!cairn_timeline_reached(&queue->timeline, ticket))
-        cairn_cpu_help_until(&queue->timeline, ticket);
-    cairn_timeline_wait(&queue->timeline, ticket);
+        cairn_cpu_help_until((cairn_point){&queue->timeline, ticket}, deadline);
+    bool has_finished = cairn_timeline_wait_until(&queue->timeline, ticket, deadline);
     cairn_span_end(began, CAIRN_TRACK_CALLER, "wait");
+    return has_finished;
+}
+
+cairn_status cairn_queue_finish(cairn_queue *queue, uint64_t ticket) {
+    while (!cairn_timeline_reached(&queue->timeline, ticket) &&
+           !finish_by(queue, ticket, cairn_next_interrupt_check()))
+        CAIRN_TRY(cairn_check_for_interrupt());
+    return CAIRN_OK;
+}
+
+cairn_status cairn_queue_drain(cairn_queue *queue) {
+    return cairn_queue_finish(queue, atomic_load(&queue->timeline.issued));
 }
 
 void cairn_queue_rest(cairn_queue *queue) {
     pthread_mutex_lock(&queue->lock);
-    cairn_queue_finish(queue, atomic_load(&queue->timeline.issued));
+    finish_by(queue, atomic_load(&queue->timeline.issued), CAIRN_NEVER);
 }
 
 void cairn_queue_resume(cairn_queue *queue) {
@@ -136,9 +153,11 @@ static void make_room(cairn_queue *queue, bool runs_here) {
     if (!runs_here && queue->spare && issued - queue->recycled < CAIRN_RING_SLOTS)
         return;
     if (runs_here)
-        cairn_queue_finish(queue, issued);
-    else if (issued - atomic_load(&queue->timeline.done) >= CAIRN_RING_SLOTS)
-        cairn_timeline_wait(&queue->timeline, issued - CAIRN_RING_SLOTS + REFILL_SLOTS);
+        finish_by(queue, issued, CAIRN_NEVER);
+    else if (issued - atomic_load(&queue->timeline.done) >= CAIRN_RING_SLOTS &&
+             !cairn_timeline_wait_until(&queue->timeline, issued - CAIRN_RING_SLOTS + REFILL_SLOTS,
+                                        cairn_os_now_ns() + REFILL_NS))
+        cairn_timeline_wait(&queue->timeline, issued - CAIRN_RING_SLOTS + 1);
     for (uint64_t done = atomic_load(&queue->timeline.done); queue->recycled < done;)
         put_by(queue, queue->ring[++queue->recycled % CAIRN_RING_SLOTS]);
 }

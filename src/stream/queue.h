@@ -26,8 +26,12 @@ cairn_status cairn_queue_stamp(cairn_stream *stream, cairn_stamp *stamp, int mod
 bool cairn_queue_run_if_short(cairn_stream *stream, const cairn_op *op);
 
 /* Waits until the task with this ticket has run. If the queue's thread has not started on the
- * tasks, this one runs them, which saves two wake-ups; otherwise it helps with them. */
-void cairn_queue_finish(cairn_queue *queue, uint64_t ticket);
+ * tasks, this one runs them, which saves two wake-ups; otherwise it helps with them. It fails only
+ * by this thread's interrupt check, so the caller holds no lock. */
+cairn_status cairn_queue_finish(cairn_queue *queue, uint64_t ticket);
+
+/* The same, for all its tasks so far. */
+cairn_status cairn_queue_drain(cairn_queue *queue);
 
 /* Between these, the queue is empty and takes no task. */
 void cairn_queue_rest(cairn_queue *queue);

@@ -108,7 +108,8 @@ cairn_status cairn_stream_destroy(cairn_stream *stream) {
     CAIRN_TRY(cairn_stream_check(stream));
     CAIRN_REQUIRE(!cairn_stream_is_default(stream), "the default stream cannot be destroyed");
     CAIRN_TRY(cairn_refuse_under_capture(stream, "destroy a stream"));
-    cairn_status status = cairn_stream_synchronize(stream);
+    CAIRN_TRY(cairn_queue_finish(stream->queue, atomic_load(&stream->last_ticket)));
+    cairn_status status = cairn_stream_take_error(stream);
     atomic_store(&stream->in_use, false);
     return status;
 }
@@ -198,6 +199,8 @@ cairn_status cairn_stream_submit(cairn_stream *stream, cairn_op *op, cairn_gener
     }
     if (cairn_pager_is_on() && updates_a_peer(op))
         mode = 0;
+    if (mode == 0)
+        CAIRN_TRY(cairn_queue_drain(stream->queue));
     int draws = cairn_op_draw_count(op);
     if (draws > 0)
         CAIRN_TRY(cairn_generator_draw(generator, draws, &op->random));
@@ -207,7 +210,7 @@ cairn_status cairn_stream_submit(cairn_stream *stream, cairn_op *op, cairn_gener
 cairn_status cairn_stream_synchronize(cairn_stream *stream) {
     CAIRN_TRY(cairn_stream_check(stream));
     CAIRN_TRY(cairn_refuse_under_capture(stream, "wait for a stream"));
-    cairn_queue_finish(stream->queue, atomic_load(&stream->last_ticket));
+    CAIRN_TRY(cairn_queue_finish(stream->queue, atomic_load(&stream->last_ticket)));
     return cairn_stream_take_error(stream);
 }
 
@@ -231,7 +234,7 @@ cairn_status cairn_device_synchronize(int device) {
     CAIRN_TRY(cairn_check_may_synchronize());
     for (cairn_stream *stream = atomic_load(&streams); stream; stream = stream->next)
         if (is_on(stream, device))
-            cairn_queue_finish(stream->queue, atomic_load(&stream->last_ticket));
+            CAIRN_TRY(cairn_queue_finish(stream->queue, atomic_load(&stream->last_ticket)));
     for (cairn_stream *stream = atomic_load(&streams); stream; stream = stream->next)
         if (is_on(stream, device))
             CAIRN_TRY(cairn_stream_take_error(stream));

@@ -1,0 +1,51 @@
+// Statuses as exceptions, and waits that leave Python its lock and its signals.
+#include "adapter.h"
+
+#include <pybind11/pybind11.h>
+#include <unistd.h>
+
+namespace npu {
+namespace {
+
+// A handler's exception stays with this thread until `raise` takes it.
+bool has_a_signal_handler_raised() {
+    pybind11::gil_scoped_acquire gil;
+    return PyErr_CheckSignals() != 0;
+}
+
+// Python runs its handlers on the main thread alone.
+bool may_take_signals() {
+    thread_local const bool is_main = gettid() == getpid();
+    return is_main && Py_IsInitialized();
+}
+
+} // namespace
+
+void raise(cairn_status status) {
+    if (status == CAIRN_INTERRUPTED) {
+        pybind11::gil_scoped_acquire gil;
+        throw pybind11::error_already_set();
+    }
+    std::string message = cairn_last_error();
+    TORCH_CHECK_WITH(OutOfMemoryError, status != CAIRN_OUT_OF_MEMORY, message);
+    TORCH_CHECK_INDEX(status != CAIRN_OUT_OF_RANGE, message);
+    TORCH_CHECK(false, message);
+}
+
+void without_gil(c10::function_ref<void()> call) {
+    PyThreadState *state = Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
+    call();
+    if (state)
+        PyEval_RestoreThread(state);
+}
+
+cairn_status status_of_wait(c10::function_ref<cairn_status()> call) {
+    cairn_status status = CAIRN_OK;
+    cairn_interrupt_check previous =
+        cairn_set_interrupt_check(may_take_signals() ? has_a_signal_handler_raised : nullptr);
+    without_gil([&] { status = call(); });
+    cairn_set_interrupt_check(previous);
+    return status;
+}
+
+} // namespace npu
