@@ -29,14 +29,32 @@ static const choice isas[] = {{"auto", CAIRN_ISA_AUTO},      {"baseline", CAIRN_
                               {"avx2", CAIRN_ISA_AVX2},      {"avx512", CAIRN_ISA_AVX512},
                               {"avx-512", CAIRN_ISA_AVX512}, {NULL, 0}};
 
+/* A lone quote stays, because a folder's name or a password may end in one. */
 bool cairn_trim_setting(const char *text, char value[CAIRN_SETTING_SIZE]) {
-    static const char padding[] = " \t\r\n\"'";
-    text = text ? text + strspn(text, padding) : "";
-    size_t length = strlen(text);
-    while (length > 0 && strchr(padding, text[length - 1]))
-        length--;
-    snprintf(value, VALUE_SIZE, "%.*s", (int)cairn_min((int64_t)length, VALUE_SIZE - 1), text);
-    return length > 0;
+    static const char spaces[] = " \t\r\n";
+    text = text ? text : "";
+    const char *end = text + strlen(text);
+    for (;; text++, end--) {
+        while (text < end && strchr(spaces, *text))
+            text++;
+        while (text < end && strchr(spaces, end[-1]))
+            end--;
+        if (end - text < 2 || *text != end[-1] || !strchr("\"'", *text))
+            break;
+    }
+    snprintf(value, VALUE_SIZE, "%.*s", (int)cairn_min(end - text, VALUE_SIZE - 1), text);
+    return end > text;
+}
+
+static const choice *find_choice(const choice *choices, const char *value) {
+    while (choices->text && strcasecmp(value, choices->text) != 0)
+        choices++;
+    return choices->text ? choices : NULL;
+}
+
+bool cairn_means_none(const char *value) {
+    const choice *chosen = find_choice(switches, value);
+    return chosen ? !chosen->value : strcasecmp(value, "none") == 0;
 }
 
 static bool read_value(const char *name, char value[VALUE_SIZE]) {
@@ -49,13 +67,11 @@ static cairn_status read_choice(const char *name, const choice *choices, const c
     char value[VALUE_SIZE];
     if (!read_value(name, value))
         return CAIRN_OK;
-    for (; choices->text; choices++) {
-        if (strcasecmp(value, choices->text) == 0) {
-            *out = choices->value;
-            return CAIRN_OK;
-        }
-    }
-    return CAIRN_FAIL(CAIRN_BAD_SETTING, "%s should be %s, not \"%s\"", name, expected, value);
+    const choice *chosen = find_choice(choices, value);
+    if (!chosen)
+        return CAIRN_FAIL(CAIRN_BAD_SETTING, "%s should be %s, not \"%s\"", name, expected, value);
+    *out = chosen->value;
+    return CAIRN_OK;
 }
 
 static cairn_status read_threads(int *out) {
@@ -161,7 +177,11 @@ cairn_status cairn_parse_size(const char *name, const char *value, size_t whole,
 
 cairn_status cairn_parse_path(const char *name, const char *value, char out[PATH_MAX]) {
     const char *home = getenv("HOME");
-    bool at_home = value[0] == '~' && (value[1] == '/' || value[1] == '\0');
+    bool at_home = value[0] == '~';
+    if (at_home && value[1] != '/' && value[1] != '\0')
+        return CAIRN_FAIL(CAIRN_BAD_SETTING, "%s: only ~/ stands for a home folder; give the whole path in place of \"%s\"", name, value);
+    if (find_choice(switches, value))
+        return CAIRN_FAIL(CAIRN_BAD_SETTING, "%s should be a path, not the switch \"%s\"; write ./%s if that is its name", name, value, value);
     if (at_home && (!home || !*home))
         return CAIRN_FAIL(CAIRN_BAD_SETTING, "%s starts with ~, but HOME is not set", name);
     if (snprintf(out, PATH_MAX, "%s%s", at_home ? home : "", value + at_home) >= PATH_MAX - 1)
@@ -180,9 +200,18 @@ static cairn_status read_path(const char *name, char out[PATH_MAX]) {
     return read_value(name, value) ? cairn_parse_path(name, value, out) : CAIRN_OK;
 }
 
+/* For the path of something that can be done without. */
+static cairn_status read_path_or_none(const char *name, char out[PATH_MAX]) {
+    char value[VALUE_SIZE];
+    if (!read_value(name, value) || !cairn_means_none(value))
+        return read_path(name, out);
+    out[0] = '\0';
+    return CAIRN_OK;
+}
+
 cairn_status cairn_read_profile_path(char out[PATH_MAX]) {
     out[0] = '\0';
-    return read_path("CAIRN_TRACE", out);
+    return read_path_or_none("CAIRN_TRACE", out);
 }
 
 static cairn_status read_cache_folder(char out[PATH_MAX]) {
@@ -199,9 +228,7 @@ static cairn_status read_cache_folder(char out[PATH_MAX]) {
 cairn_status cairn_jit_settings_read(cairn_jit_settings *out) {
     *out = (cairn_jit_settings){.compiler = "cc", .cache_size = USUAL_CACHE_SIZE};
     CAIRN_TRY(read_cache_folder(out->cache_folder));
-    CAIRN_TRY(read_path("CAIRN_CC", out->compiler));
-    if (strcasecmp(out->compiler, "none") == 0)
-        out->compiler[0] = '\0';
+    CAIRN_TRY(read_path_or_none("CAIRN_CC", out->compiler));
     return read_size("CAIRN_CACHE_SIZE", &out->cache_size);
 }
 

@@ -46,6 +46,9 @@ cairn_status cairn_jit_settings_read(cairn_jit_settings *out);
 /* Copies the text, which may be NULL, less outer spaces and quotes. False if nothing is left. */
 bool cairn_trim_setting(const char *text, char value[CAIRN_SETTING_SIZE]);
 
+/* Whether it is "none", or a switch that is off. */
+bool cairn_means_none(const char *value);
+
 /* Reads a finite number that is not negative, with a point whatever the locale, and gives what
  * follows it. NULL if there is none. */
 const char *cairn_read_decimal(const char *text, double *out);
@@ -53,7 +56,7 @@ const char *cairn_read_decimal(const char *text, double *out);
 /* K, KB and KiB all mean 1,024 bytes, and so on. A percentage is of `whole`, unless that is 0. */
 cairn_status cairn_parse_size(const char *name, const char *value, size_t whole, size_t *out);
 
-/* A leading ~ stands for the home folder. */
+/* A leading ~ stands for the home folder. A switch, such as 1 or off, is taken for a mistake. */
 cairn_status cairn_parse_path(const char *name, const char *value, char out[PATH_MAX]);
 
 #endif

@@ -16,7 +16,7 @@ static cairn_status refuse(const char *reason) {
                       reason);
 }
 
-/* Undoes escapes such as %2C. False if the text is too long. */
+/* Undoes escapes such as %2C. False if the text is too long, or holds %00. */
 static bool unescape(char out[CAIRN_ADDRESS_PART], const char *text, const char *end) {
     for (int used = 0; used < CAIRN_ADDRESS_PART; used++) {
         if (text == end) {
@@ -27,6 +27,8 @@ static bool unescape(char out[CAIRN_ADDRESS_PART], const char *text, const char 
             isxdigit((unsigned char)text[2])) {
             out[used] = (char)strtol((char[]){text[1], text[2], '\0'}, NULL, 16);
             text += 3;
+            if (!out[used])
+                return false;
         } else {
             out[used] = *text++;
         }
@@ -53,7 +55,7 @@ static cairn_status read_place(const char *text, cairn_address *out) {
     const char *rest = text + strcspn(text, bracketed ? "]" : ":/?");
     if (rest == text + bracketed || (bracketed && !*rest) ||
         !unescape(out->host, text + bracketed, rest))
-        return refuse("its host is missing or too long");
+        return refuse("its host is missing, too long or has %00");
     rest += bracketed;
     if (*rest == ':')
         rest = read_number(rest + 1, 65535, &out->port);
@@ -85,6 +87,6 @@ cairn_status cairn_parse_address(const char *text, size_t length, cairn_address 
     rest = rest ? rest + 3 : whole;
     const char *at = strrchr(rest, '@');
     if (at && !read_login(rest, at, out))
-        return refuse("its user or password is too long");
+        return refuse("its user or password is too long, or has %00");
     return read_place(at ? at + 1 : rest, out);
 }
