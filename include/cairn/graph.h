@@ -63,17 +63,6 @@ typedef struct cairn_binding {
 CAIRN_API cairn_status cairn_graph_call(cairn_graph *graph, cairn_stream *stream,
                                         const cairn_binding *arguments, int count);
 
-/* What INDUCTOR_ASCEND_CHECK_ACCURACY and INDUCTOR_ASCEND_CHECK_ACCURACY_RTOL_ATOL say now. A graph
- * that is compiled while the check is on compares each fused kernel with its ops run unfused, at
- * every replay, and prints any difference on standard output. */
-typedef struct cairn_accuracy_check {
-    bool is_on;
-    double rtol, rtol_float16, rtol_bfloat16, atol;
-    char folder[4096]; /* where a wrong kernel's inputs are saved; empty if nowhere */
-} cairn_accuracy_check;
-
-CAIRN_API cairn_status cairn_get_accuracy_check(cairn_accuracy_check *out);
-
 /* Abandons a capture, or waits for queued replays. The graph may then capture again. */
 CAIRN_API cairn_status cairn_graph_reset(cairn_graph *graph);
 

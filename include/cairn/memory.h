@@ -31,12 +31,6 @@ CAIRN_API cairn_status cairn_buffer_record_stream(cairn_buffer *buffer, cairn_st
 CAIRN_API void *cairn_buffer_address(const cairn_buffer *buffer);
 CAIRN_API size_t cairn_buffer_size(const cairn_buffer *buffer);
 
-/* The live device buffer that holds `address`, or NULL. It searches, so it is slow. */
-CAIRN_API cairn_buffer *cairn_buffer_at(const void *address);
-
-/* Whether `address` lies in memory that the pinned allocator owns. */
-CAIRN_API bool cairn_is_pinned(const void *address);
-
 typedef enum cairn_gauge_kind {
     CAIRN_ALLOCATED_BYTES = 0, /* in live buffers, each rounded up to 512 */
     CAIRN_ACTIVE_BYTES = 1,    /* those, and freed ones that wait for another stream */
@@ -65,6 +59,9 @@ CAIRN_API size_t cairn_memory_total(void);
  * under a RAM budget there is none to speak of. */
 CAIRN_API void cairn_memory_set_limit(int device, size_t bytes);
 CAIRN_API size_t cairn_memory_limit(int device);
+
+/* The bytes that may still be reserved, under the limits and within the machine's memory. */
+CAIRN_API size_t cairn_memory_room(int device);
 
 /* Waits for queued work, and gives cached memory back to the system. */
 CAIRN_API cairn_status cairn_memory_empty_cache(void);

@@ -53,17 +53,6 @@ CAIRN_API cairn_status cairn_dropout(cairn_stream *stream, cairn_generator *gene
                                      const cairn_tensor *out, const cairn_tensor *mask,
                                      const cairn_tensor *input, double probability);
 
-typedef enum cairn_seeded_kind {
-    CAIRN_SEEDED_UNIFORM = 0, /* float32, in [0, 1) */
-    CAIRN_SEEDED_NORMAL = 1,  /* float32 */
-    CAIRN_SEEDED_BITS = 2     /* int64 */
-} cairn_seeded_kind;
-
-/* What a new generator with this seed would draw. `seed` is an int64 of rank 0, and is read when
- * the op runs, so the same numbers can be drawn again with nothing but the seed kept. */
-CAIRN_API cairn_status cairn_draw_seeded(cairn_stream *stream, cairn_seeded_kind kind,
-                                         const cairn_tensor *out, const cairn_tensor *seed);
-
 /* Fills the vector `out` with 0, 1, 2 and so on, in a random order. */
 CAIRN_API cairn_status cairn_permutation(cairn_stream *stream, cairn_generator *generator,
                                          const cairn_tensor *out);

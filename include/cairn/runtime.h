@@ -24,19 +24,12 @@ CAIRN_API cairn_status cairn_get_queue_mode(int *mode);
 CAIRN_API cairn_status cairn_set_deterministic_level(int level);
 CAIRN_API int cairn_get_deterministic_level(void);
 
-/* Errors name the ops that this thread launches from now on `label`, in place of Cairn's own
- * names; NULL ends that. The text must outlive those ops. Returns the previous label. */
-CAIRN_API const char *cairn_set_op_label(const char *label);
-
 /* While this thread waits for a stream, an event or the device, it calls `check` about 20 times a
  * second, or between ops if it is running them. If that returns true, the call gives
  * CAIRN_INTERRUPTED and changes nothing, and the queued work goes on. `check` may call Cairn. NULL
  * ends the checks. Returns the previous function. */
 typedef bool (*cairn_interrupt_check)(void);
 CAIRN_API cairn_interrupt_check cairn_set_interrupt_check(cairn_interrupt_check check);
-
-/* True in the child of a process that had used the runtime. Such a child cannot use it. */
-CAIRN_API bool cairn_is_forked_child(void);
 
 typedef enum cairn_counter {
     CAIRN_COUNT_LAUNCHES = 0,          /* native kernels that have run */

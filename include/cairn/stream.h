@@ -41,9 +41,6 @@ CAIRN_API cairn_status cairn_stream_query(cairn_stream *stream, bool *idle);
 /* Later work on `stream` waits for the event's latest record. With none, this does nothing. */
 CAIRN_API cairn_status cairn_stream_wait_event(cairn_stream *stream, cairn_event *event);
 
-/* The stream's next op waits for all work on the device, as a new stream's first op does. */
-CAIRN_API cairn_status cairn_stream_wait_device(cairn_stream *stream);
-
 /* Waits for every stream, and returns the first error that any of them holds. */
 CAIRN_API cairn_status cairn_synchronize(void);
 CAIRN_API cairn_status cairn_device_synchronize(int device);

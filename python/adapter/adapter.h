@@ -4,6 +4,7 @@
 #include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 #include <cairn/cairn.h>
+#include <cairn/private.h>
 #include <torch/library.h>
 
 #include <map>
@@ -44,6 +45,8 @@ inline void check(cairn_status status) {
 
 // Gives its index, which is the current one's if it has none.
 c10::DeviceIndex check_device(c10::Device given);
+
+[[noreturn]] void refuse_two_devices(c10::Device first, c10::Device second, const std::string &note = "");
 
 // Lets go of the GIL meanwhile, if this thread holds it.
 void without_gil(c10::function_ref<void()> call);

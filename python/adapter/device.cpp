@@ -221,10 +221,12 @@ c10::DeviceIndex device_count() {
 c10::DeviceIndex check_device(c10::Device given) {
     TORCH_CHECK(given.type() == kType, "Expected an npu device, but got ", given);
     c10::DeviceIndex index = given.has_index() ? given.index() : current.index;
-    TORCH_CHECK(index < device_count(), "Invalid device ", given, ": the device count is ",
-                static_cast<int>(device_count()),
-                ". ASCEND_RT_VISIBLE_DEVICES lists the devices, as in 0,1");
+    check(cairn_check_device(index));
     return index;
+}
+
+void refuse_two_devices(c10::Device first, c10::Device second, const std::string &note) {
+    TORCH_CHECK(false, "Expected all tensors to be on the same device, but found at least two devices, ", first, " and ", second, "!", note);
 }
 
 OnDevice::OnDevice(std::optional<c10::Device> wanted) {

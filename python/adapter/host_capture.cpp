@@ -1,5 +1,5 @@
 // Host calls under capture. The op's results are laid out now, and it runs at each replay.
-#include "host_call.h"
+#include "host_capture.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>

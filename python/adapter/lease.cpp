@@ -1,6 +1,6 @@
 #include "lease.h"
 
-#include "host_call.h"
+#include "cpu_kernels.h"
 
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>
@@ -10,9 +10,8 @@ namespace npu {
 at::Tensor Lease::add(const at::Tensor &tensor, cairn_access access) {
     TORCH_CHECK(tensor.is_privateuseone() && tensor.layout() == at::kStrided,
                 "Expected a dense npu tensor, but got one on ", tensor.device());
-    TORCH_CHECK(tensors_.empty() || tensor.device() == where(),
-                "Expected all tensors to be on the same device, but found at least two devices, ",
-                where(), " and ", tensor.device(), "!");
+    if (!tensors_.empty() && tensor.device() != where())
+        refuse_two_devices(where(), tensor.device());
     tensors_.push_back(tensor);
     if (std::optional<cairn_operand> operand = operand_of(tensor, access))
         operands_.push_back(*operand);

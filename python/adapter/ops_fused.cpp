@@ -10,9 +10,8 @@ namespace {
 
 // These ops have no CPU kernel to leave errors to.
 cairn_tensor need(const at::Tensor &tensor) {
-    TORCH_CHECK(tensor.device() == device(),
-                "Expected all tensors to be on the same device, but found at least two devices, ",
-                device(), " and ", tensor.device(), "!");
+    if (tensor.device() != device())
+        refuse_two_devices(device(), tensor.device());
     cairn_tensor view;
     TORCH_CHECK_NOT_IMPLEMENTED(describe(tensor, view), "Cairn's fused ops do not take a ",
                                 tensor.dtype(), " tensor of shape ", tensor.sizes());

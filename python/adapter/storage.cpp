@@ -34,12 +34,6 @@ c10::CachingAllocator::Stat stat_of(int index, cairn_gauge_kind kind) {
     return stat;
 }
 
-size_t room_on(int index) {
-    auto reserved = static_cast<size_t>(cairn_memory_gauge(index, CAIRN_RESERVED_BYTES).current);
-    size_t limit = std::min(cairn_memory_limit(index), cairn_memory_total());
-    return limit - std::min(limit, reserved);
-}
-
 struct DeviceAllocator final : c10::DeviceAllocator {
     c10::DataPtr allocate(size_t size) override {
         cairn_buffer *buffer = nullptr;
@@ -86,7 +80,7 @@ struct DeviceAllocator final : c10::DeviceAllocator {
 
     std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex index) override {
         index = check_device({kType, index});
-        return {std::min(room_on(index), room_on(CAIRN_ALL_DEVICES)), cairn_memory_total()};
+        return {cairn_memory_room(index), cairn_memory_total()};
     }
 };
 

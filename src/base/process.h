@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 
 #include "base/status.h"
+#include "cairn/private.h"
 #include "cairn/runtime.h"
 
 /* From now on a forked child counts as one. Call it before the first lock or thread is used. */

@@ -10,7 +10,7 @@
 
 #include "base/arith.h"
 #include "base/os.h"
-#include "cairn/graph.h"
+#include "cairn/private.h"
 
 enum { VALUE_SIZE = CAIRN_SETTING_SIZE, USUAL_CACHE_SIZE = 256 << 20 };
 

@@ -21,8 +21,6 @@ static inline bool cairn_is_temporary(const cairn_operand *operand) {
     return cairn_slot_of(operand) && cairn_slot_of(operand)->standing == CAIRN_TEMPORARY;
 }
 
-/* Whether the op may fail, or do anything else besides writing its outputs. */
-bool cairn_has_other_effects(const cairn_op *op);
 
 /* A kernel with no points stays exactly as it was recorded. */
 static inline bool cairn_is_workable_kernel(const cairn_op *op) {

@@ -1,15 +1,5 @@
 #include "compiler/passes.h"
 
-bool cairn_has_other_effects(const cairn_op *op) {
-    if (op->opcode != CAIRN_OP_KERNEL)
-        return op->opcode == CAIRN_OP_HOST_CALL || op->opcode == CAIRN_OP_GATHER ||
-               op->opcode == CAIRN_OP_SCATTER || op->opcode == CAIRN_OP_GROUP_MATMUL;
-    for (int i = 0; i < op->kernel.program->length; i++)
-        if (op->kernel.program->instructions[i].primitive == CAIRN_P_CHECK)
-            return true;
-    return false;
-}
-
 static cairn_status copy_source(cairn_plan *plan) {
     const cairn_list *source = &plan->source.nodes;
     plan->origins = calloc((size_t)source->count + 1, sizeof *plan->origins);

@@ -6,7 +6,7 @@
 #include <stdatomic.h>
 
 #include "base/status.h"
-#include "cairn/memory.h"
+#include "cairn/private.h"
 
 typedef enum cairn_home { CAIRN_HOME_DEVICE, CAIRN_HOME_PINNED, CAIRN_HOME_CALLER } cairn_home;
 

@@ -108,3 +108,13 @@ bool cairn_op_tolerates_overlap(const cairn_op *op, int read, int written) {
     return pointwise &&
            cairn_views_coincide(cairn_op_tensor(op, read), cairn_op_tensor(op, written));
 }
+
+bool cairn_has_other_effects(const cairn_op *op) {
+    if (op->opcode != CAIRN_OP_KERNEL)
+        return op->opcode == CAIRN_OP_HOST_CALL || op->opcode == CAIRN_OP_GATHER ||
+               op->opcode == CAIRN_OP_SCATTER || op->opcode == CAIRN_OP_GROUP_MATMUL;
+    for (int i = 0; i < op->kernel.program->length; i++)
+        if (op->kernel.program->instructions[i].primitive == CAIRN_P_CHECK)
+            return true;
+    return false;
+}

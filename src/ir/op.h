@@ -145,6 +145,9 @@ static inline bool cairn_op_has(const cairn_op *op, int operand) {
 /* How many Philox draws the op takes from its generator. */
 int cairn_op_draw_count(const cairn_op *op);
 
+/* Whether the op may fail, or do anything else besides writing its outputs. */
+bool cairn_has_other_effects(const cairn_op *op);
+
 /* Fixes a kernel op's tree from its shape, and from its strides unless `ignore_strides` is set. */
 void cairn_op_choose_tree(cairn_op *op, bool ignore_strides);
 

@@ -146,3 +146,14 @@ size_t cairn_memory_limit(int device) {
         all = cairn_pager_has_budget() ? ADDRESS_SPACE : cairn_memory_total();
     return own < all ? own : all;
 }
+
+static size_t room_on(int device) {
+    size_t reserved = (size_t)cairn_memory_gauge(device, CAIRN_RESERVED_BYTES).current;
+    size_t limit = cairn_memory_limit(device);
+    limit = limit < cairn_memory_total() ? limit : cairn_memory_total();
+    return limit > reserved ? limit - reserved : 0;
+}
+
+size_t cairn_memory_room(int device) {
+    return (size_t)cairn_min((int64_t)room_on(device), (int64_t)room_on(CAIRN_ALL_DEVICES));
+}

@@ -69,6 +69,16 @@ cairn_status cairn_device_count(int *count) {
     return CAIRN_OK;
 }
 
+cairn_status cairn_check_device(int device) {
+    int count = 0;
+    CAIRN_TRY(cairn_device_count(&count));
+    CAIRN_REQUIRE(device >= 0 && device < count,
+                  "Invalid device npu:%d: the device count is %d. ASCEND_RT_VISIBLE_DEVICES lists "
+                  "the devices, as in 0,1",
+                  device, count);
+    return CAIRN_OK;
+}
+
 cairn_status cairn_get_queue_mode(int *mode) {
     CAIRN_REQUIRE_POINTER(mode);
     *mode = atomic_load(&queue_mode);

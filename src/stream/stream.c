@@ -58,12 +58,7 @@ static cairn_status open_stream(int device, cairn_stream **out) {
 
 static cairn_status check_device(int device) {
     CAIRN_TRY(cairn_runtime_start());
-    int count = cairn_runtime_settings()->devices;
-    CAIRN_REQUIRE(device >= 0 && device < count,
-                  "Invalid device npu:%d: the device count is %d. ASCEND_RT_VISIBLE_DEVICES lists "
-                  "the devices, as in 0,1",
-                  device, count);
-    return CAIRN_OK;
+    return cairn_check_device(device);
 }
 
 cairn_status cairn_device_stream_create(int device, cairn_stream **out) {

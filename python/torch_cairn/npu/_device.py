@@ -24,11 +24,7 @@ def index_of(device: DeviceLike) -> int:
         return current_device()
     if not isinstance(device, int):
         raise TypeError(f"Expected a device, its name or its index, but got {device!r}")
-    if not 0 <= device < device_count():
-        raise RuntimeError(
-            f"Invalid device npu:{device}: the device count is {device_count()}. "
-            "ASCEND_RT_VISIBLE_DEVICES lists the devices, as in 0,1"
-        )
+    _C.check_device(device)
     return device
 
 

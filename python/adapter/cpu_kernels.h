@@ -1,4 +1,4 @@
-// What host calls share, whether they run at once or are captured.
+// Calling PyTorch's CPU kernels: what host calls share, whether they run at once or are captured.
 #pragma once
 
 #include "adapter.h"
@@ -42,8 +42,5 @@ void call_kernel(const c10::OperatorHandle &op, c10::DispatchKey key, torch::jit
 const c10::OperatorHandle &copy_op();
 
 void count_host_call(const c10::OperatorHandle &op);
-
-// Adds the op to the current stream's capture, and gives tensors that each replay fills in.
-void capture_host_call(const c10::OperatorHandle &op, torch::jit::Stack &stack);
 
 } // namespace npu

@@ -1,0 +1,52 @@
+/* What only the PyTorch adapter needs, which is always built with its own copy of the library.
+ * This header is not installed, and anything in it may change. */
+#ifndef CAIRN_PRIVATE_H
+#define CAIRN_PRIVATE_H
+
+#include "cairn/tensor.h"
+
+CAIRN_BEGIN_DECLS
+
+/* Errors name the ops that this thread launches from now on `label`, in place of Cairn's own
+ * names; NULL ends that. The text must outlive those ops. Returns the previous label. */
+CAIRN_API const char *cairn_set_op_label(const char *label);
+
+/* True in the child of a process that had used the runtime. Such a child cannot use it. */
+CAIRN_API bool cairn_is_forked_child(void);
+
+/* Fails unless there is such a device. It does not start the runtime. */
+CAIRN_API cairn_status cairn_check_device(int device);
+
+/* The stream's next op waits for all work on the device, as a new stream's first op does. */
+CAIRN_API cairn_status cairn_stream_wait_device(cairn_stream *stream);
+
+/* The live device buffer that holds `address`, or NULL. It searches, so it is slow. */
+CAIRN_API cairn_buffer *cairn_buffer_at(const void *address);
+
+/* Whether `address` lies in memory that the pinned allocator owns. */
+CAIRN_API bool cairn_is_pinned(const void *address);
+
+typedef enum cairn_seeded_kind {
+    CAIRN_SEEDED_UNIFORM = 0, /* float32, in [0, 1) */
+    CAIRN_SEEDED_NORMAL = 1,  /* float32 */
+    CAIRN_SEEDED_BITS = 2     /* int64 */
+} cairn_seeded_kind;
+
+/* What a new generator with this seed would draw. `seed` is an int64 of rank 0, and is read when
+ * the op runs, so the same numbers can be drawn again with nothing but the seed kept. */
+CAIRN_API cairn_status cairn_draw_seeded(cairn_stream *stream, cairn_seeded_kind kind,
+                                         const cairn_tensor *out, const cairn_tensor *seed);
+
+/* What INDUCTOR_ASCEND_CHECK_ACCURACY and INDUCTOR_ASCEND_CHECK_ACCURACY_RTOL_ATOL say now. A graph
+ * that is compiled while the check is on compares each fused kernel with its ops run unfused, at
+ * every replay, and prints any difference on standard output. */
+typedef struct cairn_accuracy_check {
+    bool is_on;
+    double rtol, rtol_float16, rtol_bfloat16, atol;
+    char folder[4096]; /* where a wrong kernel's inputs are saved; empty if nowhere */
+} cairn_accuracy_check;
+
+CAIRN_API cairn_status cairn_get_accuracy_check(cairn_accuracy_check *out);
+
+CAIRN_END_DECLS
+#endif
