@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/poison.h"
 #include "base/process.h"
 #include "memory/gauges.h"
 #include "memory/segments.h"
@@ -86,6 +87,9 @@ static bool try_recycle(cairn_block *block) {
         return false;
     if (pool_of(block)->kind == CAIRN_POOL_TENSORS)
         cairn_count_recycled(pool_of(block)->device, block->size);
+    /* Queued ops may still use a free block, and the pager may be writing it out. */
+    if (CAIRN_POISONS && !cairn_pager_is_on() && cairn_timelines_are_idle())
+        cairn_set_poisoned(block->data, block->size, true);
     cairn_heap_give_back(block);
     return true;
 }
@@ -225,6 +229,7 @@ static cairn_status fail_to_allocate(int device, size_t size) {
 static cairn_status take_locked(cairn_pool *pool, size_t size, bool may_wait, cairn_block **out) {
     if (size > MAX_REQUEST)
         return fail_to_allocate(pool->device, size);
+    const size_t asked = size;
     size = (size_t)cairn_round_up((int64_t)size, CAIRN_BLOCK_UNIT);
     cairn_heap *heap = size <= CAIRN_SMALL_BLOCK ? &pool->small : &pool->large;
     /* The newest waiting block is the last to become free, so a long list is rarely walked. */
@@ -240,6 +245,7 @@ static cairn_status take_locked(cairn_pool *pool, size_t size, bool may_wait, ca
     if (!block)
         return fail_to_allocate(pool->device, size);
     count_live(block, true);
+    cairn_set_poisoned(block->data, asked, false);
     *out = block;
     return CAIRN_OK;
 }

@@ -39,8 +39,13 @@
 
 /* Marks a loop whose iterations are independent, for the compiler to vectorise. */
 #define SIMD _Pragma("omp simd")
-/* Marks a loop of a known, small count over registers. */
+/* Marks a loop of a known, small count over registers. With a sanitizer's checks in each copy,
+ * unrolling only makes the build slow. */
+#ifdef CAIRN_SANITIZED
+#define UNROLLED
+#else
 #define UNROLLED _Pragma("GCC unroll 32")
+#endif
 
 typedef float vec __attribute__((vector_size(VEC_LANES * 4)));
 typedef uint32_t vec_bits __attribute__((vector_size(VEC_LANES * 4)));
