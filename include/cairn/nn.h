@@ -39,7 +39,7 @@ CAIRN_API cairn_status cairn_add_norm_forward(cairn_stream *stream, const cairn_
                                               const cairn_tensor *sum, const cairn_tensor *residual,
                                               const cairn_norm *norm);
 
-/* Any gradient that is not wanted may be NULL. */
+/* Any gradient that is not wanted may be NULL. Only `grad_input` may overlap an input. */
 CAIRN_API cairn_status cairn_norm_backward(cairn_stream *stream, const cairn_tensor *grad_input,
                                            const cairn_tensor *grad_weight,
                                            const cairn_tensor *grad_bias,

@@ -1,7 +1,8 @@
 /* A tensor is a strided view of a buffer. It is plain data: it owns nothing, and may be copied or
  * filled in by hand. Every op checks its tensors against their buffers.
  *
- * An output may overlap an input: the op behaves as if it read all inputs first. */
+ * An output may overlap an input, unless a function says otherwise: the op behaves as if it read
+ * all inputs first. */
 #ifndef CAIRN_TENSOR_H
 #define CAIRN_TENSOR_H
 

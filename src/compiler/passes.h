@@ -21,7 +21,6 @@ static inline bool cairn_is_temporary(const cairn_operand *operand) {
     return cairn_slot_of(operand) && cairn_slot_of(operand)->standing == CAIRN_TEMPORARY;
 }
 
-
 /* A kernel with no points stays exactly as it was recorded. */
 static inline bool cairn_is_workable_kernel(const cairn_op *op) {
     return op->opcode == CAIRN_OP_KERNEL &&

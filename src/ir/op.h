@@ -159,6 +159,9 @@ int64_t cairn_op_short_points(const cairn_op *op);
 /* Whether the op gives the right result when its input `read` overlaps its output `written`. */
 bool cairn_op_tolerates_overlap(const cairn_op *op, int read, int written);
 
+/* Fails unless products and attention take this dtype. */
+cairn_status cairn_check_factor(const char *name, cairn_dtype dtype);
+
 /* Checks that operands which are each sound (cairn_check_view) fit the opcode and each other. An op
  * that passes touches nothing outside them. */
 cairn_status cairn_op_validate(const cairn_op *op);

@@ -34,10 +34,10 @@ static cairn_status require_like(const cairn_op *op, const char *role, int opera
     return require_shape(op, role, operand, rank, shape);
 }
 
-static cairn_status require_held_as_f32(const cairn_op *op, cairn_dtype dtype) {
+cairn_status cairn_check_factor(const char *name, cairn_dtype dtype) {
     if (cairn_dtype_type(dtype) != CAIRN_F32)
-        return CAIRN_FAIL(CAIRN_UNSUPPORTED, "%s: takes float32, bfloat16 or float16, not %s",
-                          op->name, cairn_dtype_name(dtype));
+        return CAIRN_FAIL(CAIRN_UNSUPPORTED, "%s: takes float32, bfloat16 or float16, not %s", name,
+                          cairn_dtype_name(dtype));
     return CAIRN_OK;
 }
 
@@ -86,7 +86,7 @@ static cairn_status validate_matmul(const cairn_op *op) {
                   "%s: the factors and the output need two axes or more", op->name);
     CAIRN_TRY(require_dtype(op, "the second factor", CAIRN_MATMUL_B, a->dtype));
     CAIRN_TRY(require_dtype(op, "the output", CAIRN_MATMUL_OUT, a->dtype));
-    CAIRN_TRY(require_held_as_f32(op, a->dtype));
+    CAIRN_TRY(cairn_check_factor(op->name, a->dtype));
     CAIRN_REQUIRE(a->shape[a->rank - 1] == b->shape[b->rank - 2],
                   "%s: shapes %s and %s cannot be multiplied", op->name, CAIRN_SHAPE_OF(a),
                   CAIRN_SHAPE_OF(b));
@@ -114,7 +114,7 @@ static cairn_status validate_attention(const cairn_op *op) {
     CAIRN_REQUIRE(op->attention.dropout >= 0 && op->attention.dropout <= 1,
                   "%s: dropout should be from 0 to 1, not %g", op->name, op->attention.dropout);
     cairn_dtype dtype = query->dtype;
-    CAIRN_TRY(require_held_as_f32(op, dtype));
+    CAIRN_TRY(cairn_check_factor(op->name, dtype));
     int64_t batch = query->shape[0];
     int64_t heads = query->shape[1];
     int64_t groups = key->shape[1];
@@ -132,7 +132,7 @@ static cairn_status validate_attention(const cairn_op *op) {
     if (cairn_op_has(op, CAIRN_ATTENTION_MASK)) {
         cairn_dtype mask_dtype = cairn_op_tensor(op, CAIRN_ATTENTION_MASK)->dtype;
         if (mask_dtype != CAIRN_BOOL)
-            CAIRN_TRY(require_held_as_f32(op, mask_dtype));
+            CAIRN_TRY(cairn_check_factor(op->name, mask_dtype));
         CAIRN_TRY(require_broadcast(op, CAIRN_ATTENTION_MASK, 4, score_shape));
     }
     bool backward = op->opcode == CAIRN_OP_ATTENTION_BACKWARD;
@@ -193,12 +193,9 @@ static cairn_status validate_line(const cairn_op *op) {
 }
 
 static cairn_status validate_outputs(const cairn_op *op) {
-    for (int i = 0; i < op->operand_count; i++) {
-        if (!(op->operands[i].access & CAIRN_WRITE))
-            continue;
-        CAIRN_REQUIRE(!cairn_view_repeats(cairn_op_tensor(op, i)),
-                      "%s: an output has a stride of 0, so its elements share memory", op->name);
-    }
+    for (int i = 0; i < op->operand_count; i++)
+        if (op->operands[i].access & CAIRN_WRITE)
+            CAIRN_TRY(cairn_check_writable(op->name, cairn_op_tensor(op, i)));
     return CAIRN_OK;
 }
 

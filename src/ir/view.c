@@ -122,11 +122,17 @@ bool cairn_view_broadcasts_to(const cairn_tensor *view, int rank, const int64_t 
     return true;
 }
 
-bool cairn_view_repeats(const cairn_tensor *view) {
+static bool repeats(const cairn_tensor *view) {
     for (int axis = 0; axis < view->rank; axis++)
         if (view->shape[axis] > 1 && view->strides[axis] == 0)
             return cairn_view_count(view) > 0;
     return false;
+}
+
+cairn_status cairn_check_writable(const char *what, const cairn_tensor *view) {
+    CAIRN_REQUIRE(!view || !repeats(view),
+                  "%s: an output has a stride of 0, so its elements share memory", what);
+    return CAIRN_OK;
 }
 
 bool cairn_views_may_overlap(const cairn_tensor *a, const cairn_tensor *b) {

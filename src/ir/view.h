@@ -38,9 +38,10 @@ static inline int64_t cairn_view_count(const cairn_tensor *view) {
     return cairn_shape_count(view->rank, view->shape);
 }
 
-/* The address of the element at index 0 on every axis. */
+/* The address of the element at index 0 on every axis. Only a view with no elements can start
+ * outside its buffer, and it has none. */
 static inline char *cairn_view_data(const cairn_tensor *view) {
-    if (!view->buffer || !view->buffer->data)
+    if (!view->buffer || !view->buffer->data || (uint64_t)view->offset > view->buffer->size)
         return NULL;
     return view->buffer->data + view->offset * cairn_dtype_bytes(view->dtype);
 }
@@ -59,8 +60,9 @@ static inline bool cairn_same_shape(const cairn_tensor *a, const cairn_tensor *b
     return cairn_view_has_shape(a, b->rank, b->shape);
 }
 
-/* Whether an axis repeats an element, so that the view cannot be written. */
-bool cairn_view_repeats(const cairn_tensor *view);
+/* Fails if an axis repeats an element, and lets NULL pass. Each launch checks its own outputs, so
+ * this is for an operator that has several launches, and must refuse before the first. */
+cairn_status cairn_check_writable(const char *what, const cairn_tensor *view);
 
 /* Whether the extents meet in memory. */
 bool cairn_views_may_overlap(const cairn_tensor *a, const cairn_tensor *b);

@@ -103,6 +103,7 @@ cairn_status cairn_concat(cairn_stream *stream, const cairn_tensor *out, const c
     CAIRN_TRY(cairn_check_view("concat", out));
     CAIRN_TRY(cairn_check_axis("concat", out, axis));
     CAIRN_REQUIRE(inputs && count > 0, "concat: needs at least one input");
+    CAIRN_TRY(cairn_check_writable("concat", out));
     cairn_tensor part = *out;
     int64_t total = 0;
     for (int i = 0; i < count && total <= out->shape[axis]; i++) {

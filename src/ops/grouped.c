@@ -4,13 +4,19 @@
 #include "cairn/matmul.h"
 #include "ops/launch.h"
 
+/* The largest models have a few hundred experts. */
+enum { MAX_GROUPS = 1 << 16 };
+
 static const char name[] = "grouped_matmul";
 
-static cairn_status check_ends(const cairn_tensor *ends) {
+static cairn_status check_ends_and_output(const cairn_tensor *ends, const cairn_tensor *out) {
     CAIRN_REQUIRE(ends->rank == 1 && (ends->dtype == CAIRN_INT64 || ends->dtype == CAIRN_INT32),
                   "%s: the groups' ends should be one row of int64 or int32, not %s %s", name,
                   cairn_dtype_name(ends->dtype), CAIRN_SHAPE_OF(ends));
-    return CAIRN_OK;
+    CAIRN_REQUIRE(ends->shape[0] <= MAX_GROUPS, "%s: there may be %d groups at most", name,
+                  MAX_GROUPS);
+    CAIRN_TRY(cairn_check_writable(name, out));
+    return cairn_check_factor(name, out->dtype);
 }
 
 /* 0, and then the ends. */
@@ -74,7 +80,7 @@ cairn_status cairn_grouped_matmul(cairn_stream *stream, const cairn_tensor *out,
                                   const cairn_tensor *biases, const cairn_tensor *ends) {
     CAIRN_CHECK_TENSORS(name, out, a, ends);
     CAIRN_REQUIRE(weights, "%s: the weights are NULL", name);
-    CAIRN_TRY(check_ends(ends));
+    CAIRN_TRY(check_ends_and_output(ends, out));
     CAIRN_REQUIRE(out->rank == 2 && a->rank == 2 && a->shape[0] == out->shape[0],
                   "%s: %s and %s should be matrices with as many rows", name, CAIRN_SHAPE_OF(a),
                   CAIRN_SHAPE_OF(out));
@@ -92,7 +98,7 @@ cairn_status cairn_grouped_matmul_by_depth(cairn_stream *stream, const cairn_ten
                                            const cairn_tensor *a, const cairn_tensor *b,
                                            const cairn_tensor *ends) {
     CAIRN_CHECK_TENSORS(name, out, a, b, ends);
-    CAIRN_TRY(check_ends(ends));
+    CAIRN_TRY(check_ends_and_output(ends, out));
     CAIRN_REQUIRE(a->rank == 2 && b->rank == 2, "%s: %s and %s should be matrices", name,
                   CAIRN_SHAPE_OF(a), CAIRN_SHAPE_OF(b));
     CAIRN_TRY(

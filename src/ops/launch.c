@@ -26,12 +26,22 @@ static cairn_status submit_apart(cairn_stream *stream, cairn_op *op, cairn_gener
     return cairn_stream_submit(stream, op, generator);
 }
 
+/* An empty tensor may still have 2^50 rows, which nothing should walk. */
+static bool does_nothing(const cairn_op *op) {
+    for (int i = 0; i < op->operand_count; i++)
+        if ((op->operands[i].access & CAIRN_WRITE) && cairn_view_count(cairn_op_tensor(op, i)) > 0)
+            return false;
+    return !cairn_has_other_effects(op) && cairn_op_draw_count(op) == 0;
+}
+
 cairn_status cairn_launch(cairn_stream *stream, cairn_op *op, cairn_generator *generator) {
     CAIRN_TRY(cairn_stream_check(stream));
     op->name = cairn_op_label_or(op->name);
     if (cairn_queue_run_if_short(stream, op))
         return CAIRN_OK;
     CAIRN_TRY(cairn_op_validate(op));
+    if (does_nothing(op))
+        return CAIRN_OK;
     cairn_scratch scratch;
     scratch.count = 0;
     return cairn_scratch_end(&scratch, submit_apart(stream, op, generator, &scratch));

@@ -85,6 +85,8 @@ cairn_status cairn_matmul(cairn_stream *stream, const cairn_tensor *out, const c
                    .name = "matmul",
                    .operands = operands,
                    .operand_count = CAIRN_MATMUL_OPERANDS,
-                   .matmul = {(float)alpha, (float)beta, !cairn_strides_may_matter()}};
+                   .matmul = {.alpha = (float)alpha,
+                              .beta = (float)beta,
+                              .fixed_order = !cairn_strides_may_matter()}};
     return cairn_launch(stream, &op, NULL);
 }

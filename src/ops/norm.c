@@ -133,6 +133,10 @@ static void add_backward_inputs(cairn_kernel *kernel, const cairn_norm *norm, co
     cairn_kernel_input(kernel, grad_out);
 }
 
+static bool overlap(const cairn_tensor *a, const cairn_tensor *b) {
+    return a && b && cairn_views_may_overlap(a, b);
+}
+
 cairn_status cairn_norm_backward(cairn_stream *stream, const cairn_tensor *grad_input,
                                  const cairn_tensor *grad_weight, const cairn_tensor *grad_bias,
                                  const cairn_tensor *grad_out, const cairn_norm *norm) {
@@ -145,6 +149,11 @@ cairn_status cairn_norm_backward(cairn_stream *stream, const cairn_tensor *grad_
     CAIRN_TRY(cairn_check_shaped(name, grad_input, norm->input->rank, norm->input->shape));
     CAIRN_TRY(check_parameter(name, norm, grad_weight));
     CAIRN_TRY(check_parameter(name, norm, grad_bias));
+    CAIRN_TRY(cairn_check_writable(name, grad_input));
+    const cairn_tensor *inputs[] = {norm->input, norm->weight, norm->mean, norm->rstd, grad_out};
+    for (int i = 0; grad_input && i < CAIRN_LENGTH(inputs); i++)
+        CAIRN_REQUIRE(!overlap(grad_weight, inputs[i]) && !overlap(grad_bias, inputs[i]),
+                      "%s: of the gradients, only the input's may overlap an input", name);
     cairn_kernel kernel;
     /* The parameters come first, so that grad_input may take grad_out's place. */
     if (grad_weight || grad_bias) {

@@ -56,6 +56,34 @@ TEST(operands_must_fit_each_other) {
             "should have shape [4, 1]");
 }
 
+TEST(an_op_of_several_launches_refuses_before_the_first) {
+    cairn_tensor x = normal(CAIRN_FLOAT32, SHAPE(2, 2));
+    cairn_tensor out = normal(CAIRN_FLOAT32, SHAPE(2));
+    cairn_tensor wide = normal(CAIRN_FLOAT64, SHAPE(2, 2));
+    cairn_tensor wide_out = normal(CAIRN_FLOAT64, SHAPE(2, 2));
+    cairn_tensor rstd = normal(CAIRN_FLOAT32, SHAPE(2, 1));
+    cairn_tensor ends = holding((double[]){2}, CAIRN_INT64, SHAPE(1));
+    const double *before[] = {values_of(&out), values_of(&wide_out)};
+    cairn_tensor repeating = x;
+    repeating.strides[0] = 0;
+    const cairn_norm norm = {.input = &x, .weight = &out, .axes = 1, .rstd = &rstd};
+    REFUSED(cairn_norm_backward(stream, &repeating, &out, NULL, &x, &norm), "share memory");
+    REFUSED(cairn_norm_backward(stream, &x, &out, NULL, &x, &norm), "may overlap");
+    FAILS(cairn_grouped_matmul(stream, &wide_out, &wide, &wide, NULL, &ends), CAIRN_UNSUPPORTED,
+          "float64");
+    ends.shape[0] = INT64_C(1) << 40;
+    ends.strides[0] = 0;
+    REFUSED(cairn_grouped_matmul_by_depth(stream, &x, &x, &x, &ends), "65536 groups at most");
+    CLOSE(&out, before[0], 0);
+    CLOSE(&wide_out, before[1], 0);
+}
+
+TEST(an_empty_tensor_with_countless_rows_costs_nothing) {
+    const cairn_tensor x = {NULL, 0, CAIRN_FLOAT32, 2, {INT64_C(1) << 50, 0}, {0, 1}};
+    OK(cairn_softmax(stream, CAIRN_LOG_SOFTMAX, &x, &x, 1));
+    OK(cairn_synchronize());
+}
+
 TEST(a_refused_draw_leaves_the_generator_alone) {
     cairn_tensor x = empty(CAIRN_FLOAT32, SHAPE(2, 3));
     cairn_tensor bytes = empty(CAIRN_UINT8, SHAPE(300));
@@ -83,4 +111,6 @@ TEST(handles_and_switches_are_checked) {
 }
 
 MAIN(CASE(a_view_must_lie_in_its_buffer), CASE(operands_must_fit_each_other),
+     CASE(an_op_of_several_launches_refuses_before_the_first),
+     CASE(an_empty_tensor_with_countless_rows_costs_nothing),
      CASE(a_refused_draw_leaves_the_generator_alone), CASE(handles_and_switches_are_checked))
