@@ -90,8 +90,14 @@ void cairn_spill_close(cairn_store *store) {
 /* In whole pages of the system's, so that each block can be mapped. */
 cairn_status cairn_spill_take(cairn_spill *spill, size_t size, cairn_block **out) {
     int64_t unit = cairn_max(sysconf(_SC_PAGESIZE), CAIRN_IO_UNIT);
+    size = (size_t)cairn_round_up((int64_t)size, unit);
     pthread_mutex_lock(&spill->lock);
-    *out = cairn_heap_take(&spill->heap, (size_t)cairn_round_up((int64_t)size, unit));
+    *out = cairn_heap_take(&spill->heap, size);
+    /* With no memory to split a block, the heap gives it whole, which may be all of the file. */
+    if (*out && (*out)->size > size) {
+        cairn_heap_give_back(*out);
+        *out = NULL;
+    }
     pthread_mutex_unlock(&spill->lock);
     return *out ? CAIRN_OK : CAIRN_NO_HEAP("a place in a spill file");
 }
