@@ -26,8 +26,9 @@ CAIRN_API int cairn_get_deterministic_level(void);
 
 /* While this thread waits for a stream, an event or the device, it calls `check` about 20 times a
  * second, or between ops if it is running them. If that returns true, the call gives
- * CAIRN_INTERRUPTED and changes nothing, and the queued work goes on. `check` may call Cairn. NULL
- * ends the checks. Returns the previous function. */
+ * CAIRN_INTERRUPTED, and the queued work goes on. The call can be made again; only an op of several
+ * launches may have done a part. `check` may call Cairn. NULL ends the checks. Returns the previous
+ * function. */
 typedef bool (*cairn_interrupt_check)(void);
 CAIRN_API cairn_interrupt_check cairn_set_interrupt_check(cairn_interrupt_check check);
 

@@ -28,7 +28,7 @@ typedef enum cairn_status {
     CAIRN_BAD_STATE = 8, /* the call is not allowed here: after fork, in a host call or capture */
     CAIRN_HOST_CALL_FAILED = 9,
     CAIRN_SYSTEM_ERROR = 10,
-    CAIRN_REFUSED = 11, /* a move between tiers; its verdict says why */
+    CAIRN_REFUSED = 11,    /* a move between tiers; its verdict says why */
     CAIRN_INTERRUPTED = 12 /* a wait, by cairn_set_interrupt_check's function */
 } cairn_status;
 

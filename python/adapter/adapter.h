@@ -46,7 +46,8 @@ inline void check(cairn_status status) {
 // Gives its index, which is the current one's if it has none.
 c10::DeviceIndex check_device(c10::Device given);
 
-[[noreturn]] void refuse_two_devices(c10::Device first, c10::Device second, const std::string &note = "");
+[[noreturn]] void refuse_two_devices(c10::Device first, c10::Device second,
+                                     const std::string &note = "");
 
 // Lets go of the GIL meanwhile, if this thread holds it.
 void without_gil(c10::function_ref<void()> call);
@@ -57,6 +58,9 @@ cairn_status status_of_wait(c10::function_ref<cairn_status()> call);
 inline void wait_for(c10::function_ref<cairn_status()> call) {
     check(status_of_wait(call));
 }
+
+// Waits for the graph's replays, unless Python is ending: after Ctrl-C there may be hours of them.
+void destroy_graph(cairn_graph *graph);
 
 cairn_stream *current_stream();
 // The current stream if it is being captured, and otherwise null. It never starts the runtime.

@@ -47,7 +47,9 @@ void check_beside_npu(const c10::OperatorHandle &op, const c10::Argument &argume
                     (tensor.dim() == 0 || name.ends_with("lengths") ||
                      (name == "indices" && op.schema().name().find("index") != std::string::npos));
     if (tensor.device() != device() && !may_stay)
-        refuse_two_devices(device(), tensor.device(), c10::str(" (when checking argument '", name, "' of ", op.operator_name(), ")"));
+        refuse_two_devices(
+            device(), tensor.device(),
+            c10::str(" (when checking argument '", name, "' of ", op.operator_name(), ")"));
 }
 
 bool is_generator(const c10::IValue &value, const c10::Argument &argument) {

@@ -226,7 +226,9 @@ c10::DeviceIndex check_device(c10::Device given) {
 }
 
 void refuse_two_devices(c10::Device first, c10::Device second, const std::string &note) {
-    TORCH_CHECK(false, "Expected all tensors to be on the same device, but found at least two devices, ", first, " and ", second, "!", note);
+    TORCH_CHECK(false,
+                "Expected all tensors to be on the same device, but found at least two devices, ",
+                first, " and ", second, "!", note);
 }
 
 OnDevice::OnDevice(std::optional<c10::Device> wanted) {

@@ -21,9 +21,7 @@ public:
     Graph(const Graph &) = delete;
     Graph &operator=(const Graph &) = delete;
 
-    ~Graph() {
-        without_gil([this] { cairn_graph_destroy(graph_); });
-    }
+    ~Graph() { destroy_graph(graph_); }
 
     void begin(c10::MempoolId_t pool, int mode) {
         TORCH_CHECK(pool.first == 0, "That is not the handle of an npu graph pool");

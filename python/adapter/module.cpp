@@ -128,7 +128,8 @@ PYBIND11_MODULE(_C, module) {
     define("device_count", &npu::device_count);
     define(
         "current_device", +[] { return npu::device().index(); });
-    define("check_device", +[](int index) { npu::check(cairn_check_device(index)); });
+    define(
+        "check_device", +[](int index) { npu::check(cairn_check_device(index)); });
     define("autograd_has_run", &npu::EngineProbe::has_run);
     define("register", &npu::register_all);
     define("start", &npu::start);

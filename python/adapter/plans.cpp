@@ -26,10 +26,6 @@ int64_t byte_offset(const at::Tensor &tensor) {
     return tensor.storage_offset() * static_cast<int64_t>(tensor.itemsize());
 }
 
-void destroy_graph(cairn_graph *graph) {
-    without_gil([graph] { cairn_graph_destroy(graph); });
-}
-
 } // namespace
 
 // A call's tensors, with each storage numbered once, and all that a plan for them depends on.

@@ -48,4 +48,9 @@ cairn_status status_of_wait(c10::function_ref<cairn_status()> call) {
     return status;
 }
 
+void destroy_graph(cairn_graph *graph) {
+    if (Py_IsInitialized())
+        without_gil([graph] { cairn_graph_destroy(graph); });
+}
+
 } // namespace npu

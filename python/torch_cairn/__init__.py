@@ -30,8 +30,10 @@ def _check_pytorch() -> None:
 
 def _report_last_error() -> None:
     """Exit drains the queue. An error that it finds there has no caller left to raise in."""
-    if not npu.is_initialized() or getattr(sys, "last_type", None) is KeyboardInterrupt:
-        return  # after Ctrl-C, Python ends by that signal, and nothing drains
+    if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+        return  # Python then ends by that signal, and nothing drains
+    if not npu.is_initialized():
+        return
     try:
         for index in range(npu.device_count()):
             npu.synchronize(index)

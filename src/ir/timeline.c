@@ -42,7 +42,8 @@ static bool ask_and_look(void *context) {
 bool cairn_timeline_wait_until(cairn_timeline *timeline, uint64_t ticket, int64_t deadline) {
     cairn_point asked = {timeline, ticket};
     return cairn_timeline_reached(timeline, ticket) ||
-           cairn_signal_await_until(&timeline->progress, ask_and_look, &asked, WAIT_SPIN_NS, deadline);
+           cairn_signal_await_until(&timeline->progress, ask_and_look, &asked, WAIT_SPIN_NS,
+                                    deadline);
 }
 
 void cairn_timeline_wait(cairn_timeline *timeline, uint64_t ticket) {

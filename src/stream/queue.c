@@ -39,6 +39,8 @@ struct cairn_queue {
     cairn_task *ring[CAIRN_RING_SLOTS]; /* ticket t is in slot t % CAIRN_RING_SLOTS */
 };
 
+static _Thread_local uint64_t queued_here; /* tasks that this thread has queued */
+
 cairn_status cairn_queue_create(int device, cairn_queue **out) {
     static atomic_int count;
     cairn_queue *queue = aligned_alloc(CAIRN_CACHE_LINE, sizeof *queue);
@@ -83,6 +85,9 @@ static void try_running(cairn_queue *queue, uint64_t last, int64_t deadline) {
     uint64_t ticket = atomic_load(&queue->timeline.done) + 1;
     for (; ticket <= last && ticket <= atomic_load(&queue->timeline.issued); ticket++) {
         cairn_task *task = queue->ring[ticket % CAIRN_RING_SLOTS];
+        if (task->kind == CAIRN_TASK_WAIT && deadline != CAIRN_NEVER &&
+            !cairn_timeline_wait_until(task->wait.timeline, task->wait.ticket, deadline))
+            break;
         cairn_status status = run_task(queue, task, true);
         if (status != CAIRN_OK)
             cairn_stream_keep_error(task->stream, status);
@@ -123,8 +128,13 @@ static bool finish_by(cairn_queue *queue, uint64_t ticket, int64_t deadline) {
 
 cairn_status cairn_queue_finish(cairn_queue *queue, uint64_t ticket) {
     while (!cairn_timeline_reached(&queue->timeline, ticket) &&
-           !finish_by(queue, ticket, cairn_next_interrupt_check()))
+           !finish_by(queue, ticket, cairn_next_interrupt_check())) {
+        uint64_t before = queued_here;
         CAIRN_TRY(cairn_check_for_interrupt());
+        /* The caller may be about to touch memory that the check's own ops use. */
+        if (queued_here != before)
+            ticket = atomic_load(&queue->timeline.issued);
+    }
     return CAIRN_OK;
 }
 
@@ -198,6 +208,7 @@ static cairn_status dispatch(cairn_queue *queue, cairn_task *task, int mode) {
     }
     uint64_t ticket = atomic_load_explicit(&queue->timeline.issued, memory_order_relaxed) + 1;
     cairn_stream *stream = task->stream;
+    queued_here++;
     queue->ring[ticket % CAIRN_RING_SLOTS] = task;
     atomic_store(&queue->timeline.issued, ticket);
     atomic_store_explicit(&stream->last_ticket, ticket, memory_order_release);
