@@ -1,4 +1,4 @@
-/* Tells AddressSanitizer which device memory nothing may touch. In other builds it costs nothing. */
+/* Tells AddressSanitizer which device memory nothing may touch. Other builds pay nothing. */
 #ifndef CAIRN_BASE_POISON_H
 #define CAIRN_BASE_POISON_H
 

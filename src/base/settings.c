@@ -175,18 +175,28 @@ cairn_status cairn_parse_size(const char *name, const char *value, size_t whole,
     return CAIRN_OK;
 }
 
-cairn_status cairn_parse_path(const char *name, const char *value, char out[PATH_MAX]) {
+static cairn_status expand_home(const char *name, const char *value, char out[PATH_MAX]) {
     const char *home = getenv("HOME");
     bool at_home = value[0] == '~';
     if (at_home && value[1] != '/' && value[1] != '\0')
-        return CAIRN_FAIL(CAIRN_BAD_SETTING, "%s: only ~/ stands for a home folder; give the whole path in place of \"%s\"", name, value);
-    if (find_choice(switches, value))
-        return CAIRN_FAIL(CAIRN_BAD_SETTING, "%s should be a path, not the switch \"%s\"; write ./%s if that is its name", name, value, value);
+        return CAIRN_FAIL(
+            CAIRN_BAD_SETTING,
+            "%s: only ~/ stands for a home folder; give the whole path in place of \"%s\"", name,
+            value);
     if (at_home && (!home || !*home))
         return CAIRN_FAIL(CAIRN_BAD_SETTING, "%s starts with ~, but HOME is not set", name);
     if (snprintf(out, PATH_MAX, "%s%s", at_home ? home : "", value + at_home) >= PATH_MAX - 1)
         return CAIRN_FAIL(CAIRN_BAD_SETTING, "%s is too long for a path", name);
     return CAIRN_OK;
+}
+
+cairn_status cairn_parse_path(const char *name, const char *value, char out[PATH_MAX]) {
+    if (find_choice(switches, value))
+        return CAIRN_FAIL(
+            CAIRN_BAD_SETTING,
+            "%s should be a path, not the switch \"%s\"; write ./%s if that is its name", name,
+            value, value);
+    return expand_home(name, value, out);
 }
 
 /* These two leave `out` alone when the variable is unset. */
@@ -200,18 +210,12 @@ static cairn_status read_path(const char *name, char out[PATH_MAX]) {
     return read_value(name, value) ? cairn_parse_path(name, value, out) : CAIRN_OK;
 }
 
-/* For the path of something that can be done without. */
-static cairn_status read_path_or_none(const char *name, char out[PATH_MAX]) {
-    char value[VALUE_SIZE];
-    if (!read_value(name, value) || !cairn_means_none(value))
-        return read_path(name, out);
-    out[0] = '\0';
-    return CAIRN_OK;
-}
-
 cairn_status cairn_read_profile_path(char out[PATH_MAX]) {
+    static const char name[] = "CAIRN_TRACE";
+    char value[VALUE_SIZE];
     out[0] = '\0';
-    return read_path_or_none("CAIRN_TRACE", out);
+    return read_value(name, value) && !cairn_means_none(value) ? cairn_parse_path(name, value, out)
+                                                               : CAIRN_OK;
 }
 
 static cairn_status read_cache_folder(char out[PATH_MAX]) {
@@ -228,7 +232,10 @@ static cairn_status read_cache_folder(char out[PATH_MAX]) {
 cairn_status cairn_jit_settings_read(cairn_jit_settings *out) {
     *out = (cairn_jit_settings){.compiler = "cc", .cache_size = USUAL_CACHE_SIZE};
     CAIRN_TRY(read_cache_folder(out->cache_folder));
-    CAIRN_TRY(read_path_or_none("CAIRN_CC", out->compiler));
+    char value[VALUE_SIZE];
+    if (read_value("CAIRN_CC", value))
+        CAIRN_TRY(
+            expand_home("CAIRN_CC", strcasecmp(value, "none") == 0 ? "" : value, out->compiler));
     return read_size("CAIRN_CACHE_SIZE", &out->cache_size);
 }
 

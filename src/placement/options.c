@@ -111,8 +111,8 @@ static cairn_status read_text(cairn_options *options, const struct reader *reade
     cairn_trim_setting(text, value);
     if (strlen(value) == sizeof value - 1)
         return CAIRN_FAIL(CAIRN_BAD_SETTING, "%s is too long", name);
-    /* A size of 0 is more likely a mistake than a wish for no bound. */
-    if (cairn_means_none(value) && strcmp(value, "0") != 0)
+    /* A RAM budget of 0 is more likely a mistake than a wish for no bound. */
+    if (cairn_means_none(value) && (reader->read != read_ram || strcmp(value, "0") != 0))
         value[0] = '\0';
     return reader->read(options, name, value);
 }
