@@ -1,7 +1,10 @@
 """A Redis server on loopback, for one test."""
 
+import contextlib
+import math
 import socket
 import subprocess
+import threading
 import time
 
 
@@ -33,3 +36,51 @@ class Server:
     def stop(self):
         self.process.kill()
         self.process.wait()
+
+
+class Relay:
+    """Stands between Cairn and a server, and can break off in the middle of a transfer."""
+
+    def __init__(self, server):
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"redis://127.0.0.1:{self.listener.getsockname()[1]}"
+        self.server, self.links = server, []
+        self.mend()
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def break_after(self, size, stalls):
+        self.left, self.stalls = size, stalls
+
+    def mend(self):
+        self.break_after(math.inf, stalls=False)
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near = self.listener.accept()[0]
+                far = socket.create_connection(("127.0.0.1", self.server.port))
+                self.links += [near, far]
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
+
+    def _pass_on(self, source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                self.left -= len(data)
+                if self.left < 0 and self.stalls:
+                    return
+                if self.left < 0:
+                    break
+                target.sendall(data)
+        for link in (source, target):
+            _hang_up(link)
+
+    def close(self):
+        for link in (self.listener, *self.links):
+            _hang_up(link)
+
+
+def _hang_up(link):
+    with contextlib.suppress(OSError):
+        link.shutdown(socket.SHUT_RDWR)
+    link.close()

@@ -1,10 +1,12 @@
 """The NETWORK_PEER tier, on real servers."""
 
+import contextlib
 import signal
 
 import pytest
 import torch
 
+from redis_server import Relay
 from support import output_of
 
 Tier = torch.npu.placement.Tier
@@ -154,4 +156,23 @@ def test_a_process_has_keys_of_its_own_and_deletes_them_at_exit(start_server, pl
     output = output_of(source, CAIRN_PEER=server.url, CAIRN_RAM_BUDGET="12 mb")
     assert output == "8000000.0 NETWORK_PEER\n"
     assert set(server.keys()) == ours
+    assert torch.equal(tensor.cpu(), original)
+
+
+@pytest.mark.parametrize("stalls", [False, True], ids=["dies", "stalls"])
+def test_a_peer_that_breaks_off_in_mid_transfer_loses_nothing(start_server, placement, stalls):
+    original = torch.randn(1_500_000)
+    tensor = original.npu()
+    with contextlib.closing(Relay(start_server())) as relay:
+        placement.configure(peer=f"{relay.url}?timeout=1")
+        for move, before, after in (
+            (placement.demote, Tier.RAM_HOT, Tier.NETWORK_PEER),
+            (placement.promote, Tier.NETWORK_PEER, Tier.RAM_HOT),
+        ):
+            relay.break_after(tensor.nbytes // 2, stalls)
+            with pytest.raises(RuntimeError, match="NETWORK_PEER: the server at"):
+                move(tensor, after)
+            assert placement.tier_of(tensor) == before
+            relay.mend()
+            move(tensor, after)
     assert torch.equal(tensor.cpu(), original)
