@@ -4,6 +4,7 @@ project(cairn VERSION 0.1.0 DESCRIPTION "An accelerator runtime for CPUs" LANGUA
 option(CAIRN_TESTS "Build the C tests, which need cmocka" OFF)
 option(CAIRN_WERROR "Treat warnings as errors" OFF)
 option(CAIRN_WITH_SLEEF "Use SLEEF for vector maths, if it is installed" ON)
+option(CAIRN_LIBFUZZER "Build the fuzz targets for libFuzzer, which needs Clang" OFF)
 set(CAIRN_SANITIZE "" CACHE STRING "What to pass to -fsanitize=, such as thread or address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -21,6 +22,9 @@ if(CAIRN_SANITIZE)
   add_compile_options(-fsanitize=${CAIRN_SANITIZE} -fno-sanitize-recover=all -O1 -g1)
   add_compile_definitions(CAIRN_SANITIZED)
   add_link_options(-fsanitize=${CAIRN_SANITIZE})
+endif()
+if(CAIRN_LIBFUZZER)
+  add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 
 add_subdirectory(src)

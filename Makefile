@@ -6,15 +6,17 @@ TORCH_VERSION := 2.14.1
 PACKAGES := build-essential cmake ninja-build pkg-config libsleef-dev libcmocka-dev \
 	libzstd-dev libxxhash-dev libhiredis-dev
 PREFIX ?= /usr/local
+FUZZ_SECONDS ?= 600
 
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/pip install --quiet --no-build-isolation --no-deps
 COMPILED := $(shell find include src cli python/adapter -type f -not -name '*.pyc')
 C_FILES := $(shell find include src cli examples bench tests python -name '*.[ch]' -o -name '*.cpp')
 
-.PHONY: run setup packages test test-c test-tsan test-gpu test-python conformance lint format bench \
-	wheels install clean
+.PHONY: run setup packages test test-c test-asan test-tsan test-arm test-gpu test-python test-manual \
+	soak fuzz conformance lint format bench wheels install clean
 .NOTPARALLEL:
+MAKEFLAGS += --no-print-directory
 
 run: setup
 	@$(BIN)/python -m torch_cairn demo $(if $(MODEL),--model "$(MODEL)") $(if $(BUDGET),--budget "$(BUDGET)")
@@ -46,16 +48,53 @@ define c_tests
 	@cmake --build $(1)
 endef
 
-test: test-c test-tsan test-python
+# The sanitizers cannot cope with every randomised address layout.
+CTEST := setarch -R ctest --parallel 2 --output-on-failure --test-dir
+ASAN := -DCAIRN_SANITIZE=address,undefined
 
+# Installing PyTorch keeps only one core busy, so it runs beside the first tests.
+test: packages
+	@scripts/install-packages redis-server
+	@$(MAKE) .venv/ready & $(MAKE) test-c test-asan; failed=$$?; wait $$! && exit $$failed
+	@$(MAKE) test-tsan test-python
+
+# The fault sweeps are left to test-asan, which also sees their leaks.
 test-c: packages
 	$(call c_tests,build/c)
-	ctest --test-dir build/c --parallel 2 --output-on-failure
+	$(CTEST) build/c -LE faults
 
-# ThreadSanitizer cannot cope with every randomised address layout.
+test-asan: packages
+	@scripts/install-packages redis-server
+	$(call c_tests,build/asan,$(ASAN))
+	$(CTEST) build/asan
+
 test-tsan: packages
-	$(call c_tests,build/tsan,-DCAIRN_SANITIZE=thread -DCMAKE_BUILD_TYPE=RelWithDebInfo)
-	setarch -R ctest --test-dir build/tsan --parallel 2 --output-on-failure -L threads
+	$(call c_tests,build/tsan,-DCAIRN_SANITIZE=thread)
+	$(CTEST) build/tsan -L threads
+
+soak: export CAIRN_TEST_SOAK := 1
+soak: setup fuzz
+	@scripts/install-packages redis-server
+	$(call c_tests,build/c)
+	$(CTEST) build/c --verbose -R soak
+	$(call c_tests,build/asan,$(ASAN))
+	$(CTEST) build/asan --verbose -R 'faults|stress'
+	$(call c_tests,build/tsan,-DCAIRN_SANITIZE=thread)
+	$(CTEST) build/tsan -R stress
+	$(BIN)/python -m pytest tests/python/test_endurance.py
+
+fuzz: packages
+	@scripts/install-packages clang libclang-rt-dev
+	@cmake -S . -B build/fuzz -G Ninja -DCMAKE_C_COMPILER=clang -DCAIRN_TESTS=ON -DCAIRN_LIBFUZZER=ON \
+		$(ASAN) --log-level=WARNING
+	@cmake --build build/fuzz --target fuzz_ops fuzz_text fuzz_cache
+	scripts/fuzz build/fuzz $(FUZZ_SECONDS)
+
+test-arm: packages
+	@scripts/install-packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user redis-server \
+		$(addsuffix -dev:arm64,libcmocka libzstd libxxhash libhiredis)
+	$(call c_tests,build/arm,--toolchain cmake/aarch64.cmake)
+	CAIRN_CC=aarch64-linux-gnu-gcc ctest --parallel 2 --output-on-failure --test-dir build/arm
 
 # Needs an NVIDIA GPU and its driver. `make test` runs the same program against a stand-in.
 test-gpu: packages
@@ -65,7 +104,10 @@ test-gpu: packages
 test-python: setup
 	@scripts/install-packages graphviz redis-server
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
-	$(BIN)/python -m pytest tests/conformance --every 20
+	$(BIN)/python -m pytest tests/conformance --every 20 --numprocesses auto --maxprocesses 4
+
+test-manual: setup
+	$(BIN)/python -m pytest tests/manual
 
 conformance: setup
 	$(BIN)/python -m pytest tests/conformance --numprocesses auto --maxprocesses 8
@@ -80,9 +122,9 @@ lint: setup
 	@clang-format --dry-run --Werror $(C_FILES)
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
-	$(BIN)/mypy
 	$(call c_tests,build/c)
-	scripts/tidy
+	$(BIN)/python scripts/check_layers.py build/c
+	$(BIN)/mypy & scripts/tidy; failed=$$?; wait $$! && exit $$failed
 
 format: setup
 	@clang-format -i $(C_FILES)

@@ -8,6 +8,8 @@ target_compile_definitions(cairn_internal INTERFACE _GNU_SOURCE CAIRN_VERSION="$
 target_compile_options(cairn_internal INTERFACE
   -Wpedantic -Wstrict-prototypes -ffp-contract=off -fno-math-errno -fno-trapping-math
   -fno-strict-aliasing -fopenmp-simd)
+# Clang warns of each loop that asks to be vectorised and calls libm, or has a sanitizer's checks.
+target_compile_options(cairn_internal INTERFACE $<$<C_COMPILER_ID:Clang>:-Wno-pass-failed>)
 target_link_libraries(cairn_internal INTERFACE Threads::Threads m ${CMAKE_DL_LIBS})
 
 set(isas baseline)
@@ -65,9 +67,7 @@ set(objects $<TARGET_OBJECTS:cairn_common>)
 file(GLOB simd_sources CONFIGURE_DEPENDS cpu/simd/*.c)
 foreach(isa IN LISTS isas)
   add_library(cairn_${isa} OBJECT ${simd_sources})
-  # Every primitive's loop asks to be vectorised, and Clang warns of those that call libm.
-  target_compile_options(cairn_${isa} PRIVATE
-    ${${isa}_flags} -Wno-psabi $<$<C_COMPILER_ID:Clang>:-Wno-pass-failed>)
+  target_compile_options(cairn_${isa} PRIVATE ${${isa}_flags} -Wno-psabi)
   string(TOUPPER ${isa} upper)
   list(JOIN ${isa}_flags " " flags)
   target_compile_definitions(cairn_${isa} PRIVATE CAIRN_FOR_${upper} CAIRN_ISA_FLAGS="${flags}")

@@ -14,7 +14,7 @@ function(add_run program suffix label)
   endif()
   add_test(NAME ${program}.${suffix} COMMAND test_${program})
   set_tests_properties(${program}.${suffix} PROPERTIES
-    ENVIRONMENT "${cache};${ARGN}" LABELS "${label}" SKIP_RETURN_CODE 77 TIMEOUT 300)
+    ENVIRONMENT "${cache};${ARGN}" LABELS "${label}" SKIP_RETURN_CODE 77 TIMEOUT 900)
 endfunction()
 
 foreach(program IN ITEMS maths random kernels matmul attention index nn fused same_bits)
@@ -41,16 +41,28 @@ add_run(placement ring_per_stream threads PER_STREAM_QUEUE=1 CAIRN_NUM_THREADS=2
 add_library(stand_in_cuda SHARED stand_in_cuda.c)
 set_target_properties(stand_in_cuda PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY stand_in)
-add_run(vram stand_in threads LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR}/stand_in)
+# LeakSanitizer may crash on the thread-local variables of a library that dlopen loaded.
+add_run(vram stand_in threads LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR}/stand_in
+  ASAN_OPTIONS=intercept_tls_get_addr=0)
 
 add_run(devices two threads ASCEND_RT_VISIBLE_DEVICES=0,1)
 add_run(registry default threads)
 add_run(arguments default runtime)
 add_run(process default runtime)
+add_run(stress one_ring threads PER_STREAM_QUEUE=0 CAIRN_NUM_THREADS=2)
+add_run(stress ring_per_stream threads PER_STREAM_QUEUE=1 CAIRN_NUM_THREADS=3)
+# A sanitizer's own memory and threads would count as growth.
+if(NOT CAIRN_SANITIZE)
+  add_run(soak default runtime CAIRN_NUM_THREADS=2)
+endif()
+add_subdirectory(faults)
+add_subdirectory(fuzz)
 
 foreach(example IN ITEMS streams graph placement)
   add_test(NAME example.${example} COMMAND example_${example})
   set_tests_properties(example.${example} PROPERTIES ENVIRONMENT ${cache})
 endforeach()
-add_test(NAME install
-  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/test_install.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})
+if(NOT CAIRN_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
+  add_test(NAME install
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/test_install.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})
+endif()

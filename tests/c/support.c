@@ -1,5 +1,6 @@
 #include "support.h"
 
+#include <dirent.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -119,6 +120,21 @@ void gate_open(gate *self) {
 
 bool has_ring_per_stream(void) {
     return cairn_runtime_settings()->per_stream_queue;
+}
+
+int64_t quick_or_soak(int64_t quick, int64_t soak) {
+    return getenv("CAIRN_TEST_SOAK") ? soak : quick;
+}
+
+int entries_in(const char *folder) {
+    int count = 0;
+    DIR *listing = opendir(folder);
+    assert_non_null(listing);
+    for (const struct dirent *entry = NULL; listing && (entry = readdir(listing)) != NULL;)
+        count += entry->d_name[0] != '.';
+    if (listing)
+        closedir(listing);
+    return count;
 }
 
 int start_test(void **state) {

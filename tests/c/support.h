@@ -60,6 +60,12 @@ void gate_open(gate *self);
 
 bool has_ring_per_stream(void);
 
+/* The first in `make test`, and the second in `make soak`, which sets CAIRN_TEST_SOAK. */
+int64_t quick_or_soak(int64_t quick, int64_t soak);
+
+/* The entries of a folder, such as /proc/self/fd. */
+int entries_in(const char *folder);
+
 #define CONFIGURE(...)                                                                             \
     OK(cairn_placement_configure(                                                                  \
         (cairn_setting[]){__VA_ARGS__},                                                            \

@@ -1,5 +1,6 @@
 /* Random op sequences give the same bits eagerly, in an interpreted replay and in a compiled one.
  * CAIRN_TEST_SEEDS="first count" runs other sequences. */
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -330,6 +331,8 @@ static void compare(const char *compiler, uint64_t usual_count) {
     }
 }
 
+static char usual_compiler[PATH_MAX];
+
 TEST(interpreted_replay_gives_eager_bits) {
     uint64_t before = cairn_count(CAIRN_COUNT_COMPILED_LAUNCHES);
     compare("none", 150);
@@ -338,13 +341,15 @@ TEST(interpreted_replay_gives_eager_bits) {
 
 TEST(compiled_replay_gives_eager_bits) {
     uint64_t before = cairn_count(CAIRN_COUNT_COMPILED_LAUNCHES);
-    compare("cc", 10);
+    compare(usual_compiler, 10);
     assert_true(cairn_count(CAIRN_COUNT_COMPILED_LAUNCHES) > before);
 }
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {CASE(interpreted_replay_gives_eager_bits),
                                        CASE(compiled_replay_gives_eager_bits)};
+    const char *named = getenv("CAIRN_CC");
+    snprintf(usual_compiler, sizeof usual_compiler, "%s", named ? named : "cc");
     if (argc > 1)
         cmocka_set_test_filter(argv[1]);
     return cmocka_run_group_tests(tests, NULL, NULL);

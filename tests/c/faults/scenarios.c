@@ -1,0 +1,252 @@
+#include "scenarios.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/table.h"
+#include "ir/view.h"
+
+enum { LAYERS = 3, ROWS = 16, MOST_WIDTH = 1024, MOST_MADE = 64 };
+
+char scratch_folder[256];
+char peer_address[64];
+
+static cairn_stream *stream;
+static cairn_tensor weights[LAYERS];
+static int64_t width;
+static float host[MOST_WIDTH * MOST_WIDTH];
+
+/* What one run has made. */
+static struct {
+    cairn_buffer *buffers[MOST_MADE];
+    int count;
+    cairn_stream *side;
+    cairn_event *event;
+    cairn_graph *graph;
+    cairn_generator *generator;
+    cairn_profile *profile;
+    uint64_t digest;
+} made;
+
+#define MAKE(out, dtype, ...)                                                                      \
+    CAIRN_TRY(make(out, dtype, (int)(sizeof((int64_t[]){__VA_ARGS__}) / sizeof(int64_t)),          \
+                   (int64_t[]){__VA_ARGS__}))
+
+static cairn_status make(cairn_tensor *out, cairn_dtype dtype, int rank, const int64_t *shape) {
+    CAIRN_TRY(cairn_tensor_allocate(stream, dtype, rank, shape, out));
+    made.buffers[made.count++] = out->buffer;
+    return CAIRN_OK;
+}
+
+static cairn_status take_in(const cairn_tensor *result) {
+    size_t size = (size_t)cairn_view_count(result) * cairn_dtype_size(result->dtype);
+    CAIRN_TRY(cairn_tensor_read(stream, result, host, size));
+    made.digest = cairn_hash_bytes(made.digest, host, size);
+    return CAIRN_OK;
+}
+
+static float weight_at(int layer, int64_t i) {
+    return (float)((i * 7 + i / 13 + layer) % 31 - 15) / 256;
+}
+
+cairn_status begin_scenario(const scenario *self) {
+    width = self->width;
+    if (width == 0)
+        return CAIRN_OK;
+    CAIRN_TRY(cairn_set_queue_mode(0));
+    CAIRN_TRY(cairn_default_stream(&stream));
+    for (int layer = 0; layer < LAYERS; layer++) {
+        for (int64_t i = 0; i < width * width; i++)
+            host[i] = weight_at(layer, i);
+        CAIRN_TRY(cairn_tensor_allocate(stream, CAIRN_FLOAT32, 2, (int64_t[]){width, width},
+                                        &weights[layer]));
+        CAIRN_TRY(cairn_tensor_write(stream, &weights[layer], host, (size_t)(width * width) * 4));
+    }
+    return cairn_set_queue_mode(self->queue_mode);
+}
+
+cairn_status check_weights(void) {
+    CAIRN_TRY(cairn_default_stream(&stream));
+    for (int layer = 0; layer < LAYERS && width > 0; layer++) {
+        CAIRN_TRY(cairn_tensor_read(stream, &weights[layer], host, (size_t)(width * width) * 4));
+        for (int64_t i = 0; i < width * width; i++)
+            CAIRN_REQUIRE(host[i] == weight_at(layer, i), "layer %d's weights have changed", layer);
+    }
+    return CAIRN_OK;
+}
+
+cairn_status end_scenario(void) {
+    for (int layer = 0; layer < LAYERS; layer++)
+        cairn_buffer_free(weights[layer].buffer);
+    const cairn_setting none[] = {
+        {"ram", NULL}, {"spill_dir", NULL}, {"disk_dir", NULL}, {"spill_to", NULL}, {"peer", NULL}};
+    CAIRN_TRY(cairn_placement_configure(none, CAIRN_LENGTH(none), NULL, NULL));
+    return cairn_memory_empty_cache();
+}
+
+/* Errors that later ops have met by now follow from the first, which is the one returned. */
+cairn_status run_scenario(const scenario *self, uint64_t *digest) {
+    char message[CAIRN_MESSAGE_SIZE];
+    memset(&made, 0, sizeof made);
+    cairn_status status = cairn_generator_create(1, &made.generator);
+    if (status == CAIRN_OK)
+        status = self->work();
+    snprintf(message, sizeof message, "%s", cairn_last_error());
+    cairn_graph_destroy(made.graph);
+    cairn_synchronize();
+    cairn_synchronize();
+    while (made.count > 0)
+        cairn_buffer_free(made.buffers[--made.count]);
+    if (made.side)
+        cairn_stream_destroy(made.side);
+    if (made.profile)
+        cairn_profile_stop(made.profile);
+    cairn_event_destroy(made.event);
+    cairn_generator_destroy(made.generator);
+    *digest = made.digest;
+    return status == CAIRN_OK ? status : CAIRN_FAIL(status, "%s", message);
+}
+
+static cairn_status layer(const cairn_tensor *weight, cairn_tensor *x) {
+    cairn_tensor y;
+    MAKE(&y, CAIRN_FLOAT32, ROWS, width);
+    CAIRN_TRY(cairn_matmul(stream, &y, x, weight, NULL, 1, 0));
+    const cairn_value pair[] = {cairn_tensor_value(&y), cairn_tensor_value(x)};
+    CAIRN_TRY(cairn_map(stream, CAIRN_ADD, &y, pair, 2));
+    CAIRN_TRY(cairn_map(stream, CAIRN_GELU, &y, pair, 1));
+    *x = y;
+    return CAIRN_OK;
+}
+
+static const char *double_first(const cairn_operand *operands, int count, void *context) {
+    (void)count, (void)context;
+    *(float *)cairn_view_data(&operands[0].tensor) *= 2;
+    return NULL;
+}
+
+/* Has an op of each opcode that a model uses, and frees its temporaries. */
+static cairn_status model(const cairn_tensor *out) {
+    const int before = made.count;
+    cairn_tensor x, picks, order, mixed;
+    MAKE(&x, CAIRN_FLOAT32, ROWS, width);
+    MAKE(&picks, CAIRN_INT64, ROWS);
+    CAIRN_TRY(cairn_integers(stream, made.generator, &picks, 0, width - 1));
+    CAIRN_TRY(cairn_take(stream, &x, &weights[0], 0, &picks, 1, 0));
+    for (int i = 0; i < LAYERS; i++)
+        CAIRN_TRY(layer(&weights[i], &x));
+    CAIRN_TRY(cairn_dropout(stream, made.generator, &x, NULL, &x, 0.25));
+    CAIRN_TRY(cairn_host_call(stream, "double", &(cairn_operand){x, CAIRN_READ_WRITE}, 1,
+                              double_first, NULL));
+    MAKE(&mixed, CAIRN_FLOAT32, 1, 1, ROWS, width);
+    cairn_tensor heads = mixed;
+    heads.buffer = x.buffer;
+    CAIRN_TRY(cairn_attention_forward(
+        stream, NULL, &(cairn_attention){&heads, &heads, &heads, .scale = 1, .out = &mixed}));
+    x.buffer = mixed.buffer;
+    MAKE(&order, CAIRN_INT64, ROWS, width);
+    CAIRN_TRY(cairn_sort(stream, NULL, &order, &x, 1, true));
+    CAIRN_TRY(cairn_scan(stream, CAIRN_SUM, out, &x, 1));
+    CAIRN_TRY(cairn_scatter(stream, out, &x, 1, &order, CAIRN_INDEX_ACCUMULATE));
+    CAIRN_TRY(cairn_softmax(stream, CAIRN_LOG_SOFTMAX, out, out, 1));
+    while (made.count > before)
+        cairn_buffer_free(made.buffers[--made.count]);
+    return CAIRN_OK;
+}
+
+cairn_status start_up(void) {
+    char path[PATH_MAX];
+    cairn_tensor x;
+    snprintf(path, sizeof path, "%s/trace.json", scratch_folder);
+    CAIRN_TRY(cairn_profile_start(path, &made.profile));
+    CAIRN_TRY(cairn_default_stream(&stream));
+    MAKE(&x, CAIRN_FLOAT32, 500, 500);
+    CAIRN_TRY(cairn_normal(stream, made.generator, &x, 0, 1));
+    return take_in(&x);
+}
+
+cairn_status run_eagerly(void) {
+    cairn_tensor out, pinned;
+    CAIRN_TRY(cairn_default_stream(&stream));
+    MAKE(&out, CAIRN_FLOAT32, ROWS, width);
+    CAIRN_TRY(model(&out));
+    CAIRN_TRY(cairn_event_create(true, &made.event));
+    CAIRN_TRY(cairn_event_record(made.event, stream));
+    CAIRN_TRY(cairn_stream_create(&made.side));
+    CAIRN_TRY(cairn_stream_wait_event(made.side, made.event));
+    CAIRN_TRY(cairn_buffer_record_stream(out.buffer, made.side));
+    pinned = out;
+    CAIRN_TRY(cairn_buffer_allocate_pinned(cairn_buffer_size(out.buffer), &pinned.buffer));
+    made.buffers[made.count++] = pinned.buffer;
+    CAIRN_TRY(cairn_copy(made.side, &pinned, &out));
+    CAIRN_TRY(cairn_synchronize());
+    return take_in(&pinned);
+}
+
+cairn_status capture_and_replay(void) {
+    char path[PATH_MAX];
+    cairn_tensor out;
+    CAIRN_TRY(cairn_stream_create(&made.side));
+    stream = made.side;
+    MAKE(&out, CAIRN_FLOAT32, ROWS, width);
+    CAIRN_TRY(cairn_graph_create(&made.graph));
+    CAIRN_TRY(cairn_graph_begin(made.graph, stream, 0, CAIRN_CAPTURE_GLOBAL));
+    CAIRN_TRY(model(&out));
+    CAIRN_TRY(cairn_graph_end(made.graph, stream));
+    for (int i = 0; i < 2; i++) {
+        CAIRN_TRY(cairn_graph_replay(made.graph, stream));
+        CAIRN_TRY(take_in(&out));
+    }
+    snprintf(path, sizeof path, "%s/graph.json", scratch_folder);
+    return cairn_graph_dump(made.graph, CAIRN_DUMP_JSON, path);
+}
+
+cairn_status trace_and_call(void) {
+    cairn_tensor traced, out;
+    CAIRN_TRY(cairn_default_stream(&stream));
+    MAKE(&traced, CAIRN_FLOAT32, ROWS, width);
+    MAKE(&out, CAIRN_FLOAT32, ROWS, width);
+    CAIRN_TRY(cairn_graph_create(&made.graph));
+    CAIRN_TRY(cairn_graph_begin_trace(made.graph, stream));
+    CAIRN_TRY(model(&traced));
+    CAIRN_TRY(
+        cairn_graph_end_trace(made.graph, (cairn_buffer *[]){traced.buffer, weights[1].buffer}, 2));
+    const cairn_binding arguments[] = {{out.buffer, 0}, {weights[2].buffer, 0}};
+    CAIRN_TRY(cairn_graph_call(made.graph, stream, arguments, 2));
+    return take_in(&out);
+}
+
+/* The weights are as large as the budget, so each pass must load some. */
+static cairn_status page_to(const char *tier, const char *setting, const char *place) {
+    const cairn_setting settings[] = {{"ram", "12M"}, {"spill_to", tier}, {setting, place}};
+    return cairn_placement_configure(settings, CAIRN_LENGTH(settings), NULL, NULL);
+}
+
+cairn_status page_eagerly(void) {
+    CAIRN_TRY(page_to("NVME_MMAP", "spill_dir", scratch_folder));
+    return run_eagerly();
+}
+
+cairn_status page_replays(void) {
+    CAIRN_TRY(page_to("DISK", "disk_dir", scratch_folder));
+    return capture_and_replay();
+}
+
+cairn_status page_to_a_peer(void) {
+    CAIRN_TRY(page_to("NETWORK_PEER", "peer", peer_address));
+    return run_eagerly();
+}
+
+cairn_status move_by_hand(void) {
+    uint64_t address = 0;
+    CAIRN_TRY(
+        cairn_placement_configure(&(cairn_setting){"spill_dir", scratch_folder}, 1, NULL, NULL));
+    CAIRN_TRY(cairn_buffer_unpin(weights[0].buffer));
+    CAIRN_TRY(take_in(&weights[0])); /* which brings it back from wherever a fault left it */
+    for (cairn_tier tier = CAIRN_RAM_WARM; tier <= CAIRN_DISK + CAIRN_HAVE_ZSTD; tier++)
+        CAIRN_TRY(cairn_buffer_demote(weights[0].buffer, tier, NULL));
+    CAIRN_TRY(cairn_buffer_promote(weights[0].buffer, CAIRN_NVME_MMAP, NULL));
+    CAIRN_TRY(cairn_buffer_pin(weights[0].buffer, NULL));
+    CAIRN_TRY(cairn_buffer_tier_address(weights[0].buffer, &address));
+    return take_in(&weights[0]);
+}

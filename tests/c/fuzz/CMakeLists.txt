@@ -1,0 +1,16 @@
+# With CAIRN_LIBFUZZER these are libFuzzer's programs. Otherwise they are tests, on seeded inputs.
+function(add_fuzzer name inputs)
+  add_executable(fuzz_${name} fuzz_${name}.c ${ARGN})
+  target_link_libraries(fuzz_${name} PRIVATE cairn_testable)
+  if(CAIRN_LIBFUZZER)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    target_sources(fuzz_${name} PRIVATE seeded.c)
+    add_test(NAME fuzz.${name} COMMAND fuzz_${name} ${inputs})
+    set_tests_properties(fuzz.${name} PROPERTIES LABELS runtime TIMEOUT 900)
+  endif()
+endfunction()
+
+add_fuzzer(ops 10000 arguments.c calls.c)
+add_fuzzer(text 20000)
+add_fuzzer(cache 2000)
