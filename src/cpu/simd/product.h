@@ -27,7 +27,7 @@ void ISA(finish_block)(const cairn_product *product, int64_t top, int64_t left, 
 int64_t ISA(packed_floats)(int64_t rows, int64_t columns, int64_t depth);
 int64_t ISA(axpy_floats)(int64_t rows, int64_t columns, int64_t depth);
 int64_t ISA(dot_floats)(int64_t rows, int64_t columns, int64_t depth);
-void ISA(multiply_packed)(const cairn_product *product, float *scratch);
+void ISA(multiply_packed)(const cairn_product *given, float *scratch);
 void ISA(multiply_axpy)(const cairn_product *product, float *scratch);
 void ISA(join_slabs)(const cairn_product *product, float *sums, int64_t pitch);
 void ISA(multiply_dot)(const cairn_product *product, float *scratch);

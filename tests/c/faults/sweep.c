@@ -31,6 +31,7 @@ static struct outcome {
 } * outcome;
 
 static int64_t injected[FAULT_KINDS], reported[FAULT_KINDS];
+static char kernel_cache[sizeof scratch_folder + 8];
 
 static void require(bool condition, const char *otherwise) {
     if (condition)
@@ -107,7 +108,7 @@ static bool try_fault(const scenario *work, fault wanted, const uint64_t *expect
 }
 
 static void empty_kernel_cache(void) {
-    remove_tree(getenv("CAIRN_CACHE_DIR"));
+    remove_tree(kernel_cache);
 }
 
 /* Gives how many tries went wrong. A quick sweep takes a few calls, evenly spread. */
@@ -217,14 +218,13 @@ int main(int count, char **arguments) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(starting_up), cmocka_unit_test(eager_work),
                                        cmocka_unit_test(graphs),      cmocka_unit_test(compiling),
                                        cmocka_unit_test(paging),      cmocka_unit_test(a_peer)};
-    char cache[sizeof scratch_folder + 8];
     snprintf(scratch_folder, sizeof scratch_folder, "/var/tmp/cairn-faults-XXXXXX");
     outcome =
         mmap(NULL, sizeof *outcome, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (outcome == MAP_FAILED || !mkdtemp(scratch_folder))
         return 1;
-    snprintf(cache, sizeof cache, "%s/cache", scratch_folder);
-    setenv("CAIRN_CACHE_DIR", cache, 1);
+    snprintf(kernel_cache, sizeof kernel_cache, "%s/cache", scratch_folder);
+    setenv("CAIRN_CACHE_DIR", kernel_cache, 1);
     if (count > 1)
         cmocka_set_test_filter(arguments[1]);
     int failed = cmocka_run_group_tests(tests, NULL, NULL);

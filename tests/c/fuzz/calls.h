@@ -5,6 +5,6 @@
 #include "arguments.h"
 
 /* The same input makes the same call. A heavy one is made only while the stream is recorded. */
-cairn_status call_some_op(source *from, cairn_stream *stream, cairn_generator *generator);
+cairn_status call_some_op(source *given, cairn_stream *on, cairn_generator *drawing);
 
 #endif
