@@ -6,8 +6,9 @@
 #include "ir/buffer.h"
 #include "ir/dtype.h"
 
-/* Bounds every count, stride and offset, so that index arithmetic cannot overflow. */
-#define CAIRN_MAX_ELEMENTS (INT64_C(1) << 56)
+/* Bounds every count, stride and offset, so that index arithmetic cannot overflow, even where it
+ * multiplies one by a block's size. A process cannot map this many bytes. */
+#define CAIRN_MAX_ELEMENTS (INT64_C(1) << 48)
 
 /* The bytes of its buffer between a view's first and last element: [begin, end). */
 typedef struct cairn_extent {

@@ -67,6 +67,11 @@ static bool entry_path(char out[PATH_MAX], const char *folder, cairn_bytes key) 
     return *folder && cairn_join_path(out, folder, name);
 }
 
+/* It starts from 1, or the zeros that a crash can leave in a file would be their own checksum. */
+static uint64_t checksum_of(cairn_bytes object) {
+    return cairn_hash_bytes(1, object.data, object.size);
+}
+
 static bool holds(cairn_bytes file, cairn_bytes key, cairn_bytes *object) {
     uint64_t checksum = 0;
     if (file.size < key.size + sizeof checksum)
@@ -74,7 +79,7 @@ static bool holds(cairn_bytes file, cairn_bytes key, cairn_bytes *object) {
     *object = (cairn_bytes){file.data, file.size - key.size - sizeof checksum};
     memcpy(&checksum, file.data + file.size - sizeof checksum, sizeof checksum);
     return memcmp(file.data + object->size, key.data, key.size) == 0 &&
-           checksum == cairn_hash_bytes(0, object->data, object->size);
+           checksum == checksum_of(*object);
 }
 
 bool cairn_cache_find(const cairn_cache *cache, cairn_bytes key, cairn_bytes *object) {
@@ -96,7 +101,7 @@ bool cairn_cache_find(const cairn_cache *cache, cairn_bytes key, cairn_bytes *ob
 void cairn_cache_add(const cairn_cache *cache, cairn_bytes key, cairn_bytes object) {
     char draft[PATH_MAX];
     char path[PATH_MAX];
-    uint64_t checksum = cairn_hash_bytes(0, object.data, object.size);
+    uint64_t checksum = checksum_of(object);
     const cairn_bytes parts[] = {object, key, {(char *)&checksum, sizeof checksum}};
     if (entry_path(path, cache->folder, key) && entry_path(draft, cache->work, key) &&
         cairn_write_file(draft, parts, 3))

@@ -26,7 +26,7 @@ static cairn_status submit_apart(cairn_stream *stream, cairn_op *op, cairn_gener
     return cairn_stream_submit(stream, op, generator);
 }
 
-/* An empty tensor may still have 2^50 rows, which nothing should walk. */
+/* An empty tensor may still have 2^48 rows, which nothing should walk. */
 static bool does_nothing(const cairn_op *op) {
     for (int i = 0; i < op->operand_count; i++)
         if ((op->operands[i].access & CAIRN_WRITE) && cairn_view_count(cairn_op_tensor(op, i)) > 0)

@@ -79,7 +79,7 @@ TEST(an_op_of_several_launches_refuses_before_the_first) {
 }
 
 TEST(an_empty_tensor_with_countless_rows_costs_nothing) {
-    const cairn_tensor x = {NULL, 0, CAIRN_FLOAT32, 2, {INT64_C(1) << 50, 0}, {0, 1}};
+    const cairn_tensor x = {NULL, 0, CAIRN_FLOAT32, 2, {INT64_C(1) << 48, 0}, {0, 1}};
     OK(cairn_softmax(stream, CAIRN_LOG_SOFTMAX, &x, &x, 1));
     OK(cairn_synchronize());
 }

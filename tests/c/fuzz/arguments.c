@@ -10,7 +10,7 @@ enum { MOST_ELEMENTS = 4096 };
 // clang-format off
 static const int64_t extremes[] = {
     -1, -2, 0, 1, 13, 255, 2049, INT32_MAX, INT32_MIN, INT64_C(1) << 27, INT64_C(1) << 28,
-    INT64_C(1) << 32, INT64_C(1) << 48, CAIRN_MAX_ELEMENTS, -CAIRN_MAX_ELEMENTS,
+    INT64_C(1) << 32, INT64_C(1) << 40, CAIRN_MAX_ELEMENTS, -CAIRN_MAX_ELEMENTS,
     CAIRN_MAX_ELEMENTS + 1, INT64_C(1) << 62, INT64_MAX, INT64_MIN, INT64_MIN + 1};
 // clang-format on
 
