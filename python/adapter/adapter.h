@@ -62,6 +62,10 @@ inline void wait_for(c10::function_ref<cairn_status()> call) {
 // Waits for the graph's replays, unless Python is ending: after Ctrl-C there may be hours of them.
 void destroy_graph(cairn_graph *graph);
 
+bool autograd_has_run();
+// Waits, for a few seconds at most, until autograd's device threads have no more need of Python.
+void wait_for_autograd();
+
 cairn_stream *current_stream();
 // The current stream if it is being captured, and otherwise null. It never starts the runtime.
 cairn_stream *capturing_stream();

@@ -9,20 +9,12 @@
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/Generator.h>
-#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include <bit>
 
 namespace npu {
 namespace {
-
-// The autograd engine counts the devices once, at its first run, and offers no way to ask.
-struct EngineProbe : torch::autograd::Engine {
-    static bool has_run() {
-        return get_default_engine().*(&EngineProbe::thread_pool_shared_) != nullptr;
-    }
-};
 
 torch::Library &lasting_library(const char *space, c10::DispatchKey key) {
     return *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
@@ -130,7 +122,8 @@ PYBIND11_MODULE(_C, module) {
         "current_device", +[] { return npu::device().index(); });
     define(
         "check_device", +[](int index) { npu::check(cairn_check_device(index)); });
-    define("autograd_has_run", &npu::EngineProbe::has_run);
+    define("autograd_has_run", &npu::autograd_has_run);
+    define("wait_for_autograd", &npu::wait_for_autograd);
     define("register", &npu::register_all);
     define("start", &npu::start);
     define("is_forked_child", &cairn_is_forked_child);

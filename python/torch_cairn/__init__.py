@@ -28,6 +28,11 @@ def _check_pytorch() -> None:
         )
 
 
+def _wait_for_autograd() -> None:
+    if npu.is_initialized():
+        _C.wait_for_autograd()
+
+
 def _report_last_error() -> None:
     """Exit drains the queue. An error that it finds there has no caller left to raise in."""
     if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
@@ -59,5 +64,6 @@ npu._before_compiling.append(_compile.load)
 if "torch._inductor.codegen.common" in sys.modules:  # it may have looked for backends already
     _compile.load()
 atexit.register(_report_last_error)
+atexit.register(_wait_for_autograd)  # runs first
 
 __all__ = ["npu"]

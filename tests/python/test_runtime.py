@@ -1,6 +1,7 @@
 """Queue modes, streams, events, memory and the process's life, from Python."""
 
 import gc
+import signal
 import threading
 
 import pytest
@@ -213,6 +214,36 @@ def test_exit_with_work_in_flight_is_clean_and_reports_a_last_error():
     )
     assert result.returncode == 0
     assert "index 600 is out of bounds" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"), [("pass", 0), ("raise KeyboardInterrupt", -signal.SIGINT)]
+)
+@pytest.mark.parametrize("device", ["npu:0", "npu:1"])
+def test_exit_waits_for_autograds_threads_to_leave_python(device, ending, status):
+    """The failure on the CPU ends backward() while the device's thread is still in its hook."""
+    result = run_python(
+        f"""
+        import threading, time, torch, torch_cairn
+        has_begun = threading.Event()
+        def linger(gradient):
+            has_begun.set()
+            time.sleep(0.5)
+            print("left", flush=True)
+        def fail(gradient):
+            has_begun.wait()
+            raise ValueError
+        leaves = [torch.ones((), device=name, requires_grad=True) for name in ("{device}", "cpu")]
+        leaves[0].register_hook(linger)
+        leaves[1].register_hook(fail)
+        try:
+            torch.autograd.backward(leaves)
+        except ValueError:
+            {ending}
+        """,
+        ASCEND_RT_VISIBLE_DEVICES="0,1",
+    )
+    assert (result.returncode, result.stdout) == (status, "left\n"), result.stderr
 
 
 def test_importing_after_backward_says_so():

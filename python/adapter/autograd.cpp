@@ -1,0 +1,59 @@
+// The threads of PyTorch's autograd engine, of which each device has one.
+#include "adapter.h"
+
+#include <ATen/ops/alias.h>
+#include <ATen/ops/empty.h>
+#include <torch/csrc/autograd/autograd.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include <chrono>
+#include <future>
+#include <thread>
+
+namespace npu {
+namespace {
+
+// Another thread of the program may be in a backward pass that never ends.
+constexpr std::chrono::seconds kAutogradPatience{5};
+
+// The engine counts the devices once, at its first run, and offers no way to ask.
+struct EngineProbe : torch::autograd::Engine {
+    static bool has_run() {
+        return get_default_engine().*(&EngineProbe::thread_pool_shared_) != nullptr;
+    }
+};
+
+// A device's thread takes one task at a time, so it has let go of all before this one. Empty
+// tensors launch nothing.
+void pass_through_autograd_threads() {
+    for (c10::DeviceIndex index = 0; index < device_count(); index++) {
+        at::TensorOptions options(c10::Device(kType, index));
+        at::Tensor leaf = at::empty({0}, options).requires_grad_();
+        torch::autograd::grad({at::alias(leaf)}, {leaf}, {at::empty({0}, options)});
+    }
+}
+
+} // namespace
+
+bool autograd_has_run() {
+    return EngineProbe::has_run();
+}
+
+// backward() returns before the device's thread drops the pass, which holds a copy of the caller's
+// thread-local state, Python objects included. If Python is ending by then, it ends that thread
+// inside a destructor, and the process aborts. A new thread has no such state to hand over, and the
+// engine gives its nodes, which are numbered from zero, the last turn.
+void wait_for_autograd() {
+    if (!autograd_has_run())
+        return;
+    std::packaged_task<void()> pass(pass_through_autograd_threads);
+    std::future<void> done = pass.get_future(); // keeps any error, which no caller could act on
+    try {
+        std::thread(std::move(pass)).detach();
+    } catch (const std::system_error &) {
+        return;
+    }
+    without_gil([&] { done.wait_for(kAutogradPatience); });
+}
+
+} // namespace npu
