@@ -4,7 +4,9 @@ import copy
 import io
 import json
 import pickle
+import shutil
 import signal
+import tempfile
 
 import pytest
 import safetensors.torch
@@ -228,8 +230,13 @@ RESIDENT = """
 
 def test_loading_and_running_gpt2_stay_within_the_budget(transformers, tmp_path):
     need_gpt2(transformers)
-    source = RESIDENT.format(folder=tmp_path, name=GPT2)
-    grown = json.loads(output_of(source, CAIRN_RAM_BUDGET="120M", CAIRN_SPILL_DIR=str(tmp_path)))
+    # A private copy: pages stay resident while another process, such as another test, maps them.
+    with tempfile.TemporaryDirectory() as weights:
+        for name in ("config.json", "model.safetensors"):
+            shutil.copy(transformers.utils.cached_file(GPT2, name), weights)
+        source = RESIDENT.format(folder=tmp_path, name=weights)
+        output = output_of(source, CAIRN_RAM_BUDGET="120M", CAIRN_SPILL_DIR=str(tmp_path))
+    grown = json.loads(output)
     assert 100 * MIB < grown <= (120 + 32) * MIB
 
 
