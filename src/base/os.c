@@ -156,6 +156,12 @@ void cairn_os_wake_all(atomic_uint *word) {
     syscall(SYS_futex, word, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
+void cairn_os_sleep_until(int64_t deadline) {
+    atomic_uint unchanging = 0;
+    while (!cairn_has_passed(deadline))
+        cairn_os_sleep_on(&unchanging, 0, deadline);
+}
+
 void cairn_os_yield(void) {
     sched_yield();
 }

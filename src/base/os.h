@@ -42,6 +42,7 @@ cairn_status cairn_os_start_thread(const char *name, void *(*run)(void *), void 
 /* Sleeps while *word is `expected`, at most until the deadline, and may return early. */
 void cairn_os_sleep_on(atomic_uint *word, unsigned expected, int64_t deadline);
 void cairn_os_wake_all(atomic_uint *word);
+void cairn_os_sleep_until(int64_t deadline);
 void cairn_os_yield(void);
 
 /* Gives this thread the default rounding and denormal handling, so that a result does not depend on

@@ -18,6 +18,7 @@ static struct block {
 } blocks[MOST_BLOCKS];
 static size_t used;
 static int is_started;
+static _Atomic int read_error;
 static _Thread_local int depth;
 
 static unsigned long long address_of(const struct block *block) {
@@ -114,7 +115,12 @@ EXPORT int cuMemcpyDtoH_v2(void *to, unsigned long long from, size_t size) {
     if (depth != 1 || !place)
         return depth != 1 ? INVALID_CONTEXT : INVALID_VALUE;
     memcpy(to, place, size);
-    return 0;
+    return read_error;
+}
+
+/* Not the driver's: copies to the host give this error from now on. */
+EXPORT void stand_in_fail_reads(int error) {
+    read_error = error;
 }
 
 EXPORT int cuStreamSynchronize(void *stream) {

@@ -2,6 +2,7 @@
  * a real one. It reads device addresses through the driver itself. */
 #include <dlfcn.h>
 
+#include "placement/stores/store.h"
 #include "support.h"
 
 static void find_call(const char *name, void *call) {
@@ -100,7 +101,31 @@ TEST(a_full_gpu_is_named_and_loses_nothing) {
     CLOSE(&second, expected, 0);
 }
 
-MAIN(PLACED(a_buffer_moves_to_the_gpu_and_an_op_brings_it_back),
+TEST(only_a_dead_context_counts_as_lost_bytes) {
+    enum { OUT_OF_MEMORY = 2, ILLEGAL_ADDRESS = 700 };
+    void (*fail_reads)(int);
+    if (!dlsym(dlopen("libcuda.so.1", RTLD_NOW), "stand_in_fail_reads"))
+        skip();
+    find_call("stand_in_fail_reads", &fail_reads);
+    char bytes[64] = {0};
+    const cairn_slice slice = {.size = sizeof bytes, .data = bytes};
+    cairn_store *store = NULL;
+    cairn_room *room = NULL;
+    OK(cairn_open_vram_store(&store));
+    OK(store->kind->reserve(store, sizeof bytes, 1, &room));
+    room->store = store;
+    OK(store->kind->write(room, slice));
+    fail_reads(OUT_OF_MEMORY);
+    FAILS(store->kind->read(room, slice), CAIRN_SYSTEM_ERROR, "CUDA error 2");
+    fail_reads(ILLEGAL_ADDRESS);
+    FAILS(store->kind->read(room, slice), CAIRN_INVALID_DATA, "CUDA error 700");
+    fail_reads(0);
+    store->kind->release(room);
+    cairn_store_drop(store);
+}
+
+MAIN(CASE(only_a_dead_context_counts_as_lost_bytes),
+     PLACED(a_buffer_moves_to_the_gpu_and_an_op_brings_it_back),
      PLACED(a_pinned_buffer_has_a_device_address_that_follows_writes),
      PLACED(eviction_fills_the_gpu_and_then_the_next_tier),
      PLACED(eviction_passes_over_the_gpu_for_a_tensor_that_would_overfill_it),

@@ -8,15 +8,21 @@ import threading
 import time
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 class Server:
     def __init__(self, folder, *options):
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}"
         place = ["--bind", "127.0.0.1", "--port", str(self.port), "--dir", folder, "--save", ""]
-        self.process = subprocess.Popen(
-            ["redis-server", *place, *options], stdout=subprocess.DEVNULL
-        )
+        self.command = ["redis-server", *place, *options]
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(self.command, stdout=subprocess.DEVNULL)
         for _ in range(1000):
             try:
                 socket.create_connection(("127.0.0.1", self.port)).close()

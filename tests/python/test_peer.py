@@ -2,11 +2,12 @@
 
 import contextlib
 import signal
+import threading
 
 import pytest
 import torch
 
-from redis_server import Relay
+from redis_server import Relay, free_port
 from support import output_of
 
 Tier = torch.npu.placement.Tier
@@ -49,10 +50,58 @@ def test_a_server_that_may_evict_gets_a_warning(start_server, placement):
         placement.configure(peer=server.url)
 
 
+@pytest.mark.parametrize("command", ["get", "set", "expire", "del"])
+def test_a_user_who_lacks_a_command_is_refused(start_server, placement, command):
+    server = start_server()
+    server.ask("ACL", "SETUSER", "default", f"-{command}")
+    with pytest.raises(RuntimeError, match=f"NETWORK_PEER.*NOPERM.*'{command}'"):
+        placement.configure(peer=server.url)
+    assert server.keys() == []
+
+
+def test_a_user_needs_only_four_commands(start_server, placement):
+    server = start_server()
+    server.ask("ACL", "SETUSER", "u", "on", ">p", "~cairn:*", "+get", "+set", "+expire", "+del")
+    with pytest.warns(RuntimeWarning, match="maxmemory-policy is unknown"):
+        placement.configure(peer=f"redis://u:p@127.0.0.1:{server.port}")
+    assert server.keys() == []
+    tensor, original = demoted(placement)
+    assert torch.equal(tensor.cpu(), original)
+
+
+@pytest.mark.parametrize("read_only", ["yes", "no"])
+def test_a_replica_is_refused(start_server, placement, read_only):
+    primary = start_server()
+    replica = start_server("--replica-read-only", read_only)
+    replica.ask("REPLICAOF", "127.0.0.1", str(primary.port))
+    with pytest.raises(RuntimeError, match=f":{replica.port}: .*replica"):
+        placement.configure(peer=[primary.url, replica.url])
+
+
+def test_a_cluster_is_refused(start_server, placement):
+    server = start_server("--cluster-enabled", "yes", "--cluster-port", str(free_port()))
+    with pytest.raises(RuntimeError, match="a node of a cluster"):
+        placement.configure(peer=server.url)
+
+
+def test_a_restart_within_the_timeout_goes_unnoticed(start_server, placement):
+    server = start_server(
+        "--key-load-delay", "50000", "--loading-process-events-interval-bytes", "1024"
+    )
+    placement.configure(peer=f"{server.url}?timeout=60")
+    tensor, original = demoted(placement)
+    server.ask("SHUTDOWN", "SAVE")
+    server.process.wait()
+    restart = threading.Timer(0.1, server.start)
+    restart.start()
+    assert torch.equal(tensor.cpu(), original)
+    restart.join()
+
+
 @pytest.mark.parametrize("fault", ["down", "full"])
 def test_a_failed_demotion_leaves_the_tensor_where_it_was(start_server, placement, fault):
     server = start_server("--maxmemory", "6mb")
-    placement.configure(peer=server.url)
+    placement.configure(peer=f"{server.url}?timeout=1")
     original = torch.randn(3_000_000)
     tensor = original.npu()
     placement.demote(tensor, Tier.DISK)
@@ -109,7 +158,7 @@ def test_a_tensor_that_is_in_ram_moves_on_to_a_new_peer(start_server, placement)
 
 def test_a_tensor_pinned_on_a_dead_peer_stops_no_other_eviction(start_server, placement):
     server = start_server()
-    placement.configure("24M", peer=server.url)
+    placement.configure("24M", peer=f"{server.url}?timeout=1")
     pinned, original = demoted(placement, 1 << 19)
     placement.pin(pinned)
     pinned += 1

@@ -138,7 +138,8 @@ static cairn_status write_slice(cairn_room *room, cairn_slice slice) {
     if (status == CAIRN_OK)
         status = cairn_spill_write((cairn_spill *)room->store, own->block,
                                    (size_t)slice.index * SLOT, shop->packed, in_units(length));
-    own->lengths[slice.index] = (uint32_t)length;
+    if (status == CAIRN_OK)
+        own->lengths[slice.index] = (uint32_t)length;
     ZSTD_freeCCtx(context);
     put_by(shop);
     return status;

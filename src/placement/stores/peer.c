@@ -11,16 +11,31 @@
 
 #include "base/os.h"
 #include "base/process.h"
-#include "placement/stores/server.h"
+#include "placement/stores/probe.h"
 
-enum { MAX_SERVERS = 64, LIFE_SECONDS = 24 * 3600, RENEW_SECONDS = 3600, KEY_SIZE = 96 };
+enum {
+    MAX_SERVERS = 64,
+    LIFE_SECONDS = 24 * 3600,
+    RENEW_SECONDS = 3600,
+    RENEW_AGAIN_SECONDS = 60, /* after a renewal that failed */
+    PREFIX_SIZE = 40,
+    KEY_SIZE = 104
+};
 
 typedef struct peer_store {
     cairn_store store;
-    uint64_t word[2];
+    char prefix[PREFIX_SIZE];
     int count;
     cairn_server servers[];
 } peer_store;
+
+/* A SET that went unanswered may still reach the server, even after a later one. So the part's next
+ * write goes to a key with a new version, where the old bytes cannot land. Versions start at 1. */
+typedef struct part_keys {
+    _Atomic uint32_t stored; /* the version that holds the bytes */
+    _Atomic uint32_t latest; /* the highest that was ever sent */
+    bool is_in_doubt;        /* a SET of `latest` may be on its way */
+} part_keys;
 
 typedef struct peer_room {
     cairn_room room;
@@ -28,76 +43,124 @@ typedef struct peer_room {
     uint64_t number;
     int64_t parts;
     struct peer_room *older, *newer;
-    atomic_bool written[];
+    int sweeps; /* those that are at this room, which keeps it in the list */
+    part_keys keys[];
 } peer_room;
 
 typedef struct key {
     char text[KEY_SIZE];
-    int server;
 } key;
 
-/* The rooms of every peer store. A sweep keeps the lock while it talks to the servers. */
+/* The rooms of every peer store. The lock is never held while a server is asked. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t swept = PTHREAD_COND_INITIALIZER;
 static peer_room *newest;
 static uint64_t last_number;
 static bool has_keeper;
 
-static key key_of(const peer_room *own, int64_t index) {
-    key found = {.server = (int)((own->number + (uint64_t)index) % (uint64_t)own->peer->count)};
-    snprintf(found.text, sizeof found.text,
-             "cairn:%016" PRIx64 "%016" PRIx64 ":%" PRIu64 ":%" PRId64, own->peer->word[0],
-             own->peer->word[1], own->number, index);
+static cairn_server *server_of(const peer_room *own, int64_t index) {
+    return &own->peer->servers[(own->number + (uint64_t)index) % (uint64_t)own->peer->count];
+}
+
+static key key_of(const peer_room *own, int64_t index, uint32_t version) {
+    key found;
+    snprintf(found.text, sizeof found.text, "%s:%" PRIu64 ":%" PRId64 ":%" PRIu32,
+             own->peer->prefix, own->number, index, version);
     return found;
 }
 
-/* Renews or deletes a room's keys. A server that fails gets its bit in *down, and is then left
- * alone, so that it costs one timeout. */
-static void sweep_room(peer_room *own, bool renews, uint64_t *down) {
-    for (int64_t index = 0; index < own->parts; index++) {
-        key found = key_of(own, index);
-        if (!atomic_load(&own->written[index]) || (*down >> found.server & 1))
-            continue;
-        cairn_server *server = &own->peer->servers[found.server];
-        if (!renews && cairn_os_now_ns() < atomic_load(&server->shunned_until))
-            continue;
-        if ((renews ? cairn_server_ask(server, NULL, "EXPIRE %s %d", found.text, LIFE_SECONDS)
-                    : cairn_server_ask(server, NULL, "DEL %s", found.text)) != CAIRN_OK)
-            *down |= UINT64_C(1) << found.server;
-    }
+/* A key that cannot be deleted expires. */
+static cairn_status delete_versions(const peer_room *own, int64_t index, uint32_t first,
+                                    uint32_t last) {
+    for (uint32_t version = first; version <= last; version++)
+        CAIRN_TRY(cairn_server_ask(server_of(own, index),
+                                   &(cairn_request){.purpose = CAIRN_TO_CLEAN}, "DEL %s",
+                                   key_of(own, index, version).text));
+    return CAIRN_OK;
 }
 
-static void sweep_all(bool renews) {
-    uint64_t down = 0;
+static cairn_status delete_part(const peer_room *own, int64_t index) {
+    return delete_versions(own, index, 1, atomic_load(&own->keys[index].latest));
+}
+
+static cairn_status expire_later(const peer_room *own, int64_t index, cairn_request *request) {
+    return cairn_server_ask(server_of(own, index), request, "EXPIRE %s %d",
+                            key_of(own, index, atomic_load(&own->keys[index].stored)).text,
+                            LIFE_SECONDS);
+}
+
+/* It warns once for each outage. */
+static cairn_status renew_part(const peer_room *own, int64_t index) {
+    if (atomic_load(&own->keys[index].stored) == 0)
+        return CAIRN_OK;
+    atomic_bool *has_warned = &server_of(own, index)->has_warned;
+    cairn_status status = expire_later(own, index, &(cairn_request){.purpose = CAIRN_TO_WRITE});
+    if (status == CAIRN_OK)
+        atomic_store(has_warned, false);
+    else
+        cairn_warn_once(has_warned,
+                        "cannot renew the keys on a peer (%s). Its tensors will expire within a "
+                        "day unless it recovers; Cairn tries again every minute",
+                        cairn_last_error());
+    return status;
+}
+
+typedef cairn_status (*part_visitor)(const peer_room *own, int64_t index);
+
+static uint64_t new_sweep(void) {
+    static _Atomic uint64_t last_sweep;
+    return atomic_fetch_add(&last_sweep, 1) + 1;
+}
+
+/* A server that fails is left alone for the rest of the sweep, so that it costs one time-out. */
+static bool sweep_room(const peer_room *own, uint64_t sweep, part_visitor visit) {
+    bool all_went_well = true;
+    for (int64_t index = 0; index < own->parts; index++) {
+        cairn_server *server = server_of(own, index);
+        if (atomic_load(&server->failed_sweep) == sweep || visit(own, index) != CAIRN_OK) {
+            atomic_store(&server->failed_sweep, sweep);
+            all_went_well = false;
+        }
+    }
+    return all_went_well;
+}
+
+static bool sweep_all(part_visitor visit) {
+    const uint64_t sweep = new_sweep();
+    bool all_went_well = true;
     pthread_mutex_lock(&lock);
     for (peer_room *own = newest; own; own = own->older) {
-        if (own->newer && own->newer->peer != own->peer)
-            down = 0;
-        sweep_room(own, renews, &down);
+        own->sweeps++;
+        pthread_mutex_unlock(&lock);
+        all_went_well &= sweep_room(own, sweep, visit);
+        pthread_mutex_lock(&lock);
+        own->sweeps--;
+        pthread_cond_broadcast(&swept);
     }
     pthread_mutex_unlock(&lock);
+    return all_went_well;
 }
 
-static void *keep_alive(void *unused) {
+bool cairn_renew_peer_keys(void) {
+    return sweep_all(renew_part);
+}
+
+static void *keep_renewing(void *unused) {
     (void)unused;
-    for (;;) {
-        sleep(RENEW_SECONDS);
-        sweep_all(true);
-    }
+    for (bool renewed = true;; renewed = cairn_renew_peer_keys())
+        sleep(renewed ? RENEW_SECONDS : RENEW_AGAIN_SECONDS);
     return NULL;
 }
 
 /* After every exit handler, since those may still use their tensors. */
 __attribute__((destructor)) static void clean_up(void) {
-    if (cairn_is_forked_child())
-        return;
-    cairn_muted muted = cairn_os_mute_write_signals();
-    sweep_all(false);
-    cairn_os_unmute(&muted);
+    if (!cairn_is_forked_child())
+        sweep_all(delete_part);
 }
 
 static cairn_status reserve(cairn_store *store, size_t size, int64_t parts, cairn_room **out) {
     (void)size;
-    peer_room *own = calloc(1, sizeof *own + (size_t)parts * sizeof *own->written);
+    peer_room *own = calloc(1, sizeof *own + (size_t)parts * sizeof *own->keys);
     if (!own)
         return CAIRN_NO_HEAP("a place on a peer");
     own->peer = (peer_store *)store;
@@ -115,38 +178,71 @@ static cairn_status reserve(cairn_store *store, size_t size, int64_t parts, cair
 
 static cairn_status write_slice(cairn_room *room, cairn_slice slice) {
     peer_room *own = (peer_room *)room;
-    key found = key_of(own, slice.index);
-    atomic_store(&own->written[slice.index], true);
-    return cairn_server_ask(&own->peer->servers[found.server], NULL, "SET %s %b EX %d", found.text,
-                            slice.data, slice.size, LIFE_SECONDS);
+    part_keys *keys = &own->keys[slice.index];
+    uint32_t version = atomic_load(&keys->latest);
+    version += version == 0 || keys->is_in_doubt;
+    atomic_store(&keys->latest, version);
+    cairn_request request = {.purpose = CAIRN_TO_WRITE};
+    cairn_status status = cairn_server_ask(server_of(own, slice.index), &request, "SET %s %b EX %d",
+                                           key_of(own, slice.index, version).text, slice.data,
+                                           slice.size, LIFE_SECONDS);
+    keys->is_in_doubt = request.may_run_later;
+    CAIRN_TRY(status);
+    uint32_t before = atomic_exchange(&keys->stored, version);
+    delete_versions(own, slice.index, before ? before : 1, version - 1);
+    return CAIRN_OK;
 }
 
+static cairn_status lost(const cairn_server *server, const char *how) {
+    return CAIRN_FAIL(CAIRN_INVALID_DATA, "the bytes %s the server at %s:%d", how,
+                      server->address.host, server->address.port);
+}
+
+static cairn_status get(const peer_room *own, cairn_slice slice, bool *is_missing) {
+    cairn_server *server = server_of(own, slice.index);
+    cairn_request request = {.purpose = CAIRN_TO_READ, .keeps_reply = true};
+    cairn_status status = cairn_server_ask(
+        server, &request, "GET %s",
+        key_of(own, slice.index, atomic_load(&own->keys[slice.index].stored)).text);
+    if (status != CAIRN_OK)
+        return request.trouble == CAIRN_TROUBLE_BAD_VALUE ? lost(server, "came back damaged from")
+                                                          : status;
+    const redisReply *reply = request.reply;
+    *is_missing = reply->type == REDIS_REPLY_NIL;
+    if (*is_missing)
+        status = lost(server, "are missing from");
+    else if (reply->type != REDIS_REPLY_STRING)
+        status = cairn_server_fail(server, "its answer to GET is not a value");
+    else if ((size_t)reply->len != slice.size)
+        status = lost(server, "came back damaged from");
+    else
+        memcpy(slice.data, reply->str, slice.size);
+    freeReplyObject(request.reply);
+    return status;
+}
+
+/* After a failover, a replica that has not caught up may lack a key that the primary has. Only a
+ * primary accepts EXPIRE, so that finds one before the bytes are called lost. */
 static cairn_status read_slice(cairn_room *room, cairn_slice slice) {
     const peer_room *own = (peer_room *)room;
-    key found = key_of(own, slice.index);
-    cairn_server *server = &own->peer->servers[found.server];
-    redisReply *reply = NULL;
-    CAIRN_TRY(cairn_server_ask(server, &reply, "GET %s", found.text));
-    bool is_missing = reply->type != REDIS_REPLY_STRING;
-    bool is_whole = !is_missing && (size_t)reply->len == slice.size;
-    if (is_whole)
-        memcpy(slice.data, reply->str, slice.size);
-    freeReplyObject(reply);
-    return is_whole ? CAIRN_OK
-                    : CAIRN_FAIL(CAIRN_INVALID_DATA, "the bytes %s the server at %s:%d",
-                                 is_missing ? "are missing from" : "came back damaged from",
-                                 server->address.host, server->address.port);
+    bool is_missing = false;
+    cairn_status status = get(own, slice, &is_missing);
+    if (!is_missing)
+        return status;
+    CAIRN_TRY(expire_later(own, slice.index, &(cairn_request){.purpose = CAIRN_TO_WRITE}));
+    return get(own, slice, &is_missing);
 }
 
 static cairn_outage *outages_of(cairn_room *room, int64_t index) {
-    const peer_room *own = (peer_room *)room;
-    return own->peer->servers[key_of(own, index).server].outages;
+    return server_of((peer_room *)room, index)->outages;
 }
 
 static void release(cairn_room *room) {
     peer_room *own = (peer_room *)room;
-    sweep_room(own, false, &(uint64_t){0});
+    sweep_room(own, new_sweep(), delete_part);
     pthread_mutex_lock(&lock);
+    while (own->sweeps > 0)
+        pthread_cond_wait(&swept, &lock);
     *(own->newer ? &own->newer->older : &newest) = own->older;
     if (own->older)
         own->older->newer = own->newer;
@@ -163,27 +259,6 @@ static void close_store(cairn_store *store) {
     free(peer);
 }
 
-/* Every key has a time to live, so even the policies that spare other keys may take these. */
-static cairn_status check_server(cairn_server *server, cairn_list *warnings) {
-    static const char label[] = "maxmemory_policy:";
-    CAIRN_TRY(cairn_server_ask(server, NULL, "PING"));
-    redisReply *reply = NULL;
-    char policy[64] = "unknown";
-    if (cairn_server_ask(server, &reply, "INFO memory") == CAIRN_OK) {
-        const char *line = reply->type == REDIS_REPLY_STRING ? strstr(reply->str, label) : NULL;
-        if (line)
-            snprintf(policy, sizeof policy, "%.*s", (int)strcspn(line + strlen(label), "\r\n"),
-                     line + strlen(label));
-        freeReplyObject(reply);
-    }
-    if (strcmp(policy, "noeviction") == 0)
-        return CAIRN_OK;
-    return cairn_add_warning(warnings,
-                             "The peer at %s:%d may evict keys, which would lose tensors: its "
-                             "maxmemory-policy is %s. Set that to noeviction.",
-                             server->address.host, server->address.port, policy);
-}
-
 static cairn_status start(peer_store *peer, const char *text, cairn_list *warnings) {
     static const char between[] = ", \t";
     for (text += strspn(text, between); *text; text += strspn(text, between)) {
@@ -196,13 +271,16 @@ static cairn_status start(peer_store *peer, const char *text, cairn_list *warnin
     }
     if (peer->count == 0)
         return CAIRN_FAIL(CAIRN_BAD_SETTING, "no server is given: set peer, or CAIRN_PEER");
-    for (int i = 0; i < peer->count; i++)
-        CAIRN_TRY(check_server(&peer->servers[i], warnings));
-    if (getrandom(peer->word, sizeof peer->word, 0) != sizeof peer->word)
+    uint64_t word[2];
+    if (getrandom(word, sizeof word, 0) != sizeof word)
         return CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "the system gave no random bytes for the keys");
+    snprintf(peer->prefix, sizeof peer->prefix, "cairn:%016" PRIx64 "%016" PRIx64, word[0],
+             word[1]);
+    for (int i = 0; i < peer->count; i++)
+        CAIRN_TRY(cairn_probe_server(&peer->servers[i], peer->prefix, warnings));
     pthread_mutex_lock(&lock);
     cairn_status status =
-        has_keeper ? CAIRN_OK : cairn_os_start_thread("cairn-peer", keep_alive, NULL);
+        has_keeper ? CAIRN_OK : cairn_os_start_thread("cairn-peer", keep_renewing, NULL);
     has_keeper = status == CAIRN_OK;
     pthread_mutex_unlock(&lock);
     return status;
@@ -227,6 +305,10 @@ cairn_status cairn_open_peer_store(const char *addresses, cairn_list *warnings, 
     return status;
 }
 #else
+bool cairn_renew_peer_keys(void) {
+    return true;
+}
+
 cairn_status cairn_open_peer_store(const char *addresses, cairn_list *warnings, cairn_store **out) {
     (void)warnings, (void)out;
     return CAIRN_FAIL(CAIRN_BAD_SETTING, "%s",

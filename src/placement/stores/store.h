@@ -37,7 +37,8 @@ typedef struct cairn_outage {
 typedef struct cairn_store_kind {
     cairn_status (*reserve)(cairn_store *store, size_t size, int64_t parts, cairn_room **out);
     cairn_status (*write)(cairn_room *room, cairn_slice slice);
-    /* CAIRN_INVALID_DATA if the bytes are missing, and CAIRN_SYSTEM_ERROR if the store is. */
+    /* CAIRN_INVALID_DATA if the bytes are gone or damaged for good. After any other failure a later
+     * read may succeed, and the first one after the store's return does. */
     cairn_status (*read)(cairn_room *room, cairn_slice slice);
     void (*release)(cairn_room *room);
     void (*close)(cairn_store *store);
@@ -73,6 +74,10 @@ cairn_status cairn_open_compressed_store(const char *folder, cairn_list *warning
                                          cairn_store **out);
 cairn_status cairn_open_peer_store(const char *addresses, cairn_list *warnings, cairn_store **out);
 cairn_status cairn_open_vram_store(cairn_store **out);
+
+/* Gives every peer's keys another day to live, as a thread does each hour. False, after a warning
+ * on standard error, if some server did not. */
+bool cairn_renew_peer_keys(void);
 
 /* The first GPU's memory, or 0 if there is none. The first call loads the driver. */
 size_t cairn_vram_size(void);

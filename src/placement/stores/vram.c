@@ -110,10 +110,21 @@ static cairn_status write_slice(cairn_room *room, cairn_slice slice) {
     return leave(error ? error : cuda.wait_for_stream(NULL));
 }
 
+/* An uncorrectable ECC error, or a fault that has ended the context, such as a kernel's illegal
+ * address. The numbers are cuda.h's. */
+static bool has_lost_memory(int error) {
+    static const int fatal[] = {214, 226, 700, 702, 709, 710, 714, 715, 716, 717, 718, 719, 721};
+    for (int i = 0; i < CAIRN_LENGTH(fatal); i++)
+        if (error == fatal[i])
+            return true;
+    return false;
+}
+
 static cairn_status read_slice(cairn_room *room, cairn_slice slice) {
     CAIRN_TRY(enter(room->store));
-    return leave(
-        cuda.copy_from(slice.data, ((vram_room *)room)->address + slice.offset, slice.size));
+    int error = cuda.copy_from(slice.data, ((vram_room *)room)->address + slice.offset, slice.size);
+    cairn_status status = leave(error);
+    return has_lost_memory(error) ? CAIRN_INVALID_DATA : status;
 }
 
 static void release(cairn_room *room) {

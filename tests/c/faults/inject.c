@@ -81,23 +81,10 @@ WRAP(fdatasync, FILE, EIO, int, -1, (int a), a)
 WRAP(pipe2, COMPILER, EMFILE, int, -1, (int *a, int b), a, b)
 WRAP(posix_spawn, COMPILER, EAGAIN, int, EAGAIN, (pid_t *a, const char *b, const void *c, const void *d, char **e, char **f), a, b, c, d, e, f)
 WRAP(dlopen, COMPILER, ENOMEM, void *, __real_dlopen("/", 2), (const char *a, int b), a, b)
+
+/* A failure of recv loses the answer to a command that the server has run. */
+WRAP(connect, PEER, ETIMEDOUT, int, -1, (int a, const void *b, unsigned c), a, b, c)
+WRAP(send, PEER, ETIMEDOUT, ssize_t, -1, (int a, const void *b, size_t c, int d), a, b, c, d)
+WRAP(recv, PEER, ETIMEDOUT, ssize_t, -1, (int a, void *b, size_t c, int d), a, b, c, d)
 // clang-format on
-
-#if CAIRN_HAVE_HIREDIS
-#include <hiredis/hiredis.h>
-
-WRAP(redisConnectWithTimeout, PEER, ENOMEM, redisContext *, NULL,
-     (const char *a, int b, struct timeval c), a, b, c)
-
-/* The server does as it is told, and its answer is lost. */
-WRAP_BY_HAND(redisvCommand, void *, (redisContext * link, const char *format, va_list arguments)) {
-    void *reply = __real_redisvCommand(link, format, arguments);
-    if (!reply || !fails(FAULT_PEER, ETIMEDOUT))
-        return reply;
-    freeReplyObject(reply);
-    link->err = REDIS_ERR_IO;
-    errno = ETIMEDOUT;
-    return NULL;
-}
-#endif
 // NOLINTEND(bugprone-reserved-identifier,bugprone-macro-parentheses)
