@@ -7,6 +7,8 @@
 
 CAIRN_BEGIN_DECLS
 
+/* Sums of 16-bit floats are kept in float32, and each element is rounded once. That takes temporary
+ * memory in proportion to the values, however large the target is. */
 enum {
     CAIRN_INDEX_WRAP = 1,      /* a negative index counts from the end */
     CAIRN_INDEX_ACCUMULATE = 2 /* writes add, in row-major order; without it the last one wins */
@@ -28,8 +30,7 @@ CAIRN_API cairn_status cairn_gather(cairn_stream *stream, const cairn_tensor *ou
                                     const cairn_tensor *input, int axis, const cairn_tensor *index,
                                     unsigned flags);
 
-/* The reverse of cairn_gather. `values` broadcasts to the index's shape. It accumulates 16-bit
- * floats in float32, where cairn_put rounds after each addition. */
+/* The reverse of cairn_gather. `values` broadcasts to the index's shape. */
 CAIRN_API cairn_status cairn_scatter(cairn_stream *stream, const cairn_tensor *target,
                                      const cairn_tensor *values, int axis,
                                      const cairn_tensor *index, unsigned flags);

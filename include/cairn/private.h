@@ -3,6 +3,7 @@
 #ifndef CAIRN_PRIVATE_H
 #define CAIRN_PRIVATE_H
 
+#include "cairn/attention.h"
 #include "cairn/tensor.h"
 
 CAIRN_BEGIN_DECLS
@@ -25,6 +26,19 @@ CAIRN_API cairn_buffer *cairn_buffer_at(const void *address);
 
 /* Whether `address` lies in memory that the pinned allocator owns. */
 CAIRN_API bool cairn_is_pinned(const void *address);
+
+/* For each key, the last position along `axis` that holds an equal one. `out` is int64, with the
+ * keys' shape. They are compared as float64, and none may be NaN. */
+CAIRN_API cairn_status cairn_last_occurrences(cairn_stream *stream, const cairn_tensor *out,
+                                              const cairn_tensor *keys, int axis);
+
+/* cairn_attention_forward that also fills `statistics`, float32 [batch, heads, queries, 2], with
+ * each row's largest score and its sum of exp(score - largest). A query that may see no key has
+ * -FLT_MAX and 1, which weigh nothing when blocks of keys are merged, and give no NaN there. */
+CAIRN_API cairn_status cairn_attention_with_statistics(cairn_stream *stream,
+                                                       cairn_generator *generator,
+                                                       const cairn_attention *attention,
+                                                       const cairn_tensor *statistics);
 
 typedef enum cairn_seeded_kind {
     CAIRN_SEEDED_UNIFORM = 0, /* float32, in [0, 1) */

@@ -105,12 +105,18 @@ static bool add_picks(job *shared, int operand, int64_t start, int64_t count, in
     return true;
 }
 
+static int64_t bytes_of(const cairn_op *op, int operand) {
+    return cairn_dtype_bytes(cairn_op_tensor(op, operand)->dtype);
+}
+
 static void transfer(const cairn_op *op, char *table, char *list, int64_t list_stride,
                      const int64_t *offsets, int64_t count) {
-    cairn_dtype dtype = cairn_op_tensor(op, TABLE)->dtype;
+    cairn_dtype dtype = cairn_op_tensor(op, LIST)->dtype;
     const cairn_transfers *transfers = cairn_cpu_isa->transfers;
     if (op->opcode == CAIRN_OP_GATHER)
         transfers->gather[dtype](table, offsets, list, list_stride, count);
+    else if (dtype != cairn_op_tensor(op, TABLE)->dtype)
+        transfers->add_to_float32[dtype](table, offsets, list, list_stride, count);
     else if (op->indexed.accumulate)
         transfers->scatter_add[dtype](table, offsets, list, list_stride, count);
     else
@@ -124,19 +130,19 @@ static void flag_pages(const job *shared, int64_t bytes, int64_t first, int64_t 
 }
 
 static void move_run(const job *shared, char *table, int64_t base, char *list, int64_t count) {
-    int64_t bytes = cairn_dtype_bytes(cairn_op_tensor(shared->op, TABLE)->dtype);
+    int64_t bytes = bytes_of(shared->op, TABLE);
     int64_t begin = shared->is_windowed ? cairn_max(base, shared->low) : base;
     int64_t end = shared->is_windowed ? cairn_min(base + count, shared->high) : base + count;
     if (shared->picked)
         flag_pages(shared, bytes, base, base + count - 1);
     else if (begin < end)
-        transfer(shared->op, table + begin * bytes, list + (begin - base) * bytes, 1, NULL,
-                 end - begin);
+        transfer(shared->op, table + begin * bytes,
+                 list + (begin - base) * bytes_of(shared->op, LIST), 1, NULL, end - begin);
 }
 
 static void move_points(const job *shared, char *table, char *list, int64_t list_stride,
                         const int64_t *offsets, int64_t count) {
-    int64_t bytes = cairn_dtype_bytes(cairn_op_tensor(shared->op, TABLE)->dtype);
+    int64_t bytes = bytes_of(shared->op, TABLE);
     for (int64_t i = 0; shared->picked && i < count; i++)
         flag_pages(shared, bytes, offsets[i], offsets[i]);
     for (int64_t begin = 0, end = 0; !shared->picked && begin < count; begin = end + 1) {
@@ -144,15 +150,15 @@ static void move_points(const job *shared, char *table, char *list, int64_t list
         while (end < count && offsets[end] >= shared->low && offsets[end] < shared->high)
             end++;
         if (begin < end)
-            transfer(shared->op, table, list + begin * list_stride * bytes, list_stride,
-                     offsets + begin, end - begin);
+            transfer(shared->op, table, list + begin * list_stride * bytes_of(shared->op, LIST),
+                     list_stride, offsets + begin, end - begin);
     }
 }
 
 static bool run_line(job *shared, const int64_t *starts, int64_t length) {
     const cairn_op *op = shared->op;
     const int64_t *strides = shared->plan->axes[0].strides;
-    int64_t bytes = cairn_dtype_bytes(cairn_op_tensor(op, TABLE)->dtype);
+    int64_t bytes = bytes_of(op, LIST);
     char *table = cairn_view_data(cairn_op_tensor(op, TABLE));
     char *list = cairn_view_data(cairn_op_tensor(op, LIST)) + starts[LIST] * bytes;
     bool whole = shared->plan->whole_lines;

@@ -31,6 +31,10 @@ static inline bool cairn_dtype_is_float(cairn_dtype dtype) {
     return dtype >= CAIRN_FLOAT16;
 }
 
+static inline bool cairn_dtype_is_16_bit_float(cairn_dtype dtype) {
+    return dtype == CAIRN_FLOAT16 || dtype == CAIRN_BFLOAT16;
+}
+
 static inline cairn_kind cairn_dtype_kind(cairn_dtype dtype) {
     if (dtype == CAIRN_BOOL)
         return CAIRN_KIND_BOOL;

@@ -75,6 +75,7 @@ enum {
     CAIRN_ATTENTION_OUT,
     CAIRN_ATTENTION_LOGSUMEXP,
     CAIRN_ATTENTION_RANDOM_KEY,
+    CAIRN_ATTENTION_STATISTICS,
     CAIRN_ATTENTION_GRAD_OUT,
     CAIRN_ATTENTION_GRAD_QUERY,
     CAIRN_ATTENTION_GRAD_KEY,
@@ -90,7 +91,8 @@ typedef struct cairn_attention_attributes {
 } cairn_attention_attributes;
 
 /* Gather copies from the table to the list, and scatter the other way. The list has the shape that
- * the op walks, and the indices broadcast to it. */
+ * the op walks, and the indices broadcast to it. Both have one dtype, except that 16-bit floats may
+ * be added into a float32 table. */
 enum { CAIRN_INDEXED_TABLE, CAIRN_INDEXED_LIST, CAIRN_INDEXED_FIRST_INDEX };
 
 typedef struct cairn_indexed_attributes {

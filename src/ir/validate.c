@@ -142,6 +142,9 @@ static cairn_status validate_attention(const cairn_op *op) {
     if ((backward && op->attention.dropout > 0) || cairn_op_has(op, CAIRN_ATTENTION_RANDOM_KEY))
         CAIRN_TRY(require_like(op, "the random key", CAIRN_ATTENTION_RANDOM_KEY, CAIRN_INT64, 1,
                                (const int64_t[]){2}));
+    if (cairn_op_has(op, CAIRN_ATTENTION_STATISTICS))
+        CAIRN_TRY(require_like(op, "the statistics", CAIRN_ATTENTION_STATISTICS, CAIRN_FLOAT32, 4,
+                               (const int64_t[]){batch, heads, query->shape[2], 2}));
     if (!backward)
         return CAIRN_OK;
     CAIRN_TRY(require_like(op, "grad_out", CAIRN_ATTENTION_GRAD_OUT, dtype, 4, out_shape));
@@ -153,7 +156,9 @@ static cairn_status validate_attention(const cairn_op *op) {
 static cairn_status validate_indexed(const cairn_op *op) {
     const cairn_tensor *table = cairn_op_tensor(op, CAIRN_INDEXED_TABLE);
     const cairn_tensor *list = cairn_op_tensor(op, CAIRN_INDEXED_LIST);
-    CAIRN_TRY(require_dtype(op, "the values", CAIRN_INDEXED_LIST, table->dtype));
+    if (!op->indexed.accumulate || table->dtype != CAIRN_FLOAT32 ||
+        !cairn_dtype_is_16_bit_float(list->dtype))
+        CAIRN_TRY(require_dtype(op, "the values", CAIRN_INDEXED_LIST, table->dtype));
     for (int i = CAIRN_INDEXED_FIRST_INDEX; i < op->operand_count; i++) {
         if (cairn_op_tensor(op, i)->dtype != CAIRN_INT32)
             CAIRN_TRY(require_dtype(op, "an index", i, CAIRN_INT64));

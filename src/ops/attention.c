@@ -1,4 +1,5 @@
 #include "cairn/attention.h"
+#include "cairn/private.h"
 #include "ops/launch.h"
 
 /* `results` is the access to what forward writes and backward reads. */
@@ -15,6 +16,7 @@ static cairn_status describe(cairn_op *op, const cairn_attention *attention, cai
     operands[CAIRN_ATTENTION_OUT] = cairn_operand_of(attention->out, results);
     operands[CAIRN_ATTENTION_LOGSUMEXP] = cairn_operand_of(attention->logsumexp, results);
     operands[CAIRN_ATTENTION_RANDOM_KEY] = cairn_operand_of(attention->random_key, results);
+    operands[CAIRN_ATTENTION_STATISTICS] = cairn_operand_of(NULL, results);
     op->attention = (cairn_attention_attributes){
         .scale = (float)attention->scale,
         .dropout = attention->dropout,
@@ -26,12 +28,20 @@ static cairn_status describe(cairn_op *op, const cairn_attention *attention, cai
 
 cairn_status cairn_attention_forward(cairn_stream *stream, cairn_generator *generator,
                                      const cairn_attention *attention) {
+    return cairn_attention_with_statistics(stream, generator, attention, NULL);
+}
+
+cairn_status cairn_attention_with_statistics(cairn_stream *stream, cairn_generator *generator,
+                                             const cairn_attention *attention,
+                                             const cairn_tensor *statistics) {
     cairn_operand operands[CAIRN_ATTENTION_GRAD_OUT];
     cairn_op op = {.opcode = CAIRN_OP_ATTENTION,
                    .name = "attention",
                    .operands = operands,
                    .operand_count = CAIRN_LENGTH(operands)};
     CAIRN_TRY(describe(&op, attention, CAIRN_WRITE));
+    CAIRN_CHECK_OPTIONAL(op.name, statistics);
+    operands[CAIRN_ATTENTION_STATISTICS] = cairn_operand_of(statistics, CAIRN_WRITE);
     return cairn_launch(stream, &op, generator);
 }
 

@@ -1,6 +1,6 @@
 /* The two ways of indexing, as gather and scatter ops. */
 #include "cairn/index.h"
-#include "ops/launch.h"
+#include "ops/wide_sums.h"
 
 typedef struct indexing {
     cairn_op op;
@@ -15,6 +15,8 @@ static cairn_status begin(indexing *self, const char *name, cairn_opcode opcode,
     CAIRN_TRY(cairn_check_axis(name, table, axis));
     CAIRN_REQUIRE(flags <= (CAIRN_INDEX_WRAP | (gathers ? 0U : CAIRN_INDEX_ACCUMULATE)),
                   "%s: does not take the flags %u", name, flags);
+    CAIRN_REQUIRE(list->dtype == table->dtype, "%s: the values should be %s, not %s", name,
+                  cairn_dtype_name(table->dtype), cairn_dtype_name(list->dtype));
     self->op = (cairn_op){.opcode = opcode,
                           .name = name,
                           .operands = self->operands,
@@ -43,6 +45,8 @@ static cairn_status finish(indexing *self, cairn_stream *stream, const cairn_ten
         list->shape[axis] = walked->shape[axis];
         list->strides[axis] = cairn_broadcast_stride(&given, walked->rank, axis);
     }
+    if (cairn_needs_wide_sums(&self->op))
+        return cairn_launch_wide_sums(stream, &self->op);
     return cairn_launch(stream, &self->op, NULL);
 }
 
@@ -110,31 +114,10 @@ cairn_status cairn_gather(cairn_stream *stream, const cairn_tensor *out, const c
     return pick_elements(&self, stream, index);
 }
 
-static cairn_status widen(cairn_stream *stream, cairn_scratch *scratch, cairn_tensor *tensor) {
-    const cairn_tensor narrow = *tensor;
-    CAIRN_TRY(
-        cairn_scratch_tensor(scratch, stream, CAIRN_FLOAT32, narrow.rank, narrow.shape, tensor));
-    return cairn_copy(stream, tensor, &narrow);
-}
-
-/* A bfloat16 sum of ones stops growing at 256, so 16-bit sums are made in float32. */
-static cairn_status scatter_widened(indexing *self, cairn_stream *stream,
-                                    const cairn_tensor *target, const cairn_tensor *index,
-                                    cairn_scratch *scratch) {
-    CAIRN_TRY(widen(stream, scratch, &self->operands[CAIRN_INDEXED_TABLE].tensor));
-    CAIRN_TRY(widen(stream, scratch, &self->operands[CAIRN_INDEXED_LIST].tensor));
-    CAIRN_TRY(pick_elements(self, stream, index));
-    return cairn_copy(stream, target, &self->operands[CAIRN_INDEXED_TABLE].tensor);
-}
-
 cairn_status cairn_scatter(cairn_stream *stream, const cairn_tensor *target,
                            const cairn_tensor *values, int axis, const cairn_tensor *index,
                            unsigned flags) {
     indexing self;
     CAIRN_TRY(begin(&self, "scatter", CAIRN_OP_SCATTER, target, values, axis, flags));
-    bool narrow = target->dtype == CAIRN_BFLOAT16 || target->dtype == CAIRN_FLOAT16;
-    if (!narrow || !(flags & CAIRN_INDEX_ACCUMULATE) || values->dtype != target->dtype)
-        return pick_elements(&self, stream, index);
-    cairn_scratch scratch = {0};
-    return cairn_scratch_end(&scratch, scatter_widened(&self, stream, target, index, &scratch));
+    return pick_elements(&self, stream, index);
 }

@@ -53,6 +53,43 @@ TEST(elements_are_gathered_and_the_last_scattered_wins) {
     }
 }
 
+/* A small table is widened whole, and of a large one only what is picked. */
+TEST(sums_of_16_bit_values_are_rounded_once) {
+    enum { COUNT = 3000, WIDTH = 3, SIDE = 2 };
+    for (int i = 0; i < 8; i++) {
+        cairn_dtype dtype = i & 1 ? CAIRN_FLOAT16 : CAIRN_BFLOAT16;
+        int64_t rows = i & 2 ? 50000 : 4;
+        bool by_element = i & 4;
+        cairn_tensor table = transposed(normal(dtype, SHAPE(WIDTH, SIDE, rows)), 0, 2);
+        cairn_tensor values = normal(dtype, SHAPE(COUNT, SIDE, WIDTH));
+        cairn_tensor indices[] = {by_element ? picks(CAIRN_INT64, -3, 3, SHAPE(COUNT, SIDE, WIDTH))
+                                             : picks(CAIRN_INT32, -3, 3, SHAPE(COUNT, 1)),
+                                  picks(CAIRN_INT64, -SIDE, SIDE - 1, SHAPE(COUNT, SIDE))};
+        double *sums = values_of(&table);
+        const double *terms = values_of(&values);
+        const double *chosen[] = {values_of(&indices[0]), values_of(&indices[1])};
+        for (int at = 0; at < COUNT * SIDE * WIDTH; at++) {
+            int64_t row = ((int64_t)chosen[0][by_element ? at : at / WIDTH / SIDE] + rows) % rows;
+            int64_t side = by_element ? at / WIDTH : (int64_t)chosen[1][at / WIDTH] + SIDE;
+            double *sum = &sums[(row * SIDE + side % SIDE) * WIDTH + at % WIDTH];
+            *sum = (float)*sum + (float)terms[at];
+        }
+        const unsigned flags = CAIRN_INDEX_WRAP | CAIRN_INDEX_ACCUMULATE;
+        OK(by_element ? cairn_scatter(stream, &table, &values, 0, indices, flags)
+                      : cairn_put(stream, &table, &values, 0, indices, 2, flags));
+        cairn_tensor rounded = holding(sums, dtype, SHAPE(rows, SIDE, WIDTH));
+        CLOSE(&table, values_of(&rounded), 0);
+
+        OK(cairn_set_queue_mode(0));
+        cairn_tensor bad = holding((double[]){0, 50000}, CAIRN_INT64, SHAPE(2));
+        values = sliced(values, 0, 0, 2);
+        FAILS(cairn_put(stream, &table, &values, 0, &bad, 1, flags), CAIRN_OUT_OF_RANGE,
+              "index 50000");
+        CLOSE(&table, values_of(&rounded), 0);
+        OK(cairn_set_queue_mode(1));
+    }
+}
+
 TEST(a_scan_converts_and_then_runs) {
     cairn_tensor flags = picks(CAIRN_BOOL, 0, 1, SHAPE(700, 30));
     cairn_tensor counts = empty(CAIRN_INT64, SHAPE(700, 30));
@@ -101,5 +138,6 @@ TEST(sort_and_top_k_are_stable) {
 }
 
 MAIN(CASE(rows_are_taken_and_added_back_in_order),
-     CASE(elements_are_gathered_and_the_last_scattered_wins), CASE(a_scan_converts_and_then_runs),
+     CASE(elements_are_gathered_and_the_last_scattered_wins),
+     CASE(sums_of_16_bit_values_are_rounded_once), CASE(a_scan_converts_and_then_runs),
      CASE(sort_and_top_k_are_stable))

@@ -158,6 +158,23 @@ TEST(gather_and_scatter_work_through_a_table) {
     expect_same_within(16, scatter_points, NULL);
 }
 
+/* The context has the table's rows, the values' rows and their width. */
+static cairn_tensor add_16_bit_rows(const void *context) {
+    const int64_t *sizes = context;
+    cairn_tensor table = normal(CAIRN_BFLOAT16, SHAPE(sizes[0], sizes[2]));
+    cairn_tensor list = normal(CAIRN_BFLOAT16, SHAPE(sizes[1], sizes[2]));
+    cairn_tensor indices = indices_below(20, SHAPE(sizes[1]));
+    OK(cairn_put(stream, &table, &list, 0, &indices, 1, CAIRN_INDEX_WRAP | CAIRN_INDEX_ACCUMULATE));
+    return table;
+}
+
+/* The last has too many indices to sort within the budget. */
+TEST(sums_of_16_bit_values_are_carried_from_piece_to_piece) {
+    const int64_t sizes[][3] = {{40, 9000, 1000}, {8000, 3000, 1000}, {8000000, 400000, 1}};
+    for (int i = 0; i < CAIRN_LENGTH(sizes); i++)
+        expect_same_within(16, add_16_bit_rows, sizes[i]);
+}
+
 TEST(a_gather_fetches_only_what_it_picks) {
     cairn_tensor table = normal(CAIRN_FLOAT32, SHAPE(8000, 1000));
     cairn_tensor index = holding((double[]){5000}, CAIRN_INT64, SHAPE(1));
@@ -236,5 +253,6 @@ TEST(a_replay_is_cut_like_its_ops) {
 MAIN(PLACED(products_are_cut_along_every_axis),
      PLACED(elementwise_ops_keep_their_indices_and_random_numbers),
      PLACED(reductions_keep_their_order), PLACED(gather_and_scatter_work_through_a_table),
+     PLACED(sums_of_16_bit_values_are_carried_from_piece_to_piece),
      PLACED(a_gather_fetches_only_what_it_picks),
      PLACED(lines_and_attention_are_cut_between_their_items), PLACED(a_replay_is_cut_like_its_ops))

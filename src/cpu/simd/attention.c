@@ -1,6 +1,8 @@
 /* One thread's part of attention. Scores exist only for one block of queries and keys at a time:
  * forward keeps a running maximum and sum for each query, and backward works the scores out again.
  */
+#include <float.h>
+
 #include "cpu/simd/product.h"
 
 enum { KEY_BLOCK = 512 };
@@ -88,8 +90,9 @@ static void store_block(cairn_matrix to, const float *from, int64_t rows, int64_
         ISA(transfers).store[to.dtype](to.data, from, &grid);
 }
 
-static float *logsumexp_of(const block *self, int64_t row) {
-    const cairn_tensor *view = cairn_op_tensor(self->op, CAIRN_ATTENTION_LOGSUMEXP);
+/* A row's place in a float32 operand of shape [batch, heads, queries, ...]. */
+static float *statistic_of(const block *self, int operand, int64_t row) {
+    const cairn_tensor *view = cairn_op_tensor(self->op, operand);
     return (float *)cairn_view_data(view) + self->batch * view->strides[0] +
            self->head * view->strides[1] + (self->top + row) * view->strides[2];
 }
@@ -269,6 +272,19 @@ static void weigh_row(const block *self, int64_t row, float *peak, float *total)
         multiply_row(scores, dropout_factors(self, row), padded(self));
 }
 
+static void store_statistics(const block *self, int64_t row, float peak, float total) {
+    bool sees_nothing = total == 0;
+    if (cairn_op_has(self->op, CAIRN_ATTENTION_LOGSUMEXP))
+        *statistic_of(self, CAIRN_ATTENTION_LOGSUMEXP, row) =
+            sees_nothing ? 0 : peak + maths_log(total);
+    if (!cairn_op_has(self->op, CAIRN_ATTENTION_STATISTICS))
+        return;
+    float *pair = statistic_of(self, CAIRN_ATTENTION_STATISTICS, row);
+    pair[0] = sees_nothing ? -FLT_MAX : peak;
+    pair[cairn_op_tensor(self->op, CAIRN_ATTENTION_STATISTICS)->strides[3]] =
+        sees_nothing ? 1 : total;
+}
+
 __attribute__((nonnull)) static void forward(const cairn_op *op, cairn_random_key key,
                                              int64_t batch, int64_t head, int64_t first_query,
                                              void *scratch) {
@@ -290,11 +306,9 @@ __attribute__((nonnull)) static void forward(const cairn_op *op, cairn_random_ke
                  (const int64_t[]){self.rows, self.value_width, self.columns});
     }
     for (int64_t row = 0; row < self.rows; row++) {
-        bool blind = totals[row] == 0;
         scale_row(self.sums + row * self.value_width, self.value_width,
-                  blind ? 0 : 1 / totals[row]);
-        if (cairn_op_has(op, CAIRN_ATTENTION_LOGSUMEXP))
-            *logsumexp_of(&self, row) = blind ? 0 : peaks[row] + maths_log(totals[row]);
+                  totals[row] == 0 ? 0 : 1 / totals[row]);
+        store_statistics(&self, row, peaks[row], totals[row]);
     }
     store_block(queries_of(&self, CAIRN_ATTENTION_OUT), self.sums, self.rows, self.value_width);
 }
@@ -316,7 +330,7 @@ static void differentiate_row(const block *self, int64_t row, float weighted) {
     float *weights = self->scores + row * self->pitch;
     float *gradients = self->gradients + row * self->pitch;
     int64_t count = padded(self);
-    exponentiate(weights, count, *logsumexp_of(self, row));
+    exponentiate(weights, count, *statistic_of(self, CAIRN_ATTENTION_LOGSUMEXP, row));
     for (int64_t i = self->columns; i < count; i++)
         gradients[i] = 0;
     const float *factors = self->op->attention.dropout > 0 ? dropout_factors(self, row) : NULL;

@@ -32,6 +32,7 @@ typedef struct cairn_transfers {
     cairn_transfer load[CAIRN_DTYPE_COUNT], store[CAIRN_DTYPE_COUNT];
     cairn_indexed_move gather[CAIRN_DTYPE_COUNT], scatter[CAIRN_DTYPE_COUNT],
         scatter_add[CAIRN_DTYPE_COUNT];
+    cairn_indexed_move add_to_float32[CAIRN_DTYPE_COUNT]; /* from a list of 16-bit floats */
 } cairn_transfers;
 
 typedef struct cairn_folds {

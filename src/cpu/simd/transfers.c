@@ -118,9 +118,29 @@ ALWAYS_INLINE int64_t load_squares(float *to, const char *from, cairn_grid g, ca
 
 DTYPES(DEFINE_TRANSFERS)
 
+#define DEFINE_ADD_TO_FLOAT32(dtype)                                                               \
+    static void add_to_float32_##dtype(void *table, const int64_t *offsets, void *list,            \
+                                       int64_t stride, int64_t count) {                            \
+        float *sums = table;                                                                       \
+        const stored_##dtype *in = list;                                                           \
+        if (!offsets) {                                                                            \
+            SIMD                                                                                   \
+            for (int64_t i = 0; i < count; i++)                                                    \
+                sums[i] += widen_##dtype(in[i]);                                                   \
+        }                                                                                          \
+        for (int64_t i = 0; offsets && i < count; i++)                                             \
+            sums[offsets[i]] += widen_##dtype(in[i * stride]);                                     \
+    }
+
+DEFINE_ADD_TO_FLOAT32(FLOAT16)
+DEFINE_ADD_TO_FLOAT32(BFLOAT16)
+
 #define LIST_TRANSFERS(dtype, stored, held, loaded, narrowed)                                      \
     .load[CAIRN_##dtype] = load_##dtype, .store[CAIRN_##dtype] = store_##dtype,                    \
     .gather[CAIRN_##dtype] = gather_##dtype, .scatter[CAIRN_##dtype] = scatter_##dtype,            \
     .scatter_add[CAIRN_##dtype] = scatter_add_##dtype,
 
-const cairn_transfers ISA(transfers) = {DTYPES(LIST_TRANSFERS)};
+const cairn_transfers ISA(transfers) = {
+    .add_to_float32 =
+        {[CAIRN_FLOAT16] = add_to_float32_FLOAT16, [CAIRN_BFLOAT16] = add_to_float32_BFLOAT16},
+    DTYPES(LIST_TRANSFERS)};
