@@ -136,6 +136,42 @@ at::Tensor grouped_matmul_by_depth(const at::Tensor &a, const at::Tensor &b,
     return out.tensor;
 }
 
+// Gives the output, its log-sum-exp, the softmax's statistics and dropout's key. In memory the
+// output's heads lie inside its positions if `heads_inside` is set.
+std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>
+attention_with_statistics(const at::Tensor &query, const at::Tensor &key, const at::Tensor &value,
+                          const std::optional<at::Tensor> &bias, double dropout, bool causal,
+                          double scale, bool heads_inside) {
+    OnDevice on(query.device());
+    TORCH_CHECK(query.dim() == 4, "attention: the query needs four dimensions");
+    int64_t batch = query.size(0);
+    int64_t heads = query.size(1);
+    int64_t queries = query.size(2);
+    at::Tensor out = heads_inside
+                         ? new_tensor({batch, queries, heads, value.size(-1)}, query.scalar_type())
+                               .transpose(1, 2)
+                         : new_tensor({batch, heads, queries, value.size(-1)}, query.scalar_type());
+    Made logsumexp({batch, heads, queries}, at::kFloat);
+    Made statistics({batch, heads, queries, 2}, at::kFloat);
+    Made random_key(at::IntArrayRef{2}, at::kLong);
+    const cairn_tensor views[] = {need(query), need(key), need(value),
+                                  bias ? need(*bias) : cairn_tensor{}, need(out)};
+    const cairn_attention attention = {.query = &views[0],
+                                       .key = &views[1],
+                                       .value = &views[2],
+                                       .mask = bias ? &views[3] : nullptr,
+                                       .scale = scale,
+                                       .dropout = dropout,
+                                       .causal = causal,
+                                       .diagonal = 0,
+                                       .out = &views[4],
+                                       .logsumexp = &logsumexp.view,
+                                       .random_key = &random_key.view};
+    check(cairn_attention_with_statistics(current_stream(), state_of({}).get(), &attention,
+                                          &statistics.view));
+    return {out, logsumexp.tensor, statistics.tensor, random_key.tensor};
+}
+
 } // namespace
 
 void register_fused_ops(torch::Library &library) {
@@ -157,6 +193,11 @@ void register_fused_ops(torch::Library &library) {
            grouped_matmul);
     define("grouped_matmul_by_depth(Tensor a, Tensor b, Tensor ends) -> Tensor",
            grouped_matmul_by_depth);
+    library.def("attention(Tensor query, Tensor key, Tensor value, Tensor? bias, float dropout_p, "
+                "bool causal, float scale, bool heads_inside) -> (Tensor, Tensor, Tensor, Tensor)",
+                {at::Tag::nondeterministic_seeded});
+    library.impl("attention",
+                 torch::dispatch(c10::DispatchKey::PrivateUse1, attention_with_statistics));
 }
 
 } // namespace npu

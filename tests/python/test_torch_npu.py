@@ -58,7 +58,7 @@ def test_fusion_attention_matches_its_formula(layout, pattern):
 
 def test_packed_sequences_see_only_themselves():
     x = sample((10, HEADS, WIDTH))
-    ends = {"actual_seq_qlen": (3, 3, 10), "actual_seq_kvlen": (3, 3, 10)}
+    ends = {"actual_seq_qlen": (3, 3, 10), "actual_seq_kvlen": (3, 3, 10), "softmax_layout": "TND"}
     out, peak, total, _, *numbers = torch_npu.npu_fusion_attention(
         *[x.npu()] * 3, HEADS, "TND", atten_mask=token_mask(), sparse_mode=3, scale=0.3, **ends
     )
@@ -78,6 +78,7 @@ def test_packed_sequences_see_only_themselves():
         ({"head_num": 3}, "3 heads"),
         ({"keep_prob": 0}, "keep_prob"),
         ({"sparse_mode": 6}, "sparse_mode"),
+        ({"softmax_layout": "TND"}, "softmax_layout"),
         ({"pse": torch.ones(1, requires_grad=True)}, "pse"),
         ({"key": torch.ones(1, HEADS, 2, WIDTH)}, "on cpu"),
     ],

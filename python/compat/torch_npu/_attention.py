@@ -1,7 +1,7 @@
 """`npu_fusion_attention`, on the device's attention kernel."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_cairn import npu
 from torch_npu._missing import refuse_given
-from torch_npu._programs import autocast
+from torch_npu._programs import autocast, is_transformed, ops
 
 _UNBOUNDED = 2**31 - 1
 _STATISTICS_WIDTH = 8  # a card repeats each softmax statistic to fill 32 bytes
@@ -29,6 +29,13 @@ class _Settings:
     after: int
     scale: float
     dropout: float
+    heads_inside: bool  # whether the output's heads lie inside its positions
+
+    def for_sequence(self, queries: int, keys: int) -> "_Settings":
+        """Packed sequences share one mask, and each reads its top left corner."""
+        if self.mask is None or self.sparse_mode > _MASK_ONLY:
+            return self
+        return replace(self, mask=self.mask[..., :queries, :keys])
 
     def window(self, queries: int, keys: int) -> tuple[int, int]:
         """The least and greatest key position less query position that may be seen."""
@@ -41,7 +48,7 @@ class _Settings:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, settings: _Settings) -> list[Tensor]:
-    """Take [batch, heads, positions, width]. Return the output and its log-sum-exp."""
+    """Take [batch, heads, positions, width]. Return the output and its rows' statistics."""
     queries, keys = query.shape[2], key.shape[2]
     least, greatest = settings.window(queries, keys)
     causal = greatest == 0
@@ -56,31 +63,49 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, settings: _Settings) -> l
     bias = None if settings.pse is None else settings.pse.float() * settings.scale
     if hidden is not None:
         bias = torch.where(hidden, float("-inf"), query.new_zeros(()) if bias is None else bias)
-    results = torch.ops.aten._scaled_dot_product_fused_attention_overrideable(
+    options = (settings.dropout, causal, settings.scale, settings.heads_inside)
+    if not is_transformed():
+        out, _, statistics, _ = ops.attention(query, key, value, bias, *options)
+        return [out, statistics]
+    # torch.func can differentiate only PyTorch's own op, which gives no statistics.
+    out, *_ = torch.ops.aten._scaled_dot_product_fused_attention_overrideable(
         query, key, value, bias, settings.dropout, causal, scale=settings.scale
     )
-    return list(results[:2])
+    with torch.no_grad():
+        return [out, ops.attention(query, key, value, bias, 0, *options[1:])[2]]
 
 
 def _spans(name: str, ends: Sequence[int] | None, total: int) -> list[slice]:
+    """Zeros after the last end stand for sequences that take no part. They are empty here."""
     bounds = [0, *(ends if ends is not None else ())]
-    if len(bounds) < 2 or bounds != sorted(bounds) or bounds[-1] != total:
+    used = len(bounds)
+    while used > 1 and bounds[used - 1] == 0:
+        used -= 1
+    bounds[used:] = [bounds[used - 1]] * (len(bounds) - used)
+    fits = bounds[-1] == total or (used < len(bounds) and bounds[-1] < total)
+    if len(bounds) < 2 or bounds != sorted(bounds) or not fits:
         raise RuntimeError(f"{name} should be cumulative lengths that end at {total}, not {ends}")
     return [slice(start, end) for start, end in pairwise(bounds)]
 
 
 def _attend_packed(
-    tensors: Sequence[Tensor], query_spans: list[slice], key_spans: list[slice], settings: _Settings
+    tensors: Sequence[Tensor], spans: list[tuple[slice, slice]], settings: _Settings, by_token: bool
 ) -> list[Tensor]:
-    """Take [tokens, heads, width], with the sequences one after another."""
-    if len(query_spans) != len(key_spans):
-        raise RuntimeError("actual_seq_qlen and actual_seq_kvlen should have the same length")
+    """Take [tokens, heads, width], with the sequences one after another.
+
+    The statistics are shaped [tokens, heads, 2]. Unless `by_token` is set, each sequence's part of
+    them lies head by head all the same.
+    """
     query, key, value = (tensor.transpose(0, 1)[None] for tensor in tensors)
-    parts = [
-        _attend(query[:, :, own], key[:, :, other], value[:, :, other], settings)
-        for own, other in zip(query_spans, key_spans, strict=True)
-    ]
-    return [torch.cat([part[i][0].transpose(0, 1) for part in parts]) for i in range(2)]
+    if spans[-1][0].stop < query.shape[2]:  # the remaining queries see no key
+        spans = [*spans, (slice(spans[-1][0].stop, query.shape[2]), slice(0, 0))]
+    outs, rows = [], []
+    for own, other in spans:
+        part = settings.for_sequence(own.stop - own.start, other.stop - other.start)
+        out, statistics = _attend(query[:, :, own], key[:, :, other], value[:, :, other], part)
+        outs.append(out[0].transpose(0, 1))
+        rows.append((statistics.transpose(1, 2) if by_token else statistics).flatten(0, 2))
+    return [torch.cat(outs), torch.cat(rows).unflatten(0, tensors[0].shape[:2])]
 
 
 def _attend_batched(
@@ -92,9 +117,9 @@ def _attend_batched(
         counts = (heads, groups, groups)
         tensors = [t.unflatten(-1, (n, -1)) for t, n in zip(tensors, counts, strict=True)]
     query, key, value = (tensor.movedim(_AXES[layout], (0, 1, 2)) for tensor in tensors)
-    out, logsumexp = _attend(query, key, value, settings)
+    out, statistics = _attend(query, key, value, settings)
     out = out.movedim((0, 1, 2), _AXES[layout])
-    return [(out.flatten(-2) if layout.endswith("H") else out).contiguous(), logsumexp]
+    return [(out.flatten(-2) if layout.endswith("H") else out).contiguous(), statistics]
 
 
 def _check_arguments(tensors: Sequence[Tensor], layout: str, heads: int) -> None:
@@ -149,14 +174,15 @@ def npu_fusion_attention(
     sparse_mode: int = 0,
     gen_mask_parallel: bool = True,
     sync: bool = False,
+    softmax_layout: str = "",
     **others: object,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, int, int, int]:
     """Attention with autograd. True in `atten_mask` means masked.
 
     Returns the output, softmax_max, softmax_sum, an empty tensor, dropout's seed and offset,
-    and the number of scores. softmax_max holds the whole log-sum-exp and softmax_sum holds ones, so
-    the pair means what a card's does. `inner_precise`, `gen_mask_parallel` and `sync` choose how a
-    card works, not what it gives, and change nothing here.
+    and the number of scores. softmax_max is each row's largest score, and softmax_sum its sum of
+    exp(score - softmax_max), repeated along a last axis of 8. `inner_precise`, `gen_mask_parallel`
+    and `sync` choose how a card works, not what it gives, and change nothing here.
     """
     refuse_given("npu_fusion_attention", padding_mask=padding_mask, prefix=prefix, **others)
     if pse is not None and (pse.requires_grad or input_layout.upper() == "TND"):
@@ -171,19 +197,35 @@ def npu_fusion_attention(
     if layout != "TND" and (actual_seq_qlen or actual_seq_kvlen):
         raise RuntimeError(f"actual_seq_qlen and actual_seq_kvlen are for TND, not {layout}")
 
+    if softmax_layout not in ("", "TND") or (softmax_layout and layout != "TND"):
+        raise RuntimeError(
+            f"softmax_layout may only be 'TND', in that layout, not {softmax_layout!r} in {layout}"
+        )
+
     settings = _Settings(
-        atten_mask, pse, sparse_mode, pre_tockens, next_tockens, scale, 1 - keep_prob
+        atten_mask,
+        pse,
+        sparse_mode,
+        pre_tockens,
+        next_tockens,
+        scale,
+        1 - keep_prob,
+        layout != "BNSD",
     )
     seed, offset = _next_draw(query) if keep_prob < 1 else (0, 0)
     if layout == "TND":
         own = _spans("actual_seq_qlen", actual_seq_qlen, len(query))
         other = _spans("actual_seq_kvlen", actual_seq_kvlen, len(key))
-        out, logsumexp = _attend_packed(tensors, own, other, settings)
-        scores = head_num * sum(
-            (a.stop - a.start) * (b.stop - b.start) for a, b in zip(own, other, strict=True)
-        )
+        if len(own) != len(other):
+            raise RuntimeError("actual_seq_qlen and actual_seq_kvlen should have the same length")
+        spans = list(zip(own, other, strict=True))
+        out, statistics = _attend_packed(tensors, spans, settings, softmax_layout == "TND")
+        scores = head_num * sum((a.stop - a.start) * (b.stop - b.start) for a, b in spans)
     else:
-        out, logsumexp = _attend_batched(tensors, layout, head_num, settings)
-        scores = logsumexp.numel() * key.shape[layout.index("S")]
-    peak = logsumexp.detach().unsqueeze(-1).expand(*logsumexp.shape, _STATISTICS_WIDTH)
-    return out, peak, peak.new_ones(()).expand_as(peak), out.new_empty(0), seed, offset, scores
+        out, statistics = _attend_batched(tensors, layout, head_num, settings)
+        scores = statistics.numel() // 2 * key.shape[layout.index("S")]
+    peak, total = (
+        own.expand(*own.shape[:-1], _STATISTICS_WIDTH).contiguous()
+        for own in statistics.split(1, -1)
+    )
+    return out, peak, total, out.new_empty(0), seed, offset, scores

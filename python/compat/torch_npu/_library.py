@@ -16,7 +16,8 @@ _SCHEMAS = [
     " float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647,"
     " int inner_precise=0, int[]? prefix=None, int[]? actual_seq_qlen=None,"
     " int[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True,"
-    " bool sync=False) -> (Tensor, Tensor, Tensor, Tensor, int, int, SymInt)",
+    " bool sync=False, str softmax_layout='')"
+    " -> (Tensor, Tensor, Tensor, Tensor, int, int, SymInt)",
     "npu_grouped_matmul(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None,"
     " Tensor? group_list=None, int split_item=0, int? group_type=None, int group_list_type=0)"
     " -> Tensor[]",

@@ -41,12 +41,26 @@ def _swiglu_shape(x: Tensor, dim: int) -> Tensor:
     return _like(x.narrow(dim, 0, x.shape[dim] // 2))
 
 
+def _attention_shapes(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Any:
+    batch, heads, queries, _ = query.shape
+    heads_inside = others[-1]
+    middle = (queries, heads) if heads_inside else (heads, queries)
+    out = query.new_empty(batch, *middle, value.shape[-1])
+    return (
+        out.transpose(1, 2) if heads_inside else out,
+        query.new_empty(batch, heads, queries, dtype=torch.float32),
+        query.new_empty(batch, heads, queries, 2, dtype=torch.float32),
+        query.new_empty(2, dtype=torch.int64),
+    )
+
+
 _SHAPES: dict[str, Callable[..., Any]] = {
     "rms_norm": _rms_norm_shapes,
     "rms_norm_backward": lambda grad, x, gamma, rstd: (_like(x), _like(gamma)),
     "swiglu": _swiglu_shape,
     "swiglu_backward": lambda grad, x, dim: _like(x),
     "rotary": _like,
+    "attention": _attention_shapes,
     "grouped_matmul": lambda x, weights, *rest: x.new_empty(x.shape[0], weights[0].shape[-1]),
     "grouped_matmul_by_depth": lambda a, b, ends: a.new_empty(ends.numel(), a.shape[0], b.shape[1]),
 }
@@ -119,6 +133,27 @@ def _by_depth_gradients(ctx: Any, grad: Tensor) -> Any:
     return grad_a, ops.grouped_matmul(a.mT, [grad], [], ends), None
 
 
+def _keep_attention(ctx: Any, inputs: Any, output: Any) -> None:
+    out, logsumexp, statistics, random_key = output
+    ctx.save_for_backward(*inputs[:4], out, logsumexp, random_key)
+    ctx.options = inputs[4:7]
+    ctx.mark_non_differentiable(logsumexp, statistics)
+    ctx.set_materialize_grads(False)
+
+
+def _attention_gradients(ctx: Any, grad: Tensor | None, *_: None) -> Any:
+    if grad is None:
+        return (None,) * 8
+    query, key, value, bias, out, logsumexp, random_key = ctx.saved_tensors
+    dropout, causal, scale = ctx.options
+    forward = (query, key, value, bias, [True, True, True, False], out, logsumexp)
+    lengths = (None, None, query.shape[2], key.shape[2])
+    grads = torch.ops.aten._scaled_dot_product_fused_attention_overrideable_backward(
+        grad, *forward, *lengths, dropout, causal, random_key, None, scale=scale
+    )
+    return *grads[:3], *[None] * 5
+
+
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
     raise NotImplementedError("Cairn's fused norms and npu_swiglu have no second derivative")
 
@@ -129,6 +164,7 @@ _GRADIENTS: dict[str, tuple[Any, Any]] = {
     "swiglu": (_keep_inputs, _swiglu_gradients),
     "swiglu_backward": (None, _refuse_second_derivative),
     "rotary": (_keep_inputs, _rotary_gradients),
+    "attention": (_keep_attention, _attention_gradients),
     "grouped_matmul": (_keep_groups, _grouped_gradients),
     "grouped_matmul_by_depth": (_keep_inputs, _by_depth_gradients),
 }
