@@ -7,6 +7,8 @@
 #include <cairn/private.h>
 #include <torch/library.h>
 
+#include <chrono>
+#include <exception>
 #include <map>
 #include <memory>
 #include <optional>
@@ -58,6 +60,12 @@ cairn_status status_of_wait(c10::function_ref<cairn_status()> call);
 inline void wait_for(c10::function_ref<cairn_status()> call) {
     check(status_of_wait(call));
 }
+
+// Asks again and again, with how long it may wait each time, until it says true or Ctrl-C comes.
+void wait_until(c10::function_ref<bool(std::chrono::milliseconds)> is_over);
+
+// Waits for the device's collectives, and gives a failure of theirs that nobody has heard of yet.
+std::exception_ptr wait_for_collectives(c10::DeviceIndex index);
 
 // Waits for the graph's replays, unless Python is ending: after Ctrl-C there may be hours of them.
 void destroy_graph(cairn_graph *graph);

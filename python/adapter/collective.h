@@ -1,4 +1,5 @@
-// One collective in flight: its lease on the device's memory, and who waits for it.
+// One collective, send or receive in flight: its lease on the device's memory, what it must follow,
+// and who waits for it.
 #pragma once
 
 #include "lease.h"
@@ -6,7 +7,9 @@
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
 #include <atomic>
-#include <list>
+#include <functional>
+#include <future>
+#include <mutex>
 #include <thread>
 
 namespace npu {
@@ -14,153 +17,114 @@ namespace npu {
 using Tensors = std::vector<at::Tensor>;
 using WorkPointer = c10::intrusive_ptr<c10d::Work>;
 
-inline thread_local bool is_waiter = false;
-
-// A thread of its own waits for Gloo, since not all of Gloo's work has a future. That thread owns
-// no tensor: letting go of one may take the GIL, which would abort a process that is exiting.
+// A thread of its own waits for its turn and then for Gloo, not all of whose work has a future.
+// That thread owns no npu tensor: letting go of one may take the GIL, which would abort a process
+// that is exiting.
 class Collective final : public c10d::Work {
 public:
-    Collective(int rank, c10d::OpType type) : Work(rank, type) {}
+    // Hands the work to Gloo, and gives what to wait for, if anything. It may run on another thread
+    // after the call has returned.
+    using Launch = std::function<WorkPointer(Collective &)>;
+
+    // `group` only tells groups apart. `peer` is where a send goes.
+    Collective(const void *group, int rank, c10d::OpType type, int peer = -1);
     Collective(const Collective &) = delete;
     Collective &operator=(const Collective &) = delete;
     ~Collective() override { join(); }
 
-    // These give the aliases. Gloo goes by a tensor's address and size, and not by its strides.
-    Tensors reads(const Tensors &tensors) { return lease_.add(dense(tensors), CAIRN_READ); }
+    // These give CPU aliases. The tensors of `writes` are the work's result.
+    Tensors reads(const Tensors &tensors) { return borrow(tensors, CAIRN_READ); }
+    Tensors writes(const Tensors &tensors, cairn_access access = CAIRN_WRITE);
 
-    Tensors writes(const Tensors &tensors, cairn_access access = CAIRN_WRITE) {
-        results_.insert(results_.end(), tensors.begin(), tensors.end());
-        return lease_.add(dense(tensors), access);
-    }
+    // Waits for the current stream. From then on the aliases' memory stays in RAM.
+    void take_memory();
 
-    // The steps run once Gloo is done, the one that was added last first.
+    // Makes this wait for work that was called earlier, where their order matters.
+    void keep_order_with(const Collective &earlier);
+
+    // Makes this the work of a coalesced batch, which ends with its members and fails with them.
+    void include(const Collective &member) { before_launch_.push_back(member.done_); }
+
+    // With nothing to wait for, it launches at once, and throws if Gloo refuses the arguments.
+    void start(Launch launch);
+
+    // For a launch: a step to run once Gloo is done.
     void then(std::function<void()> step) { last_steps_.push_back(std::move(step)); }
 
-    // Ranks may lay a tensor out differently, so its elements travel in row-major order.
-    void straighten(Tensors &aliases) {
-        for (at::Tensor &alias : aliases) {
-            if (alias.is_contiguous())
-                continue;
-            at::Tensor straight = alias.contiguous();
-            then([alias, straight] { alias.copy_(straight); });
-            alias = straight;
-        }
-    }
+    // For a receive's launch: whether earlier work still uses its tensor.
+    bool must_stage() const { return !before_steps_.empty(); }
 
-    void start(c10::function_ref<WorkPointer()> launch) {
-        future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(),
-                                                           std::vector{lease_.where()});
-        lease_.begin();
-        inner_ = launch();
-        waiter_ = std::thread([this] { see_through(); });
-    }
+    const void *group() const { return group_; }
+    c10::Device where() const { return device_; }
+    bool is_receive() const;
+    bool was_called_back() const { return was_called_back_; }
 
-    bool has_ended() const { return has_ended_; }
+    // It has ended once its future's callbacks have run too.
+    bool has_ended() const;
+    std::exception_ptr failure() const;
 
-    void join() {
-        without_gil([this] {
-            std::lock_guard<std::mutex> guard(join_lock_);
-            if (waiter_.joinable())
-                waiter_.join();
-        });
-    }
+    // Whether it has ended; for a caller that is itself a callback, whether it has completed.
+    bool is_over() const;
+
+    // Waits until it is over, which Ctrl-C may interrupt. False if it has not completed in time.
+    bool await(std::optional<std::chrono::steady_clock::time_point> deadline = {});
+    bool was_interrupted() const { return was_interrupted_; }
+    void join();
 
     // A receive that nothing answers would keep its thread for ever.
-    void give_up_receiving() {
-        if (!has_ended_ &&
-            (opType_ == c10d::OpType::RECV || opType_ == c10d::OpType::RECVANYSOURCE))
-            inner_->abort();
-    }
+    void give_up_receiving();
 
     bool wait(std::chrono::milliseconds timeout) override;
-    int sourceRank() const override { return inner_->sourceRank(); }
+    int sourceRank() const override {
+        return is_receive() ? inner_->sourceRank() : Work::sourceRank();
+    }
     Tensors result() override { return results_; }
     c10::intrusive_ptr<c10::ivalue::Future> getFuture() override { return future_; }
 
 private:
-    const Tensors &dense(const Tensors &tensors) const {
-        bool keeps_layout =
-            opType_ == c10d::OpType::ALLREDUCE || opType_ == c10d::OpType::BROADCAST;
-        for (const at::Tensor &tensor : tensors)
-            TORCH_CHECK_VALUE(
-                (keeps_layout ? tensor.is_non_overlapping_and_dense() : tensor.is_contiguous()) &&
-                    !tensor.is_conj() && !tensor.is_neg(),
-                "Tensors must be contiguous");
-        return tensors;
-    }
-
-    void see_through() {
-        is_waiter = true;
+    struct Outcome {
         std::exception_ptr failure;
-        try {
-            TORCH_CHECK_WITH(DistBackendError, inner_->wait(), "The hccl operation was aborted");
-            for (size_t i = last_steps_.size(); i-- > 0;)
-                last_steps_[i]();
-        } catch (...) {
-            failure = std::current_exception();
-        }
-        lease_.end("an hccl collective", failure ? CAIRN_HOST_FAILED : CAIRN_HOST_ACCESSED);
-        finish(failure);
-        try {
-            if (failure)
-                future_->setError(failure);
-            else
-                future_->markCompleted(results_);
-        } catch (...) {
-            future_->setErrorIfNeeded(std::current_exception());
-        }
-        has_ended_ = true;
-    }
+        bool was_refused = false; // by Gloo, before it sent or wrote anything
+    };
+    using Milestone = std::shared_future<Outcome>;
 
+    struct Bytes {
+        uintptr_t begin, end;
+        bool are_written;
+    };
+
+    Tensors borrow(const Tensors &tensors, cairn_access access);
+    bool is_collective() const;
+    bool conflicts_with(const Collective &other) const;
+    void pass(const std::vector<Milestone> &milestones) const;
+    Outcome launch();
+    Outcome run();
+    void settle(const Outcome &outcome);
+
+    const void *group_;
+    int peer_;
+    bool was_called_back_;
+    c10::Device device_ = device();
     Lease lease_;
+    std::vector<Bytes> touched_;
     Tensors results_;
-    std::vector<std::function<void()>> last_steps_;
+
+    Milestone turn_; // the end of the group's previous collective, if that was in flight
+    std::vector<Milestone> before_launch_, before_steps_;
+    Launch launch_; // empty once it has run
     WorkPointer inner_;
+    std::vector<std::function<void()>> last_steps_;
+
+    std::promise<Outcome> on_launch_, on_done_, on_end_;
+    Milestone launched_ = on_launch_.get_future();
+    Milestone done_ = on_done_.get_future();
+    Milestone ended_ = on_end_.get_future();
     c10::intrusive_ptr<c10::ivalue::Future> future_;
+    std::atomic<bool> was_interrupted_ = false;
     std::mutex join_lock_;
     std::thread waiter_;
-    std::atomic<bool> has_ended_ = false;
 };
 
 using CollectivePointer = c10::intrusive_ptr<Collective>;
-
-// Keeps each collective, with its backend, until it has ended, even if its caller drops it.
-class Pending {
-public:
-    static Pending &all() {
-        static auto *pending = new Pending();
-        return *pending;
-    }
-
-    void add(const void *backend, CollectivePointer work) {
-        std::lock_guard<std::mutex> guard(lock_);
-        entries_.emplace_back(backend, std::move(work));
-    }
-
-    // Takes out those that have ended, and all of this backend's. Their ends come outside the lock.
-    std::vector<CollectivePointer> take(const void *backend = nullptr) {
-        std::vector<CollectivePointer> taken;
-        std::lock_guard<std::mutex> guard(lock_);
-        entries_.remove_if([&](auto &entry) {
-            if (entry.first == backend || entry.second->has_ended())
-                taken.push_back(std::move(entry.second));
-            return !entry.second;
-        });
-        return taken;
-    }
-
-private:
-    std::mutex lock_;
-    std::list<std::pair<const void *, CollectivePointer>> entries_;
-};
-
-inline bool Collective::wait(std::chrono::milliseconds timeout) {
-    bool done = Work::wait(timeout);
-    if (!is_waiter) { // a future's callback runs on one, and may wait too
-        join();
-        Pending::all().take();
-    }
-    return done;
-}
 
 } // namespace npu

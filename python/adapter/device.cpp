@@ -125,7 +125,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
     void synchronizeDevice(const c10::DeviceIndex index) const override {
         c10::DeviceIndex own = check_device({kType, index});
+        std::exception_ptr failure = wait_for_collectives(own);
         wait_for([own] { return cairn_device_synchronize(own); });
+        if (failure)
+            std::rethrow_exception(failure);
     }
 
     void record(void **event, const c10::Stream &stream, const c10::DeviceIndex,

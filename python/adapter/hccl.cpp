@@ -1,10 +1,12 @@
 // Gloo runs each collective on CPU aliases of the device's memory, once the stream has reached it.
 #include "hccl.h"
 
-#include "collective.h"
+#include "pending.h"
+#include "reduction.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 #include <torch/csrc/utils/pybind.h>
@@ -12,34 +14,105 @@
 namespace npu {
 namespace {
 
+using TensorLists = std::vector<Tensors>;
+
+template <class Item, class Change>
+auto each_of(const std::vector<Item> &items, const Change &change) {
+    std::vector<std::invoke_result_t<Change, const Item &>> changed;
+    changed.reserve(items.size());
+    for (const Item &item : items)
+        changed.push_back(change(item));
+    return changed;
+}
+
+Tensors flattened(const Tensors &tensors) {
+    return each_of(tensors, [](const at::Tensor &tensor) { return tensor.view(-1); });
+}
+
+// What is only moved travels as bytes, since Gloo knows few dtypes. They make a new last axis.
+Tensors as_bytes(const Tensors &tensors) {
+    c10::InferenceMode other_threads_may_write(false);
+    return each_of(tensors,
+                   [](const at::Tensor &own) { return own.unsqueeze(-1).view(at::kByte); });
+}
+
+// Gloo cannot check this of bytes.
+void check_one_dtype(const Tensors &models, const TensorLists &lists) {
+    for (const Tensors &list : lists)
+        for (const at::Tensor &tensor : list)
+            TORCH_CHECK_VALUE(models.empty() || tensor.dtype() == models[0].dtype(),
+                              "All tensors must have one dtype, but there are ", models[0].dtype(),
+                              " and ", tensor.dtype());
+}
+
+Tensors terms_of(const Reduction &how, const Tensors &inputs) {
+    return each_of(inputs, [&](const at::Tensor &input) { return how.term(input); });
+}
+
+// Passes the totals on.
+Tensors store_later(Collective &work, const Reduction &how, const Tensors &outputs,
+                    Tensors totals) {
+    work.then([=] {
+        for (size_t i = 0; i < outputs.size(); i++)
+            how.store(outputs[i], totals[i]);
+    });
+    return totals;
+}
+
+Tensors totals_for(Collective &work, const Reduction &how, const Tensors &outputs) {
+    return store_later(work, how, outputs,
+                       each_of(outputs, [&](const at::Tensor &own) { return how.room_for(own); }));
+}
+
+void copy_later(Collective &work, const Tensors &to, const Tensors &from) {
+    work.then([=] {
+        for (size_t i = 0; i < to.size(); i++)
+            to[i].copy_(from[i]);
+    });
+}
+
+Tensors room_to_receive(Collective &work, const Tensors &tensors) {
+    if (!work.must_stage())
+        return tensors;
+    Tensors staged = each_of(tensors, [](const at::Tensor &own) { return at::empty_like(own); });
+    copy_later(work, tensors, staged);
+    return staged;
+}
+
+// A launch may run after its call has returned, so it takes copies, and only then reads the memory.
 class Hccl final : public c10d::Backend {
 public:
     explicit Hccl(c10::intrusive_ptr<c10d::Backend> gloo)
         : Backend(gloo->getRank(), gloo->getSize()), gloo_(std::move(gloo)) {}
     Hccl(const Hccl &) = delete;
     Hccl &operator=(const Hccl &) = delete;
-    ~Hccl() override { end_pending(); }
+    ~Hccl() override { Pending::all().close(gloo_.get(), false); }
 
     const std::string getBackendName() const override { return "hccl"; }
     uint64_t getSequenceNumberForGroup() override { return gloo_->getSequenceNumberForGroup(); }
     void setTimeout(std::chrono::milliseconds timeout) override { gloo_->setTimeout(timeout); }
-    void shutdown() override { end_pending(); }
+    void shutdown() override { Pending::all().close(gloo_.get(), true); }
 
     WorkPointer broadcast(Tensors &tensors, const c10d::BroadcastOptions &options) override {
         auto work = make(c10d::OpType::BROADCAST);
-        Tensors own = work->writes(tensors, options.rootRank == rank_ ? CAIRN_READ : CAIRN_WRITE);
-        return start(work, [&] {
-            work->straighten(own);
-            return gloo_->broadcast(own, options);
+        bool is_root = options.rootRank == rank_;
+        Tensors own = as_bytes(work->writes(tensors, is_root ? CAIRN_READ : CAIRN_WRITE));
+        return start(work, [=](Backend &gloo, Collective &self) {
+            // Ranks may lay a tensor out differently, so its elements travel in row-major order.
+            Tensors straight = each_of(own, [](const at::Tensor &t) { return t.contiguous(); });
+            if (!is_root)
+                copy_later(self, own, straight);
+            return gloo.broadcast(straight, options);
         });
     }
 
     WorkPointer allreduce(Tensors &tensors, const c10d::AllreduceOptions &options) override {
         auto work = make(c10d::OpType::ALLREDUCE);
         Tensors own = work->writes(tensors, CAIRN_READ_WRITE);
-        return start(work, [&] {
-            work->straighten(own);
-            return gloo_->allreduce(own, summing(options, *work, own));
+        Reduction how(options.reduceOp, size_, own);
+        return start(work, [=, options = how.for_gloo(options)](Backend &gloo, Collective &self) {
+            Tensors totals = store_later(self, how, own, terms_of(how, own));
+            return gloo.allreduce(totals, options);
         });
     }
 
@@ -47,8 +120,11 @@ public:
                                     const c10d::AllreduceCoalescedOptions &options) override {
         auto work = make(c10d::OpType::ALLREDUCE_COALESCED);
         Tensors own = work->writes(tensors, CAIRN_READ_WRITE);
-        return start(work,
-                     [&] { return gloo_->allreduce_coalesced(own, summing(options, *work, own)); });
+        Reduction how(options.reduceOp, size_, own);
+        return start(work, [=, options = how.for_gloo(options)](Backend &gloo, Collective &self) {
+            Tensors totals = store_later(self, how, own, terms_of(how, own));
+            return gloo.allreduce_coalesced(totals, options);
+        });
     }
 
     // Gloo would leave partial sums in the other ranks' tensors.
@@ -56,19 +132,35 @@ public:
         auto work = make(c10d::OpType::REDUCE);
         bool is_root = options.rootRank == rank_;
         Tensors own = work->writes(tensors, is_root ? CAIRN_READ_WRITE : CAIRN_READ);
-        return start(work, [&] {
-            for (at::Tensor &tensor : own)
-                tensor = is_root ? tensor : tensor.clone();
-            return gloo_->reduce(own, summing(options, *work, own));
+        Reduction how(options.reduceOp, size_, own);
+        return start(work, [=, options = how.for_gloo(options)](Backend &gloo, Collective &self) {
+            Tensors terms = terms_of(how, own);
+            Tensors totals = is_root
+                                 ? store_later(self, how, own, terms)
+                                 : each_of(terms, [](const at::Tensor &t) { return t.clone(); });
+            return gloo.reduce(totals, options);
         });
     }
 
-    WorkPointer allgather(std::vector<Tensors> &outputs, Tensors &inputs,
+    WorkPointer allgather(TensorLists &outputs, Tensors &inputs,
                           const c10d::AllgatherOptions &options) override {
-        auto work = make(c10d::OpType::ALLGATHER);
-        Tensors from = work->reads(inputs);
-        std::vector<Tensors> to = each(outputs, [&](auto &list) { return work->writes(list); });
-        return start(work, [&] { return gloo_->allgather(to, from, options); });
+        check_one_dtype(inputs, outputs);
+        return collect(c10d::OpType::ALLGATHER, &Backend::allgather, outputs, inputs, options);
+    }
+
+    WorkPointer allgather_coalesced(TensorLists &outputs, Tensors &inputs,
+                                    const c10d::AllgatherOptions &options) override {
+        for (const Tensors &list : outputs)
+            for (size_t i = 0; i < std::min(list.size(), inputs.size()); i++)
+                check_one_dtype({inputs[i]}, {{list[i]}});
+        return collect(c10d::OpType::ALLGATHER_COALESCED, &Backend::allgather_coalesced, outputs,
+                       inputs, options);
+    }
+
+    WorkPointer gather(TensorLists &outputs, Tensors &inputs,
+                       const c10d::GatherOptions &options) override {
+        check_one_dtype(inputs, outputs);
+        return collect(c10d::OpType::GATHER, &Backend::gather, outputs, inputs, options);
     }
 
     WorkPointer _allgather_base(at::Tensor &output, at::Tensor &input,
@@ -81,36 +173,37 @@ public:
     WorkPointer allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs,
                                                 const c10d::AllgatherOptions &options) override {
         auto work = make(c10d::OpType::_ALLGATHER_BASE);
-        Tensors from = flat(work->reads(inputs));
-        Tensors to = flat(work->writes(outputs));
-        check_shares(to, from);
-        return start(work,
-                     [&] { return gloo_->allgather_into_tensor_coalesced(to, from, options); });
+        Tensors from = flattened(as_bytes(work->reads(inputs)));
+        Tensors to = flattened(as_bytes(work->writes(outputs)));
+        check_shares(outputs, inputs);
+        return start(work, [=](Backend &gloo, Collective &) mutable {
+            return gloo.allgather_into_tensor_coalesced(to, from, options);
+        });
     }
 
-    WorkPointer gather(std::vector<Tensors> &outputs, Tensors &inputs,
-                       const c10d::GatherOptions &options) override {
-        auto work = make(c10d::OpType::GATHER);
-        Tensors from = work->reads(inputs);
-        std::vector<Tensors> to = each(outputs, [&](auto &list) { return work->writes(list); });
-        return start(work, [&] { return gloo_->gather(to, from, options); });
-    }
-
-    WorkPointer scatter(Tensors &outputs, std::vector<Tensors> &inputs,
+    WorkPointer scatter(Tensors &outputs, TensorLists &inputs,
                         const c10d::ScatterOptions &options) override {
+        check_one_dtype(outputs, inputs);
         auto work = make(c10d::OpType::SCATTER);
-        Tensors to = work->writes(outputs);
-        std::vector<Tensors> from = each(inputs, [&](auto &list) { return work->reads(list); });
-        return start(work, [&] { return gloo_->scatter(to, from, options); });
+        Tensors to = as_bytes(work->writes(outputs));
+        TensorLists from = each_of(inputs, [&](auto &list) { return as_bytes(work->reads(list)); });
+        return start(work, [=](Backend &gloo, Collective &) mutable {
+            return gloo.scatter(to, from, options);
+        });
     }
 
-    WorkPointer reduce_scatter(Tensors &outputs, std::vector<Tensors> &inputs,
+    WorkPointer reduce_scatter(Tensors &outputs, TensorLists &inputs,
                                const c10d::ReduceScatterOptions &options) override {
+        check_one_dtype(outputs, inputs);
         auto work = make(c10d::OpType::REDUCE_SCATTER);
         Tensors to = work->writes(outputs);
-        std::vector<Tensors> from = each(inputs, [&](auto &list) { return work->reads(list); });
-        return start(work,
-                     [&] { return gloo_->reduce_scatter(to, from, summing(options, *work, to)); });
+        TensorLists from = each_of(inputs, [&](auto &list) { return work->reads(list); });
+        Reduction how(options.reduceOp, size_, to);
+        return start(work, [=, options = how.for_gloo(options)](Backend &gloo, Collective &self) {
+            TensorLists terms = each_of(from, [&](auto &list) { return terms_of(how, list); });
+            Tensors totals = totals_for(self, how, to);
+            return gloo.reduce_scatter(totals, terms, options);
+        });
     }
 
     WorkPointer _reduce_scatter_base(at::Tensor &output, at::Tensor &input,
@@ -124,22 +217,29 @@ public:
     reduce_scatter_tensor_coalesced(Tensors &outputs, Tensors &inputs,
                                     const c10d::ReduceScatterOptions &options) override {
         auto work = make(c10d::OpType::_REDUCE_SCATTER_BASE);
-        Tensors from = flat(work->reads(inputs));
-        Tensors to = flat(work->writes(outputs));
+        Tensors from = flattened(work->reads(inputs));
+        Tensors to = flattened(work->writes(outputs));
         check_shares(from, to);
-        return start(work, [&] {
-            return gloo_->reduce_scatter_tensor_coalesced(to, from, summing(options, *work, to));
+        Reduction how(options.reduceOp, size_, to);
+        return start(work, [=, options = how.for_gloo(options)](Backend &gloo, Collective &self) {
+            Tensors terms = terms_of(how, from);
+            Tensors totals = totals_for(self, how, to);
+            return gloo.reduce_scatter_tensor_coalesced(totals, terms, options);
         });
     }
 
     WorkPointer alltoall_base(at::Tensor &output, at::Tensor &input, std::vector<int64_t> &taken,
                               std::vector<int64_t> &given,
                               const c10d::AllToAllOptions &options) override {
+        check_one_dtype({output}, {{input}});
+        TORCH_CHECK_VALUE(output.dim() > 0 && input.dim() > 0,
+                          "all_to_all_single needs an axis to split");
         auto work = make(c10d::OpType::ALLTOALL_BASE);
-        Tensors from = work->reads({input});
-        Tensors to = work->writes({output});
-        return start(work,
-                     [&] { return gloo_->alltoall_base(to[0], from[0], taken, given, options); });
+        Tensors from = as_bytes(work->reads({input}));
+        Tensors to = as_bytes(work->writes({output}));
+        return start(work, [=](Backend &gloo, Collective &) mutable {
+            return gloo.alltoall_base(to[0], from[0], taken, given, options);
+        });
     }
 
     // Gloo's own takes only tensors of one size.
@@ -148,58 +248,78 @@ public:
         TORCH_CHECK_VALUE(
             std::cmp_equal(outputs.size(), size_) && std::cmp_equal(inputs.size(), size_),
             "all_to_all needs an input and an output for each of the ", size_, " ranks");
+        check_one_dtype(inputs, {inputs, outputs});
         auto work = make(c10d::OpType::ALLTOALL);
-        Tensors from = flat(work->reads(inputs));
-        Tensors to = flat(work->writes(outputs));
-        std::vector<int64_t> given = each(from, [](auto &tensor) { return tensor.numel(); });
-        std::vector<int64_t> taken = each(to, [](auto &tensor) { return tensor.numel(); });
-        return start(work, [&] {
+        Tensors from = flattened(as_bytes(work->reads(inputs)));
+        Tensors to = flattened(as_bytes(work->writes(outputs)));
+        return start(work, [=](Backend &gloo, Collective &self) {
+            std::vector<int64_t> given = each_of(from, [](auto &tensor) { return tensor.numel(); });
+            std::vector<int64_t> taken = each_of(to, [](auto &tensor) { return tensor.numel(); });
             at::Tensor sent = at::cat(from);
             at::Tensor received = at::empty({c10::sum_integers(taken)}, to[0].options());
-            work->then([to, taken, received] {
-                Tensors parts = received.split_with_sizes(taken);
-                for (size_t i = 0; i < to.size(); i++)
-                    to[i].copy_(parts[i]);
-            });
-            return gloo_->alltoall_base(received, sent, taken, given, options);
+            copy_later(self, to, received.split_with_sizes(taken));
+            return gloo.alltoall_base(received, sent, taken, given, options);
         });
     }
 
     WorkPointer send(Tensors &tensors, int to, int tag) override {
-        auto work = make(c10d::OpType::SEND);
+        auto work = make(c10d::OpType::SEND, to);
         Tensors own = work->writes(tensors, CAIRN_READ);
-        return start(work, [&] { return gloo_->send(own, to, tag); });
+        return start(work,
+                     [=](Backend &gloo, Collective &) mutable { return gloo.send(own, to, tag); });
     }
 
     WorkPointer recv(Tensors &tensors, int from, int tag) override {
         auto work = make(c10d::OpType::RECV);
         Tensors own = work->writes(tensors);
-        return start(work, [&] { return gloo_->recv(own, from, tag); });
+        return start(work, [=](Backend &gloo, Collective &self) {
+            Tensors to = room_to_receive(self, own);
+            return gloo.recv(to, from, tag);
+        });
     }
 
     WorkPointer recvAnysource(Tensors &tensors, int tag) override {
         auto work = make(c10d::OpType::RECVANYSOURCE);
         Tensors own = work->writes(tensors);
-        return start(work, [&] { return gloo_->recvAnysource(own, tag); });
+        return start(work, [=](Backend &gloo, Collective &self) {
+            Tensors to = room_to_receive(self, own);
+            return gloo.recvAnysource(to, tag);
+        });
     }
 
     WorkPointer barrier(const c10d::BarrierOptions &options) override {
-        return start(make(c10d::OpType::BARRIER), [&] { return gloo_->barrier(options); });
+        return start(make(c10d::OpType::BARRIER),
+                     [=](Backend &gloo, Collective &) { return gloo.barrier(options); });
+    }
+
+    // The calls of a batch start as they come, and one work stands for them all.
+    void startCoalescing() override {
+        CollectivePointer batch = make(c10d::OpType::COALESCED);
+        std::lock_guard<std::mutex> guard(batch_lock_);
+        batch_.swap(batch);
+    }
+
+    WorkPointer endCoalescing() override {
+        CollectivePointer batch;
+        {
+            std::lock_guard<std::mutex> guard(batch_lock_);
+            batch_.swap(batch);
+        }
+        TORCH_CHECK(batch, "No batch of collectives has been started");
+        return start(batch, [](Backend &, Collective &) { return WorkPointer(); });
     }
 
 private:
-    template <class Item, class Change>
-    static auto each(const std::vector<Item> &items, const Change &change)
-        -> std::vector<std::invoke_result_t<Change, const Item &>> {
-        std::vector<std::invoke_result_t<Change, const Item &>> changed;
-        changed.reserve(items.size());
-        for (const Item &item : items)
-            changed.push_back(change(item));
-        return changed;
-    }
-
-    static Tensors flat(const Tensors &tensors) {
-        return each(tensors, [](const at::Tensor &tensor) { return tensor.view(-1); });
+    template <class Options>
+    WorkPointer collect(c10d::OpType type,
+                        WorkPointer (Backend::*call)(TensorLists &, Tensors &, const Options &),
+                        const TensorLists &outputs, const Tensors &inputs, const Options &options) {
+        auto work = make(type);
+        Tensors from = as_bytes(work->reads(inputs));
+        TensorLists to = each_of(outputs, [&](auto &list) { return as_bytes(work->writes(list)); });
+        return start(work, [=](Backend &gloo, Collective &) mutable {
+            return (gloo.*call)(to, from, options);
+        });
     }
 
     void check_shares(const Tensors &wholes, const Tensors &shares) const {
@@ -212,41 +332,28 @@ private:
                               shares[i].numel());
     }
 
-    // Gloo has no average.
-    template <class Options>
-    Options summing(Options options, Collective &work, const Tensors &sums) const {
-        if (options.reduceOp != c10d::ReduceOp::AVG)
-            return options;
-        options.reduceOp = c10d::ReduceOp::SUM;
-        work.then([sums, ranks = size_] {
-            for (const at::Tensor &sum : sums)
-                c10::isIntegralType(sum.scalar_type(), true) ? sum.div_(ranks, "trunc")
-                                                             : sum.div_(ranks);
-        });
-        return options;
-    }
-
-    CollectivePointer make(c10d::OpType type) const {
+    CollectivePointer make(c10d::OpType type, int peer = -1) const {
         TORCH_CHECK(!capturing_stream(), "Cannot run an hccl collective during NPU graph capture");
-        Pending::all().take();
-        return c10::make_intrusive<Collective>(rank_, type);
+        Pending::all().drop_ended();
+        return c10::make_intrusive<Collective>(gloo_.get(), rank_, type, peer);
     }
 
-    WorkPointer start(const CollectivePointer &work, c10::function_ref<WorkPointer()> launch) {
-        c10::InferenceMode other_threads_may_write(false);
-        work->start(launch);
-        Pending::all().add(this, work);
+    WorkPointer start(const CollectivePointer &work,
+                      std::function<WorkPointer(Backend &, Collective &)> launch) {
+        Collective::Launch bound = [gloo = gloo_.get(), launch = std::move(launch)](
+                                       Collective &self) { return launch(*gloo, self); };
+        work->take_memory();
+        Pending::all().add(gloo_, work);
+        work->start(std::move(bound));
+        std::lock_guard<std::mutex> guard(batch_lock_);
+        if (batch_)
+            batch_->include(*work);
         return work;
     }
 
-    void end_pending() {
-        for (const CollectivePointer &work : Pending::all().take(this)) {
-            work->give_up_receiving();
-            work->join();
-        }
-    }
-
     c10::intrusive_ptr<c10d::Backend> gloo_;
+    std::mutex batch_lock_;
+    CollectivePointer batch_;
 };
 
 c10::intrusive_ptr<c10d::Backend> over_gloo(c10::intrusive_ptr<c10d::Backend> gloo) {

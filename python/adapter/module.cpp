@@ -124,6 +124,8 @@ PYBIND11_MODULE(_C, module) {
         "check_device", +[](int index) { npu::check(cairn_check_device(index)); });
     define("autograd_has_run", &npu::autograd_has_run);
     define("wait_for_autograd", &npu::wait_for_autograd);
+    define(
+        "synchronize_streams", +[] { npu::wait_for([] { return cairn_synchronize(); }); });
     define("register", &npu::register_all);
     define("start", &npu::start);
     define("is_forked_child", &cairn_is_forked_child);

@@ -48,6 +48,16 @@ cairn_status status_of_wait(c10::function_ref<cairn_status()> call) {
     return status;
 }
 
+void wait_until(c10::function_ref<bool(std::chrono::milliseconds)> is_over) {
+    constexpr std::chrono::milliseconds kSignalPeriod{50};
+    wait_for([&] {
+        while (!is_over(kSignalPeriod))
+            if (may_take_signals() && has_a_signal_handler_raised())
+                return CAIRN_INTERRUPTED;
+        return CAIRN_OK;
+    });
+}
+
 void destroy_graph(cairn_graph *graph) {
     if (Py_IsInitialized())
         without_gil([graph] { cairn_graph_destroy(graph); });

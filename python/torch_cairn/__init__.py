@@ -40,8 +40,7 @@ def _report_last_error() -> None:
     if not npu.is_initialized():
         return
     try:
-        for index in range(npu.device_count()):
-            npu.synchronize(index)
+        _C.synchronize_streams()  # not collectives, which another rank may never join
     except (RuntimeError, IndexError) as error:
         print(f"torch_cairn: {error}", file=sys.stderr)
 

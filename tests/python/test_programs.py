@@ -64,6 +64,29 @@ def test_a_rank_that_dies_gives_the_other_an_error(tmp_path):
     assert ["rank done" in finish(process) for process in ranks] == [True, False]
 
 
+def start_ordered_ranks(job, folder):
+    program = PROGRAMS / "ordered_rank.py"
+    return [start(program, job, folder, RANK=str(rank), **LOOPBACK) for rank in range(2)]
+
+
+def test_collectives_keep_the_order_of_their_calls(tmp_path):
+    first, second = start_ordered_ranks("keep_order", tmp_path)
+    try:
+        assert "rank done" in finish(first)
+        finish(second)
+    finally:
+        second.kill()
+
+
+def test_exit_waits_for_no_receive_and_no_interrupted_collective(tmp_path):
+    first, second = start_ordered_ranks("leave_work_behind", tmp_path)
+    try:
+        assert "rank done" in finish(first)
+    finally:
+        (tmp_path / "ended").touch()
+        finish(second)
+
+
 def test_the_list_of_devices_is_read_until_the_first_use():
     source = """
         import os, pytest, torch, torch_cairn
