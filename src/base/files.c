@@ -42,7 +42,7 @@ bool cairn_read_file(const char *path, size_t limit, cairn_bytes *out) {
     return done;
 }
 
-static bool write_all(int file, cairn_bytes bytes) {
+bool cairn_write_all(int file, cairn_bytes bytes) {
     for (size_t done = 0; done < bytes.size;) {
         ssize_t put = write(file, bytes.data + done, bytes.size - done);
         if (put < 0 && errno != EINTR)
@@ -58,7 +58,7 @@ bool cairn_write_file(const char *path, const cairn_bytes *parts, int count) {
         return false;
     bool done = true;
     for (int i = 0; done && i < count; i++)
-        done = write_all(file, parts[i]);
+        done = cairn_write_all(file, parts[i]);
     return close(file) == 0 && done;
 }
 
@@ -72,6 +72,16 @@ bool cairn_make_folders(const char *path) {
             return false;
     }
     return true;
+}
+
+bool cairn_make_unique_folder(char out[PATH_MAX], const char *parent, const char *prefix) {
+    errno = ENAMETOOLONG;
+    return snprintf(out, PATH_MAX, "%s/%sXXXXXX", parent, prefix) < PATH_MAX && mkdtemp(out);
+}
+
+const char *cairn_temporary_folder(void) {
+    const char *chosen = getenv("TMPDIR");
+    return chosen && *chosen == '/' ? chosen : "/tmp";
 }
 
 void cairn_remove_folder(const char *path) {

@@ -1,5 +1,6 @@
 #include "base/os.h"
 
+#include <errno.h>
 #include <limits.h>
 #include <linux/futex.h>
 #include <pthread.h>
@@ -12,7 +13,9 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/affinity.h"
 #include "base/arith.h"
+#include "base/cgroup.h"
 
 enum { THREAD_STACK_SIZE = 8 << 20, USUAL_L2_SIZE = 512 << 10, LINE_SIZE = 512 };
 
@@ -22,64 +25,15 @@ int64_t cairn_os_now_ns(void) {
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-static bool read_line(const char *folder, const char *name, char line[LINE_SIZE]) {
-    char path[2 * LINE_SIZE];
-    snprintf(path, sizeof path, "%s/%s", folder, name);
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return false;
-    bool found = fgets(line, LINE_SIZE, file) != NULL;
-    fclose(file);
-    return found;
-}
-
-/* A limit file holds "max", an amount, or an amount and the period to divide it by. */
-static int64_t read_limit(const char *folder, const char *name) {
-    char line[LINE_SIZE];
-    if (!read_line(folder, name, line))
-        return INT64_MAX;
-    char *rest = NULL;
-    int64_t amount = strtoll(line, &rest, 10);
-    int64_t period = strtoll(rest, NULL, 10);
-    if (amount <= 0)
-        return INT64_MAX;
-    return period > 0 ? cairn_ceil_div(amount, period) : amount;
-}
-
-/* The tightest limit from this process's version 2 control group up to the root. */
-static int64_t group_limit(const char *name) {
-    static const char root[] = "/sys/fs/cgroup";
-    char line[LINE_SIZE];
-    char folder[LINE_SIZE + sizeof root];
-    bool unified = read_line("/proc/self", "cgroup", line) && strncmp(line, "0::", 3) == 0;
-    const char *group = unified ? line + 3 : "";
-    snprintf(folder, sizeof folder, "%s%.*s", root, (int)strcspn(group, "\n"), group);
-    int64_t limit = INT64_MAX;
-    for (char *end = folder + strlen(folder); end && end >= folder + strlen(root);
-         end = strrchr(folder, '/')) {
-        *end = '\0';
-        limit = cairn_min(limit, read_limit(folder, name));
-    }
-    return limit;
-}
-
 int cairn_os_core_count(void) {
-    cpu_set_t allowed;
-    int64_t cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                        ? CPU_COUNT(&allowed)
-                        : sysconf(_SC_NPROCESSORS_ONLN);
-    cores = cairn_min(cores, group_limit("cpu.max"));
-    int64_t quota = read_limit("/sys/fs/cgroup/cpu", "cpu.cfs_quota_us");
-    int64_t period = read_limit("/sys/fs/cgroup/cpu", "cpu.cfs_period_us");
-    if (quota != INT64_MAX && period != INT64_MAX)
-        cores = cairn_min(cores, cairn_ceil_div(quota, period));
-    return (int)cairn_max(cores, 1);
+    int64_t cores = cairn_affinity_core_count();
+    cores = cores > 0 ? cores : sysconf(_SC_NPROCESSORS_ONLN);
+    return (int)cairn_max(cairn_min(cores, cairn_cgroup_core_limit("")), 1);
 }
 
 size_t cairn_os_memory_size(void) {
     int64_t size = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    size = cairn_min(size, group_limit("memory.max"));
-    return (size_t)cairn_min(size, read_limit("/sys/fs/cgroup/memory", "memory.limit_in_bytes"));
+    return (size_t)cairn_min(size, cairn_cgroup_memory_limit(""));
 }
 
 size_t cairn_os_l2_cache_size(void) {
@@ -93,7 +47,11 @@ size_t cairn_os_l2_cache_size(void) {
 
 const char *cairn_os_huge_page_policy(void) {
     char line[LINE_SIZE];
-    if (!read_line("/sys/kernel/mm/transparent_hugepage", "enabled", line))
+    FILE *file = fopen("/sys/kernel/mm/transparent_hugepage/enabled", "re");
+    bool is_known = file && fgets(line, sizeof line, file);
+    if (file)
+        fclose(file);
+    if (!is_known)
         return "unavailable";
     if (strstr(line, "[always]"))
         return "always";
@@ -123,6 +81,34 @@ void cairn_os_unmute(const cairn_muted *muted) {
     pthread_sigmask(SIG_SETMASK, &muted->before, NULL);
 }
 
+typedef struct thread_start {
+    void *(*run)(void *);
+    void *argument;
+    bool openmp_binds;
+} thread_start;
+
+static void *begin_thread(void *given) {
+    thread_start start = *(thread_start *)given;
+    free(given);
+    cairn_affinity_adopt_thread(start.openmp_binds);
+    return start.run(start.argument);
+}
+
+static int create_unbound(pthread_t *thread, const pthread_attr_t *attributes, void *(*run)(void *),
+                          void *argument) {
+    cairn_unbound unbound;
+    thread_start *start = malloc(sizeof *start);
+    if (!start)
+        return ENOMEM;
+    cairn_affinity_unbind(&unbound);
+    *start = (thread_start){run, argument, unbound.openmp_binds};
+    int error = pthread_create(thread, attributes, begin_thread, start);
+    cairn_affinity_rebind(&unbound);
+    if (error)
+        free(start);
+    return error;
+}
+
 cairn_status cairn_os_start_thread(const char *name, void *(*run)(void *), void *argument) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
@@ -135,7 +121,7 @@ cairn_status cairn_os_start_thread(const char *name, void *(*run)(void *), void 
     sigdelset(&blocked, SIGBUS);
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
     pthread_t thread;
-    int error = pthread_create(&thread, &attributes, run, argument);
+    int error = create_unbound(&thread, &attributes, run, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     pthread_attr_destroy(&attributes);
     if (error)

@@ -36,7 +36,7 @@ typedef struct cairn_muted {
 cairn_muted cairn_os_mute_write_signals(void);
 void cairn_os_unmute(const cairn_muted *muted);
 
-/* Starts a detached thread that takes no signals. */
+/* Starts a detached thread that takes no signals, and that OpenMP's binding does not confine. */
 cairn_status cairn_os_start_thread(const char *name, void *(*run)(void *), void *argument);
 
 /* Sleeps while *word is `expected`, at most until the deadline, and may return early. */

@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "base/affinity.h"
 #include "base/arith.h"
 #include "base/os.h"
 
@@ -48,6 +49,8 @@ cairn_status cairn_refuse_forked_child(void) {
 
 void cairn_set_in_host_function(bool inside) {
     in_host_function = inside;
+    if (!inside)
+        cairn_affinity_after_host_code();
 }
 bool cairn_in_host_function(void) {
     return in_host_function;

@@ -15,7 +15,7 @@ static cairn_status find_or_add(uint64_t number, int device, cairn_graph_memory 
     cairn_graph_memory *memory = calloc(1, sizeof *memory);
     if (!memory)
         return CAIRN_NO_HEAP("a graph's pool");
-    cairn_status status = cairn_pool_create(device, CAIRN_POOL_TENSORS, &memory->blocks);
+    cairn_status status = cairn_pool_create_for_graphs(device, &memory->blocks);
     if (status != CAIRN_OK) {
         free(memory);
         return status;

@@ -10,6 +10,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/arith.h"
 #include "base/list.h"
 #include "base/process.h"
 #include "base/table.h"
@@ -19,6 +20,9 @@
 
 /* A work folder this old belongs to a process that died. */
 enum { ABANDONED_SECONDS = 24 * 60 * 60, NAME_SIZE = 32 };
+
+/* What the smallest file takes. */
+enum { DISK_BLOCK = 4096 };
 
 typedef struct entry {
     struct timespec used;
@@ -41,23 +45,15 @@ static bool open_private_folder(char out[PATH_MAX], const char *parent) {
            !(facts.st_mode & (S_IWGRP | S_IWOTH)) && realpath(path, out);
 }
 
-static bool make_work_folder(char out[PATH_MAX], const char *parent) {
-    return cairn_join_path(out, parent, WORK_PREFIX "XXXXXX") && mkdtemp(out);
-}
-
 bool cairn_cache_open(cairn_cache *cache, const cairn_jit_settings *settings) {
-    static atomic_bool said;
-    cache->limit = settings->cache_size;
-    if (open_private_folder(cache->folder, settings->cache_folder) &&
-        make_work_folder(cache->work, cache->folder))
+    cache->settings = settings;
+    cache->write_error = 0;
+    if (!open_private_folder(cache->folder, settings->cache_folder))
+        cache->folder[0] = '\0';
+    else if (cairn_make_unique_folder(cache->work, cache->folder, WORK_PREFIX))
         return true;
-    cairn_warn_once(&said,
-                    "cannot keep kernels in \"%s\" (%s), so each process compiles its own; set "
-                    "CAIRN_CACHE_DIR to a folder of yours",
-                    settings->cache_folder, strerror(errno));
-    cache->folder[0] = '\0';
-    const char *temporary = getenv("TMPDIR");
-    return make_work_folder(cache->work, temporary && *temporary == '/' ? temporary : "/tmp");
+    cache->write_error = errno;
+    return cairn_make_unique_folder(cache->work, cairn_temporary_folder(), WORK_PREFIX);
 }
 
 static bool entry_path(char out[PATH_MAX], const char *folder, cairn_bytes key) {
@@ -94,18 +90,29 @@ bool cairn_cache_find(const cairn_cache *cache, cairn_bytes key, cairn_bytes *ob
         return true;
     }
     cairn_warn_once(&said, "the kernel cache entry \"%s\" is damaged, and is being rebuilt", path);
+    unlink(path);
     free(file.data);
     return false;
 }
 
-void cairn_cache_add(const cairn_cache *cache, cairn_bytes key, cairn_bytes object) {
+static bool publish(const cairn_cache *cache, cairn_bytes key, cairn_bytes object) {
     char draft[PATH_MAX];
     char path[PATH_MAX];
     uint64_t checksum = checksum_of(object);
     const cairn_bytes parts[] = {object, key, {(char *)&checksum, sizeof checksum}};
-    if (entry_path(path, cache->folder, key) && entry_path(draft, cache->work, key) &&
-        cairn_write_file(draft, parts, 3))
-        rename(draft, path);
+    return entry_path(path, cache->folder, key) && entry_path(draft, cache->work, key) &&
+           cairn_write_file(draft, parts, 3) && rename(draft, path) == 0;
+}
+
+bool cairn_cache_add(const cairn_cache *cache, cairn_bytes key, cairn_bytes object) {
+    static atomic_bool said;
+    if (!cache->write_error)
+        return publish(cache, key, object);
+    cairn_warn_once(&said,
+                    "cannot keep kernels in \"%s\" (%s), so each process compiles its own; set "
+                    "CAIRN_CACHE_DIR to a folder of yours",
+                    cache->settings->cache_folder, strerror(cache->write_error));
+    return false;
 }
 
 static int newest_first(const void *a, const void *b) {
@@ -127,7 +134,8 @@ static void look_at(const char *folder, const char *name, cairn_list *entries) {
         cairn_remove_folder(path);
     entry *found = strstr(name, ENTRY_SUFFIX) ? malloc(sizeof *found) : NULL;
     if (found) {
-        *found = (entry){.used = facts.st_mtim, .size = (size_t)facts.st_size};
+        *found =
+            (entry){.used = facts.st_mtim, .size = (size_t)cairn_max(facts.st_size, DISK_BLOCK)};
         snprintf(found->name, sizeof found->name, "%.*s", NAME_SIZE - 1, name);
         cairn_list_adopt(entries, found);
     }
@@ -146,7 +154,7 @@ static void trim(const cairn_cache *cache) {
     for (int i = 0; i < entries.count; i++) {
         const entry *kept = entries.items[i];
         total += kept->size;
-        if (total > cache->limit)
+        if (total > cache->settings->cache_size)
             unlinkat(dirfd(folder), kept->name, 0);
     }
     closedir(folder);
@@ -155,6 +163,6 @@ static void trim(const cairn_cache *cache) {
 
 void cairn_cache_close(const cairn_cache *cache, bool has_grown) {
     cairn_remove_folder(cache->work);
-    if (has_grown && *cache->folder)
+    if (has_grown && !cache->write_error)
         trim(cache);
 }

@@ -10,7 +10,8 @@
 #include "base/os.h"
 #include "base/process.h"
 #include "base/table.h"
-#include "jit/cache.h"
+#include "jit/bundle.h"
+#include "jit/loader.h"
 #include "jit/toolchain.h"
 
 enum {
@@ -32,6 +33,7 @@ typedef struct build {
     cairn_toolchain toolchain;
     cairn_cache cache;
     const char *flags, *prelude;
+    cairn_bytes context; /* all that decides the code, apart from the routines' texts */
     cairn_list missing;
     int batch_count;
     bool has_compiled;
@@ -40,8 +42,7 @@ typedef struct build {
 /* One shared object. It takes every batch_count-th routine, which shares the work out evenly. */
 typedef struct batch {
     int number;
-    cairn_bytes key; /* the source, and then all else that decides the code */
-    size_t source_size;
+    cairn_bytes texts; /* as in a bundle */
     bool is_compiling;
     cairn_compilation compilation;
 } batch;
@@ -75,18 +76,31 @@ cairn_status cairn_jit_routine(const char *text, cairn_routine **out) {
     return status;
 }
 
-static cairn_status write_key(const build *self, batch *part) {
-    FILE *text = open_memstream(&part->key.data, &part->key.size);
-    if (!text)
-        return CAIRN_NO_HEAP("generated source");
-    fputs(self->prelude, text);
-    for (int i = part->number; i < self->missing.count; i += self->batch_count)
-        fprintf(text, "\nint routine_%d%s", i / self->batch_count,
-                ((const cairn_routine *)self->missing.items[i])->text);
-    part->source_size = (size_t)ftell(text);
-    fprintf(text, "%s\n%s\n", self->toolchain.identity, self->flags);
-    bool failed = ferror(text);
-    return fclose(text) != 0 || failed ? CAIRN_NO_HEAP("generated source") : CAIRN_OK;
+static cairn_status close_text(FILE *text) {
+    bool failed = !text || ferror(text);
+    return (text && fclose(text) != 0) || failed ? CAIRN_NO_HEAP("generated source") : CAIRN_OK;
+}
+
+static cairn_status write_context(build *self) {
+    FILE *text = open_memstream(&self->context.data, &self->context.size);
+    if (text)
+        fprintf(text, "%s\n%s\n%s\n", self->prelude, self->toolchain.identity, self->flags);
+    return close_text(text);
+}
+
+/* Gathers the batch's texts, and writes them out as C. The caller frees the source's data. */
+static cairn_status write_source(const build *self, batch *part, cairn_bytes *source) {
+    FILE *texts = open_memstream(&part->texts.data, &part->texts.size);
+    FILE *code = open_memstream(&source->data, &source->size);
+    if (code)
+        fputs(self->prelude, code);
+    for (int i = part->number; texts && code && i < self->missing.count; i += self->batch_count) {
+        const cairn_routine *routine = self->missing.items[i];
+        fwrite(routine->text, 1, strlen(routine->text) + 1, texts);
+        fprintf(code, "\nint routine_%d%s", i / self->batch_count, routine->text);
+    }
+    cairn_status status = close_text(texts);
+    return close_text(code) == CAIRN_OK ? status : CAIRN_OUT_OF_MEMORY;
 }
 
 static cairn_status path_of(const build *self, const batch *part, const char *suffix,
@@ -104,44 +118,55 @@ static cairn_status save(const char *path, cairn_bytes bytes) {
     return CAIRN_OK;
 }
 
-static cairn_status load(const build *self, const batch *part, const char *path) {
-    void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    if (!library)
-        return CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "cannot load %s", dlerror());
-    for (int i = part->number; i < self->missing.count; i += self->batch_count) {
+/* Every routine of the bundle gets its code, wanted now or not, so no bundle is loaded twice. */
+static cairn_status load(const build *self, cairn_bundle bundle) {
+    void *library = NULL;
+    const char *text = bundle.texts.data;
+    CAIRN_TRY(cairn_load_object(self->cache.work, bundle.object, &library));
+    for (int i = 0; text < bundle.texts.data + bundle.texts.size; i++, text += strlen(text) + 1) {
         char name[32];
         cairn_code code = NULL;
-        snprintf(name, sizeof name, "routine_%d", i / self->batch_count);
+        cairn_routine *routine = NULL;
+        snprintf(name, sizeof name, "routine_%d", i);
         void *address = dlsym(library, name);
         if (!address)
             return CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "the compiler left %s out", name);
         memcpy(&code, &address, sizeof code);
-        atomic_store(&((cairn_routine *)self->missing.items[i])->code, code);
+        CAIRN_TRY(cairn_jit_routine(text, &routine));
+        if (!atomic_load(&routine->code))
+            atomic_store(&routine->code, code);
     }
     return CAIRN_OK;
 }
 
-/* A copy is loaded, so that whatever happens to the entry later cannot harm this process. */
-static bool load_from_cache(const build *self, const batch *part) {
-    char path[PATH_MAX];
-    cairn_bytes object;
-    if (!cairn_cache_find(&self->cache, part->key, &object))
-        return false;
-    bool loaded = path_of(self, part, "-cached.so", path) == CAIRN_OK &&
-                  save(path, object) == CAIRN_OK && load(self, part, path) == CAIRN_OK;
-    free(object.data);
-    return loaded;
+/* Leaves in the list only those that are still missing. */
+static void load_from_cache(build *self) {
+    cairn_routine **missing = (cairn_routine **)self->missing.items;
+    for (int i = 0; i < self->missing.count; i++) {
+        cairn_bundle bundle;
+        if (!atomic_load(&missing[i]->code) &&
+            cairn_bundle_find(&self->cache, self->context, missing[i]->text, &bundle)) {
+            load(self, bundle);
+            free(bundle.object.data);
+        }
+    }
+    for (int i = 0; i < self->missing.count; i++)
+        if (atomic_load(&missing[i]->code))
+            missing[i] = NULL;
+    cairn_list_compact(&self->missing);
 }
 
 static cairn_status start(build *self, batch *part) {
     char source[PATH_MAX];
     char object[PATH_MAX];
-    CAIRN_TRY(write_key(self, part));
-    if (load_from_cache(self, part))
-        return CAIRN_OK;
+    cairn_bytes code = {0};
     CAIRN_TRY(path_of(self, part, ".c", source));
     CAIRN_TRY(path_of(self, part, ".so", object));
-    CAIRN_TRY(save(source, (cairn_bytes){part->key.data, part->source_size}));
+    cairn_status status = write_source(self, part, &code);
+    if (status == CAIRN_OK)
+        status = save(source, code);
+    free(code.data);
+    CAIRN_TRY(status);
     CAIRN_TRY(
         cairn_compilation_start(&self->toolchain, self->flags, source, object, &part->compilation));
     part->is_compiling = true;
@@ -150,17 +175,19 @@ static cairn_status start(build *self, batch *part) {
 
 static cairn_status finish(build *self, const batch *part) {
     char path[PATH_MAX];
-    cairn_bytes object;
-    CAIRN_TRY(cairn_compilation_finish(&self->toolchain, part->compilation));
-    CAIRN_TRY(path_of(self, part, ".so", path));
-    CAIRN_TRY(load(self, part, path));
-    cairn_count_one(CAIRN_COUNT_COMPILATIONS);
-    self->has_compiled = true;
-    if (cairn_read_file(path, CAIRN_MAX_OBJECT_BYTES, &object)) {
-        cairn_cache_add(&self->cache, part->key, object);
-        free(object.data);
+    cairn_bundle bundle = {.texts = part->texts};
+    path_of(self, part, ".so", path);
+    CAIRN_TRY(cairn_compilation_finish(&self->toolchain, part->compilation, path));
+    if (!cairn_read_file(path, CAIRN_MAX_OBJECT_BYTES, &bundle.object))
+        return CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "cannot load %s: %s", path, strerror(errno));
+    cairn_status status = load(self, bundle);
+    if (status == CAIRN_OK) {
+        cairn_count_one(CAIRN_COUNT_COMPILATIONS);
+        self->has_compiled = true;
+        cairn_bundle_add(&self->cache, self->context, bundle);
     }
-    return CAIRN_OK;
+    free(bundle.object.data);
+    return status;
 }
 
 static cairn_status build_side_by_side(build *self, int first, int count) {
@@ -173,22 +200,28 @@ static cairn_status build_side_by_side(build *self, int first, int count) {
     for (int i = 0; i < count; i++) {
         cairn_status own = parts[i].is_compiling ? finish(self, &parts[i]) : CAIRN_OK;
         status = own == CAIRN_OK ? status : own;
-        free(parts[i].key.data);
+        free(parts[i].texts.data);
     }
     return status;
 }
 
-static cairn_status build_missing(build *self, const cairn_jit_settings *settings) {
+static cairn_status compile_missing(build *self) {
     int width = (int)cairn_clamp(self->missing.count / LEAST_BATCH, 1,
                                  cairn_min(cairn_os_core_count(), MAX_COMPILERS));
     self->batch_count = (int)cairn_round_up(cairn_ceil_div(self->missing.count, MOST_BATCH), width);
+    for (int first = 0; first < self->batch_count; first += width)
+        CAIRN_TRY(build_side_by_side(self, first, width));
+    return CAIRN_OK;
+}
+
+static cairn_status build_missing(build *self, const cairn_jit_settings *settings) {
     CAIRN_TRY(cairn_toolchain_find(settings->compiler, &self->toolchain));
+    CAIRN_TRY(write_context(self));
     if (!cairn_cache_open(&self->cache, settings))
         return CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "cannot make a folder to compile in: %s",
                           strerror(errno));
-    cairn_status status = CAIRN_OK;
-    for (int first = 0; first < self->batch_count && status == CAIRN_OK; first += width)
-        status = build_side_by_side(self, first, width);
+    load_from_cache(self);
+    cairn_status status = self->missing.count > 0 ? compile_missing(self) : CAIRN_OK;
     cairn_cache_close(&self->cache, self->has_compiled);
     return status;
 }
@@ -214,6 +247,7 @@ void cairn_jit_build(const cairn_jit_settings *settings, const char *flags, cons
         status = build_missing(&self, settings);
     pthread_mutex_unlock(&build_lock);
     cairn_list_clear(&self.missing, NULL);
+    free(self.context.data);
     if (status != CAIRN_OK)
         cairn_warn_once(&said,
                         "%s. Kernels will be interpreted, which is slower and gives the same "

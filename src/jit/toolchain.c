@@ -12,6 +12,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/affinity.h"
 #include "base/os.h"
 
 /* A batch takes seconds, and a machine under heavy load may need many times that. */
@@ -46,23 +47,32 @@ cairn_status cairn_toolchain_find(const char *name, cairn_toolchain *out) {
     return CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "there is no C compiler named \"%s\"", name);
 }
 
-/* It gets a process group, so that its own children can be ended with it. */
+/* It gets a process group, so that its own children can be ended with it. It does not inherit
+ * an ignored SIGCHLD, with which it could not wait for them, nor OpenMP's binding to one core. */
 static int spawn(char *const *arguments, int output, pid_t *process) {
     posix_spawn_file_actions_t actions;
     posix_spawnattr_t attributes;
+    cairn_unbound unbound;
     sigset_t none;
+    sigset_t child_ended;
     sigemptyset(&none);
+    sigemptyset(&child_ended);
+    sigaddset(&child_ended, SIGCHLD);
     posix_spawn_file_actions_init(&actions);
     posix_spawnattr_init(&attributes);
     posix_spawnattr_setsigmask(&attributes, &none);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
+    posix_spawnattr_setsigdefault(&attributes, &child_ended);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK |
+                                              POSIX_SPAWN_SETSIGDEF);
     int error = posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO);
     if (!error)
         error = posix_spawn_file_actions_adddup2(&actions, output, STDERR_FILENO);
     if (!error)
         error = posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+    cairn_affinity_unbind(&unbound);
     if (!error)
         error = posix_spawn(process, arguments[0], &actions, &attributes, arguments, environ);
+    cairn_affinity_rebind(&unbound);
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&actions);
     return error;
@@ -107,7 +117,7 @@ static bool read_some(int output, char *text, size_t size) {
 }
 
 cairn_status cairn_compilation_finish(const cairn_toolchain *toolchain,
-                                      cairn_compilation compilation) {
+                                      cairn_compilation compilation, const char *object) {
     char text[240] = "";
     int64_t deadline = cairn_os_now_ns() + PATIENCE_SECONDS * INT64_C(1000000000);
     int state = 0;
@@ -115,9 +125,12 @@ cairn_status cairn_compilation_finish(const cairn_toolchain *toolchain,
     while (!ended && cairn_os_now_ns() < deadline) {
         if (!read_some(compilation.output, text, sizeof text))
             poll(NULL, 0, 1);
-        /* A host that reaps every child leaves no status here, so loading the object decides. */
         pid_t reaped = waitpid(compilation.process, &state, WNOHANG);
         ended = reaped > 0 || (reaped < 0 && errno != EINTR);
+        /* A host that ignores SIGCHLD or reaps every child leaves no status, so the object decides.
+         */
+        if (ended && reaped < 0)
+            state = access(object, F_OK);
     }
     close(compilation.output);
     if (!ended) {

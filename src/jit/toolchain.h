@@ -26,6 +26,6 @@ cairn_status cairn_compilation_start(const cairn_toolchain *toolchain, const cha
 
 /* Ends a compiler that takes absurdly long. A failure's message has the start of its output. */
 cairn_status cairn_compilation_finish(const cairn_toolchain *toolchain,
-                                      cairn_compilation compilation);
+                                      cairn_compilation compilation, const char *object);
 
 #endif

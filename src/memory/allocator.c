@@ -16,13 +16,17 @@
 /* Shapes that keep growing leave idle segments behind. They go back to the system once the cache
  * passes twice the most ever in use, plus this. */
 #define CACHE_SLACK (256 * MIB)
+/* A graph's pool has slabs, in multiples of this size, where others have small segments. Blocks up
+ * to this size have slabs of their own, so that they never pin a larger one. */
+#define SLAB_UNIT ((size_t)16 << 10)
 #define MAX_REQUEST ((size_t)1 << 60)
 
 struct cairn_pool {
-    cairn_heap small, large;
+    cairn_heap tiny, small, large; /* only a graph's pool uses `tiny` */
+    cairn_pool *slab_source;       /* NULL unless it is a graph's */
     cairn_pool_kind kind;
     int device;
-    int64_t segments;
+    size_t size; /* of its segments and slabs */
     bool is_abandoned;
     cairn_pool *next;
 };
@@ -40,6 +44,7 @@ static cairn_pool pinned_pool = {.small.owner = &pinned_pool,
                                  .large.owner = &pinned_pool,
                                  .kind = CAIRN_POOL_PINNED,
                                  .device = CAIRN_ALL_DEVICES};
+static cairn_pool *slab_sources[CAIRN_MAX_DEVICES]; /* each serves all of a device's graphs */
 static cairn_block *waiting; /* freed blocks with uses that may not have ended */
 static cairn_block *retired; /* segments that are off the books, but not yet unmapped */
 
@@ -47,19 +52,35 @@ static cairn_pool *pool_of(const cairn_block *block) {
     return block->heap->owner;
 }
 
-cairn_status cairn_pool_create(int device, cairn_pool_kind kind, cairn_pool **out) {
+static cairn_status add_pool(int device, cairn_pool_kind kind, cairn_pool **out) {
     cairn_pool *pool = calloc(1, sizeof *pool);
     if (!pool)
         return CAIRN_NO_HEAP("a memory pool");
     pool->kind = kind;
     pool->device = device;
-    pool->small.owner = pool->large.owner = pool;
-    cairn_memory_lock();
+    pool->tiny.owner = pool->small.owner = pool->large.owner = pool;
     pool->next = pools;
-    pools = pool;
-    cairn_memory_unlock();
-    *out = pool;
+    *out = pools = pool;
     return CAIRN_OK;
+}
+
+cairn_status cairn_pool_create(int device, cairn_pool_kind kind, cairn_pool **out) {
+    cairn_memory_lock();
+    cairn_status status = add_pool(device, kind, out);
+    cairn_memory_unlock();
+    return status;
+}
+
+cairn_status cairn_pool_create_for_graphs(int device, cairn_pool **out) {
+    cairn_memory_lock();
+    cairn_pool **source = &slab_sources[device];
+    cairn_status status = *source ? CAIRN_OK : add_pool(device, CAIRN_POOL_WORKSPACE, source);
+    if (status == CAIRN_OK)
+        status = add_pool(device, CAIRN_POOL_TENSORS, out);
+    if (status == CAIRN_OK)
+        (*out)->slab_source = *source;
+    cairn_memory_unlock();
+    return status;
 }
 
 static void count_live(const cairn_block *block, bool is_live) {
@@ -106,36 +127,61 @@ static void recycle_waiting(void) {
 
 static void retire_idle(cairn_pool *pool) {
     const cairn_block *already = retired;
+    cairn_heap_remove_idle(&pool->tiny, &retired);
     cairn_heap_remove_idle(&pool->small, &retired);
     cairn_heap_remove_idle(&pool->large, &retired);
     for (const cairn_block *segment = retired; segment != already; segment = segment->next) {
-        pool->segments--;
+        pool->size -= segment->size;
+        if (segment->outer) {
+            segment->outer->inner = NULL;
+            continue;
+        }
         cairn_segment_remove(segment, pool->kind == CAIRN_POOL_PINNED);
         if (pool->kind != CAIRN_POOL_PINNED)
             count_segment(pool, segment->size, -1);
     }
 }
 
-/* A free block may still be in use by queued ops, so nothing is unmapped until they have run. The
- * lock is let go meanwhile, because the queue's thread may need it. */
-static void unmap_retired(void) {
-    if (!retired)
-        return;
-    cairn_block *segment = retired;
-    retired = NULL;
-    cairn_memory_unlock();
-    cairn_timelines_wait();
-    for (cairn_block *next = NULL; segment; segment = next) {
-        next = segment->next;
-        cairn_segment_unmap(segment);
+static void return_slabs(cairn_block *slabs) {
+    cairn_pool *sources[CAIRN_MAX_DEVICES] = {0};
+    for (cairn_block *next = NULL; slabs; slabs = next) {
+        next = slabs->next;
+        sources[pool_of(slabs->outer)->device] = pool_of(slabs->outer);
+        cairn_heap_give_back(slabs->outer);
+        free(slabs);
     }
-    cairn_memory_lock();
+    for (int device = 0; device < CAIRN_MAX_DEVICES; device++)
+        if (sources[device])
+            retire_idle(sources[device]);
+}
+
+/* A free block may still be in use by queued ops, so nothing is unmapped, or goes to another pool,
+ * until they have run. The lock is let go meanwhile, because the queue's thread may need it. */
+static void unmap_retired(void) {
+    while (retired) {
+        cairn_block *segment = retired;
+        cairn_block *slabs = NULL;
+        retired = NULL;
+        cairn_memory_unlock();
+        cairn_timelines_wait();
+        for (cairn_block *next = NULL; segment; segment = next) {
+            next = segment->next;
+            if (segment->outer) {
+                segment->next = slabs;
+                slabs = segment;
+            } else {
+                cairn_segment_unmap(segment);
+            }
+        }
+        cairn_memory_lock();
+        return_slabs(slabs);
+    }
 }
 
 static void end_abandoned_pools(void) {
     for (cairn_pool **link = &pools; *link;) {
         cairn_pool *pool = *link;
-        if (pool->is_abandoned && pool->segments == 0) {
+        if (pool->is_abandoned && pool->size == 0) {
             *link = pool->next;
             free(pool);
         } else {
@@ -187,7 +233,7 @@ static bool grow(cairn_pool *pool, cairn_heap *heap, size_t size) {
                       : cairn_may_reserve(pool->device, size);
     if (!may || !cairn_segment_add(heap, size, pinned))
         return false;
-    pool->segments++;
+    pool->size += size;
     if (!pinned)
         count_segment(pool, size, 1);
     return true;
@@ -199,6 +245,8 @@ static cairn_block *take_from_new_segment(cairn_pool *pool, cairn_heap *heap, si
     /* Under a tight limit, a roomy segment could take the place that another pool needs. */
     bool roomy = heap == &pool->large && pool->kind == CAIRN_POOL_TENSORS &&
                  least < SHARED_SEGMENT / 2 && cairn_may_reserve(pool->device, 8 * SHARED_SEGMENT);
+    /* A small graph has nothing to fill one with. */
+    roomy &= !pool->slab_source || pool->size >= SHARED_SEGMENT / 2;
     /* A queue uses one workspace at a time, so those that have proved too small are of no use. */
     if (may_wait && pool->kind == CAIRN_POOL_WORKSPACE && heap == &pool->large) {
         retire_idle(pool);
@@ -213,6 +261,28 @@ static cairn_block *take_from_new_segment(cairn_pool *pool, cairn_heap *heap, si
     release_cache(may_wait);
     cairn_block *block = cairn_heap_take(heap, size);
     return block || !grow(pool, heap, least) ? block : cairn_heap_take(heap, size);
+}
+
+static cairn_block *take_from_new_slab(cairn_pool *pool, cairn_heap *heap, size_t size,
+                                       bool may_wait) {
+    cairn_pool *source = pool->slab_source;
+    size_t slab_size = (size_t)cairn_round_up((int64_t)size, SLAB_UNIT);
+    cairn_block *slab = cairn_heap_take(&source->small, slab_size);
+    if (!slab)
+        slab = take_from_new_segment(source, &source->small, slab_size, may_wait);
+    if (slab && (slab->inner = cairn_heap_add_segment(heap, slab->data, slab->size)) != NULL) {
+        slab->inner->outer = slab;
+        pool->size += slab->size;
+    } else if (slab) {
+        cairn_heap_give_back(slab);
+    }
+    return cairn_heap_take(heap, size);
+}
+
+static cairn_heap *heap_for(cairn_pool *pool, size_t size) {
+    if (size > CAIRN_SMALL_BLOCK)
+        return &pool->large;
+    return pool->slab_source && size <= SLAB_UNIT ? &pool->tiny : &pool->small;
 }
 
 static cairn_status fail_to_allocate(int device, size_t size) {
@@ -231,7 +301,7 @@ static cairn_status take_locked(cairn_pool *pool, size_t size, bool may_wait, ca
         return fail_to_allocate(pool->device, size);
     const size_t asked = size;
     size = (size_t)cairn_round_up((int64_t)size, CAIRN_BLOCK_UNIT);
-    cairn_heap *heap = size <= CAIRN_SMALL_BLOCK ? &pool->small : &pool->large;
+    cairn_heap *heap = heap_for(pool, size);
     /* The newest waiting block is the last to become free, so a long list is rarely walked. */
     if (waiting && cairn_timeline_reached(waiting->uses->timeline, waiting->uses->ticket))
         recycle_waiting();
@@ -241,7 +311,9 @@ static cairn_status take_locked(cairn_pool *pool, size_t size, bool may_wait, ca
         block = cairn_heap_take(heap, size);
     }
     if (!block)
-        block = take_from_new_segment(pool, heap, size, may_wait);
+        block = pool->slab_source && heap != &pool->large
+                    ? take_from_new_slab(pool, heap, size, may_wait)
+                    : take_from_new_segment(pool, heap, size, may_wait);
     if (!block)
         return fail_to_allocate(pool->device, size);
     count_live(block, true);

@@ -22,6 +22,10 @@ typedef enum cairn_pool_kind {
 
 cairn_status cairn_pool_create(int device, cairn_pool_kind kind, cairn_pool **out);
 
+/* A pool of tensors, of which a program may have thousands. Its small blocks lie in slabs, which it
+ * takes from segments that all such pools share. */
+cairn_status cairn_pool_create_for_graphs(int device, cairn_pool **out);
+
 /* Gives the pool's idle segments back to the system, which may wait for all queued work. */
 void cairn_pool_trim(cairn_pool *pool);
 

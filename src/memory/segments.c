@@ -63,12 +63,18 @@ bool cairn_is_pinned(const void *address) {
     return is_pinned;
 }
 
+static const cairn_block *block_at(const cairn_block *block, const void *address) {
+    while (block && (uintptr_t)address - (uintptr_t)block->data >= block->size)
+        block = block->above;
+    return block;
+}
+
 cairn_buffer *cairn_buffer_at(const void *address) {
     cairn_memory_lock();
     const segment *found = segment_at(address, false);
-    const cairn_block *block = found ? found->lowest : NULL;
-    while (block && (uintptr_t)address - (uintptr_t)block->data >= block->size)
-        block = block->above;
+    const cairn_block *block = found ? block_at(found->lowest, address) : NULL;
+    if (block && block->inner)
+        block = block_at(block->inner, address);
     cairn_buffer *buffer = block ? block->buffer : NULL;
     if (buffer &&
         (buffer->is_freed || (size_t)((const char *)address - buffer->data) >= buffer->size))
@@ -82,15 +88,22 @@ static void end_tract(void *tract) {
     free(tract);
 }
 
+static cairn_status list_buffers(const cairn_block *lowest, cairn_list *buffers) {
+    for (const cairn_block *block = lowest; block; block = block->above)
+        if (block->buffer)
+            CAIRN_TRY(cairn_list_add(buffers, block->buffer));
+    return CAIRN_OK;
+}
+
 static cairn_status list_tracts(cairn_list *tracts) {
     for (const segment *own = segments[false]; own; own = own->next) {
         cairn_tract *tract = calloc(1, sizeof *tract);
         CAIRN_TRY(cairn_list_adopt(tracts, tract));
         tract->data = own->lowest->data;
         tract->size = own->size;
+        CAIRN_TRY(list_buffers(own->lowest, &tract->buffers));
         for (const cairn_block *block = own->lowest; block; block = block->above)
-            if (block->buffer)
-                CAIRN_TRY(cairn_list_add(&tract->buffers, block->buffer));
+            CAIRN_TRY(list_buffers(block->inner, &tract->buffers));
     }
     return CAIRN_OK;
 }

@@ -50,6 +50,13 @@ add_run(registry default threads)
 add_run(peer_client default threads)
 add_run(arguments default runtime)
 add_run(process default runtime)
+add_run(cgroups default runtime)
+# OpenMP's runtimes keep their memory until the process ends.
+add_run(affinity default runtime ASAN_OPTIONS=detect_leaks=0)
+add_run(jit default runtime)
+target_link_options(test_jit PRIVATE LINKER:--wrap=dlopen,--wrap=memfd_create)
+add_run(direct_io default runtime)
+target_link_options(test_direct_io PRIVATE LINKER:--wrap=pread,--wrap=pwrite)
 add_run(stress one_ring threads PER_STREAM_QUEUE=0 CAIRN_NUM_THREADS=2)
 add_run(stress ring_per_stream threads PER_STREAM_QUEUE=1 CAIRN_NUM_THREADS=3)
 # A sanitizer's own memory and threads would count as growth.

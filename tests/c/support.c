@@ -1,8 +1,11 @@
 #include "support.h"
 
 #include <dirent.h>
+#include <ftw.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "stream/runtime.h"
 
@@ -124,6 +127,25 @@ bool has_ring_per_stream(void) {
 
 int64_t quick_or_soak(int64_t quick, int64_t soak) {
     return getenv("CAIRN_TEST_SOAK") ? soak : quick;
+}
+
+static int remove_entry(const char *path, const struct stat *facts, int type, struct FTW *place) {
+    (void)facts, (void)type, (void)place;
+    return remove(path);
+}
+
+void remove_tree(const char *path) {
+    nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+}
+
+int exit_code_of(int (*body)(void)) {
+    int status = 0;
+    fflush(NULL);
+    pid_t child = fork();
+    if (child == 0)
+        exit(body());
+    assert_int_equal(waitpid(child, &status, 0), child);
+    return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
 }
 
 int entries_in(const char *folder) {

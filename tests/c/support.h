@@ -66,6 +66,11 @@ int64_t quick_or_soak(int64_t quick, int64_t soak);
 /* The entries of a folder, such as /proc/self/fd. */
 int entries_in(const char *folder);
 
+void remove_tree(const char *path);
+
+/* Runs `body` in a forked child. -1 if a signal ended it. */
+int exit_code_of(int (*body)(void));
+
 #define CONFIGURE(...)                                                                             \
     OK(cairn_placement_configure(                                                                  \
         (cairn_setting[]){__VA_ARGS__},                                                            \

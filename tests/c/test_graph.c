@@ -293,6 +293,49 @@ TEST(threads_capture_and_replay_in_one_pool) {
     }
 }
 
+static int64_t reserved_bytes(void) {
+    return cairn_memory_gauge(CAIRN_ALL_DEVICES, CAIRN_RESERVED_BYTES).current;
+}
+
+/* The output is made just after a much larger buffer is freed, and must not pin that one's place.
+ */
+static cairn_tensor capture_tiny(cairn_graph *tiny, const cairn_tensor *x, double addend) {
+    cairn_tensor out;
+    cairn_buffer *larger = NULL;
+    OK(cairn_graph_begin(tiny, side, 0, CAIRN_CAPTURE_GLOBAL));
+    OK(cairn_buffer_allocate(side, 1 << 20, &larger));
+    cairn_buffer_free(larger);
+    OK(cairn_tensor_allocate(side, CAIRN_FLOAT32, SHAPE(1), &out));
+    OK(add(side, &out, x, addend));
+    OK(cairn_graph_end(tiny, side));
+    return out;
+}
+
+TEST(tiny_graphs_share_segments_and_give_them_back) {
+    enum { GRAPHS = 100 };
+    cairn_graph *graphs[GRAPHS];
+    cairn_tensor outs[GRAPHS];
+    cairn_tensor x = holding((const double[]){1}, CAIRN_FLOAT32, SHAPE(1));
+    OK(cairn_memory_empty_cache());
+    const int64_t before = reserved_bytes();
+    for (int i = 0; i < GRAPHS; i++) {
+        OK(cairn_graph_create(&graphs[i]));
+        outs[i] = capture_tiny(graphs[i], &x, i);
+        OK(cairn_graph_replay(graphs[i], stream));
+    }
+    assert_in_range(reserved_bytes() - before, 1, 6 << 20);
+    assert_ptr_equal(cairn_buffer_at(cairn_buffer_address(outs[7].buffer)), outs[7].buffer);
+    /* The pager, if this starts it, must find every buffer. */
+    OK(cairn_buffer_demote(outs[GRAPHS / 2].buffer, CAIRN_DISK, NULL));
+    for (int i = 0; i < GRAPHS; i++) {
+        cairn_graph_destroy(graphs[i]);
+        CLOSE(&outs[i], ((const double[]){1 + i}), 0);
+        cairn_buffer_free(outs[i].buffer);
+    }
+    OK(cairn_memory_empty_cache());
+    assert_int_equal(reserved_bytes(), before);
+}
+
 MAIN(CASE(capture_runs_nothing_and_each_replay_runs_it_all), CASE(beginning_refuses_in_order),
      CASE(what_cannot_be_captured_is_refused_and_the_capture_goes_on),
      CASE(the_mode_says_which_threads_may_synchronize),
@@ -301,4 +344,5 @@ MAIN(CASE(capture_runs_nothing_and_each_replay_runs_it_all), CASE(beginning_refu
      CASE(a_captures_buffer_that_another_stream_fills_is_no_temporary),
      CASE(a_failure_in_a_replay_spoils_only_what_depends_on_it),
      CASE(a_host_call_runs_at_each_replay_and_its_context_lasts_until_reset),
-     CASE(a_replay_takes_its_key_when_it_is_queued), CASE(threads_capture_and_replay_in_one_pool))
+     CASE(a_replay_takes_its_key_when_it_is_queued), CASE(threads_capture_and_replay_in_one_pool),
+     CASE(tiny_graphs_share_segments_and_give_them_back))

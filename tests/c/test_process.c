@@ -1,20 +1,10 @@
 /* Settings, fork and exit. This process never starts the runtime; each case's child does. */
 #include <stdlib.h>
-#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "base/settings.h"
 #include "support.h"
-
-static int exit_code_of(int (*body)(void)) {
-    int status = 0;
-    pid_t child = fork();
-    if (child == 0)
-        exit(body());
-    assert_int_equal(waitpid(child, &status, 0), child);
-    return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
-}
 
 static cairn_status read_with(const char *name, const char *value, cairn_settings *settings) {
     setenv(name, value, 1);

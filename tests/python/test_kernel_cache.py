@@ -5,8 +5,9 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
-from support import run_python
+from support import captured, counting, run_python
 
 SOURCE = """
     import json, os, torch, torch_cairn
@@ -90,6 +91,19 @@ def test_a_folder_that_others_can_write_to_is_not_used(run, cache):
     compilations, launches, (said,) = run(FUNCTIONS="tanh exp")
     assert (compilations, launches, files(cache)) == (2, 2, [])
     assert "cannot keep kernels" in said
+
+
+def test_another_batch_size_compiles_nothing():
+    layer = torch.nn.TransformerEncoderLayer(32, 4, 64, batch_first=True, device="npu")
+    counts = []
+    for batch in (2, 3, 8):
+        x = torch.randn(batch, 5, 32, device="npu")
+        with torch.no_grad(), counting() as moved:
+            graph, _ = captured(layer, x)
+            graph.replay()
+        assert moved["compiled_launches"] > 0
+        counts.append(moved["compilations"])
+    assert counts[1:] == [0, 0]
 
 
 def test_a_bad_size_is_named():

@@ -12,6 +12,7 @@
 
 #include "base/arith.h"
 #include "base/files.h"
+#include "base/pages.h"
 
 /* The heap never touches its memory, so it can deal out offsets from an address that is made up. */
 #define BASE ((uintptr_t)CAIRN_IO_UNIT)
@@ -46,6 +47,8 @@ static cairn_status start(cairn_spill *spill, cairn_list *warnings) {
     if (spill->file < 0)
         return fail(spill, "make");
     spill->is_direct = fcntl(spill->file, F_SETFL, O_DIRECT) == 0;
+    /* What the kernel read ahead would stay in the page cache. */
+    posix_fadvise(spill->file, 0, 0, POSIX_FADV_RANDOM);
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     if (!cairn_heap_add_segment(&spill->heap, (char *)BASE, ROOM))
         return CAIRN_NO_HEAP("a spill file");
@@ -111,8 +114,27 @@ void cairn_spill_give_back(cairn_spill *spill, cairn_block *block) {
 }
 
 static void forget_cached(const cairn_spill *spill, off_t at, size_t size) {
+    /* The kernel drops only whole folios, which are as large as the file system's unit or more. */
+    off_t start = at - at % (off_t)CAIRN_HUGE_PAGE;
+    off_t end = cairn_round_up(at + (off_t)size, CAIRN_HUGE_PAGE);
     if (!spill->is_direct)
-        posix_fadvise(spill->file, at, (off_t)size, POSIX_FADV_DONTNEED);
+        posix_fadvise(spill->file, start, end - start, POSIX_FADV_DONTNEED);
+}
+
+/* A file system may accept O_DIRECT and then refuse transfers, as when its unit is larger than
+ * CAIRN_IO_UNIT. The file then goes through the page cache from that transfer on. */
+static ssize_t transfer(cairn_spill *spill, char *data, size_t size, off_t at, bool writes) {
+    for (bool may_be_direct = true;;) {
+        ssize_t moved =
+            writes ? pwrite(spill->file, data, size, at) : pread(spill->file, data, size, at);
+        if (moved < 0 && errno == EINVAL && may_be_direct) {
+            may_be_direct = false;
+            atomic_store(&spill->is_direct, false);
+            fcntl(spill->file, F_SETFL, 0);
+        } else if (moved >= 0 || errno != EINTR) {
+            return moved;
+        }
+    }
 }
 
 cairn_status cairn_spill_write(cairn_spill *spill, const cairn_block *block, size_t offset,
@@ -122,10 +144,10 @@ cairn_status cairn_spill_write(cairn_spill *spill, const cairn_block *block, siz
         errno != EOPNOTSUPP && errno != EINTR)
         return fail(spill, "write");
     for (size_t done = 0; done < size;) {
-        ssize_t put = pwrite(spill->file, data + done, size - done, at + (off_t)done);
-        if (put < 0 && errno != EINTR)
+        ssize_t put = transfer(spill, (char *)data + done, size - done, at + (off_t)done, true);
+        if (put < 0)
             return fail(spill, "write");
-        done += put > 0 ? (size_t)put : 0;
+        done += (size_t)put;
     }
     /* A cached write has not succeeded until it is on the disk. */
     if (!spill->is_direct && fdatasync(spill->file) != 0)
@@ -138,13 +160,13 @@ cairn_status cairn_spill_read(cairn_spill *spill, const cairn_block *block, size
                               char *data, size_t size) {
     off_t at = start_of(block) + (off_t)offset;
     for (size_t done = 0; done < size;) {
-        ssize_t got = pread(spill->file, data + done, size - done, at + (off_t)done);
+        ssize_t got = transfer(spill, data + done, size - done, at + (off_t)done, false);
         if (got == 0)
             return CAIRN_FAIL(CAIRN_INVALID_DATA, "bytes are missing from the spill file in %s",
                               spill->folder);
-        if (got < 0 && errno != EINTR)
+        if (got < 0)
             return fail(spill, "read");
-        done += got > 0 ? (size_t)got : 0;
+        done += (size_t)got;
     }
     forget_cached(spill, at, size);
     return CAIRN_OK;

@@ -12,7 +12,7 @@
 typedef struct cairn_spill {
     cairn_store store;
     int file;
-    bool is_direct;
+    atomic_bool is_direct;
     pthread_mutex_t lock; /* of the heap */
     cairn_heap heap;
     char folder[PATH_MAX];

@@ -5,7 +5,6 @@
 #include <arpa/inet.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <ftw.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -74,15 +73,6 @@ static void be_child(const scenario *work, fault wanted, const uint64_t *expecte
     require(!expected || outcome->digest == *expected, "The next try gave wrong results");
     require_nothing_left(descriptors);
     exit(0);
-}
-
-static int remove_entry(const char *path, const struct stat *facts, int type, struct FTW *place) {
-    (void)facts, (void)type, (void)place;
-    return remove(path);
-}
-
-static void remove_tree(const char *path) {
-    nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
 }
 
 /* The child's output is shown only if it fails, since warnings are in order. */
