@@ -61,9 +61,9 @@ static int run_bound(void) {
     gate held;
     start_test(NULL);
     OK(cairn_settings_read(&settings));
-    gate_close(&held, stream); /* so that the queue's thread runs them */
     for (int i = 0; i < 2; i++)
         OK(cairn_host_call(stream, "look", NULL, 0, look_and_use_openmp, &seen[i]));
+    gate_close(&held, stream); /* unlike a wait, this leaves them to the queue's thread */
     gate_open(&held);
     OK(cairn_synchronize());
     const cpu_set_t left = cores_now();
