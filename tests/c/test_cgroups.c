@@ -29,6 +29,11 @@ static void put(const char *folder, const char *name, const char *text) {
                 cairn_write_file(path, &(cairn_bytes){(char *)text, strlen(text)}, 1));
 }
 
+static void put_process(const char *groups, const char *mounts) {
+    put("proc/self", "cgroup", groups);
+    put("proc/self", "mountinfo", mounts);
+}
+
 static void put_quota(const char *folder, const char *quota) {
     put(folder, "cpu.cfs_quota_us", quota);
     put(folder, "cpu.cfs_period_us", "100000\n");
@@ -44,8 +49,7 @@ TEST(no_groups_set_no_limits) {
 }
 
 TEST(version_2_takes_the_tightest_ancestor) {
-    put("proc/self", "cgroup", "0::/a/b:c\n");
-    put("proc/self", "mountinfo", "3 2 0:2 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw\n");
+    put_process("0::/a/b:c\n", "3 2 0:2 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw\n");
     put("sys/fs/cgroup/a", "memory.max", "1000\n");
     put("sys/fs/cgroup/a", "cpu.max", "max 100000\n");
     put("sys/fs/cgroup/a/b:c", "memory.max", "max\n");
@@ -55,11 +59,10 @@ TEST(version_2_takes_the_tightest_ancestor) {
 }
 
 TEST(version_1_has_a_nested_group_in_each_hierarchy) {
-    put("proc/self", "cgroup", "5:cpuset:/x\n4:memory:/job/step\n3:cpuacct,cpu:/user/me\n0::/\n");
-    put("proc/self", "mountinfo",
-        "1 2 0:1 / /cg/set rw - cgroup cgroup rw,cpuset\n"
-        "2 2 0:2 / /cg/my\\040memory rw - cgroup cgroup rw,memory\n"
-        "3 2 0:3 / /cg/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct\n");
+    put_process("5:cpuset:/x\n4:memory:/job/step\n3:cpuacct,cpu:/user/me\n0::/\n",
+                "1 2 0:1 / /cg/set rw - cgroup cgroup rw,cpuset\n"
+                "2 2 0:2 / /cg/my\\040memory rw - cgroup cgroup rw,memory\n"
+                "3 2 0:3 / /cg/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct\n");
     put("cg/my memory", "memory.limit_in_bytes", UNLIMITED_V1);
     put("cg/my memory/job", "memory.limit_in_bytes", "2000\n");
     put("cg/my memory/job/step", "memory.limit_in_bytes", "3000\n");
@@ -70,22 +73,20 @@ TEST(version_1_has_a_nested_group_in_each_hierarchy) {
 }
 
 TEST(a_mixed_hierarchy_has_a_controller_in_each_version) {
-    put("proc/self", "cgroup", "2:cpu:/a\n1:name=systemd:/b\n0::/c\n");
-    put("proc/self", "mountinfo",
-        "1 2 0:1 / /sys/fs/cgroup rw - tmpfs tmpfs rw\n"
-        "2 1 0:2 / /sys/fs/cgroup/cpu rw - cgroup cgroup rw,cpu\n"
-        "3 1 0:3 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw\n");
+    put_process("2:cpu:/a\n1:name=systemd:/b\n0::/c\n",
+                "1 2 0:1 / /sys/fs/cgroup rw - tmpfs tmpfs rw\n"
+                "2 1 0:2 / /sys/fs/cgroup/cpu rw - cgroup cgroup rw,cpu\n"
+                "3 1 0:3 / /sys/fs/cgroup/unified rw - cgroup2 cgroup2 rw\n");
     put_quota("sys/fs/cgroup/cpu/a", "50000\n");
     put("sys/fs/cgroup/unified/c", "memory.max", "4000\n");
     expect_limits(4000, 1);
 }
 
 TEST(a_containers_mount_starts_at_its_own_group) {
-    put("proc/self", "cgroup", "4:memory:/pods/one/task\n3:cpu:/pods/one/task\n");
-    put("proc/self", "mountinfo",
-        "1 2 0:1 /pods/on /elsewhere rw - cgroup cgroup rw,cpu\n"
-        "2 2 0:2 /pods/one /sys/fs/cgroup/memory ro - cgroup cgroup rw,memory\n"
-        "3 2 0:1 /pods/one /sys/fs/cgroup/cpu ro - cgroup cgroup rw,cpu\n");
+    put_process("4:memory:/pods/one/task\n3:cpu:/pods/one/task\n",
+                "1 2 0:1 /pods/on /elsewhere rw - cgroup cgroup rw,cpu\n"
+                "2 2 0:2 /pods/one /sys/fs/cgroup/memory ro - cgroup cgroup rw,memory\n"
+                "3 2 0:1 /pods/one /sys/fs/cgroup/cpu ro - cgroup cgroup rw,cpu\n");
     put_quota("elsewhere", "100000\n");
     put_quota("sys/fs/cgroup/cpu", "800000\n");
     put_quota("sys/fs/cgroup/cpu/task", "200000\n");
@@ -95,16 +96,15 @@ TEST(a_containers_mount_starts_at_its_own_group) {
 }
 
 TEST(hidden_mounts_are_looked_for_in_the_usual_place) {
-    put("proc/self", "cgroup", "4:memory:/not/mounted\nnonsense\n");
-    put("proc/self", "mountinfo", "nonsense\n1 - cgroup\n1 2 0:1 / /x rw - cgroup\n");
+    put_process("4:memory:/not/mounted\nnonsense\n",
+                "nonsense\n1 - cgroup\n1 2 0:1 / /x rw - cgroup\n");
     put("sys/fs/cgroup/memory", "memory.limit_in_bytes", "6000\n");
     put("sys/fs/cgroup", "cpu.max", "500000 100000\n");
     expect_limits(6000, 5);
 }
 
 TEST(a_group_outside_the_namespace_is_not_under_its_limit) {
-    put("proc/self", "cgroup", "0::/../other\n");
-    put("proc/self", "mountinfo", "3 2 0:2 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n");
+    put_process("0::/../other\n", "3 2 0:2 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n");
     put("sys/fs/cgroup", "memory.max", "1000\n");
     expect_limits(INT64_MAX, INT64_MAX);
 }

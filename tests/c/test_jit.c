@@ -42,7 +42,7 @@ static bool build_batch(const char *letters, int count) {
     }
     cairn_jit_build(&settings, flags, "", &routines);
     bool is_right = true;
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; i < routines.count; i++) {
         cairn_code code = atomic_load(&((cairn_routine *)routines.items[i])->code);
         is_right &= code && ((int (*)(void))code)() == letters[i];
     }

@@ -82,9 +82,20 @@ WRAP(pipe2, COMPILER, EMFILE, int, -1, (int *a, int b), a, b)
 WRAP(posix_spawn, COMPILER, EAGAIN, int, EAGAIN, (pid_t *a, const char *b, const void *c, const void *d, char **e, char **f), a, b, c, d, e, f)
 WRAP(dlopen, COMPILER, ENOMEM, void *, __real_dlopen("/", 2), (const char *a, int b), a, b)
 
-/* A failure of recv loses the answer to a command that the server has run. */
 WRAP(connect, PEER, ETIMEDOUT, int, -1, (int a, const void *b, unsigned c), a, b, c)
-WRAP(send, PEER, ETIMEDOUT, ssize_t, -1, (int a, const void *b, size_t c, int d), a, b, c, d)
-WRAP(recv, PEER, ETIMEDOUT, ssize_t, -1, (int a, void *b, size_t c, int d), a, b, c, d)
 // clang-format on
+
+static _Thread_local bool awaits_reply;
+
+WRAP_BY_HAND(send, ssize_t, (int link, const void *data, size_t size, int flags)) {
+    awaits_reply = true;
+    return __real_send(link, data, size, flags);
+}
+
+/* The server is sent the command, and its answer is lost. */
+WRAP_BY_HAND(recv, ssize_t, (int link, void *data, size_t size, int flags)) {
+    bool is_first = awaits_reply;
+    awaits_reply = false;
+    return is_first && fails(FAULT_PEER, ETIMEDOUT) ? -1 : __real_recv(link, data, size, flags);
+}
 // NOLINTEND(bugprone-reserved-identifier,bugprone-macro-parentheses)
