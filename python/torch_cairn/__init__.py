@@ -59,9 +59,7 @@ vars(torch.version)["cann"] = "9.0.0+cairn"
 for _part in (_dlpack, _hccl, _sharing, _sync_batch_norm):
     _part.register()
 backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
-npu._before_compiling.append(_compile.load)
-if "torch._inductor.codegen.common" in sys.modules:  # it may have looked for backends already
-    _compile.load()
+_compile.register()
 atexit.register(_report_last_error)
 atexit.register(_wait_for_autograd)  # runs first
 

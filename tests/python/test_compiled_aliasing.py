@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from support import on_cpu, on_npu
+from alias_programs import Program, sharing
+from support import counting, on_cpu, on_npu
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -108,3 +109,180 @@ def test_a_float_that_is_both_a_factor_and_a_bound_may_change():
     compiled, x = torch.compile(function), torch.randn(50)
     for scale in (0.5, 0.25, 2.0, 3.0, 0.25):
         torch.testing.assert_close(compiled(x.npu(), scale).cpu(), function(x, scale))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_programs_of_views_copies_and_writes(seed):
+    Program(seed).check()
+
+
+def edit_a_copy_then_clear(x, y):
+    copy = x.clone()
+    copy[0] = 9
+    x.zero_()
+    return (copy,)
+
+
+def snapshot_after_a_write(x, y):
+    x[y[0].argsort()[:2]] = y[:2]
+    return (x.clone(),)
+
+
+def equal_results(x, y):
+    z = x.sin()
+    return z, z * 1, z + 0, z.clone(), x.sin(), z.clone()[1:], z[1:]
+
+
+def write_to_rejoined_parts(x, y):
+    joined = torch.cat(x.split([2, 4]))
+    joined[y[0].argsort()[:2]] = 5
+    return joined + 1, *torch.cat([x, y]).split([6, 6])
+
+
+def crossed_foreach(x, y):
+    torch._foreach_add_([x, y], [y.clone(), x.clone()])
+    return ()
+
+
+def pass_a_write_on(x, y):
+    edited = x.index_put((y[0].argsort()[:2],), y[:2])
+    x.zero_()
+    y.copy_(edited)
+    return ()
+
+
+def strides_of_a_copy(x, y):
+    return (
+        (x + 1)[1:].clone().as_strided((2, 2), (1, 2), 1),
+        x[1:].clone().as_strided((3,), (2,), 0),
+    )
+
+
+def strides_after_a_write(x, y):
+    z = x.t().clone()
+    z.masked_fill_(y > 0, 3)
+    return (z.as_strided((3, 3), (1, 2), 4),)
+
+
+def fill_diagonals(x, y):
+    y[1:, ::2].fill_diagonal_(4)
+    return x.clone().fill_diagonal_(0), x.repeat(6, 1, 1).fill_diagonal_(1)
+
+
+def fill_a_wrapped_diagonal(x, y):
+    return (x[:, :2].fill_diagonal_(0, wrap=True),)
+
+
+def wider_bits_of_a_copy(x, y):
+    return (x.flatten()[1:5].clone().view(torch.int64),)
+
+
+def decompositions_with_nothing_to_do(x, y):
+    return x.conj_physical().clone(), x.sum(()).clone(), functional.dropout(x, 0.0) * 1, x.flip([])
+
+
+@torch.library.custom_op("cairn_tests::reverse_into", mutates_args=("target",))
+def reverse_into(target: torch.Tensor, source: torch.Tensor) -> None:
+    for row in range(len(target)):
+        target[row] = source[-1 - row]
+
+
+def custom_op_on_a_copy_of_its_target(x, y):
+    reverse_into(x, x.clone())
+    return (x.clone(),)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        edit_a_copy_then_clear,
+        snapshot_after_a_write,
+        equal_results,
+        write_to_rejoined_parts,
+        crossed_foreach,
+        pass_a_write_on,
+        strides_of_a_copy,
+        strides_after_a_write,
+        fill_diagonals,
+        fill_a_wrapped_diagonal,
+        wider_bits_of_a_copy,
+        decompositions_with_nothing_to_do,
+        custom_op_on_a_copy_of_its_target,
+    ],
+)
+def test_values_and_sharing_are_eager_modes(function):
+    def observe(function, *arguments):
+        tensors = [*arguments, *function(*arguments)]
+        return on_cpu(tensors), sharing(tensors)
+
+    arguments = torch.randn(6, 6), torch.randn(6, 6)
+    actual = observe(torch.compile(function, fullgraph=True), *on_npu(arguments))
+    torch.testing.assert_close(actual, observe(function, *arguments))
+
+
+@pytest.mark.parametrize(
+    ("function", "written"),
+    [
+        (lambda x, w: x.t().clone() @ w, "input"),
+        (lambda x, w: (x * 2 + w).sin(), "input"),
+        (lambda x, w: (x @ w).exp().clone(), "result"),
+    ],
+)
+def test_the_caller_may_write_what_eager_mode_does_not_save(function, written):
+    def gradient(function, x, w):
+        result = function(x, w.requires_grad_())
+        (x if written == "input" else result).detach().zero_()
+        return torch.autograd.grad(result.sum(), w)
+
+    x, w = torch.randn(4, 4), torch.randn(4, 4)
+    actual = gradient(torch.compile(function, fullgraph=True), *on_npu((x, w)))
+    torch.testing.assert_close(on_cpu(actual), gradient(function, x, w))
+
+
+def test_gradients_that_are_separate_in_eager_mode_stay_so():
+    leaves = [torch.ones(4, 2, device="npu", requires_grad=True) for _ in range(2)]
+    result = torch.compile(lambda a, b: (a * 1).view(-1) + (b * 1).view(-1))(*leaves)
+    pull = torch.ones(8, device="npu")
+    assert sharing([pull, *torch.autograd.grad(result, leaves, pull)]) == [0, 1, 2]
+
+
+@pytest.mark.parametrize("starts", [(6, 2, 3, 6), (2, 3, 6, 2)])
+def test_inputs_may_overlap_differently_at_each_call(starts):
+    def update(x, y):
+        return x.add_(1) * y
+
+    compiled = torch.compile(update, fullgraph=True)
+    for start in starts:
+        data = torch.arange(12.0)
+        placed = data.npu()
+        actual = compiled(placed[:6], placed[start : start + 6]), placed
+        torch.testing.assert_close(
+            on_cpu(actual), (update(data[:6], data[start : start + 6]), data)
+        )
+
+
+def _launches(function, *arguments):
+    compiled = torch.compile(function, fullgraph=True)
+    compiled(*arguments)
+    with counting() as moved:
+        compiled(*arguments)
+    return moved["launches"]
+
+
+def test_a_copy_that_nothing_can_see_is_dropped():
+    x = torch.randn(8, 8, device="npu")
+    assert _launches(lambda x: (x.clone() @ x.t().clone()).clone(), x) == 1
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda cache, index, rows: cache.index_copy_(0, index, rows),
+        lambda cache, index, rows: cache.index_put_((index,), rows),
+        lambda cache, index, rows: cache[2:4].copy_(rows),
+    ],
+)
+def test_a_write_to_part_of_an_input_is_done_in_place(write):
+    cache, index = torch.zeros(64, 8, device="npu"), torch.tensor([2, 3], device="npu")
+    assert _launches(lambda *arguments: write(*arguments)[1:], cache, index, cache[:2] + 1) == 1
+    assert cache.sum(1).nonzero().flatten().tolist() == [2, 3]

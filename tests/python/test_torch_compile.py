@@ -250,6 +250,29 @@ def test_inside_a_graph_capture():
         assert_same_bits(result, step())
 
 
+def with_pull(function):
+    def run(x):
+        leaf = x.detach().requires_grad_()
+        y = function(leaf)
+        return y.detach(), torch.autograd.grad(y, leaf, x + 1)
+
+    return run
+
+
+def test_a_first_call_inside_a_graph_capture():
+    def function(x):
+        table = torch.tensor([1.0, 2, 3], device=x.device)
+        return ((x + torch.ones(3, device=x.device)) * table * torch.tensor(2.0)).tanh()
+
+    x = torch.zeros(3, device="npu")
+    for _ in range(2):  # the second finds both graphs in the caches
+        torch.compiler.reset()
+        graph, result = captured(with_pull(whole(function)), x)
+        x.normal_(std=0.1)
+        graph.replay()
+        torch.testing.assert_close(result, with_pull(function)(x))
+
+
 def test_random_ops_follow_the_seed():
     @whole
     def draw(x):
@@ -444,4 +467,19 @@ def test_an_index_out_of_range_raises(pick):
     table, compiled = torch.randn(4, 4, device="npu"), whole(pick)
     with pytest.raises(IndexError, match="out of bounds"):
         compiled(table, torch.tensor([1, 4], device="npu")).cpu()
+    assert_matches_cpu(pick, table.cpu(), torch.tensor([1, 3]), compiled=compiled)
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda table, index: table.index_select(0, index),
+        lambda table, index: table.index_copy(0, index, table[:2]),
+        lambda table, index: table.index_add(0, index, table[:2]),
+    ],
+)
+def test_a_negative_index_raises_where_eager_mode_does(pick):
+    table, compiled = torch.randn(4, 4, device="npu"), whole(pick)
+    with pytest.raises(IndexError, match="-1"):
+        compiled(table, torch.tensor([1, -1], device="npu")).cpu()
     assert_matches_cpu(pick, table.cpu(), torch.tensor([1, 3]), compiled=compiled)

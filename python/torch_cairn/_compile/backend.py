@@ -18,7 +18,7 @@ from torch._prims import rng_prims
 from torch.utils._indented_buffer import ValueWithLineMap
 
 from torch_cairn import _C, npu
-from torch_cairn._compile import floats, rewrite, source
+from torch_cairn._compile import floats, pipeline, rewrite, source
 from torch_cairn._compile.nodes import is_backward, results_of
 
 # Inductor's caches hold the output code, which these files write and read.
@@ -108,6 +108,7 @@ def _allow_checkpointed_draws() -> None:
 
 
 _allow_checkpointed_draws()
+pipeline.install()
 for _name in ("npu", *(f"npu:{index}" for index in range(npu.device_count()))):
     device_interface.register_interface_for_device(_name, _Interface)
 common.register_device_op_overrides("npu", CpuDeviceOpOverrides())

@@ -1,75 +1,68 @@
-"""Puts back the copies that Inductor's passes take for needless, where they are not."""
+"""Drops each barrier whose copy nothing could tell from its source, and makes the rest copies."""
 
-from functools import partial
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field
 
-import torch
 from torch import fx
-from torch._functorch._aot_autograd.schemas import OutputType
-from torch._guards import TracingContext
-from torch.utils._pytree import tree_leaves
 
-from torch_cairn._compile.nodes import (
-    aliases_behind,
-    base_of,
-    is_backward,
-    is_in_place,
-    results_of,
-    storages_of,
-    value_of,
-)
-
-aten = torch.ops.aten
+from torch_cairn._compile import helpers
+from torch_cairn._compile.barriers import BARRIER
+from torch_cairn._compile.layouts import STRIDE_READERS
+from torch_cairn._compile.nodes import is_input, owners_of, written_by
 
 
-def _copy(node: fx.Node, before: fx.Node) -> fx.Node:
-    with node.graph.inserting_before(before):
-        copy = node.graph.call_function(aten.clone.default, (node,))
-    with value_of(node).fake_mode:
-        copy.meta["val"] = value_of(node).clone()
-    return copy
+@dataclass
+class _Storage:
+    """Times are positions in the graph."""
+
+    is_visible: bool = False  # to the caller, or to an op that reads strides
+    last_use: float = -1
+    writes: list[int] = field(default_factory=list)
+
+    def is_written_between(self, start: int, end: float) -> bool:
+        return any(start < write <= end for write in self.writes)
+
+    def absorb(self, other: "_Storage") -> None:
+        self.is_visible |= other.is_visible
+        self.last_use = max(self.last_use, other.last_use)
+        self.writes += other.writes
 
 
-def read_inputs_before_updates(graph: fx.Graph) -> None:
-    """A graph ends by writing its changed inputs one by one, each from the values before any."""
-    written: dict[fx.Node, fx.Node] = {}
-    for update in graph.find_nodes(op="call_function", target=aten.copy_.default):
-        target, source = update.args[:2]
-        base = base_of(source)
-        if base in written and not any(map(is_in_place, aliases_behind(source))):
-            first_write = written[base]
-            for view in reversed(list(aliases_behind(source))):
-                if view > first_write:
-                    first_write.prepend(view)
-            update.update_arg(1, _copy(source, first_write))
-        written.setdefault(base_of(target), update)
+def _describe(graph: fx.Graph, owners: dict[fx.Node, fx.Node]) -> dict[fx.Node, _Storage]:
+    storages: dict[fx.Node, _Storage] = defaultdict(_Storage)
+    for time, node in enumerate(graph.nodes):
+        for given in node.all_input_nodes:
+            storages[owners[given]].last_use = time
+        for written in written_by(node):
+            storages[owners[written]].writes.append(time)
+        if node.target in STRIDE_READERS:
+            storages[owners[node.args[0]]].is_visible = True
+    for node in (*filter(is_input, graph.nodes), *graph.output_node().all_input_nodes):
+        storages[owners[node]].is_visible = True
+        storages[owners[node]].last_use = math.inf
+    return storages
 
 
-def _apart(user: fx.Node, written: list[fx.Node], source: fx.Node) -> fx.Node:
-    if source in written or not isinstance(value_of(source), torch.Tensor):
-        return source
-    overlaps = any(storages_of(source) & storages_of(target) for target in written)
-    return _copy(source, user) if overlaps else source
-
-
-def separate_sources(graph: fx.Graph) -> None:
-    """An op that was put back in place may now read the storage that it writes."""
-    for node in list(graph.nodes):
-        if is_in_place(node) and node.target.namespace == "aten" and node.target._opname != "set_":
-            written = tree_leaves(node.args[0])
-            node.args = (node.args[0], *fx.map_arg(node.args[1:], partial(_apart, node, written)))
-
-
-def separate_results(graph: fx.Graph) -> None:
-    """`x * 1` has become `x`, but the caller was promised a tensor of its own."""
-    context = TracingContext.try_get()
-    if context is None or context.fw_metadata is None or is_backward(graph):
-        return
-    facts, output = context.fw_metadata, graph.output_node()
-    first = facts.num_mutated_inp_runtime_indices + len(facts.tokens)
-    results = list(results_of(graph))
-    for index, (result, fact) in enumerate(zip(results[first:], facts.output_info, strict=False)):
-        is_new = fact.output_type in (OutputType.non_alias, OutputType.unsafe_view_alias)
-        is_tensor = isinstance(result, fx.Node) and isinstance(value_of(result), torch.Tensor)
-        if is_new and is_tensor and base_of(result).op == "placeholder":
-            results[first + index] = _copy(result, output)
-    output.update_arg(0, tuple(results))
+def drop_needless(graph: fx.Graph) -> None:
+    owners = owners_of(graph)
+    storages = _describe(graph, owners)
+    for time, node in enumerate(list(graph.nodes)):
+        if node.target is not BARRIER:
+            continue
+        given, order, _ = node.args
+        source, copy = storages[owners[given]], storages[node]
+        if (
+            (source.is_visible and copy.is_visible)
+            or source.is_written_between(time, copy.last_use)
+            or copy.is_written_between(time, source.last_use)
+        ):
+            node.target, node.args = helpers.copy, (given, order)
+            continue
+        source.absorb(copy)
+        storages[node] = source
+        if order is not None and copy.is_visible:
+            node.target, node.args = helpers.moved, (given, order)
+        else:
+            node.replace_all_uses_with(given)
+            graph.erase_node(node)

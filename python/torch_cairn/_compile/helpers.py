@@ -71,6 +71,29 @@ def result_or_empty(results: Sequence[Tensor | None], index: int) -> Tensor:
 
 def laid_out(x: Tensor, order: list[int]) -> Tensor:
     """`x`, dense, with its axes in this order from the outermost in."""
-    if x.permute(order).is_contiguous():
-        return x
+    return x if x.permute(order).is_contiguous() else copy(x, order)
+
+
+def copy(x: Tensor, order: list[int] | None, serial: int = 0) -> Tensor:
+    """A new tensor, dense, with its axes in `order` if that is given."""
+    if order is None:
+        return x.clone()
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+
+
+def moved(x: Tensor, order: list[int]) -> Tensor:
+    """`copy(x, order)` where nothing else needs the storage, so it is taken over if it fits."""
+    fills_storage = x.storage_offset() == 0 and x.untyped_storage().nbytes() == x.nbytes
+    is_plain = not x.is_conj() and not x.is_neg()
+    return x if fills_storage and is_plain and x.permute(order).is_contiguous() else copy(x, order)
+
+
+def assign(target: Tensor, source: Tensor) -> Tensor:
+    """`target.copy_(source)` for two views of one storage."""
+    places = [(x.storage_offset(), x.shape, x.stride(), x.dtype) for x in (target, source)]
+    if target.untyped_storage()._cdata != source.untyped_storage()._cdata:
+        return target.copy_(source)
+    is_same = places[0] == places[1] and not any(
+        x.is_conj() or x.is_neg() for x in (target, source)
+    )
+    return target if is_same else target.copy_(source.clone())

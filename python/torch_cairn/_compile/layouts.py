@@ -13,30 +13,37 @@ from torch_cairn._compile.nodes import base_of, is_on_npu, results_of, value_of
 
 aten = torch.ops.aten
 
-# Their results depend on the strides of their first argument, and not only on its values.
-STRIDE_READERS = (
+# They address their first argument's whole storage.
+STORAGE_READERS = (
     aten.as_strided.default,
     aten.as_strided_.default,
     aten.as_strided_copy.default,
     aten.as_strided_scatter.default,
-    aten.view.dtype,
-    aten.view_as_complex.default,
 )
+
+# Their results depend on the strides of their first argument, and not only on its values.
+STRIDE_READERS = (*STORAGE_READERS, aten.view.dtype, aten.view_as_complex.default)
+
+
+def axis_order(value: torch.Tensor) -> list[int]:
+    """From the outermost axis in."""
+    strides = [optimization_hint(stride) for stride in value.stride()]
+    return sorted(range(value.dim()), key=lambda axis: -strides[axis])
 
 
 def _lay_out(node: fx.Node) -> None:
     value = value_of(node)
     if not is_on_npu(value) or value.dim() < 2 or not is_non_overlapping_and_dense_or_false(value):
         return
-    if node.target is helpers.laid_out or any(u.target is helpers.laid_out for u in node.users):
+    if node.target in (helpers.laid_out, helpers.moved):
         return
-    strides = [optimization_hint(stride) for stride in value.stride()]
-    order = sorted(range(value.dim()), key=lambda axis: -strides[axis])
+    if any(user.target is helpers.laid_out for user in node.users):
+        return
     place = node.next
     while place.op == "placeholder":
         place = place.next
     with node.graph.inserting_before(place):
-        laid_out = node.graph.call_function(helpers.laid_out, (node, order))
+        laid_out = node.graph.call_function(helpers.laid_out, (node, axis_order(value)))
     laid_out.meta["val"] = value
     # An in-place op may come later, so every later reader must see the same tensor.
     node.replace_all_uses_with(laid_out, lambda other: other is not laid_out)

@@ -8,12 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 from torch._inductor import inductor_prims
-from torch._inductor.fx_passes import post_grad, reinplace
-from torch._inductor.fx_utils import FakeTensorUpdater
 from torch._prims import rng_prims
 from torch.utils._pytree import tree_leaves
 
-from torch_cairn._compile import copies, helpers, layouts, rng
+from torch_cairn._compile import copies, helpers, inplace, layouts, rng
 from torch_cairn._compile.nodes import is_on_npu, value_of
 
 aten = torch.ops.aten
@@ -39,8 +37,6 @@ _CHECKPOINTING: dict[Any, Callable[..., Any]] = {
 _PATTERNS: dict[str, Callable[..., Any]] = {
     "mm_plus_mm": helpers.mm_plus_mm,
     "cat_slice_cat": helpers.cat_slice_cat,
-    "splitwithsizes_cat_replace": helpers.unchanged,
-    "cat_splitwithsizes_replace": helpers.unchanged,
 }
 
 
@@ -75,6 +71,12 @@ def _keep_uniform_below_one(node: fx.Node) -> None:
             node.target = helpers.narrow_uniform
 
 
+def _name_device(node: fx.Node) -> None:
+    """A bare "npu" means the device that was current when the op was traced."""
+    if node.kwargs.get("device") == torch.device("npu") and is_on_npu(value_of(node)):
+        node.update_kwarg("device", value_of(node).device)
+
+
 def _unpack(node: fx.Node, maker: fx.Node, index: int) -> None:
     """Several results are unpacked at once, so that only tensors and numbers cross regions."""
     maker.append(node)
@@ -88,19 +90,14 @@ def _unpack(node: fx.Node, maker: fx.Node, index: int) -> None:
 
 def prepare(module: fx.GraphModule) -> None:
     graph = module.graph
-    if "user_visible_output_idxs" in graph.output_node().meta:
-        copies.separate_results(graph)
-    copies.read_inputs_before_updates(graph)
-    # Inductor would run these next. They put writes to inputs, such as a KV cache's, back in place.
-    reinplace.reinplace_inplaceable_ops(FakeTensorUpdater(module), graph)
-    post_grad.decompose_auto_functionalized(graph)
-    graph.eliminate_dead_code()
-    copies.separate_sources(graph)
+    inplace.reinplace(module)
+    copies.drop_needless(graph)
     for node in list(graph.nodes):
         if node.op == "call_function":
             _replace_inductor_only(node)
             _multiply_by_exact_reciprocal(node)
             _keep_uniform_below_one(node)
+            _name_device(node)
         if node.target is operator.getitem and isinstance(value_of(node.args[0]), tuple | list):
             _unpack(node, *node.args)
     layouts.keep_layouts(graph)

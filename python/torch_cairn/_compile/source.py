@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import HigherOrderOperator, OpOverload
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
 from torch_cairn._compile import helpers
 from torch_cairn._compile.layouts import STRIDE_READERS
@@ -123,7 +123,7 @@ class _Writer:
         self.count = 0
 
     def callable_name(self, target: Any) -> str:
-        if isinstance(target, OpOverload):
+        if isinstance(target, OpOverload | OpOverloadPacket):
             return f"torch.ops.{target}"
         if isinstance(target, HigherOrderOperator):
             return f"torch.ops.{target.namespace}.{target.__name__}"

@@ -1,6 +1,5 @@
 """`torch.npu`. Where `torch.cuda` has the same name, it means the same."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch_cairn.npu import amp, graphs, memory, placement, random, streams
@@ -69,18 +68,10 @@ from torch_cairn.npu.streams import (
 # gradients in silence. The generator is ready from the start.
 _initialized = True
 
-# The package adds what loads Inductor's backend, which is built on this module.
-_before_compiling: list[Callable[[], None]] = []
-
 
 def __getattr__(name: str) -> Any:
     if name == "default_generators":  # the device count may change until the first use
         return random._all_generators()
-    # Inductor asks for this before it first compiles, which is the time to load the backend.
-    # Finding nothing here, it then leaves that backend's registration as it is.
-    if name == "Scheduling":
-        for load in _before_compiling:
-            load()
     raise AttributeError(f"module 'torch.npu' has no attribute {name!r}: Cairn does not provide it")
 
 
