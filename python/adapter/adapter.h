@@ -121,6 +121,9 @@ std::shared_ptr<cairn_generator> state_of(const std::optional<at::Generator> &ge
 void host_call(const c10::OperatorHandle &op, torch::jit::Stack *stack);
 void copy_on_host(const at::Tensor &to, const at::Tensor &from);
 
+// A host call, in a wider dtype if accelerators take this one and the CPU kernel does not.
+void widen_or_host_call(const c10::OperatorHandle &op, torch::jit::Stack *stack);
+
 // How often each op has been a host call.
 std::map<std::string, int64_t> host_call_counts();
 
@@ -136,5 +139,7 @@ void register_tensors(torch::Library &library);
 void register_host_calls(torch::Library &library, torch::Library &fallback);
 void register_recurrent_cells(torch::Library &library);
 void register_native_ops(torch::Library &library);
+// It leaves out the overloads that have a kernel by then.
+void register_widening(torch::Library &library, torch::Library &autograd);
 
 } // namespace npu

@@ -150,7 +150,7 @@ public:
         OnDevice on(device_among(torch::jit::last(*stack, form_.arguments)));
         Call call(&*(stack->end() - static_cast<ptrdiff_t>(form_.arguments)), form_, option_);
         if (!accepts(call)) {
-            host_call(op, stack);
+            widen_or_host_call(op, stack);
             return;
         }
         torch::jit::drop(*stack, form_.arguments);
@@ -164,7 +164,7 @@ public:
         if (accepts(call))
             return call.take_result(0).toTensor();
         torch::jit::Stack stack = arguments.vec();
-        host_call(op, &stack);
+        widen_or_host_call(op, &stack);
         return std::move(stack[0]).toTensor();
     }
 

@@ -42,7 +42,9 @@ void register_all() {
     register_seeded_draw(*own);
     register_fused_ops(*own);
     register_recurrent_cells(library);
-    register_recurrent_cells(lasting_library("aten", c10::DispatchKey::AutogradPrivateUse1));
+    torch::Library &autograd = lasting_library("aten", c10::DispatchKey::AutogradPrivateUse1);
+    register_recurrent_cells(autograd);
+    register_widening(library, autograd);
 }
 
 void start() {
