@@ -69,8 +69,32 @@ void index_read(Call &call) {
                         index.count(), CAIRN_INDEX_WRAP));
 }
 
+// Each mask becomes the positions that it picks, which waits for the device.
+std::vector<c10::IValue> without_masks(const cairn_tensor &table, at::ArrayRef<c10::IValue> list) {
+    std::vector<c10::IValue> indices;
+    for (const c10::IValue &index : list) {
+        if (!index.isTensor() || !index.toTensor().defined() ||
+            index.toTensor().scalar_type() != at::kBool) {
+            indices.push_back(index);
+            continue;
+        }
+        const at::Tensor &mask = index.toTensor();
+        accept_if(mask.dim() > 0 && std::ssize(indices) + mask.dim() <= table.rank &&
+                  mask.sizes() == sizes_of(table).slice(indices.size(), mask.dim()));
+        for (const at::Tensor &positions : mask.nonzero().unbind(1))
+            indices.emplace_back(positions);
+    }
+    return indices;
+}
+
 void index_write(Call &call) {
-    AdvancedIndex index(call.use_given_output(0), call[1].toListRef());
+    cairn_tensor table = call.use_given_output(0);
+    // A host call would have to widen the whole table.
+    bool takes_masks =
+        call.flag(3) && at::isReducedFloatingType(to_torch(table.dtype)) && !capturing_stream();
+    AdvancedIndex index = takes_masks
+                              ? AdvancedIndex(table, without_masks(table, call[1].toListRef()))
+                              : AdvancedIndex(table, call[1].toListRef());
     const at::Tensor &given = call.tensor(2);
     at::Tensor held = given.is_cpu() && given.dim() == 0 ? given.to(device()) : given;
     cairn_tensor values = view_of(held);
@@ -138,6 +162,45 @@ cairn_tensor target_of(Call &call) {
     return target;
 }
 
+// A table with at most this many elements for each value is simply widened whole.
+constexpr int64_t kElementsPerValue = 8;
+
+enum Reducer { kIndexReduce, kScatterReduce, kIndexAdd };
+
+// For updates of a 16-bit table that Cairn has no scatter for. The op runs on a float32 copy of
+// what the index picks. Each value goes to the last pick of its element, and that is the one which
+// wins when the copy is written back.
+void reduce_picked(Call &call, Reducer reducer) {
+    const at::Tensor &table = call.tensor(0);
+    const at::Tensor &index = call.tensor(2);
+    const at::Tensor &values = call.tensor(3);
+    bool by_slices = reducer != kScatterReduce;
+    accept_if(at::isReducedFloatingType(table.scalar_type()) && values.dtype() == table.dtype());
+    accept_if(index.scalar_type() == at::kLong || index.scalar_type() == at::kInt);
+    accept_if(index.dim() == (by_slices ? 1 : table.dim()) && !values.is_alias_of(table));
+    accept_if(index.numel() > 0 &&
+              table.numel() > kElementsPerValue * (by_slices ? values : index).numel());
+    int axis = axis_of(call.integer(1), call.use_given_output(0));
+    cairn_tensor keys = call.view(2);
+    at::Tensor picked = by_slices ? table.index_select(axis, index) : table.gather(axis, index);
+    at::Tensor lasts = new_tensor(index.sizes(), at::kLong);
+    cairn_tensor lasts_view = view_of(lasts);
+    launched(cairn_last_occurrences(call.stream(), &lasts_view, &keys, by_slices ? 0 : axis));
+    at::Tensor sums = picked.to(at::kFloat);
+    at::Tensor terms = values.to(at::kFloat);
+    if (reducer == kIndexAdd)
+        sums.index_add_(axis, lasts, terms, call.scalar(4));
+    else if (reducer == kIndexReduce)
+        sums.index_reduce_(axis, lasts, terms, call[4].toStringView(), call.flag(5));
+    else
+        sums.scatter_reduce_(axis, lasts, terms, call[4].toStringView(), call.flag(5));
+    picked.copy_(sums);
+    if (by_slices)
+        table.index_copy_(axis, index.to(at::kLong), picked);
+    else
+        table.scatter_(axis, index, picked);
+}
+
 void scatter(Call &call) {
     cairn_tensor index = call.view(2);
     int axis = axis_of(call.integer(1), call.view(0));
@@ -158,7 +221,22 @@ void scatter(Call &call) {
     launched(cairn_scatter(call.stream(), &target, &values, axis, &index, call.option<unsigned>()));
 }
 
+void scatter_reducing(Call &call) {
+    std::string_view reduce = call[4].toStringView();
+    bool has_start = call.inputs() > 5; // scatter_reduce, which may leave out the table's own value
+    if (has_start ? reduce == "sum" && call.flag(5) : reduce == "add") {
+        scatter(call);
+        return;
+    }
+    accept_if(has_start && call.in_place());
+    reduce_picked(call, kScatterReduce);
+}
+
 void put_slices(Call &call) {
+    if (call.in_place() && call.has(4) && !call.scalar(4).equal(1)) {
+        reduce_picked(call, kIndexAdd);
+        return;
+    }
     cairn_tensor self = call.view(0);
     cairn_tensor index = index_vector(call, 2);
     cairn_tensor values = call.view(3);
@@ -167,6 +245,30 @@ void put_slices(Call &call) {
     accept_if(sizes_of(values).equals(taken_sizes(self, axis, 1, sizes_of(index))));
     cairn_tensor target = target_of(call);
     launched(cairn_put(call.stream(), &target, &values, axis, &index, 1, call.option<unsigned>()));
+}
+
+// put_ counts the table's elements in row-major order. Dividing downwards keeps a negative index
+// negative, and one that is out of range out of range, along the first axis.
+void add_at_flat_index(Call &call) {
+    const at::Tensor &given = call.tensor(0);
+    at::Tensor rest = call.tensor(1);
+    accept_if(call.flag(3) && at::isReducedFloatingType(given.scalar_type()) && given.numel() > 0);
+    accept_if(rest.scalar_type() == at::kLong && rest.numel() == call.tensor(2).numel() &&
+              !call.tensor(2).is_alias_of(given));
+    cairn_tensor table = call.use_given_output(0);
+    if (given.is_contiguous())
+        table = view_of(given.view(-1));
+    at::Tensor values = call.tensor(2).reshape(rest.sizes());
+    std::vector<at::Tensor> held;
+    std::vector<cairn_tensor> indices(table.rank);
+    for (int axis = table.rank - 1; axis > 0; axis--) {
+        indices[axis] = view_of(held.emplace_back(rest.remainder(table.shape[axis])));
+        rest = rest.div(table.shape[axis], "floor");
+    }
+    indices[0] = view_of(rest);
+    cairn_tensor list = view_of(values);
+    launched(cairn_put(call.stream(), &table, &list, 0, indices.data(), table.rank,
+                       CAIRN_INDEX_WRAP | CAIRN_INDEX_ACCUMULATE));
 }
 
 } // namespace
@@ -181,6 +283,12 @@ NativeOps index_ops() {
         {"gather gather.out", gather},
         {family("scatter", "src", "src_out") + family("scatter", "value", "value_out"), scatter},
         {family("scatter_add"), scatter, CAIRN_INDEX_ACCUMULATE},
+        {family("scatter", "reduce", "reduce_out") +
+             family("scatter", "value_reduce", "value_reduce_out") +
+             family("scatter_reduce", "two", "two_out"),
+         scatter_reducing, CAIRN_INDEX_ACCUMULATE},
+        {"index_reduce_", [](Call &call) { reduce_picked(call, kIndexReduce); }},
+        {"put_", add_at_flat_index},
         {family("index_copy"), put_slices},
         {family("index_add"), put_slices, CAIRN_INDEX_ACCUMULATE},
     };

@@ -1,6 +1,6 @@
-// Dtypes that CUDA's kernel for an op takes and the CPU's does not. The op runs on wider copies of
-// its arguments, and its results are rounded back. tests/conformance checks the table against
-// PyTorch's own record of each op's dtypes.
+// Dtypes that CUDA's kernel for an op takes and the CPU's does not, or sums badly. The op runs on
+// wider copies of its arguments, and its results are rounded back. tests/conformance checks the
+// table against PyTorch's own record of each op's dtypes.
 #include "adapter.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -20,6 +20,9 @@ enum NarrowTypes : unsigned { kBools = 1, kHalves = 2, kBFloats = 4, kComplexHal
 // bfloat16 has no complex twin there, so its results stay wide, as CUDA's do.
 constexpr unsigned kFourier = 16;
 
+// The CPU's kernel takes 16-bit floats, but rounds a running sum to them after each addition.
+constexpr unsigned kRunningSums = 32;
+
 struct WidenedOps {
     const char *names; // separated by spaces; each stands for all its overloads, in place too
     unsigned types;
@@ -38,6 +41,17 @@ constexpr WidenedOps kWidenedOps[] = {
      "_upsample_bilinear2d_aa_backward _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward",
      kHalves | kBFloats},
     {"_standard_gamma _standard_gamma_grad _sample_dirichlet binomial", kHalves | kBFloats},
+    {"index_add index_reduce _index_put_impl_ put_ scatter_reduce segment_reduce "
+     "embedding_dense_backward _embedding_bag_backward _embedding_bag_dense_backward "
+     "unfold_backward col2im "
+     "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward "
+     "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward "
+     "avg_pool2d_backward max_pool2d_with_indices_backward max_pool3d_with_indices_backward "
+     "_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward adaptive_avg_pool3d_backward "
+     "_adaptive_avg_pool3d adaptive_avg_pool3d adaptive_max_pool2d_backward "
+     "adaptive_max_pool3d_backward fractional_max_pool2d_backward fractional_max_pool3d_backward "
+     "grid_sampler_2d_backward grid_sampler_3d_backward",
+     kHalves | kBFloats | kRunningSums},
     {"fft_fft fft_fft2 fft_fftn fft_ifft fft_ifft2 fft_ifftn fft_rfft fft_rfft2 fft_rfftn "
      "fft_irfft fft_irfft2 fft_irfftn fft_hfft fft_hfft2 fft_hfftn fft_ihfft fft_ihfft2 fft_ihfftn "
      "stft istft",
@@ -89,7 +103,7 @@ public:
           types_(widened_types(op.schema().name())) {}
 
     bool is_needed() {
-        if (types_ == 0)
+        if (types_ == 0 || ((types_ & kRunningSums) && !has_running_sums()))
             return false;
         at::native::ResultTypeState promoted;
         unsigned seen = 0;
@@ -126,6 +140,25 @@ public:
 
 private:
     const c10::Argument &argument(size_t i) const { return op_.schema().arguments()[i - first_]; }
+
+    // False for the forms that add nothing up, and for mixed dtypes, which the kernel must refuse.
+    bool has_running_sums() const {
+        std::optional<at::ScalarType> type;
+        for (size_t i = first_; i < stack_.size(); i++) {
+            const c10::IValue &value = stack_[i];
+            const std::string &name = argument(i).name();
+            if ((name == "accumulate" && !value.toBool()) ||
+                (name == "reduce" &&
+                 (value.toStringView().ends_with("max") || value.toStringView().ends_with("min"))))
+                return false;
+            if (!is_defined_tensor(value) || !value.toTensor().is_floating_point())
+                continue;
+            if (type && *type != value.toTensor().scalar_type())
+                return false;
+            type = value.toTensor().scalar_type();
+        }
+        return true;
+    }
 
     at::ScalarType wider(at::ScalarType type) const {
         if (type == at::kBool)
