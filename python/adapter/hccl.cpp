@@ -45,12 +45,12 @@ void check_one_dtype(const Tensors &models, const TensorLists &lists) {
                               " and ", tensor.dtype());
 }
 
-Tensors terms_of(const Reduction &how, const Tensors &inputs) {
+Tensors terms_of(const GlooReduction &how, const Tensors &inputs) {
     return each_of(inputs, [&](const at::Tensor &input) { return how.term(input); });
 }
 
 // Passes the totals on.
-Tensors store_later(Collective &work, const Reduction &how, const Tensors &outputs,
+Tensors store_later(Collective &work, const GlooReduction &how, const Tensors &outputs,
                     Tensors totals) {
     work.then([=] {
         for (size_t i = 0; i < outputs.size(); i++)
@@ -59,7 +59,7 @@ Tensors store_later(Collective &work, const Reduction &how, const Tensors &outpu
     return totals;
 }
 
-Tensors totals_for(Collective &work, const Reduction &how, const Tensors &outputs) {
+Tensors totals_for(Collective &work, const GlooReduction &how, const Tensors &outputs) {
     return store_later(work, how, outputs,
                        each_of(outputs, [&](const at::Tensor &own) { return how.room_for(own); }));
 }
@@ -109,7 +109,7 @@ public:
     WorkPointer allreduce(Tensors &tensors, const c10d::AllreduceOptions &options) override {
         auto work = make(c10d::OpType::ALLREDUCE);
         Tensors own = work->writes(tensors, CAIRN_READ_WRITE);
-        Reduction how(options.reduceOp, size_, own);
+        GlooReduction how(options.reduceOp, size_, own);
         return start(work, [=, options = how.for_gloo(options)](Backend &gloo, Collective &self) {
             Tensors totals = store_later(self, how, own, terms_of(how, own));
             return gloo.allreduce(totals, options);
@@ -120,7 +120,7 @@ public:
                                     const c10d::AllreduceCoalescedOptions &options) override {
         auto work = make(c10d::OpType::ALLREDUCE_COALESCED);
         Tensors own = work->writes(tensors, CAIRN_READ_WRITE);
-        Reduction how(options.reduceOp, size_, own);
+        GlooReduction how(options.reduceOp, size_, own);
         return start(work, [=, options = how.for_gloo(options)](Backend &gloo, Collective &self) {
             Tensors totals = store_later(self, how, own, terms_of(how, own));
             return gloo.allreduce_coalesced(totals, options);
@@ -132,7 +132,7 @@ public:
         auto work = make(c10d::OpType::REDUCE);
         bool is_root = options.rootRank == rank_;
         Tensors own = work->writes(tensors, is_root ? CAIRN_READ_WRITE : CAIRN_READ);
-        Reduction how(options.reduceOp, size_, own);
+        GlooReduction how(options.reduceOp, size_, own);
         return start(work, [=, options = how.for_gloo(options)](Backend &gloo, Collective &self) {
             Tensors terms = terms_of(how, own);
             Tensors totals = is_root
@@ -198,7 +198,7 @@ public:
         auto work = make(c10d::OpType::REDUCE_SCATTER);
         Tensors to = work->writes(outputs);
         TensorLists from = each_of(inputs, [&](auto &list) { return work->reads(list); });
-        Reduction how(options.reduceOp, size_, to);
+        GlooReduction how(options.reduceOp, size_, to);
         return start(work, [=, options = how.for_gloo(options)](Backend &gloo, Collective &self) {
             TensorLists terms = each_of(from, [&](auto &list) { return terms_of(how, list); });
             Tensors totals = totals_for(self, how, to);
@@ -220,7 +220,7 @@ public:
         Tensors from = flattened(work->reads(inputs));
         Tensors to = flattened(work->writes(outputs));
         check_shares(from, to);
-        Reduction how(options.reduceOp, size_, to);
+        GlooReduction how(options.reduceOp, size_, to);
         return start(work, [=, options = how.for_gloo(options)](Backend &gloo, Collective &self) {
             Tensors terms = terms_of(how, from);
             Tensors totals = totals_for(self, how, to);

@@ -35,7 +35,8 @@ bool is_defined_for(c10d::ReduceOp::RedOpType op, at::ScalarType type) {
 
 } // namespace
 
-Reduction::Reduction(const c10d::ReduceOp &op, int ranks, const std::vector<at::Tensor> &outputs)
+GlooReduction::GlooReduction(const c10d::ReduceOp &op, int ranks,
+                             const std::vector<at::Tensor> &outputs)
     : ranks_(ranks), is_average_(op.op_ == c10d::ReduceOp::AVG) {
     for (const at::Tensor &output : outputs)
         TORCH_CHECK_TYPE(is_defined_for(op.op_, output.scalar_type()),
@@ -48,7 +49,7 @@ Reduction::Reduction(const c10d::ReduceOp &op, int ranks, const std::vector<at::
 }
 
 // An average must not overflow where only the sum would.
-at::ScalarType Reduction::working_type(at::ScalarType type) const {
+at::ScalarType GlooReduction::working_type(at::ScalarType type) const {
     if (c10::isFloat8Type(type) || (is_average_ && type == at::kHalf))
         return at::kFloat;
     if (type == at::kBool || type == at::kShort || type == at::kUInt16 ||
@@ -57,19 +58,19 @@ at::ScalarType Reduction::working_type(at::ScalarType type) const {
     return type == at::kUInt32 || (is_average_ && type == at::kInt) ? at::kLong : type;
 }
 
-at::Tensor Reduction::term(const at::Tensor &input) const {
+at::Tensor GlooReduction::term(const at::Tensor &input) const {
     at::Tensor real = real_parts(input);
     at::Tensor own = real.to(working_type(real.scalar_type())).contiguous();
     return factor_ ? own.mul(*factor_) : own;
 }
 
-at::Tensor Reduction::room_for(const at::Tensor &output) const {
+at::Tensor GlooReduction::room_for(const at::Tensor &output) const {
     at::Tensor real = real_parts(output);
     at::ScalarType type = working_type(real.scalar_type());
     return type == real.scalar_type() ? real : at::empty(real.sizes(), real.options().dtype(type));
 }
 
-void Reduction::store(const at::Tensor &output, const at::Tensor &total) const {
+void GlooReduction::store(const at::Tensor &output, const at::Tensor &total) const {
     if (is_average_)
         total.is_floating_point() ? total.div_(ranks_) : total.div_(ranks_, "trunc");
     real_parts(output).copy_(total);

@@ -10,10 +10,10 @@
 namespace npu {
 
 // Gloo has no average and no PREMUL_SUM, and lacks some dtypes. All tensors here are CPU ones.
-class Reduction {
+class GlooReduction {
 public:
     // Throws unless the op is defined for the dtypes of `outputs`.
-    Reduction(const c10d::ReduceOp &op, int ranks, const std::vector<at::Tensor> &outputs);
+    GlooReduction(const c10d::ReduceOp &op, int ranks, const std::vector<at::Tensor> &outputs);
 
     template <class Options>
     Options for_gloo(Options options) const {
