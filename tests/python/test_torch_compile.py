@@ -408,10 +408,12 @@ def test_many_lengths_need_little_code_and_no_more_memory():
         gc.collect()
         return torch.npu.memory_reserved()
 
+    gc.collect()
+    torch.npu.empty_cache()  # what earlier tests left would decide which segments are new
     with torch.no_grad(), counting() as moved:
         early = reserved_after([*range(2, 50), 201])
-        # A length between may be the first whose workspace needs a segment for small blocks.
-        assert reserved_after(range(50, 201)) <= early + 2**21
+        # Lengths between may be the first to need segments for small blocks. From empty, two do.
+        assert reserved_after(range(50, 201)) <= early + 2 * 2**21
     assert moved["compilations"] < 5
 
 
