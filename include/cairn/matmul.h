@@ -8,8 +8,9 @@ CAIRN_BEGIN_DECLS
 
 /* out[..., M, N] = alpha * a[..., M, K] b[..., K, N] + beta * bias.
  *
- * All have one dtype: float32, bfloat16 or float16. Sums are kept in float32. Leading axes and
- * `bias` broadcast to `out`. `bias` may be NULL, and is not read when beta is 0.
+ * The factors have one dtype: float32, bfloat16 or float16. Sums are kept in float32. `out` has the
+ * factors' dtype or is float32, and `bias` has that of `out`. Leading axes and `bias` broadcast to
+ * `out`. `bias` may be NULL, and is not read when beta is 0.
  *
  * At deterministic level 3, the product is rounded before the bias is added, so that it does not
  * matter whether the caller adds that separately; and float64 works too, slowly. */
@@ -19,7 +20,7 @@ CAIRN_API cairn_status cairn_matmul(cairn_stream *stream, const cairn_tensor *ou
 
 /* In these two, `ends` is int64 or int32 [groups]: group g runs from where g - 1 ended, or from 0,
  * to ends[g]. It is read when the op runs, which fails with CAIRN_OUT_OF_RANGE unless the ends are
- * in order and inside the axis. `out` may not overlap an input. */
+ * in order and inside the axis. `out` may not overlap an input. Dtypes are as above. */
 
 /* out[M, N] = a[M, K] weights[g][K, N] + biases[g][N], where g is the row's group. Rows after the
  * last group are 0. `biases` may be NULL. */

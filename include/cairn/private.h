@@ -51,6 +51,12 @@ typedef enum cairn_seeded_kind {
 CAIRN_API cairn_status cairn_draw_seeded(cairn_stream *stream, cairn_seeded_kind kind,
                                          const cairn_tensor *out, const cairn_tensor *seed);
 
+/* Counts the integers of `input` in equal bins, one for each element of the vector `out`. The bins
+ * span `low` to `high` inclusive, and elements outside them are left out. Equal bounds stand for
+ * the input's own extremes; if those are equal too, the bins reach 1 beyond them on each side. */
+CAIRN_API cairn_status cairn_histogram(cairn_stream *stream, const cairn_tensor *out,
+                                       const cairn_tensor *input, int64_t low, int64_t high);
+
 /* What INDUCTOR_ASCEND_CHECK_ACCURACY and INDUCTOR_ASCEND_CHECK_ACCURACY_RTOL_ATOL say now. A graph
  * that is compiled while the check is on compares each fused kernel with its ops run unfused, at
  * every replay, and prints any difference on standard output. */

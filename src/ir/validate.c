@@ -85,7 +85,8 @@ static cairn_status validate_matmul(const cairn_op *op) {
     CAIRN_REQUIRE(out->rank >= 2 && a->rank >= 2 && b->rank >= 2,
                   "%s: the factors and the output need two axes or more", op->name);
     CAIRN_TRY(require_dtype(op, "the second factor", CAIRN_MATMUL_B, a->dtype));
-    CAIRN_TRY(require_dtype(op, "the output", CAIRN_MATMUL_OUT, a->dtype));
+    if (out->dtype != CAIRN_FLOAT32)
+        CAIRN_TRY(require_dtype(op, "the output", CAIRN_MATMUL_OUT, a->dtype));
     CAIRN_TRY(cairn_check_factor(op->name, a->dtype));
     CAIRN_REQUIRE(a->shape[a->rank - 1] == b->shape[b->rank - 2],
                   "%s: shapes %s and %s cannot be multiplied", op->name, CAIRN_SHAPE_OF(a),
@@ -101,7 +102,7 @@ static cairn_status validate_matmul(const cairn_op *op) {
                   CAIRN_SHAPE_OF(a), CAIRN_SHAPE_OF(b), CAIRN_SHAPE_OF(out));
     if (!cairn_op_has(op, CAIRN_MATMUL_BIAS))
         return CAIRN_OK;
-    CAIRN_TRY(require_dtype(op, "the bias", CAIRN_MATMUL_BIAS, a->dtype));
+    CAIRN_TRY(require_dtype(op, "the bias", CAIRN_MATMUL_BIAS, out->dtype));
     return require_broadcast(op, CAIRN_MATMUL_BIAS, out->rank, out->shape);
 }
 

@@ -19,6 +19,14 @@ static cairn_status check_ends_and_output(const cairn_tensor *ends, const cairn_
     return cairn_check_factor(name, out->dtype);
 }
 
+static cairn_status check_dtypes(const cairn_tensor *out, const cairn_tensor *a,
+                                 const cairn_tensor *b) {
+    cairn_dtype wanted = out->dtype == CAIRN_FLOAT32 ? a->dtype : out->dtype;
+    CAIRN_REQUIRE(a->dtype == wanted && b->dtype == wanted, "%s: every factor should be %s", name,
+                  cairn_dtype_name(wanted));
+    return cairn_check_factor(name, wanted);
+}
+
 /* 0, and then the ends. */
 static cairn_status make_bounds(cairn_stream *stream, cairn_scratch *scratch,
                                 const cairn_tensor *ends, cairn_tensor *bounds) {
@@ -51,9 +59,9 @@ static cairn_status check_group(const cairn_tensor *out, const cairn_tensor *a,
     CAIRN_CHECK_OPTIONAL(name, bias);
     CAIRN_TRY(cairn_check_shaped(name, weight, 2, (int64_t[]){a->shape[1], out->shape[1]}));
     CAIRN_TRY(cairn_check_shaped(name, bias, 1, &out->shape[1]));
-    CAIRN_REQUIRE(a->dtype == out->dtype && weight->dtype == out->dtype &&
-                      (!bias || bias->dtype == out->dtype),
-                  "%s: every factor and bias should be %s", name, cairn_dtype_name(out->dtype));
+    CAIRN_TRY(check_dtypes(out, a, weight));
+    CAIRN_REQUIRE(!bias || bias->dtype == out->dtype, "%s: every bias should be %s", name,
+                  cairn_dtype_name(out->dtype));
     CAIRN_REQUIRE(!cairn_views_may_overlap(out, a) && !cairn_views_may_overlap(out, weight) &&
                       !(bias && cairn_views_may_overlap(out, bias)),
                   "%s: the output overlaps an input", name);

@@ -14,7 +14,8 @@ static cairn_tensor matrices(cairn_dtype dtype, int64_t batch, int64_t rows, int
     return wide;
 }
 
-static void check_product(cairn_dtype dtype, const int64_t size[4], int layouts) {
+static void check_product(cairn_dtype dtype, cairn_dtype result, const int64_t size[4],
+                          int layouts) {
     int64_t batch = size[0];
     int64_t rows = size[1];
     int64_t depth = size[2];
@@ -22,8 +23,8 @@ static void check_product(cairn_dtype dtype, const int64_t size[4], int layouts)
     cairn_tensor a = matrices(dtype, batch, rows, depth, layouts % LAYOUTS);
     cairn_tensor b = matrices(dtype, 1, depth, columns, layouts / LAYOUTS);
     cairn_tensor out =
-        matrices(dtype, batch, rows, columns, (layouts + layouts / LAYOUTS) % LAYOUTS);
-    cairn_tensor bias = normal(dtype, SHAPE(columns));
+        matrices(result, batch, rows, columns, (layouts + layouts / LAYOUTS) % LAYOUTS);
+    cairn_tensor bias = normal(result, SHAPE(columns));
     const double *as = values_of(&a);
     const double *bs = values_of(&b);
     const double *biases = values_of(&bias);
@@ -36,7 +37,7 @@ static void check_product(cairn_dtype dtype, const int64_t size[4], int layouts)
                 wanted[row * columns + j] += 0.125 * as[row * depth + k] * bs[k * columns + j];
     }
     OK(cairn_matmul(stream, &out, &a, &b, &bias, 0.125, -2));
-    CLOSE(&out, wanted, dtype == CAIRN_FLOAT32 ? 3e-5 : ldexp(1, -cairn_dtype_precision(dtype)));
+    CLOSE(&out, wanted, result == CAIRN_FLOAT32 ? 3e-5 : ldexp(1, -cairn_dtype_precision(dtype)));
 }
 
 TEST(every_path_matches_a_plain_loop) {
@@ -48,8 +49,11 @@ TEST(every_path_matches_a_plain_loop) {
         {1, 16, 1300, 210}, {1, 27, 130, 2200}, {1, 24, 1024, 64},  {1, 11, 140, 90}};
     for (int i = 0; i < CAIRN_LENGTH(sizes); i++) {
         for (int layouts = 0; layouts < LAYOUTS * LAYOUTS; layouts++) {
-            check_product(CAIRN_FLOAT32, sizes[i], layouts);
-            check_product((i + layouts) % 2 ? CAIRN_FLOAT16 : CAIRN_BFLOAT16, sizes[i], layouts);
+            cairn_dtype narrow = (i + layouts) % 2 ? CAIRN_FLOAT16 : CAIRN_BFLOAT16;
+            check_product(CAIRN_FLOAT32, CAIRN_FLOAT32, sizes[i], layouts);
+            check_product(narrow, narrow, sizes[i], layouts);
+            if ((i + layouts) % 3 == 0)
+                check_product(narrow, CAIRN_FLOAT32, sizes[i], layouts);
         }
     }
 }
