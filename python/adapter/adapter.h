@@ -139,6 +139,7 @@ void register_tensors(torch::Library &library);
 void register_host_calls(torch::Library &library, torch::Library &fallback);
 void register_recurrent_cells(torch::Library &library);
 void register_native_ops(torch::Library &library);
+void register_product_gradients(torch::Library &autograd);
 // It leaves out the overloads that have a kernel by then.
 void register_widening(torch::Library &library, torch::Library &autograd);
 

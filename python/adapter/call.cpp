@@ -3,6 +3,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/native/Resize.h>
 
 #include <cmath>
 #include <sstream>
@@ -106,6 +107,17 @@ cairn_tensor Call::output_like(size_t k, const at::Tensor &model, at::ScalarType
     if (model.is_non_overlapping_and_dense())
         return output(k, model.sizes(), type, model.strides());
     return output(k, model.sizes(), type, at::infer_dense_strides(model.sizes(), model.strides()));
+}
+
+void Call::set_output(size_t k, const at::Tensor &result) {
+    const at::Tensor *given = given_output(k);
+    if (given) {
+        if (given->device() != result.device())
+            refuse_two_devices(result.device(), given->device());
+        at::native::resize_output(*given, result.sizes());
+        given->copy_(result);
+    }
+    set_result(k, given ? *given : result);
 }
 
 c10::IValue Call::take_result(size_t k) {

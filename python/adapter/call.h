@@ -81,6 +81,7 @@ public:
         return static_cast<Option>(option_);
     }
 
+    auto arguments() const { return c10::ArrayRef<c10::IValue>(arguments_, inputs()); }
     const c10::IValue &operator[](size_t i) const { return arguments_[i]; }
     const at::Tensor &tensor(size_t i) const { return arguments_[i].toTensor(); }
     int64_t integer(size_t i) const { return arguments_[i].toInt(); }
@@ -112,6 +113,9 @@ public:
     // A result that is never set is an undefined tensor.
     void set_result(size_t k, c10::IValue value) { results_.at(k) = std::move(value); }
     c10::IValue take_result(size_t k);
+
+    // The same for a tensor that other ops have computed, which is copied to any out= argument.
+    void set_output(size_t k, const at::Tensor &result);
 
 private:
     const c10::IValue *arguments_;

@@ -44,6 +44,7 @@ void register_all() {
     register_recurrent_cells(library);
     torch::Library &autograd = lasting_library("aten", c10::DispatchKey::AutogradPrivateUse1);
     register_recurrent_cells(autograd);
+    register_product_gradients(autograd);
     register_widening(library, autograd);
 }
 

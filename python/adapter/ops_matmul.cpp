@@ -1,5 +1,6 @@
 // Matrix products.
 #include "call.h"
+#include "mixed_products.h"
 
 namespace npu {
 namespace {
@@ -17,17 +18,25 @@ cairn_tensor as_matrix(cairn_tensor view, bool column) {
     return view;
 }
 
-// Overloads with five inputs are (bias, a, b, beta, alpha), and the others (a, b).
+// The inputs are (bias, a, b, beta, alpha) or (a, b). Some overloads have out_dtype after `b`.
 struct Factors {
     explicit Factors(const Call &call)
-        : biased(call.inputs() == 5), a(call.view(biased)), b(call.view(biased + 1)) {
+        : biased(call.inputs() >= 5), a(call.view(biased)), b(call.view(biased + 1)),
+          type(to_torch(a.dtype)) {
+        bool typed = call.inputs() == 3 || call.inputs() == 6;
+        if (typed)
+            type = call[biased + 2].toScalarType();
         if (biased) {
-            accept_if(!call.scalar(3).isComplex() && !call.scalar(4).isComplex());
+            accept_if(!call.scalar(typed + 3).isComplex() && !call.scalar(typed + 4).isComplex());
+            beta = call.scalar(typed + 3).toDouble();
+            alpha = call.scalar(typed + 4).toDouble();
             bias = call.view(0);
-            beta = call.scalar(3).toDouble();
-            alpha = call.scalar(4).toDouble();
+            if (bias.dtype == a.dtype && to_torch(a.dtype) != type) {
+                converted_bias = call.tensor(0).to(type);
+                bias = view_of(converted_bias);
+            }
             // With alpha 0, BLAS does not read the factors, and so ignores their NaNs.
-            accept_if(bias.dtype == a.dtype && alpha != 0);
+            accept_if(to_torch(bias.dtype) == type && alpha != 0);
         }
     }
 
@@ -37,6 +46,8 @@ struct Factors {
 
     bool biased;
     cairn_tensor a, b, bias = {};
+    at::ScalarType type; // of the result
+    at::Tensor converted_bias;
     double alpha = 1, beta = 0;
 };
 
@@ -48,7 +59,20 @@ void multiply_matrices(Call &call) {
               (rank == 2 || factors.a.shape[0] == factors.b.shape[0]));
     at::DimVector sizes(sizes_of(factors.a));
     sizes.back() = factors.b.shape[rank - 1];
-    factors.multiply(call, call.output(0, sizes, to_torch(factors.a.dtype)));
+    factors.multiply(call, call.output(0, sizes, factors.type));
+}
+
+// The overloads with out_dtype. The CPU has none, so what Cairn declines goes to the plain one.
+void multiply_to_type(Call &call) {
+    ProductToType product(call.arguments());
+    const at::Tensor *given = call.given_output(0);
+    TORCH_CHECK(!given || given->scalar_type() == product.type(), "out_dtype is ", product.type(),
+                ", but the out= tensor is ", given->scalar_type());
+    try {
+        multiply_matrices(call);
+    } catch (const Declined &) {
+        call.set_output(0, product.of_converted_factors(call.option<int>()));
+    }
 }
 
 // `option` is the rank of the first factor.
@@ -64,12 +88,64 @@ void multiply_by_vector(Call &call) {
     factors.multiply(call, as_matrix(out, true));
 }
 
+cairn_tensor transposed(cairn_tensor view) {
+    std::swap(view.shape[view.rank - 2], view.shape[view.rank - 1]);
+    std::swap(view.strides[view.rank - 2], view.strides[view.rank - 1]);
+    return view;
+}
+
+void multiply_row_groups(const Call &call, const cairn_tensor &out, const cairn_tensor &rows,
+                         const cairn_tensor &stack, const cairn_tensor &ends) {
+    accept_if(stack.shape[0] == ends.shape[0]);
+    cairn_tensor matrix = {stack.buffer,
+                           stack.offset,
+                           stack.dtype,
+                           2,
+                           {stack.shape[1], stack.shape[2]},
+                           {stack.strides[1], stack.strides[2]}};
+    std::vector<cairn_tensor> matrices;
+    for (int64_t group = 0; group < stack.shape[0]; group++, matrix.offset += stack.strides[0])
+        matrices.push_back(matrix);
+    launched(cairn_grouped_matmul(call.stream(), &out, &rows, matrices.data(), nullptr, &ends));
+}
+
+// A factor with three axes has a matrix for each group. One with two is split at the groups' ends:
+// along K if both are, and otherwise along its other axis.
+void multiply_groups(Call &call) {
+    GroupedProduct product(call.arguments());
+    if (product.has_bias())
+        return call.set_result(0, product.in_float32());
+    cairn_tensor a = call.view(0);
+    cairn_tensor b = call.view(1);
+    int64_t rows = a.shape[a.rank - 2];
+    int64_t columns = b.shape[b.rank - 1];
+    if (a.rank == 3 && b.rank == 3) {
+        accept_if(a.shape[0] == b.shape[0]);
+        cairn_tensor out = call.output(0, {a.shape[0], rows, columns}, product.type());
+        return launched(cairn_matmul(call.stream(), &out, &a, &b, nullptr, 1, 0));
+    }
+    cairn_tensor ends = call.view(2);
+    if (a.rank == 2 && b.rank == 2) {
+        a.shape[1] = b.shape[0] = std::min(a.shape[1], b.shape[0]);
+        cairn_tensor out = call.output(0, {ends.shape[0], rows, columns}, product.type());
+        return launched(cairn_grouped_matmul_by_depth(call.stream(), &out, &a, &b, &ends));
+    }
+    cairn_tensor out = call.output(0, {rows, columns}, product.type());
+    if (a.rank == 2)
+        multiply_row_groups(call, out, a, b, ends);
+    else
+        multiply_row_groups(call, transposed(out), transposed(b), transposed(a), ends);
+}
+
 } // namespace
 
 NativeOps matmul_ops() {
     return {
         {"mm mm.out " + family("addmm"), multiply_matrices, 2},
         {"bmm bmm.out " + family("baddbmm"), multiply_matrices, 3},
+        {"mm.dtype mm.dtype_out addmm.dtype addmm.dtype_out", multiply_to_type, 2},
+        {"bmm.dtype bmm.dtype_out baddbmm.dtype baddbmm.dtype_out", multiply_to_type, 3},
+        {"_grouped_mm", multiply_groups},
         {"mv " + family("addmv"), multiply_by_vector, 2},
         {"dot", multiply_by_vector, 1},
     };

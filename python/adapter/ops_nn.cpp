@@ -3,6 +3,8 @@
 
 #include <ATen/OpMathType.h>
 #include <ATen/core/Reduction.h>
+#include <ATen/ops/native_batch_norm.h>
+#include <ATen/ops/native_batch_norm_backward.h>
 
 #include <cfloat>
 
@@ -10,7 +12,8 @@ namespace npu {
 namespace {
 
 void softmax(Call &call) {
-    cairn_tensor input = call.view(0);
+    bool is_number = call.tensor(0).dim() == 0;
+    cairn_tensor input = as_batch(call.view(0), is_number);
     int axis = axis_of(call.integer(1), input);
     at::ScalarType type = to_torch(input.dtype);
     // The last argument is half_to_float, which the CPU refuses, or a dtype to convert to first.
@@ -20,15 +23,18 @@ void softmax(Call &call) {
     } else if (call.has(2) && call.flag(2)) {
         type = at::kFloat;
     }
-    cairn_tensor out = call.output(0, sizes_of(input), type);
+    cairn_tensor out = as_batch(call.output(0, call.tensor(0).sizes(), type), is_number);
     launched(cairn_softmax(call.stream(), call.option<cairn_softmax_kind>(), &out, &input, axis));
 }
 
 void softmax_backward(Call &call) {
-    cairn_tensor grad = call.view(0);
-    cairn_tensor out = call.view(1);
+    bool is_number = call.tensor(0).dim() == 0;
+    cairn_tensor grad = as_batch(call.view(0), is_number);
+    cairn_tensor out = as_batch(call.view(1), is_number);
     int axis = axis_of(call.integer(2), grad);
-    cairn_tensor result = call.output(0, sizes_of(grad), to_torch(grad.dtype));
+    bool half_to_float = grad.dtype == CAIRN_FLOAT32 && call[3].toScalarType() == at::kHalf;
+    at::ScalarType type = half_to_float ? at::kHalf : to_torch(grad.dtype);
+    cairn_tensor result = as_batch(call.output(0, call.tensor(0).sizes(), type), is_number);
     launched(cairn_softmax_backward(call.stream(), call.option<cairn_softmax_kind>(), &result,
                                     &grad, &out, axis));
 }
@@ -146,8 +152,42 @@ void nll_loss_backward(Call &call) {
     launched(cairn_cross_entropy_backward(call.stream(), &result, &grad, &in.entropy));
 }
 
+// Mixed-precision training leaves 16-bit weights beside float32 statistics, which the CPU refuses.
+bool has_narrower_weight(const Call &call, size_t weight, size_t statistics) {
+    return call.has(weight) && call.has(statistics) &&
+           c10::isReducedFloatingType(call.tensor(weight).scalar_type()) &&
+           call.tensor(statistics).scalar_type() == at::kFloat;
+}
+
+std::optional<at::Tensor> in_float32(const Call &call, size_t i) {
+    return call.has(i) ? std::optional(call.tensor(i).to(at::kFloat)) : std::nullopt;
+}
+
+void batch_norm_with_wider_weight(Call &call) {
+    auto [out, mean, invstd] = at::native_batch_norm(
+        call.tensor(0), in_float32(call, 1), in_float32(call, 2), call.tensor(3),
+        call[4].toOptional<at::Tensor>(), call.flag(5), call.real(6), call.real(7));
+    call.set_result(0, out);
+    call.set_result(1, mean);
+    call.set_result(2, invstd);
+}
+
+void batch_norm_backward_with_wider_weight(Call &call) {
+    accept_if(has_narrower_weight(call, 2, 3));
+    auto [grad_input, grad_weight, grad_bias] = at::native_batch_norm_backward(
+        call.tensor(0), call.tensor(1), in_float32(call, 2), call.tensor(3), in_float32(call, 4),
+        in_float32(call, 5), in_float32(call, 6), call.flag(7), call.real(8),
+        call[9].to<std::array<bool, 3>>());
+    call.set_result(0, grad_input);
+    for (const auto &[k, grad] : {std::pair(1, grad_weight), std::pair(2, grad_bias)})
+        if (grad.defined())
+            call.set_result(k, grad.to(call.tensor(2).scalar_type()));
+}
+
 // Outside training there are no statistics to save, so the last two results are empty.
 void batch_norm(Call &call) {
+    if (has_narrower_weight(call, 1, 3))
+        return batch_norm_with_wider_weight(call);
     accept_if(!call.flag(5) && call.has(3) && call.has(4));
     const at::Tensor &tensor = call.tensor(0);
     at::ScalarType type = tensor.scalar_type();
@@ -187,6 +227,7 @@ NativeOps nn_ops() {
         {"_fused_rms_norm", normalise, false},
         {"_fused_rms_norm_backward", normalise_backward, false},
         {"native_batch_norm", batch_norm},
+        {"native_batch_norm_backward", batch_norm_backward_with_wider_weight},
         {"nll_loss_forward nll_loss_forward.output", nll_loss},
         {"nll_loss_backward nll_loss_backward.grad_input", nll_loss_backward},
     };

@@ -140,6 +140,32 @@ void is_in(Call &call) {
     call.set_result(0, call.flag(3) ? found.logical_not_() : found);
 }
 
+// The CPU counts floats, and accelerators integers too.
+void count_in_bins(Call &call) {
+    cairn_tensor input = call.view(0);
+    accept_if(c10::isIntegralType(to_torch(input.dtype), false));
+    int64_t low = call.scalar(2).toLong();
+    int64_t high = call.scalar(3).toLong();
+    TORCH_CHECK(call.integer(1) > 0, "histc: bins must be > 0, but got ", call.integer(1));
+    TORCH_CHECK(low <= high, "histc: max must be larger than min");
+    at::Tensor counts = new_tensor({call.integer(1)}, to_torch(input.dtype));
+    cairn_tensor out = view_of(counts);
+    launched(cairn_histogram(call.stream(), &out, &input, low, high));
+    call.set_output(0, counts);
+}
+
+// The CPU's nansum takes no complex numbers.
+void sum_complex_numbers(Call &call) {
+    const at::Tensor &input = call.tensor(0);
+    accept_if(input.is_complex());
+    const at::Tensor *given = call.given_output(0);
+    at::ScalarType type = given ? given->scalar_type() : input.scalar_type();
+    at::Tensor wide = input.to(c10::promoteTypes(input.scalar_type(), at::kComplexFloat));
+    at::DimVector dims = call.has(1) ? call[1].toDimVector() : at::DimVector();
+    type = call[3].toOptional<at::ScalarType>().value_or(type);
+    call.set_output(0, wide.masked_fill(wide.isnan(), 0).sum(dims, call.flag(2), type));
+}
+
 void scan(Call &call) {
     cairn_tensor input = call.view(0);
     int axis = axis_of(call.integer(1), input);
@@ -188,6 +214,8 @@ NativeOps reduction_ops() {
         {"var_mean.correction", reduce_variance_and_mean, false},
         {"std_mean.correction", reduce_variance_and_mean, true},
         {"isin.Tensor_Tensor", is_in},
+        {"histc histc.out", count_in_bins},
+        {"nansum nansum.out", sum_complex_numbers},
         {family("cumsum"), scan, CAIRN_SUM},
         {family("cumprod"), scan, CAIRN_PRODUCT},
         {"sort.stable sort.values_stable", sort},

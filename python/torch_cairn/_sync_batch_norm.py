@@ -1,5 +1,7 @@
 """The ops of nn.SyncBatchNorm, which have no CPU kernel to be host calls of."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -49,11 +51,22 @@ def batch_norm_gather_stats_with_counts(
     return mean, (variance + eps).rsqrt()
 
 
+def batch_norm_gather_stats(x: Tensor, means: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    *others, count = rest
+    others.append(means.new_full(means.shape[:1], count))
+    return batch_norm_gather_stats_with_counts(x, means, *others)
+
+
 def batch_norm_elemt(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, invstd: Tensor, eps: float
 ) -> Tensor:
     y = (x - _by_channel(mean, x)) * _scale(invstd, weight, x)
     return (y if bias is None else y + _by_channel(bias, x)).to(x.dtype)
+
+
+def _batch_norm_elemt_out(*arguments: Any, out: Tensor) -> Tensor:
+    result = batch_norm_elemt(*arguments)
+    return out.resize_(result.shape).copy_(result)
 
 
 def batch_norm_backward_reduce(
@@ -85,3 +98,4 @@ def register() -> None:
     for name, kernel in globals().items():
         if name.startswith("batch_norm_"):
             _library.impl(name, kernel)
+    _library.impl("batch_norm_elemt.out", _batch_norm_elemt_out)

@@ -26,7 +26,14 @@ def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if reporter is None or hasattr(session.config, "workerinput"):
         return
-    passed, listed, failed = (reporter.stats.get(k, []) for k in ("passed", "xfailed", "failed"))
+    passed, listed, failed = (
+        [
+            report
+            for report in reporter.stats.get(outcome, [])
+            if "test_op_database" in report.nodeid
+        ]
+        for outcome in ("passed", "xfailed", "failed")
+    )
     total = len(passed) + len(listed) + len(failed)
     if total == 0:
         return

@@ -54,6 +54,19 @@ def mm_plus_mm(mat1: Tensor, mat2: Tensor, mat3: Tensor, mat4: Tensor) -> Tensor
     return mat1.mm(mat2) + mat3.mm(mat4)
 
 
+def grouped_mm(x: Tensor, weight: Tensor, offs: Tensor) -> Tensor:
+    return torch._grouped_mm(x, weight, offs.int())
+
+
+def grouped_mm_backward(
+    x: Tensor, weight: Tensor, offs: Tensor, grad: Tensor
+) -> tuple[Tensor, Tensor]:
+    grad_x = grouped_mm(grad, weight.mT, offs)
+    if weight.stride(1) == 1:  # laid out like the weight, so that autograd need not copy it
+        return grad_x, grouped_mm(grad.t(), x, offs).mT
+    return grad_x, grouped_mm(x.t(), grad, offs)
+
+
 def cat_slice_cat(cat_input: list[Tensor], size: int) -> Tensor:
     joined = torch.cat(cat_input, 1)
     return torch.cat([joined, joined[:, :size]], 1)

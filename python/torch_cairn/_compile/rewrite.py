@@ -39,6 +39,20 @@ _PATTERNS: dict[str, Callable[..., Any]] = {
     "cat_slice_cat": helpers.cat_slice_cat,
 }
 
+# transformers compiles these in the place of `_grouped_mm` unless the weights are bfloat16. They
+# read the groups' ends on the host, which would split the region and stop a capture.
+_CUSTOM_OPS: dict[str, Callable[..., Any]] = {
+    "transformers.grouped_mm_fallback.default": helpers.grouped_mm,
+    "transformers.grouped_mm_fallback_backward.default": helpers.grouped_mm_backward,
+}
+
+
+def _replace_custom_op(node: fx.Node) -> None:
+    if str(node.target) in _CUSTOM_OPS:
+        x = value_of(node.args[0])
+        if is_on_npu(x) and x.dtype in (torch.float32, torch.bfloat16, torch.float16):
+            node.target = _CUSTOM_OPS[str(node.target)]
+
 
 def _replace_inductor_only(node: fx.Node) -> None:
     if hasattr(node.target, "_inductor_lowering_function"):
@@ -95,6 +109,7 @@ def prepare(module: fx.GraphModule) -> None:
     for node in list(graph.nodes):
         if node.op == "call_function":
             _replace_inductor_only(node)
+            _replace_custom_op(node)
             _multiply_by_exact_reciprocal(node)
             _keep_uniform_below_one(node)
             _name_device(node)
