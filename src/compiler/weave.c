@@ -10,12 +10,15 @@ enum { MAX_STORES = 2 * CAIRN_MAX_KERNEL_OPERANDS, MAX_DRAW = UINT8_MAX, DRAW_ST
 typedef struct store {
     cairn_tensor view;
     cairn_ssa value;
+    unsigned guards; /* bit k: a failed check of kernel k makes the value meaningless */
 } store;
 
 typedef struct weaver {
     const cairn_domain *domain;
     cairn_draft draft;
     bool refused;
+    unsigned checkers; /* bit k: kernel k has checks */
+    unsigned guards;   /* of the instruction that is being copied */
     int key;
     uint64_t counter;
     int operand_count, store_count;
@@ -65,8 +68,10 @@ static store *find_store(weaver *self, const cairn_tensor *view) {
 
 static cairn_ssa load(weaver *self, const cairn_tensor *view) {
     const store *earlier = find_store(self, view);
-    if (earlier)
+    if (earlier) {
+        self->guards = earlier->guards;
         return cairn_draft_convert(&self->draft, earlier->value, view->dtype);
+    }
     uint32_t moving = moving_axes(view);
     uint32_t reduced = self->domain->reduced;
     cairn_level level = reduced && !(moving & reduced) ? CAIRN_PER_ROW : CAIRN_PER_POINT;
@@ -77,7 +82,7 @@ static cairn_ssa load(weaver *self, const cairn_tensor *view) {
 /* A program's stores come last, so none of its own loads can find them. */
 static void add_store(weaver *self, const cairn_tensor *view, cairn_ssa value) {
     store *place = find_store(self, view);
-    *(place ? place : &self->stores[self->store_count++]) = (store){*view, value};
+    *(place ? place : &self->stores[self->store_count++]) = (store){*view, value, self->guards};
 }
 
 static cairn_ssa draw(weaver *self, const cairn_node *node, const cairn_tensor *index, int own) {
@@ -100,6 +105,7 @@ static cairn_ssa copy_transfer(weaver *self, const cairn_node *node, int which,
         return draw(self, node, &view, instruction->detail);
     if (instruction->primitive == CAIRN_P_INDEX)
         return cairn_build_index(&self->draft.builder, operand_for(self, &view, CAIRN_UNTOUCHED));
+    self->guards |= instruction->survives_checks ? 0 : self->checkers & 1U << which;
     add_store(self, &view, argument);
     return 0;
 }
@@ -128,6 +134,7 @@ static cairn_ssa copy_instruction(weaver *self, const cairn_node *node, int whic
     case CAIRN_P_REDUCE:
         return cairn_draft_reduce(&self->draft, instruction->detail, given[0]);
     case CAIRN_P_CHECK:
+        self->checkers |= 1U << which;
         cairn_build_check(builder, given[0], instruction->failure);
         return 0;
     default:
@@ -142,11 +149,16 @@ static bool is_sound(const weaver *self) {
 static void copy_program(weaver *self, const cairn_node *node, int which) {
     const cairn_program *program = node->op.kernel.program;
     cairn_ssa values[CAIRN_MAX_INSTRUCTIONS] = {0};
+    unsigned guards[CAIRN_MAX_INSTRUCTIONS] = {0};
     for (int i = 0; i < program->length && is_sound(self); i++) {
         const uint8_t *arguments = program->instructions[i].arguments;
         const cairn_ssa given[] = {values[arguments[0]], values[arguments[1]],
                                    values[arguments[2]]};
+        self->guards = 0;
+        for (int k = 0; k < program->instructions[i].arity; k++)
+            self->guards |= guards[arguments[k]];
         values[i] = copy_instruction(self, node, which, &program->instructions[i], given);
+        guards[i] = self->guards;
     }
 }
 
@@ -160,8 +172,13 @@ static void write_store(weaver *self, const store *pending) {
         const cairn_tensor *other = &self->operands[i].tensor;
         self->refused |= cairn_views_may_meet(view, other) && !(per_point && coincide(view, other));
     }
-    cairn_build_store(&self->draft.builder, operand_for(self, view, CAIRN_WRITE), view->dtype,
-                      per_point ? CAIRN_PER_POINT : CAIRN_PER_ROW, pending->value);
+    /* A failure does not say which check failed, so a store depends on all of them or on none. */
+    self->refused |= pending->guards != 0 && pending->guards != self->checkers;
+    cairn_builder *builder = &self->draft.builder;
+    cairn_ssa added =
+        cairn_build_store(builder, operand_for(self, view, CAIRN_WRITE), view->dtype,
+                          per_point ? CAIRN_PER_POINT : CAIRN_PER_ROW, pending->value);
+    builder->instructions[added].survives_checks = self->checkers && !pending->guards;
 }
 
 /* Gives the op only the operands and scalars that the program still uses, the outputs first. */

@@ -15,8 +15,19 @@ struct cairn_graph {
     cairn_graph *next; /* among those whose end is put off */
 };
 
-/* A host call's function cannot wait, so a graph that it destroys is ended by a later call. */
+/* Destroyed graphs that a later call must end, because their replays could not be waited for: a
+ * host call's function cannot wait, and paused work may take for ever. */
 static _Atomic(cairn_graph *) put_off;
+
+static void put_off_end(cairn_graph *graph) {
+    graph->next = atomic_load(&put_off);
+    while (!atomic_compare_exchange_weak(&put_off, &graph->next, graph)) {
+    }
+}
+
+static bool is_replaying(const cairn_graph *graph) {
+    return graph->recording && atomic_load(&graph->recording->replays) > 0;
+}
 
 static void reset(cairn_graph *graph) {
     if (graph->recording)
@@ -32,6 +43,10 @@ static void end_those_put_off(void) {
     cairn_graph *graph = atomic_load(&put_off) ? atomic_exchange(&put_off, NULL) : NULL;
     for (cairn_graph *next = NULL; graph; graph = next) {
         next = graph->next;
+        if (is_replaying(graph) && !cairn_timelines_try_wait()) {
+            put_off_end(graph);
+            continue;
+        }
         reset(graph);
         pthread_mutex_destroy(&graph->lock);
         free(graph);
@@ -64,17 +79,17 @@ cairn_status cairn_graph_create(cairn_graph **out) {
 void cairn_graph_destroy(cairn_graph *graph) {
     if (!graph || cairn_is_forked_child())
         return;
-    graph->next = atomic_load(&put_off);
-    while (!atomic_compare_exchange_weak(&put_off, &graph->next, graph)) {
-    }
+    put_off_end(graph);
     if (!cairn_in_host_function())
         end_those_put_off();
 }
 
 cairn_status cairn_graph_reset(cairn_graph *graph) {
     CAIRN_TRY(enter(graph));
-    reset(graph);
-    return leave(graph, CAIRN_OK);
+    cairn_status status = is_replaying(graph) ? cairn_timelines_wait() : CAIRN_OK;
+    if (status == CAIRN_OK)
+        reset(graph);
+    return leave(graph, status);
 }
 
 static cairn_status check_empty(const cairn_graph *graph) {
@@ -176,7 +191,7 @@ static cairn_status replay(const cairn_graph *graph, cairn_stream *stream,
     CAIRN_TRY(cairn_check_bindings(graph->recording, arguments, count));
     for (int i = 0; i < count; i++)
         CAIRN_TRY(cairn_note_unrecorded_use(arguments[i].buffer));
-    CAIRN_TRY(cairn_stream_take_error(stream));
+    CAIRN_TRY(cairn_stream_take_failure(stream));
     CAIRN_TRY(cairn_stream_settle(stream));
     return cairn_queue_replay(stream, graph->recording, arguments, cairn_runtime_queue_mode());
 }

@@ -73,7 +73,11 @@ static cairn_status grow_arena(cairn_graph_memory *memory, size_t size) {
     /* Kept but freed, it counts as active and not as allocated, as a cached block would. */
     cairn_buffer_keep(spare);
     cairn_buffer_free(spare);
-    cairn_timelines_wait();
+    cairn_status status = cairn_timelines_wait();
+    if (status != CAIRN_OK) {
+        cairn_buffer_let_go(spare);
+        return status;
+    }
     pthread_mutex_lock(&memory->arena.lock);
     if (size > cairn_buffer_size(memory->arena_buffer)) {
         cairn_buffer *larger = spare;
@@ -89,7 +93,7 @@ static cairn_status grow_arena(cairn_graph_memory *memory, size_t size) {
 
 cairn_status cairn_graph_memory_settle(cairn_graph_memory *memory, size_t size) {
     /* The capture may have been given blocks that queued work was still using. */
-    cairn_timelines_wait();
+    CAIRN_TRY(cairn_timelines_wait());
     cairn_pool_trim(memory->blocks);
     if (has_room(memory, size))
         return CAIRN_OK;

@@ -105,12 +105,12 @@ static cairn_ssa held_as(cairn_builder *builder, cairn_ssa value, cairn_dtype dt
     return cairn_build_cast(builder, value, cairn_dtype_type(dtype));
 }
 
-void cairn_build_store(cairn_builder *builder, int slot, cairn_dtype dtype, cairn_level level,
-                       cairn_ssa value) {
+cairn_ssa cairn_build_store(cairn_builder *builder, int slot, cairn_dtype dtype, cairn_level level,
+                            cairn_ssa value) {
     if (level == CAIRN_PER_OP)
         note_mistake(builder, "it stores once for the op, not for each row or point");
     value = at_level(builder, held_as(builder, value, dtype), level);
-    append_with_slot(builder, following(builder, CAIRN_P_STORE, value), slot, (int)dtype);
+    return append_with_slot(builder, following(builder, CAIRN_P_STORE, value), slot, (int)dtype);
 }
 
 cairn_ssa cairn_build_index(cairn_builder *builder, int slot) {

@@ -23,8 +23,8 @@ cairn_ssa cairn_build_scalar(cairn_builder *builder, int slot, cairn_type type);
 
 /* The operand must not vary along the axes that `level` leaves out. */
 cairn_ssa cairn_build_load(cairn_builder *builder, int slot, cairn_dtype dtype, cairn_level level);
-void cairn_build_store(cairn_builder *builder, int slot, cairn_dtype dtype, cairn_level level,
-                       cairn_ssa value);
+cairn_ssa cairn_build_store(cairn_builder *builder, int slot, cairn_dtype dtype, cairn_level level,
+                            cairn_ssa value);
 
 cairn_ssa cairn_build_index(cairn_builder *builder, int slot);
 cairn_ssa cairn_build_random(cairn_builder *builder, int slot, int draw);

@@ -1,7 +1,5 @@
 #include "ir/footprint.h"
 
-#include <string.h>
-
 static void append_axis(cairn_footprint *print, int64_t repeats, int64_t step) {
     int last = print->rank - 1;
     if (last < 0 && step == print->run) {
@@ -31,12 +29,6 @@ cairn_footprint cairn_footprint_of(const cairn_tensor *view) {
     return print;
 }
 
-bool cairn_footprints_equal(const cairn_footprint *a, const cairn_footprint *b) {
-    return a->extent.begin == b->extent.begin && a->run == b->run && a->rank == b->rank &&
-           memcmp(a->repeats, b->repeats, sizeof a->repeats) == 0 &&
-           memcmp(a->steps, b->steps, sizeof a->steps) == 0;
-}
-
 /* How far the footprint reaches from its first byte, counting modulo `period`. */
 static int64_t reach_within(const cairn_footprint *print, int64_t period) {
     int64_t reach = print->run;
@@ -55,7 +47,7 @@ static bool are_apart_modulo_a_step(const cairn_footprint *a, const cairn_footpr
     return false;
 }
 
-bool cairn_footprints_may_meet(const cairn_footprint *a, const cairn_footprint *b) {
+static bool footprints_may_meet(const cairn_footprint *a, const cairn_footprint *b) {
     return cairn_max(a->extent.begin, b->extent.begin) < cairn_min(a->extent.end, b->extent.end) &&
            !are_apart_modulo_a_step(a, b) && !are_apart_modulo_a_step(b, a);
 }
@@ -65,7 +57,7 @@ bool cairn_views_may_meet(const cairn_tensor *a, const cairn_tensor *b) {
         return false;
     cairn_footprint first = cairn_footprint_of(a);
     cairn_footprint second = cairn_footprint_of(b);
-    return cairn_footprints_may_meet(&first, &second);
+    return footprints_may_meet(&first, &second);
 }
 
 bool cairn_view_fills_buffer(const cairn_tensor *view) {

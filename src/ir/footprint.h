@@ -14,16 +14,8 @@ typedef struct cairn_footprint {
 
 cairn_footprint cairn_footprint_of(const cairn_tensor *view);
 
-static inline cairn_footprint cairn_solid_footprint(int64_t begin, int64_t end) {
-    return (cairn_footprint){.extent = {begin, end}, .run = end - begin};
-}
-
-bool cairn_footprints_equal(const cairn_footprint *a, const cairn_footprint *b);
-
-/* False only if no byte is in both. It can tell slices of one tensor apart, such as two columns. */
-bool cairn_footprints_may_meet(const cairn_footprint *a, const cairn_footprint *b);
-
-/* The same for two views. It goes by their buffers' identities, not by addresses. */
+/* False only if no byte is in both. It can tell slices of one tensor apart, such as two columns.
+ * It goes by their buffers' identities, not by addresses. */
 bool cairn_views_may_meet(const cairn_tensor *a, const cairn_tensor *b);
 
 /* Whether the view covers every byte of its buffer. */

@@ -49,7 +49,9 @@ typedef struct cairn_node {
     struct cairn_node *next;
     void *launch; /* the executor's, from malloc */
     size_t workspace;
-    bool skipped; /* in this run, because it would read invalid data */
+    /* In this run. */
+    bool skipped, mutes_checks; /* as its cairn_taint says */
+    cairn_status status;        /* set only in a step that has failed */
     cairn_operand operands[];
 } cairn_node;
 
@@ -65,6 +67,12 @@ static inline cairn_slot *cairn_slot_of(const cairn_operand *operand) {
 
 static inline cairn_random_key cairn_key_of(const cairn_node *node, const cairn_random_key *keys) {
     return (cairn_random_key){keys[node->key].seed, keys[node->key].offset + node->counter};
+}
+
+/* Gives every node of the step this status, unless it is CAIRN_OK. */
+static inline void cairn_fail_step(cairn_node *step, cairn_status status) {
+    for (cairn_node *node = step; status != CAIRN_OK && node; node = node->next)
+        node->status = status;
 }
 
 /* A node with a copy of the op and its operands. NULL if there is no memory. */

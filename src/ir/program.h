@@ -61,7 +61,8 @@ typedef struct cairn_instruction {
     uint8_t arity;
     uint8_t arguments[3];
     uint8_t slot;
-    uint8_t detail; /* for LOAD and STORE, the operand's dtype */
+    uint8_t detail;       /* for LOAD and STORE, the operand's dtype */
+    bool survives_checks; /* a STORE that is right even if a check fails; only fusion makes one */
 
     /* The schedule, which cairn_schedule works out. */
     uint8_t depth;   /* the reductions in a chain before this value is known */

@@ -4,12 +4,12 @@
 
 #include "base/status.h"
 #include "cairn/host.h"
+#include "ir/byteset.h"
 
 typedef struct cairn_damage cairn_damage;
 
-/* Whether every operand that is read is valid. If not, `cause` gets the failed op's message. */
-bool cairn_inputs_are_valid(const cairn_operand *operands, int count,
-                            char cause[CAIRN_MESSAGE_SIZE]);
+/* How much of the view is invalid. If any is, `cause` gets the failed op's message. */
+cairn_coverage cairn_find_invalid(const cairn_tensor *view, char cause[CAIRN_MESSAGE_SIZE]);
 
 /* Gives CAIRN_INVALID_DATA, with a message about that cause. */
 cairn_status cairn_fail_invalid_read(const char *cause);
@@ -19,11 +19,6 @@ void cairn_mark_written(const cairn_operand *operands, int count);
 
 /* Cannot fail: with no memory for the details, the whole buffer becomes invalid. */
 void cairn_mark_invalid(const cairn_tensor *view, const char *cause);
-
-/* Marks the written operands invalid, and returns whether any is host memory. Its owner reads and
- * writes that without asking, so a mark would protect nobody and go stale: the stream must report
- * an error instead. */
-bool cairn_invalidate_outputs(const cairn_operand *operands, int count, const char *cause);
 
 void cairn_damage_free(cairn_damage *damage);
 

@@ -156,15 +156,16 @@ static void return_slabs(cairn_block *slabs) {
 }
 
 /* A free block may still be in use by queued ops, so nothing is unmapped, or goes to another pool,
- * until they have run. The lock is let go meanwhile, because the queue's thread may need it. */
+ * until they have run. The lock is let go meanwhile, because the queue's thread may need it. If
+ * they are paused, the segments are left for a later call. */
 static void unmap_retired(void) {
-    while (retired) {
+    for (bool have_run = true; retired && have_run;) {
         cairn_block *segment = retired;
         cairn_block *slabs = NULL;
         retired = NULL;
         cairn_memory_unlock();
-        cairn_timelines_wait();
-        for (cairn_block *next = NULL; segment; segment = next) {
+        have_run = cairn_timelines_try_wait();
+        for (cairn_block *next = NULL; have_run && segment; segment = next) {
             next = segment->next;
             if (segment->outer) {
                 segment->next = slabs;
@@ -175,6 +176,10 @@ static void unmap_retired(void) {
         }
         cairn_memory_lock();
         return_slabs(slabs);
+        cairn_block **end = &retired;
+        while (*end)
+            end = &(*end)->next;
+        *end = segment;
     }
 }
 
@@ -193,7 +198,7 @@ static void end_abandoned_pools(void) {
 static void release_cache(bool may_wait) {
     if (may_wait && waiting) {
         cairn_memory_unlock();
-        cairn_timelines_wait();
+        cairn_timelines_try_wait();
         cairn_memory_lock();
     }
     recycle_waiting();

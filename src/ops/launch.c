@@ -1,5 +1,8 @@
 #include "ops/launch.h"
 
+#include "ir/footprint.h"
+#include "placement/moves.h"
+#include "placement/pager.h"
 #include "stream/queue.h"
 
 static bool is_clobbered(const cairn_op *op, int read) {
@@ -11,10 +14,30 @@ static bool is_clobbered(const cairn_op *op, int read) {
     return false;
 }
 
+/* An op on lent memory cannot pause, for that memory is gone when its call returns. One that writes
+ * part of a buffer may have to load the rest from a store, so it reads a copy on the device. */
+static cairn_status must_stage(cairn_stream *stream, const cairn_op *op, int read, bool *must) {
+    const cairn_buffer *input = cairn_op_tensor(op, read)->buffer;
+    if (!input || input->home != CAIRN_HOME_CALLER || cairn_stream_is_capturing(stream))
+        return CAIRN_OK;
+    CAIRN_TRY(cairn_queue_drain(stream->queue));
+    for (int i = 0; i < op->operand_count; i++) {
+        const cairn_tensor *out = cairn_op_tensor(op, i);
+        *must |= (op->operands[i].access & CAIRN_WRITE) && out->buffer &&
+                 !cairn_view_fills_buffer(out) && cairn_tier_is_cold(cairn_tier_of(out->buffer));
+    }
+    return CAIRN_OK;
+}
+
 static cairn_status submit_apart(cairn_stream *stream, cairn_op *op, cairn_generator *generator,
                                  cairn_scratch *scratch) {
     for (int i = 0; i < op->operand_count; i++) {
-        if (op->operands[i].access != CAIRN_READ || !is_clobbered(op, i))
+        if (op->operands[i].access != CAIRN_READ)
+            continue;
+        bool copies = is_clobbered(op, i);
+        if (cairn_pager_is_on())
+            CAIRN_TRY(must_stage(stream, op, i, &copies));
+        if (!copies)
             continue;
         cairn_tensor *input = &op->operands[i].tensor;
         cairn_tensor copy;

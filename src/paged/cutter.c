@@ -267,8 +267,13 @@ cairn_status cairn_pass_op(cairn_pass *pass, const cairn_op *op) {
     if (!launch)
         return CAIRN_NO_HEAP("a launch");
     pass->terms.name = op->name;
+    pass->op = op;
+    pass->failed_check = CAIRN_OK;
     cairn_status status = pass_prepared(pass, op, launch);
+    pass->op = NULL;
     free(launch);
+    if (status == CAIRN_OK && pass->failed_check != CAIRN_OK)
+        return CAIRN_FAIL(pass->failed_check, "%s", pass->check_message);
     return status;
 }
 
@@ -276,18 +281,23 @@ static cairn_status run_step(void *context, void *workspace) {
     return cairn_cpu_run_step(context, workspace);
 }
 
-static cairn_status pass_nodes(cairn_pass *pass, const cairn_node *step) {
-    for (const cairn_node *node = step; node; node = node->next) {
+static cairn_status pass_nodes(cairn_pass *pass, cairn_node *step) {
+    cairn_status status = CAIRN_OK;
+    for (cairn_node *node = step; node; node = node->next) {
         cairn_op op = node->op;
         if (node->own_program)
             op.kernel.program = node->own_program;
-        if (!pass->scratch || !node->skipped)
-            CAIRN_TRY(cairn_pass_op(pass, &op));
+        /* An epilogue fails with its product. Siblings have nothing to do with each other. */
+        if (status != CAIRN_OK && step->op.opcode == CAIRN_OP_MATMUL)
+            node->status = status;
+        else
+            node->status = pass->scratch && node->skipped ? CAIRN_OK : cairn_pass_op(pass, &op);
+        status = node->status == CAIRN_OK ? status : node->status;
     }
-    return CAIRN_OK;
+    return status;
 }
 
-cairn_status cairn_pass_step(cairn_pass *pass, const cairn_node *step) {
+cairn_status cairn_pass_step(cairn_pass *pass, cairn_node *step) {
     size_t workspace = 0;
     int64_t pages = 0;
     int64_t target = usual_target(pass, &step->op);
@@ -298,12 +308,17 @@ cairn_status cairn_pass_step(cairn_pass *pass, const cairn_node *step) {
         cairn_add_operands(pass, &node->op, cairn_overwritten_operands(&node->op), 0);
         workspace = node->workspace > workspace ? node->workspace : workspace;
     }
-    CAIRN_TRY(cairn_count_needs(pass, &pages));
-    if (pages + cairn_pages_for(workspace) > target)
+    if (cairn_count_needs(pass, &pages) != CAIRN_OK || pages + cairn_pages_for(workspace) > target)
         return pass_nodes(pass, step);
     for (const cairn_node *node = step; pass->scratch && node; node = node->next)
         if (!node->skipped)
             cairn_discard_operands(pass, &node->op, cairn_overwritten_operands(&node->op));
     pass->terms.name = step->op.name;
-    return cairn_do_piece(pass, (cairn_piece){run_step, (void *)step, .workspace = workspace});
+    cairn_status status =
+        cairn_do_piece(pass, (cairn_piece){run_step, step, .workspace = workspace});
+    /* Bytes that a tier has lost spoil only the nodes that read them. */
+    if (status == CAIRN_INVALID_DATA && step->next)
+        return pass_nodes(pass, step);
+    cairn_fail_step(step, status);
+    return status;
 }

@@ -17,6 +17,11 @@ typedef struct cairn_pass {
     int64_t room;        /* pages */
     int64_t most;        /* that any piece of the first pass needs */
     bool has_written;
+    bool overwrites_data; /* so once it has written, stopping would lose something */
+    const cairn_op *op;   /* in hand; NULL for a whole step */
+    /* A kernel runs all its pieces although a check fails, as it runs all its points. */
+    cairn_status failed_check;
+    char check_message[CAIRN_MESSAGE_SIZE];
     cairn_terms terms;
     cairn_needs needs; /* of the piece in hand */
 } cairn_pass;
@@ -24,14 +29,13 @@ typedef struct cairn_pass {
 void cairn_pass_begin(cairn_pass *pass, cairn_forecast *forecast, cairn_pool *scratch,
                       bool may_overrun);
 
-/* Passes a failure on. Otherwise it gives the reason why the work ran past the budget, if it did.
- */
-cairn_status cairn_pass_end(cairn_pass *pass, cairn_status status);
+void cairn_pass_end(cairn_pass *pass);
 
 cairn_status cairn_pass_op(cairn_pass *pass, const cairn_op *op);
 
-/* A step that must be cut runs its nodes one by one, through the interpreter. */
-cairn_status cairn_pass_step(cairn_pass *pass, const cairn_node *step);
+/* A step that must be cut runs its nodes one by one, through the interpreter. If it fails, each
+ * node's status says whether that one did. */
+cairn_status cairn_pass_step(cairn_pass *pass, cairn_node *step);
 
 /* Paged memory for the pass's own use, which ends with cairn_buffer_free. On the first pass, and
  * for no bytes, it is NULL. */

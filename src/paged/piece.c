@@ -1,6 +1,9 @@
 #include "paged/piece.h"
 
+#include <stdio.h>
+
 #include "ir/footprint.h"
+#include "ir/taint.h"
 #include "placement/pager.h"
 
 /* Only a host call has more, and its masks are empty. */
@@ -19,11 +22,8 @@ void cairn_pass_begin(cairn_pass *pass, cairn_forecast *forecast, cairn_pool *sc
                      .terms = {.task = cairn_forecast_task(forecast), .may_overrun = may_overrun}};
 }
 
-cairn_status cairn_pass_end(cairn_pass *pass, cairn_status status) {
+void cairn_pass_end(cairn_pass *pass) {
     cairn_needs_clear(&pass->needs);
-    if (status != CAIRN_OK || pass->terms.complaint == CAIRN_OK)
-        return status;
-    return CAIRN_FAIL(pass->terms.complaint, "%s", pass->terms.message);
 }
 
 /* A small block never crosses a page. Large ones of whole pages all start on one. */
@@ -60,13 +60,18 @@ static cairn_status run(cairn_pass *pass, const cairn_piece *piece, cairn_buffer
     add_whole(pass, workspace);
     add_whole(pass, piece->carried);
     CAIRN_TRY(cairn_needs_settle(&pass->needs));
+    pass->terms.may_overrun |= pass->has_written && pass->overwrites_data;
     CAIRN_TRY(cairn_hold(&pass->needs, &pass->terms));
     if (!piece->is_unforeseen)
         cairn_forecast_pass(pass->forecast);
     cairn_status status = piece->run(piece->context, workspace ? workspace->data : NULL);
     pass->has_written |= !piece->keeps_outputs;
     cairn_release(&pass->needs);
-    return status;
+    if (!pass->op || !cairn_is_failed_check(pass->op, status))
+        return status;
+    pass->failed_check = status;
+    snprintf(pass->check_message, sizeof pass->check_message, "%s", cairn_last_error());
+    return CAIRN_OK;
 }
 
 cairn_status cairn_do_piece(cairn_pass *pass, cairn_piece piece) {

@@ -11,6 +11,9 @@
 
 enum { CAIRN_NO_TIER = -1, CAIRN_NO_FRAME = -1 };
 
+/* How long paused work waits before it tries a store again. */
+enum { CAIRN_RETRY_NS = 200000000 };
+
 #define CAIRN_NO_BUDGET UINT64_MAX
 
 /* A queued task's coming use of a part. */
@@ -74,6 +77,8 @@ typedef struct cairn_books {
     int64_t held_pages, awaited_pages, busy_pages;
     int running; /* holds that end by themselves */
     uint64_t clock, last_task;
+    int64_t retried_at; /* when paused work last tried again; older failures no longer count */
+    uint64_t given_up[CAIRN_TIER_COUNT]; /* tasks up to this one do not pause for the tier */
     cairn_room *dead_rooms;
     int releasing; /* threads that are giving those back */
     int spill_count;

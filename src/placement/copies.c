@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/os.h"
 #include "base/spans.h"
 #include "base/table.h"
 #include "placement/setup.h"
@@ -105,12 +106,20 @@ cairn_verdict cairn_set_aside(uint64_t id, cairn_tier tier, uint64_t bytes) {
     return cairn_registry_add(cairn_pager.registry, id, tier, bytes, 0, cairn_pager.clock);
 }
 
+/* Work that cannot write goes on past the budget, and must not wait out a time-out for each page.
+ * Work that cannot read pauses, and should not do so on old news. */
+static bool is_known_to_fail(const cairn_outage *outage, int tier, bool writes, uint64_t task) {
+    return task <= outage->last_task && outage->failed_at > cairn_pager.retried_at &&
+           (writes || task <= cairn_pager.given_up[tier] ||
+            cairn_os_now_ns() - outage->failed_at < CAIRN_RETRY_NS);
+}
+
 static cairn_status transfer(cairn_room *room, int tier, cairn_slice slice, bool writes,
                              uint64_t task, uint64_t *checksum) {
     const cairn_store_kind *kind = room->store->kind;
     cairn_outage *outage =
         (kind->outages_of ? kind->outages_of(room, slice.index) : room->store->outages) + writes;
-    if (task <= outage->last_task)
+    if (is_known_to_fail(outage, tier, writes, task))
         return CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "%s", outage->message);
     cairn_books_unlock();
     int64_t began = cairn_span_begin();
@@ -130,7 +139,8 @@ static cairn_status transfer(cairn_room *room, int tier, cairn_slice slice, bool
     if (status == CAIRN_OK)
         cairn_pager.counts[writes ? CAIRN_BYTES_STORED : CAIRN_BYTES_LOADED] += slice.size;
     /* Another of the task's transfers may have failed first, and a retry have been queued since. */
-    if (status == CAIRN_SYSTEM_ERROR && task > outage->last_task) {
+    if (status == CAIRN_SYSTEM_ERROR && !is_known_to_fail(outage, tier, writes, task)) {
+        outage->failed_at = cairn_os_now_ns();
         outage->last_task = cairn_pager.last_task;
         snprintf(outage->message, sizeof outage->message, "%s", cairn_last_error());
     }

@@ -3,9 +3,11 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "base/os.h"
 #include "placement/agenda.h"
 #include "placement/copies.h"
 #include "placement/frames.h"
+#include "placement/options.h"
 
 enum { PAGE_MIB = CAIRN_HUGE_PAGE >> 20 };
 
@@ -98,6 +100,8 @@ static cairn_status fetch(cairn_part *part, cairn_terms *terms, bool writes) {
     cairn_page_set_busy(page, true);
     cairn_status status =
         page->frame == CAIRN_NO_FRAME ? find_frame(page, terms, writes) : CAIRN_OK;
+    terms->failed_tier =
+        status == CAIRN_OK ? part->copy : (int)cairn_pager.spill_to[cairn_pager.spill_count - 1];
     if (status == CAIRN_OK && !is_blank)
         status = cairn_read_copy(part, part->data, terms->task);
     if (status == CAIRN_OK) {
@@ -180,9 +184,46 @@ void cairn_let_go(const cairn_needs *needs) {
     cairn_agenda_nudge();
 }
 
+static bool should_pause(const cairn_terms *terms, cairn_status status) {
+    return status == CAIRN_SYSTEM_ERROR && terms->may_overrun && terms->timeline &&
+           cairn_setting_of_tier((cairn_tier)terms->failed_tier) &&
+           terms->task > cairn_pager.given_up[terms->failed_tier];
+}
+
+/* It holds nothing between its tries. What it complained of before is part of the same outage. */
+static cairn_status pause_and_retry(const cairn_needs *needs, cairn_terms *terms) {
+    cairn_status status = CAIRN_SYSTEM_ERROR;
+    for (int64_t tried_at = cairn_os_now_ns(); should_pause(terms, status);) {
+        cairn_set_error("%s. The queued work is paused, and nothing is lost: it goes on when the "
+                        "tier is back, so do not launch it again. To give it up, configure the "
+                        "placement setting %s as none",
+                        cairn_last_error(), cairn_setting_of_tier((cairn_tier)terms->failed_tier));
+        cairn_timeline_pause(terms->timeline, tried_at);
+        cairn_books_unlock();
+        cairn_os_sleep_until(cairn_os_now_ns() + CAIRN_RETRY_NS);
+        cairn_books_lock();
+        cairn_pager.retried_at = tried_at = cairn_os_now_ns();
+        terms->complaint = CAIRN_OK;
+        status = cairn_bring_in(needs, terms);
+    }
+    terms->has_paused = true;
+    cairn_timeline_resume(terms->timeline);
+    return status;
+}
+
+void cairn_pager_give_up(unsigned tiers) {
+    cairn_books_lock();
+    for (int tier = 0; tier < CAIRN_TIER_COUNT; tier++)
+        if (tiers >> tier & 1)
+            cairn_pager.given_up[tier] = cairn_pager.last_task;
+    cairn_books_unlock();
+}
+
 cairn_status cairn_hold(const cairn_needs *needs, cairn_terms *terms) {
     cairn_books_lock();
     cairn_status status = cairn_bring_in(needs, terms);
+    if (should_pause(terms, status))
+        status = pause_and_retry(needs, terms);
     cairn_pager.running += status == CAIRN_OK;
     cairn_books_unlock();
     return status;

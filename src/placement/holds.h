@@ -2,6 +2,7 @@
 #ifndef CAIRN_PLACEMENT_HOLDS_H
 #define CAIRN_PLACEMENT_HOLDS_H
 
+#include "ir/timeline.h"
 #include "placement/needs.h"
 
 typedef struct cairn_terms {
@@ -10,6 +11,11 @@ typedef struct cairn_terms {
     /* If no frame can be freed, go past the budget, and keep the failure as a complaint. That is
      * for work whose failure would lose data. */
     bool may_overrun;
+    /* If a store fails such work, it pauses this timeline until the store is back. It is NULL
+     * unless this thread is the queue's own, which no caller is waiting to have back. */
+    cairn_timeline *timeline;
+    bool has_paused;
+    int failed_tier; /* of the latest fetch */
     cairn_status complaint;
     char message[CAIRN_MESSAGE_SIZE];
 } cairn_terms;

@@ -135,6 +135,27 @@ cairn_status cairn_options_read_environment(cairn_options *options) {
     return CAIRN_OK;
 }
 
+const char *cairn_setting_of_tier(cairn_tier tier) {
+    static const char *const names[CAIRN_TIER_COUNT] = {[CAIRN_NVME_MMAP] = "spill_dir",
+                                                        [CAIRN_DISK] = "disk_dir",
+                                                        [CAIRN_DISK_COMPRESSED] = "disk_dir",
+                                                        [CAIRN_NETWORK_PEER] = "peer"};
+    return names[tier];
+}
+
+unsigned cairn_tiers_unset_by(const cairn_setting *settings, int count) {
+    unsigned tiers = 0;
+    for (int i = 0; i < count; i++) {
+        char value[CAIRN_SETTING_SIZE];
+        if (!settings[i].name ||
+            (cairn_trim_setting(settings[i].value, value) && !cairn_means_none(value)))
+            continue;
+        for (cairn_tier tier = CAIRN_NVME_MMAP; tier < CAIRN_TIER_COUNT; tier++)
+            tiers |= (unsigned)(strcmp(settings[i].name, cairn_setting_of_tier(tier)) == 0) << tier;
+    }
+    return tiers;
+}
+
 int cairn_options_spill_order(const cairn_options *options, cairn_tier out[CAIRN_TIER_COUNT]) {
     int count = 0;
     for (; count < options->spill_count; count++)

@@ -19,6 +19,12 @@ typedef struct cairn_options {
 cairn_status cairn_options_set(cairn_options *options, cairn_setting setting);
 cairn_status cairn_options_read_environment(cairn_options *options);
 
+/* The name of the setting that says where the tier is, or NULL if it has none. */
+const char *cairn_setting_of_tier(cairn_tier tier);
+
+/* A bit for each tier whose place these settings take away. */
+unsigned cairn_tiers_unset_by(const cairn_setting *settings, int count);
+
 /* The tiers that eviction fills. Gives how many there are. */
 int cairn_options_spill_order(const cairn_options *options, cairn_tier out[CAIRN_TIER_COUNT]);
 

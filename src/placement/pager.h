@@ -26,6 +26,9 @@ int64_t cairn_pager_room(void);
 /* Fails, and names the smallest budget, unless that many pages fit. */
 cairn_status cairn_pager_check_fit(const char *name, int64_t pages);
 
+/* Work that is queued by now no longer pauses for these tiers, each a bit: it fails instead. */
+void cairn_pager_give_up(unsigned tiers);
+
 /* A new buffer has no contents, and takes no frame. Queued work outlasts its detaching. */
 cairn_status cairn_pager_attach(cairn_buffer *buffer);
 void cairn_pager_detach(cairn_buffer *buffer);

@@ -106,7 +106,10 @@ cairn_status cairn_event_query(cairn_event *event, bool *done) {
     CAIRN_REQUIRE_POINTER(done);
     CAIRN_TRY(awaitable_record(event, &point));
     *done = is_done(point);
-    return *done && point.stream ? cairn_stream_take_error(point.stream) : CAIRN_OK;
+    if (!point.stream)
+        return CAIRN_OK;
+    return *done ? cairn_stream_take_error(point.stream)
+                 : cairn_queue_check_pause(point.stream->queue);
 }
 
 cairn_status cairn_event_synchronize(cairn_event *event) {

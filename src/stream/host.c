@@ -42,8 +42,10 @@ cairn_status cairn_host_begin(cairn_stream *stream, const cairn_operand *operand
     CAIRN_TRY(cairn_stream_settle(stream));
     CAIRN_TRY(cairn_stream_synchronize(stream));
     char cause[CAIRN_MESSAGE_SIZE];
-    if (!cairn_inputs_are_valid(operands, count, cause))
-        return cairn_fail_invalid_read(cause);
+    for (int i = 0; i < count; i++)
+        if ((operands[i].access & CAIRN_READ) &&
+            cairn_find_invalid(&operands[i].tensor, cause) != CAIRN_COVERS_NONE)
+            return cairn_fail_invalid_read(cause);
     CAIRN_TRY(cairn_pager_open(operands, count));
     host_began = cairn_span_begin();
     return CAIRN_OK;

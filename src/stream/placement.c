@@ -3,6 +3,7 @@
 
 #include "base/process.h"
 #include "placement/moves.h"
+#include "placement/options.h"
 #include "placement/pager.h"
 #include "placement/setup.h"
 #include "stream/recording.h"
@@ -14,26 +15,27 @@ static cairn_status start_pager(void) {
     return cairn_pager_is_on() ? CAIRN_OK : cairn_while_queues_rest(cairn_memory_start_paging);
 }
 
-/* Errors of queued work stay with their streams. */
-static cairn_status enter(void) {
-    CAIRN_TRY(cairn_runtime_start());
-    CAIRN_TRY(cairn_check_may_wait());
-    CAIRN_TRY(cairn_check_may_synchronize());
-    CAIRN_TRY(cairn_timelines_await());
-    pthread_mutex_lock(&lock);
-    cairn_timelines_wait();
-    return CAIRN_OK;
-}
-
 static cairn_status leave(cairn_status status) {
     pthread_mutex_unlock(&lock);
     return status;
 }
 
+/* Errors of queued work stay with their streams. It gives up the tiers in `unwanted` first. */
+static cairn_status enter(unsigned unwanted) {
+    CAIRN_TRY(cairn_runtime_start());
+    CAIRN_TRY(cairn_check_may_wait());
+    CAIRN_TRY(cairn_check_may_synchronize());
+    cairn_pager_give_up(unwanted);
+    CAIRN_TRY(cairn_timelines_await());
+    pthread_mutex_lock(&lock);
+    cairn_status status = cairn_timelines_wait();
+    return status == CAIRN_OK ? status : leave(status);
+}
+
 cairn_status cairn_placement_configure(const cairn_setting *settings, int count,
                                        cairn_warning_handler warn, void *context) {
     CAIRN_REQUIRE(count == 0 || (count > 0 && settings), "the settings are missing");
-    CAIRN_TRY(enter());
+    CAIRN_TRY(enter(cairn_tiers_unset_by(settings, count)));
     cairn_list warnings = {0};
     cairn_status status = cairn_setup_change(settings, count, start_pager, &warnings);
     if (cairn_pager_is_on() && !cairn_pager_has_budget())
@@ -62,7 +64,7 @@ static cairn_status enter_with(cairn_buffer *buffer, cairn_verdict *verdict) {
     CAIRN_TRY(check_buffer(buffer));
     if (buffer->size == 0)
         return CAIRN_FAIL(CAIRN_REFUSED, "the tensor has no bytes to place");
-    CAIRN_TRY(enter());
+    CAIRN_TRY(enter(0));
     cairn_status status = start_pager();
     return status == CAIRN_OK ? status : leave(status);
 }
@@ -100,7 +102,7 @@ cairn_status cairn_buffer_pin(cairn_buffer *buffer, cairn_verdict *verdict) {
 
 cairn_status cairn_buffer_unpin(cairn_buffer *buffer) {
     CAIRN_TRY(check_buffer(buffer));
-    CAIRN_TRY(enter());
+    CAIRN_TRY(enter(0));
     if (buffer->paged)
         cairn_unpin(buffer);
     return leave(CAIRN_OK);

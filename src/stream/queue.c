@@ -1,8 +1,10 @@
 #include "stream/queue.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/os.h"
 #include "base/process.h"
 #include "base/spans.h"
 #include "cpu/cpu.h"
@@ -29,6 +31,13 @@ struct cairn_queue {
     _Alignas(CAIRN_CACHE_LINE) cairn_signal work;
     cairn_pool *workspace;
     int number;
+
+    /* How a task that is in its call ends. Whoever clears the flag decides where that goes: the
+     * queue's thread puts it here, and a caller that has stopped waiting leaves it to the stream.
+     */
+    atomic_bool caller_waits;
+    cairn_status call_status;
+    char call_message[CAIRN_MESSAGE_SIZE];
 
     /* Callers take turns through this lock, which no task ever needs. They also recycle finished
      * tasks, so that buffers' counts stay in one core's cache. */
@@ -67,15 +76,26 @@ static bool has_tasks(cairn_queue *queue) {
     return !cairn_timeline_reached(&queue->timeline, atomic_load(&queue->timeline.issued));
 }
 
-static cairn_status run_task(cairn_queue *queue, cairn_task *task, bool was_queued) {
+static cairn_status run_task(cairn_queue *queue, cairn_task *task, bool is_in_ring) {
     static const char *const names[] = {
         [CAIRN_TASK_REPLAY] = "replay", [CAIRN_TASK_WAIT] = "wait", [CAIRN_TASK_STAMP] = "event"};
     int64_t began = cairn_span_begin();
     cairn_span_queue = queue->number;
-    cairn_status status = cairn_task_run(task, queue->workspace, was_queued);
+    cairn_status status =
+        cairn_task_run(task, &(cairn_runner){queue->workspace, is_in_ring ? &queue->timeline : NULL,
+                                             is_in_ring && !task->is_in_call});
     cairn_span_end(began, CAIRN_TRACK_QUEUE,
                    task->kind == CAIRN_TASK_OP ? task->op.name : names[task->kind]);
     return status;
+}
+
+static void report(cairn_queue *queue, const cairn_task *task, cairn_status status) {
+    if (task->is_in_call && atomic_exchange(&queue->caller_waits, false)) {
+        queue->call_status = status;
+        snprintf(queue->call_message, sizeof queue->call_message, "%s", cairn_last_error());
+    } else if (status != CAIRN_OK) {
+        cairn_stream_keep_error(task->stream, status);
+    }
 }
 
 /* Runs tasks up to `last` or the deadline, unless another thread is running them. */
@@ -88,9 +108,7 @@ static void try_running(cairn_queue *queue, uint64_t last, int64_t deadline) {
         if (task->kind == CAIRN_TASK_WAIT && deadline != CAIRN_NEVER &&
             !cairn_timeline_wait_until(task->wait.timeline, task->wait.ticket, deadline))
             break;
-        cairn_status status = run_task(queue, task, true);
-        if (status != CAIRN_OK)
-            cairn_stream_keep_error(task->stream, status);
+        report(queue, task, run_task(queue, task, true));
         cairn_timeline_finish(&queue->timeline, ticket);
         if (cairn_has_passed(deadline))
             break;
@@ -118,7 +136,9 @@ static bool finish_by(cairn_queue *queue, uint64_t ticket, int64_t deadline) {
     if (cairn_timeline_reached(&queue->timeline, ticket))
         return true;
     int64_t began = cairn_span_begin();
-    try_running(queue, ticket, deadline);
+    /* A task that pauses keeps its thread, so under the pager only the queue's own runs them. */
+    if (!cairn_pager_is_on())
+        try_running(queue, ticket, deadline);
     if (!cairn_timeline_reached(&queue->timeline, ticket))
         cairn_cpu_help_until((cairn_point){&queue->timeline, ticket}, deadline);
     bool has_finished = cairn_timeline_wait_until(&queue->timeline, ticket, deadline);
@@ -126,25 +146,38 @@ static bool finish_by(cairn_queue *queue, uint64_t ticket, int64_t deadline) {
     return has_finished;
 }
 
-cairn_status cairn_queue_finish(cairn_queue *queue, uint64_t ticket) {
-    while (!cairn_timeline_reached(&queue->timeline, ticket) &&
-           !finish_by(queue, ticket, cairn_next_interrupt_check())) {
+static cairn_status finish(cairn_queue *queue, uint64_t ticket, bool may_interrupt) {
+    if (cairn_timeline_reached(&queue->timeline, ticket))
+        return CAIRN_OK;
+    int64_t began = cairn_pager_is_on() ? cairn_os_now_ns() : CAIRN_NEVER;
+    for (;;) {
+        int64_t deadline = may_interrupt ? cairn_next_interrupt_check() : CAIRN_NEVER;
+        if (finish_by(queue, ticket, began == CAIRN_NEVER ? deadline : cairn_next_pause_check()))
+            return CAIRN_OK;
+        CAIRN_TRY(cairn_timeline_check_pause(&queue->timeline, began));
         uint64_t before = queued_here;
-        CAIRN_TRY(cairn_check_for_interrupt());
+        CAIRN_TRY(may_interrupt ? cairn_check_for_interrupt() : CAIRN_OK);
         /* The caller may be about to touch memory that the check's own ops use. */
         if (queued_here != before)
             ticket = atomic_load(&queue->timeline.issued);
     }
-    return CAIRN_OK;
+}
+
+cairn_status cairn_queue_finish(cairn_queue *queue, uint64_t ticket) {
+    return finish(queue, ticket, true);
 }
 
 cairn_status cairn_queue_drain(cairn_queue *queue) {
     return cairn_queue_finish(queue, atomic_load(&queue->timeline.issued));
 }
 
-void cairn_queue_rest(cairn_queue *queue) {
+cairn_status cairn_queue_check_pause(cairn_queue *queue) {
+    return cairn_timeline_check_pause(&queue->timeline, 1);
+}
+
+cairn_status cairn_queue_rest(cairn_queue *queue) {
     pthread_mutex_lock(&queue->lock);
-    finish_by(queue, atomic_load(&queue->timeline.issued), CAIRN_NEVER);
+    return finish(queue, atomic_load(&queue->timeline.issued), false);
 }
 
 void cairn_queue_resume(cairn_queue *queue) {
@@ -157,28 +190,29 @@ static void put_by(cairn_queue *queue, cairn_task *task) {
     queue->spare = task;
 }
 
-static void make_room(cairn_queue *queue, bool runs_here) {
+static cairn_status make_room(cairn_queue *queue, bool runs_here) {
     uint64_t issued = atomic_load_explicit(&queue->timeline.issued, memory_order_relaxed);
     /* Looking at the other thread's progress costs a cache miss, so it is done only when needed. */
     if (!runs_here && queue->spare && issued - queue->recycled < CAIRN_RING_SLOTS)
-        return;
+        return CAIRN_OK;
     if (runs_here)
-        finish_by(queue, issued, CAIRN_NEVER);
+        CAIRN_TRY(finish(queue, issued, false));
     else if (issued - atomic_load(&queue->timeline.done) >= CAIRN_RING_SLOTS &&
              !cairn_timeline_wait_until(&queue->timeline, issued - CAIRN_RING_SLOTS + REFILL_SLOTS,
                                         cairn_os_now_ns() + REFILL_NS))
-        cairn_timeline_wait(&queue->timeline, issued - CAIRN_RING_SLOTS + 1);
+        CAIRN_TRY(cairn_timeline_wait(&queue->timeline, issued - CAIRN_RING_SLOTS + 1));
     for (uint64_t done = atomic_load(&queue->timeline.done); queue->recycled < done;)
         put_by(queue, queue->ring[++queue->recycled % CAIRN_RING_SLOTS]);
+    return CAIRN_OK;
 }
 
 static cairn_status take_task(cairn_stream *stream, size_t size, int mode, cairn_task **out) {
     cairn_queue *queue = stream->queue;
-    if (mode != 0 && !queue->has_thread) {
+    if (!queue->has_thread && (mode != 0 || cairn_pager_is_on())) {
         CAIRN_TRY(cairn_os_start_thread("cairn-queue", work, queue));
         queue->has_thread = true;
     }
-    make_room(queue, mode == 0);
+    CAIRN_TRY(make_room(queue, mode == 0));
     cairn_task *task = queue->spare;
     if (task)
         queue->spare = task->next;
@@ -196,24 +230,44 @@ static cairn_status take_task(cairn_stream *stream, size_t size, int mode, cairn
     return CAIRN_OK;
 }
 
-static cairn_status dispatch(cairn_queue *queue, cairn_task *task, int mode) {
-    if (mode == 0) {
-        /* What has just been waited for may have failed, and comes first. */
-        cairn_status status =
-            task->kind == CAIRN_TASK_OP ? cairn_stream_take_error(task->stream) : CAIRN_OK;
-        if (status == CAIRN_OK)
-            status = run_task(queue, task, false);
-        put_by(queue, task);
-        return status;
-    }
+static uint64_t push(cairn_queue *queue, cairn_task *task, bool is_in_call) {
     uint64_t ticket = atomic_load_explicit(&queue->timeline.issued, memory_order_relaxed) + 1;
     cairn_stream *stream = task->stream;
+    task->is_in_call = is_in_call;
     queued_here++;
     queue->ring[ticket % CAIRN_RING_SLOTS] = task;
     atomic_store(&queue->timeline.issued, ticket);
     atomic_store_explicit(&stream->last_ticket, ticket, memory_order_release);
     cairn_signal_notify(&queue->work);
-    return CAIRN_OK;
+    return ticket;
+}
+
+/* Has the queue's thread run the task, and gives its status as if it had run here. */
+static cairn_status push_and_wait(cairn_queue *queue, cairn_task *task) {
+    atomic_store(&queue->caller_waits, true);
+    uint64_t ticket = push(queue, task, true);
+    cairn_status status = finish(queue, ticket, false);
+    if (status != CAIRN_OK && atomic_exchange(&queue->caller_waits, false))
+        return status;
+    cairn_timeline_wait_until(&queue->timeline, ticket, CAIRN_NEVER);
+    status = queue->call_status;
+    return status == CAIRN_OK ? status : CAIRN_FAIL(status, "%s", queue->call_message);
+}
+
+static cairn_status dispatch(cairn_queue *queue, cairn_task *task, int mode) {
+    if (mode != 0) {
+        push(queue, task, false);
+        return CAIRN_OK;
+    }
+    /* What has just been waited for may have failed, and comes first. */
+    cairn_status status =
+        task->kind == CAIRN_TASK_OP ? cairn_stream_take_failure(task->stream) : CAIRN_OK;
+    if (status == CAIRN_OK && cairn_task_may_pause(task))
+        return push_and_wait(queue, task);
+    if (status == CAIRN_OK)
+        status = run_task(queue, task, false);
+    put_by(queue, task);
+    return status;
 }
 
 static cairn_status add_op(cairn_stream *stream, const cairn_op *op, int mode) {
@@ -290,7 +344,7 @@ static cairn_status add_replay(cairn_stream *stream, cairn_recording *recording,
         cairn_task_bindings(task)[i] = bindings[i];
         cairn_buffer_hold(bindings[i].buffer);
     }
-    cairn_status status = mode == 0 ? cairn_stream_take_error(stream) : CAIRN_OK;
+    cairn_status status = mode == 0 ? cairn_stream_take_failure(stream) : CAIRN_OK;
     if (status == CAIRN_OK && cairn_pager_is_on())
         status = cairn_task_foresee(task);
     if (status == CAIRN_OK)

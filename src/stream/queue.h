@@ -27,14 +27,18 @@ bool cairn_queue_run_if_short(cairn_stream *stream, const cairn_op *op);
 
 /* Waits until the task with this ticket has run. If the queue's thread has not started on the
  * tasks, this one runs them, which saves two wake-ups; otherwise it helps with them. It fails only
- * by this thread's interrupt check, so the caller holds no lock. */
+ * by a pause, or by this thread's interrupt check, so the caller holds no lock. */
 cairn_status cairn_queue_finish(cairn_queue *queue, uint64_t ticket);
 
 /* The same, for all its tasks so far. */
 cairn_status cairn_queue_drain(cairn_queue *queue);
 
-/* Between these, the queue is empty and takes no task. */
-void cairn_queue_rest(cairn_queue *queue);
+/* Fails while its work is paused, so that a caller who polls hears of it too. */
+cairn_status cairn_queue_check_pause(cairn_queue *queue);
+
+/* Between these, the queue is empty and takes no task. If its work is paused the first fails,
+ * and the second must still follow. */
+cairn_status cairn_queue_rest(cairn_queue *queue);
 void cairn_queue_resume(cairn_queue *queue);
 
 #endif

@@ -299,8 +299,6 @@ void cairn_recording_destroy(cairn_recording *recording) {
         link = &(*link)->next;
     *link = recording->next;
     pthread_mutex_unlock(&lock);
-    while (atomic_load(&recording->replays) > 0)
-        cairn_timelines_wait();
     const cairn_list *slots = &recording->plan.source.slots;
     for (int i = 0; i < slots->count; i++) {
         const cairn_slot *slot = slots->items[i];

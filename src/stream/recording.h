@@ -35,6 +35,7 @@ typedef struct cairn_key_source {
 typedef struct cairn_arena {
     pthread_mutex_t lock;
     char *data;
+    _Atomic(cairn_timeline *) holder; /* whose replay has the lock, while the pager is on */
 } cairn_arena;
 
 typedef struct cairn_recording {
@@ -75,7 +76,7 @@ cairn_status cairn_recording_open(cairn_stream *stream, cairn_pool *pool, cairn_
 cairn_status cairn_recording_close(cairn_recording *recording, cairn_buffer *const *parameters,
                                    int count);
 
-/* Takes a recording in any state, and first waits for its replays. Not inside a host call. */
+/* Takes a recording in any state, but with no replay queued. Not inside a host call. */
 void cairn_recording_destroy(cairn_recording *recording);
 
 /* The thread's trace or the stream's open recording, with the recorder's lock held; or NULL,

@@ -3,13 +3,14 @@
 #include "stream/replay.h"
 
 #include <stdio.h>
+#include <time.h>
 
 #include "base/process.h"
 #include "base/spans.h"
 #include "cpu/check.h"
 #include "cpu/cpu.h"
+#include "ir/taint.h"
 #include "ir/validity.h"
-#include "paged/paged.h"
 #include "stream/bindings.h"
 
 typedef struct run {
@@ -78,29 +79,25 @@ static void keep_failure(run *self, cairn_status status) {
     }
 }
 
-/* Returns whether any of them is host memory, as cairn_invalidate_outputs does. */
-static bool invalidate(const cairn_node *node, const char *cause) {
-    bool on_host = false;
-    for (int i = 0; i < node->op.operand_count; i++) {
-        cairn_operand real = real_operand(&node->operands[i]);
-        on_host |= cairn_invalidate_outputs(&real, 1, cause);
-    }
-    return on_host;
-}
-
 /* Outputs count as written before they are, because an epilogue reads its own step's. */
 static void check_inputs(run *self, cairn_node *node) {
-    char cause[CAIRN_MESSAGE_SIZE];
-    for (int i = 0; i < node->op.operand_count && !node->skipped; i++) {
-        cairn_operand real = real_operand(&node->operands[i]);
-        node->skipped = !cairn_inputs_are_valid(&real, 1, cause);
+    cairn_taint taint;
+    cairn_find_taint(&node->op, real_operand, &taint);
+    node->skipped = taint.skips;
+    node->mutes_checks = taint.mutes_checks;
+    cairn_status status = cairn_apply_taint(&node->op, real_operand, &taint);
+    if (status != CAIRN_OK)
+        keep_failure(self, status);
+}
+
+static void note_failures(run *self, const cairn_node *step) {
+    for (const cairn_node *node = step; node; node = node->next) {
+        if (node->status == CAIRN_OK ||
+            (node->mutes_checks && cairn_is_failed_check(&node->op, node->status)))
+            continue;
+        keep_failure(self, node->status);
+        cairn_apply_failure(&node->op, real_operand, node->status);
     }
-    for (int i = 0; i < node->op.operand_count && !node->skipped; i++) {
-        cairn_operand real = real_operand(&node->operands[i]);
-        cairn_mark_written(&real, 1);
-    }
-    if (node->skipped && invalidate(node, cause))
-        keep_failure(self, cairn_fail_invalid_read(cause));
 }
 
 static void run_step(run *self, const cairn_recording *recording, int position,
@@ -110,8 +107,8 @@ static void run_step(run *self, const cairn_recording *recording, int position,
     for (cairn_node *node = step; node; node = node->next) {
         if (node->key != CAIRN_NO_KEY)
             node->op.random = cairn_key_of(node, keys);
-        if (node->skipped)
-            node->skipped = false;
+        if (node->skipped || node->mutes_checks)
+            node->skipped = node->mutes_checks = false;
         if (self->careful)
             check_inputs(self, node);
     }
@@ -127,9 +124,9 @@ static void run_step(run *self, const cairn_recording *recording, int position,
     cairn_span_end(began, CAIRN_TRACK_QUEUE, name);
     if (status == CAIRN_OK)
         return;
-    keep_failure(self, status);
-    for (const cairn_node *node = step; node; node = node->next)
-        invalidate(node, cairn_last_error());
+    if (!self->pass)
+        cairn_fail_step(step, status);
+    note_failures(self, step);
 }
 
 static void place_slots(cairn_recording *recording, const cairn_binding *bindings, char *arena) {
@@ -181,37 +178,50 @@ static void foresee(const cairn_recording *recording, const cairn_buffer *arena,
     cairn_status status = cairn_forecast_keep(forecast, arena);
     for (int i = 0; status == CAIRN_OK && i < recording->plan.steps.count; i++)
         status = cairn_pass_step(&pass, recording->plan.steps.items[i]);
-    cairn_pass_end(&pass, status);
+    cairn_pass_end(&pass);
     cairn_forecast_publish(forecast);
 }
 
-static void invalidate_all(const cairn_recording *recording) {
+static void invalidate_all(const cairn_recording *recording, cairn_status status) {
     for (int i = 0; i < recording->plan.steps.count; i++)
         for (const cairn_node *node = recording->plan.steps.items[i]; node; node = node->next)
-            invalidate(node, cairn_last_error());
+            cairn_apply_failure(&node->op, real_operand, status);
+}
+
+/* Another queue's replay may be paused with the lock, and this queue is then paused too. */
+static void lock_arena(cairn_arena *arena, cairn_timeline *own) {
+    for (;;) {
+        struct timespec soon;
+        clock_gettime(CLOCK_REALTIME, &soon);
+        soon.tv_sec++;
+        if (pthread_mutex_timedlock(&arena->lock, &soon) == 0)
+            break;
+        cairn_timeline *holder = atomic_load(&arena->holder);
+        if (holder)
+            cairn_timeline_share_pause(own, holder);
+    }
+    cairn_timeline_resume(own);
+    atomic_store(&arena->holder, own);
 }
 
 cairn_status cairn_replay_run_paged(cairn_recording *recording, const cairn_random_key *keys,
-                                    const cairn_binding *bindings, cairn_forecast *forecast,
-                                    cairn_pool *scratch) {
+                                    const cairn_binding *bindings, cairn_pass *pass) {
     static atomic_bool has_said;
     if (recording->check)
         cairn_warn_once(&has_said, "fused kernels are not checked while tensors are being placed");
-    cairn_pass pass;
     cairn_buffer *arena = NULL;
-    cairn_pass_begin(&pass, forecast, scratch, true);
-    cairn_status status = cairn_pass_allocate(&pass, recording->plan.arena_size, &arena);
-    pthread_mutex_lock(&recording->arena->lock);
+    lock_arena(recording->arena, pass->terms.timeline);
+    cairn_status status = cairn_pass_allocate(pass, recording->plan.arena_size, &arena);
     if (status == CAIRN_OK) {
         place_slots(recording, bindings, cairn_buffer_address(arena));
-        foresee(recording, arena, forecast);
-        status = run_steps(recording, keys, &pass, NULL);
+        foresee(recording, arena, pass->forecast);
+        status = run_steps(recording, keys, pass, NULL);
     } else {
         cairn_bind(recording, bindings);
-        invalidate_all(recording);
+        invalidate_all(recording, status);
         recording->has_damage = true;
     }
     pthread_mutex_unlock(&recording->arena->lock);
     cairn_buffer_free(arena);
-    return cairn_pass_end(&pass, status);
+    return status;
 }

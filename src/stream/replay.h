@@ -2,7 +2,7 @@
 #ifndef CAIRN_STREAM_REPLAY_H
 #define CAIRN_STREAM_REPLAY_H
 
-#include "placement/forecast.h"
+#include "paged/paged.h"
 #include "stream/recording.h"
 
 /* Sets its memory size. It can be replayed once it has an arena. */
@@ -13,9 +13,9 @@ cairn_status cairn_recording_compile(cairn_recording *recording);
 cairn_status cairn_replay_run(cairn_recording *recording, const cairn_random_key *keys,
                               const cairn_binding *bindings, char *workspace);
 
-/* The same while the pager is on. Its temporaries and workspace come from `scratch`. */
+/* The same while the pager is on. The pass has a timeline, and gives the temporaries and workspace.
+ */
 cairn_status cairn_replay_run_paged(cairn_recording *recording, const cairn_random_key *keys,
-                                    const cairn_binding *bindings, struct cairn_forecast *forecast,
-                                    cairn_pool *scratch);
+                                    const cairn_binding *bindings, cairn_pass *pass);
 
 #endif

@@ -9,6 +9,7 @@
 #include "base/spans.h"
 #include "cpu/cpu.h"
 #include "ir/timeline.h"
+#include "placement/pager.h"
 #include "placement/setup.h"
 #include "stream/recording.h"
 
@@ -25,6 +26,7 @@ static void drain_at_exit(void) {
         return;
     atomic_store(&exiting, true);
     atomic_store(&queue_mode, 0);
+    cairn_pager_give_up(~0U);
     cairn_timelines_wait();
     cairn_stop_process_profile();
 }

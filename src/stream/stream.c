@@ -4,8 +4,6 @@
 #include <stdlib.h>
 
 #include "base/process.h"
-#include "placement/moves.h"
-#include "placement/pager.h"
 #include "stream/generator.h"
 #include "stream/queue.h"
 #include "stream/runtime.h"
@@ -125,26 +123,51 @@ cairn_status cairn_refuse_under_capture(cairn_stream *stream, const char *deed) 
     return CAIRN_OK;
 }
 
-void cairn_stream_keep_error(cairn_stream *stream, cairn_status status) {
+static void keep(cairn_stream *stream, cairn_status status, bool is_notice) {
     pthread_mutex_lock(&stream->error_lock);
-    if (atomic_load(&stream->error) == CAIRN_OK) {
+    if (atomic_load(&stream->error) == CAIRN_OK || (stream->is_notice && !is_notice)) {
         snprintf(stream->message, sizeof stream->message, "%s", cairn_last_error());
+        stream->is_notice = is_notice;
         atomic_store(&stream->error, status);
     }
     pthread_mutex_unlock(&stream->error_lock);
 }
 
-cairn_status cairn_stream_take_error(cairn_stream *stream) {
+void cairn_stream_keep_error(cairn_stream *stream, cairn_status status) {
+    keep(stream, status, false);
+}
+
+void cairn_stream_keep_notice(cairn_stream *stream, cairn_status status) {
+    keep(stream, status, true);
+}
+
+void cairn_stream_drop_notice(cairn_stream *stream) {
+    pthread_mutex_lock(&stream->error_lock);
+    if (stream->is_notice)
+        atomic_store(&stream->error, CAIRN_OK);
+    pthread_mutex_unlock(&stream->error_lock);
+}
+
+static cairn_status take(cairn_stream *stream, bool notices_too) {
     if (atomic_load(&stream->error) == CAIRN_OK)
         return CAIRN_OK;
     pthread_mutex_lock(&stream->error_lock);
-    cairn_status status = atomic_exchange(&stream->error, CAIRN_OK);
+    cairn_status status =
+        notices_too || !stream->is_notice ? atomic_exchange(&stream->error, CAIRN_OK) : CAIRN_OK;
     if (status != CAIRN_OK)
         cairn_set_error("%s. That op was queued by an earlier call; set ASCEND_LAUNCH_BLOCKING=1 "
                         "to get its error from that call",
                         stream->message);
     pthread_mutex_unlock(&stream->error_lock);
     return status;
+}
+
+cairn_status cairn_stream_take_error(cairn_stream *stream) {
+    return take(stream, true);
+}
+
+cairn_status cairn_stream_take_failure(cairn_stream *stream) {
+    return take(stream, false);
 }
 
 cairn_status cairn_stream_wait_device(cairn_stream *stream) {
@@ -163,23 +186,11 @@ cairn_status cairn_stream_settle(cairn_stream *stream) {
     return CAIRN_OK;
 }
 
-/* A queued op that fails takes what it writes with it. Peers do go down for a while, so an op that
- * changes a tensor there runs inside its call, where a failure leaves that as it was. */
-static bool updates_a_peer(const cairn_op *op) {
-    for (int i = 0; i < op->operand_count; i++) {
-        const cairn_buffer *buffer = op->operands[i].tensor.buffer;
-        if (buffer && (op->operands[i].access & CAIRN_WRITE) &&
-            cairn_tier_of(buffer) == CAIRN_NETWORK_PEER)
-            return true;
-    }
-    return false;
-}
-
 cairn_status cairn_stream_submit(cairn_stream *stream, cairn_op *op, cairn_generator *generator) {
     cairn_recording *recording = cairn_recording_lock(stream);
     if (recording)
         return cairn_recording_unlock(cairn_recording_add(recording, stream, op, generator));
-    CAIRN_TRY(cairn_stream_take_error(stream));
+    CAIRN_TRY(cairn_stream_take_failure(stream));
     CAIRN_TRY(cairn_stream_settle(stream));
     int mode = cairn_runtime_queue_mode();
     for (int i = 0; i < op->operand_count; i++) {
@@ -192,8 +203,6 @@ cairn_status cairn_stream_submit(cairn_stream *stream, cairn_op *op, cairn_gener
             CAIRN_TRY(cairn_buffer_record_stream(buffer, stream));
         CAIRN_TRY(cairn_note_unrecorded_use(buffer));
     }
-    if (cairn_pager_is_on() && updates_a_peer(op))
-        mode = 0;
     if (mode == 0)
         CAIRN_TRY(cairn_queue_drain(stream->queue));
     int draws = cairn_op_draw_count(op);
@@ -216,7 +225,7 @@ cairn_status cairn_stream_query(cairn_stream *stream, bool *idle) {
     *idle = cairn_timeline_reached(cairn_queue_timeline(stream->queue),
                                    atomic_load(&stream->last_ticket));
     /* A caller that polls goes on to read the results, just as one that waits does. */
-    return *idle ? cairn_stream_take_error(stream) : CAIRN_OK;
+    return *idle ? cairn_stream_take_error(stream) : cairn_queue_check_pause(stream->queue);
 }
 
 static bool is_on(const cairn_stream *stream, int device) {
@@ -240,17 +249,18 @@ cairn_status cairn_synchronize(void) {
     return cairn_device_synchronize(CAIRN_ALL_DEVICES);
 }
 
-static void for_each_queue(void (*act)(cairn_queue *queue)) {
-    for (const cairn_stream *stream = atomic_load(&streams); stream; stream = stream->next)
-        if (stream->owns_queue)
-            act(stream->queue);
-}
-
 cairn_status cairn_while_queues_rest(cairn_status (*change)(void)) {
+    cairn_status status = CAIRN_OK;
     pthread_mutex_lock(&streams_lock);
-    for_each_queue(cairn_queue_rest);
-    cairn_status status = change();
-    for_each_queue(cairn_queue_resume);
+    const cairn_stream *first = atomic_load(&streams);
+    const cairn_stream *end = first;
+    for (; end && status == CAIRN_OK; end = end->next)
+        status = end->owns_queue ? cairn_queue_rest(end->queue) : CAIRN_OK;
+    if (status == CAIRN_OK)
+        status = change();
+    for (const cairn_stream *stream = first; stream != end; stream = stream->next)
+        if (stream->owns_queue)
+            cairn_queue_resume(stream->queue);
     pthread_mutex_unlock(&streams_lock);
     return status;
 }
@@ -261,7 +271,8 @@ cairn_status cairn_buffer_allocate(cairn_stream *stream, size_t size, cairn_buff
     const cairn_recording *recording = cairn_recording_lock(stream);
     if (!recording)
         return cairn_pool_allocate(stream->pool, size, out);
-    cairn_status status = cairn_pool_allocate(recording->pool, size, out);
+    /* Waiting here would keep the recorder's lock from every other thread. */
+    cairn_status status = cairn_pool_allocate_at_once(recording->pool, size, out);
     if (status == CAIRN_OK)
         atomic_store(&(*out)->made_in, recording->number);
     return cairn_recording_unlock(status);

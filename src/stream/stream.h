@@ -23,6 +23,7 @@ struct cairn_stream {
 
     /* The first error since the last was reported. The lock guards the message. */
     _Atomic cairn_status error;
+    bool is_notice;
     pthread_mutex_t error_lock;
     char message[CAIRN_MESSAGE_SIZE];
 };
@@ -37,7 +38,15 @@ cairn_status cairn_refuse_under_capture(cairn_stream *stream, const char *deed);
 
 /* Keeps `status`, with this thread's message, for the stream's next launch or wait. */
 void cairn_stream_keep_error(cairn_stream *stream, cairn_status status);
+
+/* The same for trouble that lost nothing. Only a wait reports it, so that it cannot stop a program
+ * half way through launching a step. An error takes its place. */
+void cairn_stream_keep_notice(cairn_stream *stream, cairn_status status);
+void cairn_stream_drop_notice(cairn_stream *stream);
+
+/* The first is for a wait. The second is for a launch, and leaves a notice where it is. */
 cairn_status cairn_stream_take_error(cairn_stream *stream);
+cairn_status cairn_stream_take_failure(cairn_stream *stream);
 
 /* Makes good a wait for the device that the stream owes before its next op. */
 cairn_status cairn_stream_settle(cairn_stream *stream);

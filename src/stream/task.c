@@ -4,7 +4,7 @@
 
 #include "base/os.h"
 #include "cpu/cpu.h"
-#include "ir/validity.h"
+#include "ir/taint.h"
 #include "paged/paged.h"
 #include "placement/pager.h"
 #include "stream/replay.h"
@@ -56,7 +56,9 @@ static cairn_status foresee_op(cairn_task *task) {
         CAIRN_TRY(cairn_forecast_keep(task->forecast, op->operands[i].tensor.buffer));
     cairn_pass pass;
     cairn_pass_begin(&pass, task->forecast, NULL, false);
-    CAIRN_TRY(cairn_pass_end(&pass, cairn_pass_op(&pass, op)));
+    cairn_status status = cairn_pass_op(&pass, op);
+    cairn_pass_end(&pass);
+    CAIRN_TRY(status);
     CAIRN_TRY(cairn_pager_check_fit(op->name, pass.most));
     cairn_forecast_publish(task->forecast);
     return CAIRN_OK;
@@ -72,40 +74,86 @@ cairn_status cairn_task_foresee(cairn_task *task) {
     return CAIRN_OK;
 }
 
-static cairn_status run_paged_op(cairn_task *task, cairn_pool *workspace_pool, bool was_queued) {
-    const cairn_op *op = &task->op;
-    cairn_pass pass;
-    cairn_pass_begin(&pass, task->forecast, workspace_pool, was_queued);
-    cairn_status status = cairn_pass_op(&pass, op);
-    if (status == CAIRN_OK)
-        cairn_mark_written(op->operands, op->operand_count);
-    else if (was_queued || pass.has_written)
-        cairn_invalidate_outputs(op->operands, op->operand_count, cairn_last_error());
-    return cairn_pass_end(&pass, status);
+/* Whether the op writes a buffer that something has written before. */
+static bool overwrites_data(const cairn_op *op) {
+    for (int i = 0; i < op->operand_count; i++) {
+        const cairn_buffer *buffer = op->operands[i].tensor.buffer;
+        if ((op->operands[i].access & CAIRN_WRITE) && buffer && atomic_load(&buffer->version) > 0)
+            return true;
+    }
+    return false;
 }
 
-static cairn_status run_op(cairn_task *task, cairn_pool *workspace_pool, bool was_queued) {
+bool cairn_task_may_pause(const cairn_task *task) {
+    if (!task->forecast || task->kind == CAIRN_TASK_REPLAY)
+        return task->forecast != NULL;
+    for (int i = 0; i < task->op.operand_count; i++) {
+        const cairn_buffer *buffer = task->op.operands[i].tensor.buffer;
+        if (buffer && buffer->home == CAIRN_HOME_CALLER)
+            return false;
+    }
+    return task->op.opcode != CAIRN_OP_HOST_CALL && overwrites_data(&task->op);
+}
+
+static void begin_pass(cairn_pass *pass, const cairn_task *task, const cairn_runner *runner) {
+    cairn_pass_begin(pass, task->forecast, runner->workspace,
+                     runner->was_queued || task->kind == CAIRN_TASK_REPLAY);
+    pass->terms.timeline = runner->timeline;
+}
+
+/* Passes a failure on. Otherwise it reports why the work ran past the budget, if it did. */
+static cairn_status end_pass(cairn_pass *pass, const cairn_task *task, const cairn_runner *runner,
+                             cairn_status status) {
+    const cairn_terms *terms = &pass->terms;
+    cairn_pass_end(pass);
+    if (terms->has_paused)
+        cairn_stream_drop_notice(task->stream);
+    if (status != CAIRN_OK || terms->complaint == CAIRN_OK)
+        return status;
+    cairn_set_error("%s", terms->message);
+    if (!runner->was_queued)
+        return terms->complaint;
+    cairn_stream_keep_notice(task->stream, terms->complaint);
+    return CAIRN_OK;
+}
+
+/* An op that fails inside its own call before it writes has simply changed nothing. */
+static cairn_status mark_outputs(const cairn_op *op, const cairn_taint *taint, cairn_status status,
+                                 bool spoils_outputs) {
+    if (status == CAIRN_OK || (taint->mutes_checks && cairn_is_failed_check(op, status)))
+        return cairn_apply_taint(op, NULL, taint);
+    if (spoils_outputs)
+        cairn_apply_failure(op, NULL, status);
+    return status;
+}
+
+static cairn_status run_paged_op(cairn_task *task, const cairn_runner *runner,
+                                 const cairn_taint *taint) {
+    cairn_pass pass;
+    begin_pass(&pass, task, runner);
+    pass.overwrites_data = overwrites_data(&task->op);
+    cairn_status status = cairn_pass_op(&pass, &task->op);
+    status = mark_outputs(&task->op, taint, status, runner->was_queued || pass.has_written);
+    return end_pass(&pass, task, runner, status);
+}
+
+static cairn_status run_op(cairn_task *task, const cairn_runner *runner) {
     const cairn_op *op = &task->op;
-    char cause[CAIRN_MESSAGE_SIZE];
-    if (!cairn_inputs_are_valid(op->operands, op->operand_count, cause))
-        return cairn_invalidate_outputs(op->operands, op->operand_count, cause)
-                   ? cairn_fail_invalid_read(cause)
-                   : CAIRN_OK;
+    cairn_taint taint;
+    cairn_find_taint(op, NULL, &taint);
+    if (taint.skips)
+        return cairn_apply_taint(op, NULL, &taint);
     if (task->forecast)
-        return run_paged_op(task, workspace_pool, was_queued);
+        return run_paged_op(task, runner, &taint);
     cairn_block *block = NULL;
     cairn_status status =
-        task->prepared ? CAIRN_OK : cairn_task_prepare(task, workspace_pool, false, &block);
+        task->prepared ? CAIRN_OK : cairn_task_prepare(task, runner->workspace, false, &block);
     if (status == CAIRN_OK)
         status = cairn_cpu_run(op, launch_of(task), task->workspace);
     if (block)
         cairn_pool_give_back(block);
-    /* A scatter fails before it writes. If its own call says so, the table is simply unchanged. */
-    if (status == CAIRN_OK)
-        cairn_mark_written(op->operands, op->operand_count);
-    else if (was_queued || op->opcode != CAIRN_OP_SCATTER)
-        cairn_invalidate_outputs(op->operands, op->operand_count, cairn_last_error());
-    return status;
+    /* A scatter fails before it writes. */
+    return mark_outputs(op, &taint, status, runner->was_queued || op->opcode != CAIRN_OP_SCATTER);
 }
 
 static void end_forecast(cairn_task *task) {
@@ -115,32 +163,39 @@ static void end_forecast(cairn_task *task) {
     task->forecast = NULL;
 }
 
-static cairn_status run_replay(cairn_task *task, cairn_pool *workspace_pool) {
+static cairn_status run_replay(cairn_task *task, const cairn_runner *runner) {
     cairn_recording *recording = task->replay.recording;
     const cairn_random_key *keys = cairn_task_keys(task);
     const cairn_binding *bindings = cairn_task_bindings(task);
-    cairn_status status =
-        task->forecast
-            ? cairn_replay_run_paged(recording, keys, bindings, task->forecast, workspace_pool)
-            : cairn_replay_run(recording, keys, bindings, task->replay.workspace);
-    end_forecast(task);
-    atomic_fetch_sub(&recording->replays, 1);
-    return status;
+    if (!task->forecast)
+        return cairn_replay_run(recording, keys, bindings, task->replay.workspace);
+    cairn_pass pass;
+    begin_pass(&pass, task, runner);
+    return end_pass(&pass, task, runner, cairn_replay_run_paged(recording, keys, bindings, &pass));
 }
 
-cairn_status cairn_task_run(cairn_task *task, cairn_pool *workspace_pool, bool was_queued) {
-    if (task->kind == CAIRN_TASK_OP) {
-        cairn_status status = run_op(task, workspace_pool, was_queued);
-        end_forecast(task);
-        return status;
-    }
-    if (task->kind == CAIRN_TASK_REPLAY)
-        return run_replay(task, workspace_pool);
-    if (task->kind == CAIRN_TASK_WAIT)
-        cairn_timeline_wait(task->wait.timeline, task->wait.ticket);
-    else
-        task->stamp->nanoseconds = cairn_os_now_ns();
+static cairn_status run_wait(cairn_point point, cairn_timeline *own) {
+    if (!own)
+        return cairn_timeline_wait(point.timeline, point.ticket);
+    while (!cairn_timeline_wait_until(point.timeline, point.ticket, cairn_next_pause_check()))
+        cairn_timeline_share_pause(own, point.timeline);
+    cairn_timeline_resume(own);
     return CAIRN_OK;
+}
+
+cairn_status cairn_task_run(cairn_task *task, const cairn_runner *runner) {
+    if (task->kind == CAIRN_TASK_WAIT)
+        return run_wait(task->wait, runner->timeline);
+    if (task->kind == CAIRN_TASK_STAMP) {
+        task->stamp->nanoseconds = cairn_os_now_ns();
+        return CAIRN_OK;
+    }
+    cairn_status status =
+        task->kind == CAIRN_TASK_OP ? run_op(task, runner) : run_replay(task, runner);
+    end_forecast(task);
+    if (task->kind == CAIRN_TASK_REPLAY)
+        atomic_fetch_sub(&task->replay.recording->replays, 1);
+    return status;
 }
 
 void cairn_task_clear(cairn_task *task) {

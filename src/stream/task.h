@@ -25,6 +25,7 @@ typedef struct cairn_task {
     size_t capacity;         /* bytes, with this header */
     struct cairn_task *next; /* among a queue's spare tasks */
     cairn_task_kind kind;
+    bool is_in_call; /* it is in the ring, but its call waits for it, as in mode 0 */
     cairn_stream *stream;
     struct cairn_forecast *forecast; /* NULL unless the pager is on, and it has yet to run */
     union {
@@ -66,9 +67,18 @@ cairn_status cairn_task_prepare(cairn_task *task, cairn_pool *pool, bool may_wai
  */
 cairn_status cairn_task_foresee(cairn_task *task);
 
-/* Prepares the op if that is still to do. Its outputs end up valid or marked invalid.
- * A task that was not queued runs inside its own call, so nothing can be counting on it yet. */
-cairn_status cairn_task_run(cairn_task *task, cairn_pool *workspace_pool, bool was_queued);
+/* Whether a store's failure could leave the task half done, even inside its own call. It must then
+ * run on the queue's thread, so that it can pause while its caller goes on. */
+bool cairn_task_may_pause(const cairn_task *task);
+
+typedef struct cairn_runner {
+    cairn_pool *workspace;
+    cairn_timeline *timeline; /* the queue's, unless the task runs on a caller's thread */
+    bool was_queued; /* otherwise its call has not returned, and nothing counts on it yet */
+} cairn_runner;
+
+/* Prepares the op if that is still to do. Its outputs end up valid or marked invalid. */
+cairn_status cairn_task_run(cairn_task *task, const cairn_runner *runner);
 
 /* Lets go of what the task holds. */
 void cairn_task_clear(cairn_task *task);

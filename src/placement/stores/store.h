@@ -31,6 +31,7 @@ typedef struct cairn_store cairn_store;
  * pager owns these, in pairs: one of reading, and one of writing. */
 typedef struct cairn_outage {
     uint64_t last_task;
+    int64_t failed_at;
     char message[CAIRN_MESSAGE_SIZE];
 } cairn_outage;
 
