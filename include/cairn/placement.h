@@ -1,7 +1,11 @@
 /* The pager: keeps device memory within a RAM budget, and the rest in other tiers. A buffer keeps
  * its address through every move, and any op that needs it brings it back.
  *
- * All but the questions wait for queued work, and are refused where that is. */
+ * All but the questions wait for queued work, and are refused where that is.
+ *
+ * While a folder or peer cannot be read, work that needs it is paused. Waits then give
+ * CAIRN_SYSTEM_ERROR, and the work goes on by itself once the tier is back. Configuring that
+ * tier's setting as "none" makes the work fail instead. */
 #ifndef CAIRN_PLACEMENT_H
 #define CAIRN_PLACEMENT_H
 

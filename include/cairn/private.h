@@ -21,6 +21,9 @@ CAIRN_API cairn_status cairn_check_device(int device);
 /* The stream's next op waits for all work on the device, as a new stream's first op does. */
 CAIRN_API cairn_status cairn_stream_wait_device(cairn_stream *stream);
 
+/* Whether the event's latest record is in a capture that is still open. */
+CAIRN_API bool cairn_event_is_captured(cairn_event *event);
+
 /* The live device buffer that holds `address`, or NULL. It searches, so it is slow. */
 CAIRN_API cairn_buffer *cairn_buffer_at(const void *address);
 

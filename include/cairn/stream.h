@@ -2,7 +2,9 @@
  *
  * When a queued op fails, its stream's next launch or wait returns that error, once. What the op
  * would have written is invalid, as is anything computed from it, until it is overwritten. All
- * other work runs. */
+ * other work runs.
+ *
+ * Work that needs a memory tier which is down pauses instead, as cairn/placement.h describes. */
 #ifndef CAIRN_STREAM_H
 #define CAIRN_STREAM_H
 

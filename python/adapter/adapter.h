@@ -51,7 +51,8 @@ c10::DeviceIndex check_device(c10::Device given);
 [[noreturn]] void refuse_two_devices(c10::Device first, c10::Device second,
                                      const std::string &note = "");
 
-// Lets go of the GIL meanwhile, if this thread holds it.
+// Lets go of the GIL meanwhile, if this thread holds it. Whatever may wait for queued work must, as
+// launches and allocations may: a replayed op that is written in Python needs the GIL to end.
 void without_gil(c10::function_ref<void()> call);
 
 // The same for a call that waits, which Ctrl-C may interrupt. CAIRN_INTERRUPTED must reach `raise`.

@@ -182,13 +182,16 @@ public:
 
 private:
     bool accepts(Call &call) const {
-        try {
-            LabelGuard label(name_.c_str());
-            handler_(call);
-            return true;
-        } catch (const Declined &) {
-            return false;
-        }
+        bool accepted = true;
+        without_gil([&] {
+            try {
+                LabelGuard label(name_.c_str());
+                handler_(call);
+            } catch (const Declined &) {
+                accepted = false;
+            }
+        });
+        return accepted;
     }
 
     std::string name_;

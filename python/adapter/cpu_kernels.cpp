@@ -1,6 +1,6 @@
 #include "cpu_kernels.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <mutex>
 
@@ -21,6 +21,46 @@ at::Tensor view_on(const c10::Storage &storage, const at::Tensor &model) {
     tensor._set_conj(model.is_conj());
     tensor._set_neg(model.is_neg());
     return tensor;
+}
+
+const at::Tensor &Aliases::add(const at::Tensor &tensor, int access,
+                               c10::function_ref<c10::Storage(const c10::Storage &)> stand_in) {
+    if (!places_.contains(tensor.storage().unsafeGetStorageImpl())) {
+        c10::Storage host = stand_in(tensor.storage());
+        places_[tensor.storage().unsafeGetStorageImpl()] = storages_.size();
+        places_[host.unsafeGetStorageImpl()] = storages_.size();
+        storages_.push_back({tensor.storage(), std::move(host)});
+    }
+    SharedStorage &storage = storages_[places_[tensor.storage().unsafeGetStorageImpl()]];
+    if (!places_.contains(tensor.unsafeGetTensorImpl())) {
+        at::Tensor host = view_on(storage.host, tensor);
+        places_[tensor.unsafeGetTensorImpl()] = tensors_.size();
+        places_[host.unsafeGetTensorImpl()] = tensors_.size();
+        tensors_.push_back({tensor, std::move(host)});
+    }
+    Alias &alias = tensors_[places_[tensor.unsafeGetTensorImpl()]];
+    storage.access |= access;
+    alias.access |= access;
+    return alias.host;
+}
+
+int Aliases::storage_access(const at::Tensor &tensor) const {
+    return storages_[places_.at(tensor.storage().unsafeGetStorageImpl())].access;
+}
+
+std::optional<cairn_operand> Aliases::operand_for(const Alias &alias) const {
+    int access = alias.access == CAIRN_WRITE ? storage_access(alias.device) : alias.access;
+    return operand_of(alias.device, static_cast<cairn_access>(access));
+}
+
+at::Tensor Aliases::find_device_tensor(const at::Tensor &host) const {
+    auto found = places_.find(host.unsafeGetTensorImpl());
+    return found == places_.end() ? at::Tensor() : tensors_[found->second].device;
+}
+
+c10::Storage Aliases::find_device_storage(const c10::Storage &host) const {
+    auto found = places_.find(host.unsafeGetStorageImpl());
+    return found == places_.end() ? c10::Storage() : storages_[found->second].device;
 }
 
 cairn_access access_of(const c10::OperatorHandle &op, const c10::IValue *arguments, size_t i) {
@@ -60,14 +100,21 @@ at::Tensor draw_seed(const c10::IValue &generator) {
     at::Tensor seed = new_tensor({}, at::kLong);
     cairn_tensor view;
     describe(seed, view);
-    check(cairn_integers(current_stream(), state_of(generator.toOptional<at::Generator>()).get(),
-                         &view, INT64_MIN, INT64_MAX));
+    std::shared_ptr<cairn_generator> state = state_of(generator.toOptional<at::Generator>());
+    without_gil(
+        [&] { check(cairn_integers(current_stream(), state.get(), &view, INT64_MIN, INT64_MAX)); });
     return seed;
 }
 
 void call_kernel(const c10::OperatorHandle &op, c10::DispatchKey key, torch::jit::Stack &stack) {
-    at::AutoDispatchBelowADInplaceOrView no_autograd;
-    c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+    keys.excluded_ = keys.excluded_ | c10::autocast_dispatch_keyset |
+                     c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                     c10::DispatchKeySet(c10::DispatchKey::Tracer);
+    // A custom op's in-place ops count their tensors' versions, which tells what it has written.
+    if (!is_pytorchs(op))
+        keys.excluded_ = keys.excluded_.remove(c10::DispatchKey::ADInplaceOrView);
+    c10::impl::ForceDispatchKeyGuard guard(keys);
     op.redispatchBoxed(c10::DispatchKeySet(key), &stack);
 }
 

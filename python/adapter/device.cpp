@@ -1,57 +1,14 @@
 // The device, its streams and its events, behind PyTorch's interfaces.
-#include "adapter.h"
+#include "streams.h"
 
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
-
-#include <array>
-#include <atomic>
-#include <mutex>
 
 namespace npu {
 
 namespace {
 
-// PyTorch never says when it is done with a stream, so ids are dealt in turn from a pool, as
-// CUDA's are. Id 0 is the default stream.
-constexpr c10::StreamId kPoolSize = 32;
-std::array<std::array<std::atomic<cairn_stream *>, kPoolSize + 1>, CAIRN_MAX_DEVICES> streams;
-
-thread_local struct {
-    c10::DeviceIndex index;
-    std::array<c10::StreamId, CAIRN_MAX_DEVICES> stream_ids;
-} current;
-
-cairn_stream *stream_with_id(c10::DeviceIndex index, c10::StreamId id) {
-    cairn_stream *stream = id > 0 && id <= kPoolSize ? streams[index][id].load() : nullptr;
-    if (id == 0) {
-        check(cairn_device_default_stream(index, &stream));
-        if (!streams[index][0].load(std::memory_order_relaxed))
-            streams[index][0] = stream;
-    }
-    TORCH_CHECK(stream, "There is no npu stream with id ", id);
-    return stream;
-}
-
-c10::Stream wrap_stream(c10::DeviceIndex index, c10::StreamId id) {
-    return c10::Stream(c10::Stream::UNSAFE, {kType, index}, id);
-}
-
-c10::Stream deal_stream(c10::DeviceIndex index) {
-    static std::mutex lock;
-    static std::array<c10::StreamId, CAIRN_MAX_DEVICES> lasts;
-    stream_with_id(index, 0); // refuses a forked child, which may have inherited the lock
-    std::lock_guard<std::mutex> guard(lock);
-    auto &pool = streams[index];
-    c10::StreamId &last = lasts[index];
-    last = last % kPoolSize + 1;
-    for (int tries = 1; tries < kPoolSize && cairn_stream_is_capturing(pool[last]); tries++)
-        last = last % kPoolSize + 1;
-    cairn_stream *stream = pool[last];
-    check(stream ? cairn_stream_wait_device(stream) : cairn_device_stream_create(index, &stream));
-    pool[last] = stream;
-    return wrap_stream(index, last);
-}
+thread_local c10::DeviceIndex current_index;
 
 // PyTorch asks where nothing may be thrown. A bad setting is reported at the device's first use.
 c10::DeviceIndex count_or_none() noexcept {
@@ -68,28 +25,27 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     c10::DeviceType type() const override { return kType; }
     c10::DeviceIndex deviceCount() const noexcept override { return count_or_none(); }
     c10::Device getDevice() const override { return device(); }
-    void setDevice(c10::Device given) const override { current.index = check_device(given); }
+    void setDevice(c10::Device given) const override { current_index = check_device(given); }
 
     void uncheckedSetDevice(c10::Device given) const noexcept override {
         if (given.has_index() && given.index() < CAIRN_MAX_DEVICES)
-            current.index = given.index();
+            current_index = given.index();
     }
 
     c10::Device exchangeDevice(c10::Device given) const override {
-        return {kType, std::exchange(current.index, check_device(given))};
+        return {kType, std::exchange(current_index, check_device(given))};
     }
 
     c10::Stream getStream(c10::Device given) const override {
-        c10::DeviceIndex index = check_device(given);
-        return wrap_stream(index, current.stream_ids[index]);
+        return current_stream_of(check_device(given));
     }
 
     c10::Stream getDefaultStream(c10::Device given) const override {
-        return wrap_stream(check_device(given), 0);
+        return c10::Stream(c10::Stream::DEFAULT, {kType, check_device(given)});
     }
 
     c10::Stream getNewStream(c10::Device given, int) const override {
-        return deal_stream(check_device(given));
+        return new_stream(check_device(given));
     }
 
     c10::Stream getStreamFromGlobalPool(c10::Device given, bool) const override {
@@ -97,10 +53,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     }
 
     c10::Stream exchangeStream(c10::Stream stream) const override {
-        if (stream.id() != 0)
-            stream_of(stream);
-        c10::DeviceIndex index = check_device(stream.device());
-        return wrap_stream(index, std::exchange(current.stream_ids[index], stream.id()));
+        c10::Stream previous = getStream(stream.device());
+        set_current_stream(stream);
+        return previous;
     }
 
     void *getStreamNativeHandle(const c10::Stream stream) const override {
@@ -142,9 +97,8 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     }
 
     void block(void *event, const c10::Stream &stream) const override {
-        cairn_stream *own = stream_of(stream);
         if (event)
-            wait_for([&] { return cairn_stream_wait_event(own, as_event(event)); });
+            wait_for_event(stream, as_event(event));
     }
 
     bool queryEvent(void *event) const override {
@@ -179,11 +133,11 @@ struct Hooks final : at::PrivateUse1HooksInterface {
     bool isAvailable() const override { return count_or_none() > 0; }
     bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
     c10::DeviceIndex deviceCount() const override { return count_or_none(); }
-    c10::DeviceIndex getCurrentDevice() const override { return current.index; }
+    c10::DeviceIndex getCurrentDevice() const override { return current_index; }
     void setCurrentDevice(c10::DeviceIndex index) const override { exchangeDevice(index); }
 
     c10::DeviceIndex exchangeDevice(c10::DeviceIndex index) const override {
-        return std::exchange(current.index, check_device({kType, index}));
+        return std::exchange(current_index, check_device({kType, index}));
     }
 
     c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex index) const override {
@@ -212,7 +166,7 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 } // namespace
 
 c10::Device device() {
-    return {kType, current.index};
+    return {kType, current_index};
 }
 
 c10::DeviceIndex device_count() {
@@ -223,7 +177,7 @@ c10::DeviceIndex device_count() {
 
 c10::DeviceIndex check_device(c10::Device given) {
     TORCH_CHECK(given.type() == kType, "Expected an npu device, but got ", given);
-    c10::DeviceIndex index = given.has_index() ? given.index() : current.index;
+    c10::DeviceIndex index = given.has_index() ? given.index() : current_index;
     check(cairn_check_device(index));
     return index;
 }
@@ -236,12 +190,12 @@ void refuse_two_devices(c10::Device first, c10::Device second, const std::string
 
 OnDevice::OnDevice(std::optional<c10::Device> wanted) {
     if (wanted && wanted->type() == kType)
-        previous_ = std::exchange(current.index, check_device(*wanted));
+        previous_ = std::exchange(current_index, check_device(*wanted));
 }
 
 OnDevice::~OnDevice() {
     if (previous_)
-        current.index = *previous_;
+        current_index = *previous_;
 }
 
 std::optional<c10::Device> device_among(c10::ArrayRef<c10::IValue> arguments) {
@@ -259,22 +213,6 @@ std::optional<c10::Device> device_among(c10::ArrayRef<c10::IValue> arguments) {
             return found;
     }
     return std::nullopt;
-}
-
-cairn_stream *current_stream() {
-    const auto &own = current;
-    c10::StreamId id = own.stream_ids[own.index];
-    cairn_stream *known = streams[own.index][id].load(std::memory_order_acquire);
-    return known ? known : stream_with_id(own.index, id);
-}
-
-cairn_stream *capturing_stream() {
-    cairn_stream *stream = streams[current.index][current.stream_ids[current.index]];
-    return cairn_stream_is_capturing(stream) ? stream : nullptr;
-}
-
-cairn_stream *stream_of(const c10::Stream &stream) {
-    return stream_with_id(check_device(stream.device()), stream.id());
 }
 
 // PyTorch keeps these until the process ends, and may use them while it does.

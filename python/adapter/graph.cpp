@@ -1,6 +1,6 @@
 #include "graph.h"
 
-#include "adapter.h"
+#include "streams.h"
 
 #include <c10/core/Allocator.h>
 #include <pybind11/stl.h>
@@ -21,7 +21,10 @@ public:
     Graph(const Graph &) = delete;
     Graph &operator=(const Graph &) = delete;
 
-    ~Graph() { destroy_graph(graph_); }
+    ~Graph() {
+        destroy_graph(graph_);
+        note_end();
+    }
 
     void begin(c10::MempoolId_t pool, int mode) {
         TORCH_CHECK(pool.first == 0, "That is not the handle of an npu graph pool");
@@ -29,17 +32,17 @@ public:
             pybind11::gil_scoped_acquire gil;
             pybind11::module_::import("torch_cairn._capture_hooks").attr("before_capture")();
         }
-        cairn_stream *stream = current_stream();
-        wait_for([&] {
+        begin_capture([&](cairn_stream *stream) {
             return cairn_graph_begin(graph_, stream, pool.second,
                                      static_cast<cairn_capture_mode>(mode));
         });
         device_ = device();
+        may_be_capturing_ = true;
     }
 
     void end() {
         cairn_stream *stream = current_stream();
-        wait_for([&] { return cairn_graph_end(graph_, stream); });
+        end_with([&] { return cairn_graph_end(graph_, stream); });
     }
 
     void replay() {
@@ -49,7 +52,7 @@ public:
     }
 
     void reset() {
-        wait_for([this] { return cairn_graph_reset(graph_); });
+        end_with([this] { return cairn_graph_reset(graph_); });
     }
 
     c10::MempoolId_t pool() const {
@@ -67,7 +70,21 @@ public:
     }
 
 private:
+    void note_end() const {
+        if (may_be_capturing_)
+            finish_capture();
+    }
+
+    // A call that fails may have ended the capture too.
+    void end_with(c10::function_ref<cairn_status()> call) {
+        cairn_status status = status_of_wait(call);
+        note_end();
+        may_be_capturing_ &= status != CAIRN_OK;
+        check(status);
+    }
+
     cairn_graph *graph_ = nullptr;
+    bool may_be_capturing_ = false;
     std::optional<c10::Device> device_;
 };
 

@@ -1,22 +1,18 @@
 // Ops with no native kernel: PyTorch's CPU kernel runs on aliases of the device's memory.
-#include "cpu_kernels.h"
+#include "host_access.h"
 #include "host_capture.h"
+#include "host_failure.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/TracerMode.h>
+#include <c10/core/InferenceMode.h>
 
-#include <algorithm>
 #include <cstring>
+#include <unordered_map>
 #include <vector>
 
 namespace npu {
 namespace {
-
-// Waits too, since a recycled block may still be in use by ops that another thread has queued.
-void open_whole(const c10::DataPtr &data) {
-    cairn_operand whole = whole_operand(buffer_of(data), CAIRN_WRITE);
-    cairn_stream *stream = current_stream();
-    wait_for([&] { return cairn_host_begin(stream, &whole, 1); });
-}
 
 // A large result may not fit a RAM budget at once, and Cairn's own copy works through it.
 void fill(const c10::DataPtr &data, const void *bytes) {
@@ -27,19 +23,30 @@ void fill(const c10::DataPtr &data, const void *bytes) {
         cairn_stream *stream = current_stream();
         wait_for([&] { return cairn_tensor_write(stream, &whole.tensor, bytes, size); });
     } else if (size > 0) {
-        open_whole(data);
+        // This waits, since a recycled block may still be in use by another thread's queued ops.
+        HostAccess access({whole});
         std::memcpy(data.get(), bytes, size);
-        check(cairn_host_end("a result", &whole, 1, CAIRN_HOST_ACCESSED));
+        access.end("a result");
     }
 }
+
+// A new device block that a CPU kernel is writing.
+struct GrownBlock {
+    explicit GrownBlock(size_t size)
+        : data(device_allocator()->allocate(size)),
+          access({whole_operand(buffer_of(data), CAIRN_WRITE)}) {}
+
+    static void destroy(void *block) { delete static_cast<GrownBlock *>(block); }
+
+    c10::DataPtr data;
+    HostAccess access;
+};
 
 // Lets a CPU kernel that resizes an output grow it straight into a device block.
 struct AliasAllocator final : c10::Allocator {
     c10::DataPtr allocate(size_t size) override {
-        c10::DataPtr data = device_allocator()->allocate(size);
-        open_whole(data);
-        data.unsafe_set_device(c10::kCPU);
-        return data;
+        auto *block = new GrownBlock(size);
+        return {block->data.get(), block, GrownBlock::destroy, c10::kCPU};
     }
 
     void copy_data(void *to, const void *from, size_t size) const override {
@@ -47,17 +54,45 @@ struct AliasAllocator final : c10::Allocator {
     }
 };
 
-// CPU kernels check their arguments before they write, but meet a bad index, a zero divisor or a
-// singular matrix on the way. Only the message tells the two apart.
-bool is_about_data(const std::exception &error) {
-    const auto *own = dynamic_cast<const c10::Error *>(&error);
-    std::string_view text = own ? own->what_without_backtrace() : error.what();
-    auto has = [text](const char *words) { return text.find(words) != std::string_view::npos; };
-    if (has("Dimension out of range"))
-        return false;
-    return has("out of bounds") || has("out of range") || has("ZeroDivisionError") ||
-           dynamic_cast<const c10::LinAlgError *>(&error);
+c10::Storage on_the_host(const c10::Storage &storage) {
+    static auto *allocator = new AliasAllocator();
+    return {c10::Storage::use_byte_size_t(), storage.nbytes(),
+            c10::DataPtr(storage.mutable_data(), c10::kCPU), allocator, storage.resizable()};
 }
+
+// A CPU generator that the npu one seeds. Unless it is kept, the npu one is put back.
+class SeededGenerator {
+public:
+    SeededGenerator() = default;
+    SeededGenerator(const SeededGenerator &) = delete;
+    SeededGenerator &operator=(const SeededGenerator &) = delete;
+
+    ~SeededGenerator() {
+        // Another thread may have drawn since, and must not get the same numbers again.
+        if (source_ && state().offset == after_.offset && state().seed == after_.seed)
+            cairn_generator_set(nullptr, source_.get(), before_);
+    }
+
+    at::Generator draw(const c10::IValue &generator) {
+        source_ = state_of(generator.toOptional<at::Generator>());
+        before_ = after_ = state();
+        at::Tensor seed = draw_seed(generator);
+        after_ = state();
+        return at::detail::createCPUGenerator(seed.item().toLong());
+    }
+
+    void keep() { source_.reset(); }
+
+private:
+    cairn_generator_state state() const {
+        cairn_generator_state found = {};
+        cairn_generator_get(nullptr, source_.get(), &found);
+        return found;
+    }
+
+    std::shared_ptr<cairn_generator> source_;
+    cairn_generator_state before_ = {}, after_ = {};
+};
 
 class HostCall {
 public:
@@ -65,14 +100,16 @@ public:
         : op_(op), name_(c10::toString(op.operator_name())) {}
 
     void run(torch::jit::Stack &stack) {
-        const c10::FunctionSchema &schema = op_.schema();
-        size_t first = stack.size() - schema.arguments().size();
-        for (size_t i = first; i < stack.size(); i++)
-            stack[i] = to_host(stack[i], schema.arguments()[i - first],
-                               access_of(op_, &stack[first], i - first));
-        run_kernel(stack);
-        for (size_t i = first; i < stack.size(); i++)
-            stack[i] = map_tensors(stack[i], [this](const at::Tensor &t) { return to_device(t); });
+        const std::vector<c10::Argument> &schema = op_.schema().arguments();
+        torch::jit::Stack given = torch::jit::pop(stack, schema.size());
+        torch::jit::Stack own;
+        for (size_t i = 0; i < given.size(); i++)
+            own.push_back(to_host(given[i], schema[i], access_of(op_, given.data(), i)));
+        run_kernel(own);
+        generator_.keep();
+        for (const c10::IValue &result : own)
+            stack.push_back(
+                map_tensors(result, [this](const at::Tensor &t) { return to_device(t); }));
     }
 
     // Either side may be on the CPU.
@@ -83,31 +120,28 @@ public:
     }
 
 private:
-    struct TensorPair {
-        at::Tensor device, host;
-        int access;
-        bool may_resize;
-    };
-
-    struct StoragePair {
-        c10::Storage device, host;
-    };
-
     void run_kernel(torch::jit::Stack &stack) {
-        std::vector<cairn_operand> before = operands(CAIRN_WRITE);
-        cairn_stream *stream = current_stream();
-        wait_for([&] {
-            return cairn_host_begin(stream, before.data(), static_cast<int>(before.size()));
-        });
+        std::vector<cairn_operand> operands;
+        for (const Alias &alias : aliases_.all())
+            operands.push_back(
+                aliases_.operand_for(alias).value_or(whole_operand(nullptr, CAIRN_READ)));
+        torch::jit::Stack arguments = writes_ ? stack : torch::jit::Stack();
+        HostAccess access(std::move(operands), resizable_);
+        count_host_call(op_);
         try {
             call_kernel(op_, c10::DispatchKey::CPU, stack);
-        } catch (const std::exception &error) {
-            end(operands(CAIRN_READ),
-                is_about_data(error) ? CAIRN_HOST_FAILED : CAIRN_HOST_REFUSED);
+        } catch (const std::exception &) {
+            std::vector<bool> written =
+                writes_ ? written_before_failure(op_, arguments, aliases_) : std::vector<bool>();
+            for (size_t i = 0; i < written.size(); i++)
+                if (!written[i])
+                    access.spare(i);
+            access.end(name_.c_str(), CAIRN_HOST_FAILED);
             throw;
         }
-        adopt_resized();
-        end(operands(CAIRN_READ), CAIRN_HOST_COMPUTED);
+        access.end(name_.c_str(), CAIRN_HOST_COMPUTED);
+        for (const Alias &alias : aliases_.all())
+            adopt_changes(alias);
     }
 
     c10::IValue to_host(const c10::IValue &value, const c10::Argument &argument,
@@ -117,115 +151,101 @@ private:
             return c10::Device(c10::kCPU);
         }
         if (is_generator(value, argument))
-            return at::detail::createCPUGenerator(draw_seed(value).item().toLong());
+            return generator_.draw(value);
         return map_tensors(value, [&](const at::Tensor &tensor) {
             check_beside_npu(op_, argument, tensor);
-            return tensor.is_privateuseone() ? alias(tensor, access, argument.is_out()) : tensor;
+            if (!tensor.is_privateuseone())
+                return tensor;
+            // A kernel that resizes an output may touch any of its storage.
+            if (cairn_buffer *buffer = buffer_of(tensor.storage().data_ptr());
+                buffer && argument.is_out())
+                resizable_.push_back(buffer);
+            return alias(tensor, access);
         });
     }
 
-    // Each tensor and each storage is aliased once, so the kernel sees the overlaps that there are.
-    at::Tensor alias(const at::Tensor &tensor, int access, bool may_resize = false) {
-        for (TensorPair &pair : tensors_) {
-            if (pair.device.is_same(tensor)) {
-                pair.access |= access;
-                pair.may_resize |= may_resize;
-                return pair.host;
-            }
-        }
-        tensors_.push_back({tensor, view_on(alias(tensor.storage()), tensor), access, may_resize});
-        return tensors_.back().host;
+    at::Tensor alias(const at::Tensor &tensor, int access) {
+        std::optional<c10::InferenceMode> counts_versions;
+        if (!is_pytorchs(op_))
+            counts_versions.emplace(false);
+        writes_ |= (access & CAIRN_WRITE) != 0;
+        return aliases_.add(tensor, access, on_the_host);
     }
 
-    c10::Storage alias(const c10::Storage &storage) {
-        static auto *allocator = new AliasAllocator();
-        for (const StoragePair &pair : storages_)
-            if (pair.device.is_alias_of(storage))
-                return pair.host;
-        c10::Storage host(c10::Storage::use_byte_size_t(), storage.nbytes(),
-                          c10::DataPtr(storage.mutable_data(), c10::kCPU), allocator,
-                          storage.resizable());
-        storages_.push_back({storage, host});
-        return host;
+    static void adopt_grown(const c10::Storage &own, const c10::Storage &host) {
+        auto *grown = host.data_ptr().cast_context<GrownBlock>(GrownBlock::destroy);
+        if (!grown || !own)
+            return;
+        grown->access.end("a result");
+        own.set_data_ptr_noswap(std::move(grown->data));
+        own.set_nbytes(host.nbytes());
+        host.set_data_ptr_noswap(c10::DataPtr(own.mutable_data(), c10::kCPU));
     }
 
-    // A kernel that resizes an output may touch any of its storage, so all of that must be in RAM.
-    // It goes in as written and out as read, which neither checks nor changes what is valid.
-    std::vector<cairn_operand> operands(cairn_access for_storages) const {
-        std::vector<cairn_operand> all;
-        for (const TensorPair &pair : tensors_) {
-            int access = pair.access;
-            for (const TensorPair &other : tensors_)
-                if (access == CAIRN_WRITE && other.device.is_alias_of(pair.device))
-                    access |= other.access;
-            if (auto operand = operand_of(pair.device, static_cast<cairn_access>(access)))
-                all.push_back(*operand);
-            cairn_buffer *buffer = buffer_of(pair.device.storage().data_ptr());
-            if (pair.may_resize && buffer)
-                all.push_back(whole_operand(buffer, for_storages));
-        }
-        return all;
-    }
-
-    void end(const std::vector<cairn_operand> &used, cairn_host_outcome outcome) const {
-        check(cairn_host_end(name_.c_str(), used.data(), static_cast<int>(used.size()), outcome));
-        count_host_call(op_);
-    }
-
-    void adopt_resized() {
-        for (const StoragePair &pair : storages_) {
-            if (pair.host.data() == pair.device.data())
-                continue;
-            c10::DataPtr data =
-                pair.host.set_data_ptr(c10::DataPtr(pair.host.mutable_data(), c10::kCPU));
-            data.unsafe_set_device(device());
-            pair.device.set_data_ptr_noswap(std::move(data));
-            pair.device.set_nbytes(pair.host.nbytes());
-        }
-        for (const auto &[own, host, access, may_resize] : tensors_) {
-            if (!(access & CAIRN_WRITE))
-                continue;
-            c10::Storage storage = to_device(host.storage());
-            if (!storage.is_alias_of(own.storage()))
-                own.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
-            if (own.sizes() != host.sizes() || own.strides() != host.strides() ||
-                own.storage_offset() != host.storage_offset())
-                own.unsafeGetTensorImpl()->set_sizes_and_strides(host.sizes(), host.strides(),
-                                                                 host.storage_offset());
-            own._set_conj(host.is_conj());
-            own._set_neg(host.is_neg());
-        }
+    void adopt_changes(const Alias &alias) {
+        const auto &[own, host, access] = alias;
+        adopt_grown(aliases_.find_device_storage(host.storage()), host.storage());
+        if (!(access & CAIRN_WRITE))
+            return;
+        c10::Storage storage = to_device(host.storage());
+        if (!storage.is_alias_of(own.storage()))
+            own.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
+        own._set_conj(host.is_conj());
+        own._set_neg(host.is_neg());
+        if (own.sizes() == host.sizes() && own.strides() == host.strides() &&
+            own.storage_offset() == host.storage_offset())
+            return;
+        own.unsafeGetTensorImpl()->set_sizes_and_strides(host.sizes(), host.strides(),
+                                                         host.storage_offset());
+        // It is the new elements that have been overwritten, and so are valid.
+        std::optional<cairn_operand> written = operand_of(own, CAIRN_WRITE);
+        if (written && access == CAIRN_WRITE && written->access == CAIRN_WRITE)
+            HostAccess({*written}).end("a result");
     }
 
     // What the kernel allocated for itself moves into a block: the CPU allocator's memory would
     // escape the limit, and would not be freed in stream order.
     c10::Storage to_device(const c10::Storage &host) {
-        for (const StoragePair &pair : storages_)
-            if (pair.host.is_alias_of(host))
-                return pair.device;
-        c10::Storage own(c10::Storage::use_byte_size_t(), static_cast<int64_t>(host.nbytes()),
-                         device_allocator(), true);
-        fill(own.data_ptr(), host.data());
-        storages_.push_back({own, host});
+        if (c10::Storage known = aliases_.find_device_storage(host))
+            return known;
+        auto &[kept, own] = made_[host.unsafeGetStorageImpl()];
+        if (!own) {
+            kept = host;
+            own = c10::Storage(c10::Storage::use_byte_size_t(), static_cast<int64_t>(host.nbytes()),
+                               device_allocator(), true);
+            fill(own.data_ptr(), host.data());
+        }
         return own;
     }
 
+    // A custom op's kernel may have made its result on the device, which may be the default one.
     at::Tensor to_device(const at::Tensor &host) {
-        for (const TensorPair &pair : tensors_)
-            if (pair.host.is_same(host))
-                return pair.device;
+        if (at::Tensor known = aliases_.find_device_tensor(host); known.defined())
+            return known;
         TORCH_CHECK_NOT_IMPLEMENTED(
             host.layout() == at::kStrided && !host.is_quantized() && !host.is_nested(), name_,
             " gives a sparse, quantized or nested tensor, which the "
             "npu device does not have");
-        return view_on(to_device(host.storage()), host);
+        return host.is_privateuseone() ? host : view_on(to_device(host.storage()), host);
     }
 
     const c10::OperatorHandle &op_;
     std::string name_;
-    std::vector<TensorPair> tensors_;
-    std::vector<StoragePair> storages_;
+    SeededGenerator generator_;
+    Aliases aliases_;
+    bool writes_ = false;
+    std::vector<cairn_buffer *> resizable_;
+    // The storages that the kernel made, each with its copy on the device.
+    std::unordered_map<const c10::StorageImpl *, std::pair<c10::Storage, c10::Storage>> made_;
 };
+
+// torch.jit.trace passes over this op, and records the _convolution that PyTorch's kernel calls.
+void convolve(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
+    if (at::tracer::impl::is_dispatch_enabled())
+        op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
+    else
+        host_call(op, stack);
+}
 
 } // namespace
 
@@ -247,10 +267,11 @@ void copy_on_host(const at::Tensor &to, const at::Tensor &from) {
 
 void register_host_calls(torch::Library &library, torch::Library &fallback) {
     fallback.fallback(torch::CppFunction::makeFromBoxedFunction<&host_call>());
+    library.impl("convolution", torch::CppFunction::makeFromBoxedFunction<&convolve>());
     // These have a kernel for every device, which fails or is slow on one that it does not know,
-    // or cannot be captured.
-    for (const char *name : {"convolution", "_convolution", "convolution_backward",
-                             "native_group_norm", "mode.values", "_linalg_check_errors"})
+    // or cannot be captured. For the losses, it warns of resizing an output that it made itself.
+    for (const char *name : {"_convolution", "convolution_backward", "native_group_norm",
+                             "mode.values", "_linalg_check_errors", "mse_loss", "smooth_l1_loss"})
         library.impl(name, torch::CppFunction::makeFromBoxedFunction<&host_call>());
 }
 

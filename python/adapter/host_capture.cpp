@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <unordered_map>
 #include <vector>
 
 namespace npu {
@@ -37,7 +38,7 @@ public:
     // Resizes the outputs that the op resized, and gives its results on the device. Each that is
     // new, and no view of an argument, is also added to `made`; the others leave gaps there.
     torch::jit::Stack adopt(std::vector<at::Tensor> &made) const {
-        for (const auto &[own, other] : tensors_) {
+        for (const auto &[own, other, access] : stand_ins_.all()) {
             if (own.sizes() == other.sizes())
                 continue;
             own.resize_(other.sizes());
@@ -66,29 +67,17 @@ private:
     }
 
     at::Tensor stand_in(const at::Tensor &own) {
-        c10::Storage storage;
-        for (const auto &[earlier, other] : tensors_) {
-            if (earlier.is_same(own))
-                return other;
-            if (earlier.is_alias_of(own))
-                storage = other.storage();
-        }
-        tensors_.emplace_back(
-            own, view_on(storage ? storage : blank_storage(own.storage().nbytes(), type_), own));
-        return tensors_.back().second;
+        return stand_ins_.add(own, CAIRN_READ, [this](const c10::Storage &storage) {
+            return blank_storage(storage.nbytes(), type_);
+        });
     }
 
     at::Tensor find_argument(const at::Tensor &result) const {
         TORCH_CHECK_NOT_IMPLEMENTED(result.layout() == at::kStrided && !result.is_quantized(),
                                     "The npu device has no sparse or quantized tensors");
-        at::Tensor view;
-        for (const auto &[own, other] : tensors_) {
-            if (other.is_same(result))
-                return own;
-            if (other.is_alias_of(result))
-                view = view_on(own.storage(), result);
-        }
-        return view;
+        at::Tensor same = stand_ins_.find_device_tensor(result);
+        c10::Storage storage = stand_ins_.find_device_storage(result.storage());
+        return same.defined() || !storage ? same : view_on(storage, result);
     }
 
     static at::Tensor tensor_like(const at::Tensor &model) {
@@ -100,7 +89,7 @@ private:
 
     c10::DeviceType type_;
     torch::jit::Stack results_;
-    std::vector<std::pair<at::Tensor, at::Tensor>> tensors_; // each argument, and its stand-in
+    Aliases stand_ins_;
 };
 
 bool shape_may_depend_on_data(const c10::OperatorHandle &op) {
@@ -111,7 +100,7 @@ bool shape_may_depend_on_data(const c10::OperatorHandle &op) {
 // bits follow strides. So PyTorch's own ops are tried on zeros. Others may have side effects.
 Rehearsal rehearse(const c10::OperatorHandle &op, const torch::jit::Stack &arguments) {
     std::exception_ptr complaint;
-    if (op.schema().name().starts_with("aten::") && !shape_may_depend_on_data(op)) {
+    if (is_pytorchs(op) && !shape_may_depend_on_data(op)) {
         try {
             return {op, arguments, c10::kCPU};
         } catch (const c10::Error &) {
@@ -148,17 +137,15 @@ public:
 
     // The graph takes the call over.
     static void record(std::unique_ptr<CapturedCall> owned) {
-        std::vector<at::Tensor> tensors = std::move(owned->tensors_);
+        Aliases aliases = std::move(owned->aliases_);
         std::vector<cairn_operand> operands;
-        for (size_t i = 0; i < tensors.size(); i++) {
-            int access = owned->accesses_[i];
-            for (size_t other = 0; other < tensors.size(); other++)
-                if (access == CAIRN_WRITE && tensors[other].is_alias_of(tensors[i]))
-                    access |= owned->accesses_[other];
-            std::optional<cairn_operand> operand =
-                operand_of(tensors[i], static_cast<cairn_access>(access));
+        for (const Alias &alias : aliases.all()) {
+            std::optional<cairn_operand> operand = aliases.operand_for(alias);
             TORCH_CHECK(operand, "Cannot capture a tensor whose memory the npu does not own");
             operands.push_back(*operand);
+            owned->places_[alias.host.unsafeGetTensorImpl()] = owned->layouts_.size();
+            owned->layouts_.push_back(alias.host);
+            owned->starts_.push_back(place_of(alias.device.storage()).second);
         }
         check(cairn_capture_adopt(
             current_stream(), [](void *call) { delete static_cast<CapturedCall *>(call); },
@@ -171,16 +158,8 @@ public:
 private:
     // Gives the meta tensor that stands for the operand.
     at::Tensor add_operand(const at::Tensor &tensor, int access) {
-        for (size_t i = 0; i < tensors_.size(); i++) {
-            if (tensors_[i].is_same(tensor)) {
-                accesses_[i] |= access;
-                return layouts_[i];
-            }
-        }
-        tensors_.push_back(tensor);
-        accesses_.push_back(access);
-        starts_.push_back(place_of(tensor.storage()).second);
-        return layouts_.emplace_back(view_on(blank_storage(0, c10::kMeta), tensor));
+        return aliases_.add(tensor, access,
+                            [](const c10::Storage &) { return blank_storage(0, c10::kMeta); });
     }
 
     c10::IValue keep(const c10::IValue &value, const c10::Argument &argument, cairn_access access) {
@@ -205,20 +184,15 @@ private:
 
     std::vector<at::Tensor> alias(const cairn_operand *operands) const {
         std::vector<at::Tensor> aliases;
+        std::map<std::pair<const cairn_buffer *, int64_t>, c10::Storage> storages;
         for (size_t i = 0; i < layouts_.size(); i++) {
-            const cairn_tensor &view = operands[i].tensor;
-            size_t first = 0;
-            while (operands[first].tensor.buffer != view.buffer || starts_[first] != starts_[i])
-                first++;
-            c10::Storage storage =
-                first < i
-                    ? aliases[first].storage()
-                    : c10::Storage(
-                          c10::Storage::use_byte_size_t(),
-                          cairn_buffer_size(view.buffer) - starts_[i],
-                          c10::DataPtr(static_cast<char *>(cairn_buffer_address(view.buffer)) +
-                                           starts_[i],
-                                       c10::kCPU));
+            const cairn_buffer *buffer = operands[i].tensor.buffer;
+            c10::Storage &storage = storages[{buffer, starts_[i]}];
+            char *start = static_cast<char *>(cairn_buffer_address(buffer)) + starts_[i];
+            if (!storage)
+                storage = c10::Storage(c10::Storage::use_byte_size_t(),
+                                       cairn_buffer_size(buffer) - starts_[i],
+                                       c10::DataPtr(start, c10::kCPU));
             aliases.push_back(view_on(storage, layouts_[i]));
         }
         return aliases;
@@ -241,9 +215,8 @@ private:
     void run(const cairn_operand *operands) const {
         std::vector<at::Tensor> aliases = alias(operands);
         auto real = [&](const at::Tensor &tensor) {
-            auto found = std::ranges::find_if(
-                layouts_, [&](const at::Tensor &layout) { return layout.is_same(tensor); });
-            return found == layouts_.end() ? tensor : aliases[found - layouts_.begin()];
+            auto found = places_.find(tensor.unsafeGetTensorImpl());
+            return found == places_.end() ? tensor : aliases[found->second];
         };
         torch::jit::Stack stack;
         for (const c10::IValue &argument : arguments_)
@@ -254,6 +227,7 @@ private:
         // The count is each thread's own, and some kernels' bits depend on it.
         at::init_num_threads();
         count_host_call(op_);
+        NoWarnings given_at_capture;
         call_kernel(op_, c10::DispatchKey::CPU, stack);
         std::vector<at::Tensor> results;
         for (const c10::IValue &result : stack)
@@ -290,8 +264,8 @@ private:
     std::vector<at::Tensor> layouts_; // one for each operand
     std::vector<int64_t> starts_;     // of each one's storage, in its buffer
     std::vector<at::Tensor> results_; // each result's layout, if it has to be copied
-    std::vector<at::Tensor> tensors_; // the operands themselves, until the call is recorded
-    std::vector<int> accesses_;
+    std::unordered_map<const c10::TensorImpl *, size_t> places_; // of each layout in its list
+    Aliases aliases_; // the operands themselves, until the call is recorded
 };
 
 bool returns_tensors(const c10::Argument &result) {

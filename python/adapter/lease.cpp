@@ -32,17 +32,12 @@ std::vector<at::Tensor> Lease::add(const std::vector<at::Tensor> &tensors, cairn
 
 void Lease::begin() {
     OnDevice on(where());
-    cairn_stream *stream = current_stream();
-    wait_for([&] {
-        return cairn_host_begin(stream, operands_.data(), static_cast<int>(operands_.size()));
-    });
-    has_begun_ = true;
+    access_.emplace(std::move(operands_));
 }
 
-// It can fail only in a forked child, which has nothing to give back.
 void Lease::end(const char *name, cairn_host_outcome outcome) noexcept {
-    if (std::exchange(has_begun_, false))
-        cairn_host_end(name, operands_.data(), static_cast<int>(operands_.size()), outcome);
+    if (access_)
+        access_->end(name, outcome);
 }
 
 at::Tensor lend(const at::Tensor &tensor) {

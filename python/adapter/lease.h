@@ -1,7 +1,7 @@
 // Handing the device's memory to code that knows nothing of streams or of the pager.
 #pragma once
 
-#include "adapter.h"
+#include "host_access.h"
 
 #include <vector>
 
@@ -31,7 +31,7 @@ public:
 private:
     std::vector<at::Tensor> tensors_;
     std::vector<cairn_operand> operands_;
-    bool has_begun_ = false;
+    std::optional<HostAccess> access_;
 };
 
 // An npu tensor on the same memory, which is leased for as long as it lives.

@@ -102,7 +102,8 @@ public:
         cairn_graph *graph = nullptr;
         check(cairn_graph_create(&graph));
         graph_.reset(graph);
-        check(cairn_graph_begin_trace(graph, current_stream()));
+        cairn_stream *stream = current_stream();
+        wait_for([&] { return cairn_graph_begin_trace(graph, stream); });
         py::tuple results = function(*given);
         auto numbers = arguments.numbers;
         std::vector<cairn_buffer *> parameters = arguments.buffers;

@@ -37,7 +37,7 @@ c10::CachingAllocator::Stat stat_of(int index, cairn_gauge_kind kind) {
 struct DeviceAllocator final : c10::DeviceAllocator {
     c10::DataPtr allocate(size_t size) override {
         cairn_buffer *buffer = nullptr;
-        check(cairn_buffer_allocate(current_stream(), size, &buffer));
+        without_gil([&] { check(cairn_buffer_allocate(current_stream(), size, &buffer)); });
         return own_buffer(buffer, device());
     }
 
@@ -87,7 +87,7 @@ struct DeviceAllocator final : c10::DeviceAllocator {
 struct PinnedAllocator final : at::HostAllocator {
     c10::DataPtr allocate(size_t size) override {
         cairn_buffer *buffer = nullptr;
-        check(cairn_buffer_allocate_pinned(size, &buffer));
+        without_gil([&] { check(cairn_buffer_allocate_pinned(size, &buffer)); });
         return own_buffer(buffer, c10::kCPU);
     }
 
@@ -156,7 +156,7 @@ void resize_storage(const c10::Storage &storage, size_t size) {
     if (cairn_buffer *old = buffer_of(storage.data_ptr()); old && kept > 0) {
         cairn_tensor to = bytes_of(buffer_of(resized), 0, kept);
         cairn_tensor from = bytes_of(old, 0, kept);
-        check(cairn_copy(current_stream(), &to, &from));
+        without_gil([&] { check(cairn_copy(current_stream(), &to, &from)); });
         check(cairn_buffer_record_stream(old, current_stream()));
     } else if (kept > 0) {
         copy_bytes(resized.get(), storage.data(), kept);

@@ -1,11 +1,12 @@
 // The ops that every device must bring: making, viewing, resizing and copying tensors.
-#include "adapter.h"
+#include "host_access.h"
 
 #include <ATen/Context.h>
 #include <ATen/Dispatch_v2.h>
 #include <ATen/EmptyTensor.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/native/Resize.h>
+#include <ATen/native/ResizeCommon.h>
 #include <ATen/native/TensorFactories.h>
 #include <ATen/ops/_local_scalar_dense_native.h>
 #include <ATen/ops/_reshape_alias_native.h>
@@ -30,10 +31,14 @@ void check_options(OptionalLayout layout, std::optional<bool> pinned) {
     TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
 }
 
-// PyTorch promises this of torch.empty once deterministic algorithms are on.
+// PyTorch promises this of torch.empty and resize_ once deterministic algorithms are on.
+bool fills_new_memory() {
+    return at::globalContext().deterministicAlgorithms() &&
+           at::globalContext().deterministicFillUninitializedMemory();
+}
+
 at::Tensor filled_if_asked(at::Tensor tensor) {
-    if (at::globalContext().deterministicAlgorithms() &&
-        at::globalContext().deterministicFillUninitializedMemory())
+    if (fills_new_memory())
         at::native::fill_empty_deterministic_(tensor);
     return tensor;
 }
@@ -87,10 +92,13 @@ void lay_out(const at::Tensor &self, const c10::Storage &storage, int64_t offset
 const at::Tensor &resize(const at::Tensor &self, at::IntArrayRef sizes,
                          std::optional<at::MemoryFormat> format) {
     TORCH_CHECK(format != at::MemoryFormat::Preserve, "Unsupported memory format ", *format);
+    auto old_size = static_cast<int64_t>(self.storage().nbytes());
     if (self.sizes() != sizes)
         lay_out(self, self.storage(), self.storage_offset(), sizes, {});
     if (format)
         self.unsafeGetTensorImpl()->empty_tensor_restride(*format);
+    if (fills_new_memory())
+        at::native::fill_resize_deterministic_(self, old_size);
     return self;
 }
 
@@ -218,14 +226,9 @@ at::Scalar item(const at::Tensor &self) {
                 "Cannot read a tensor's value with item() during NPU graph capture: the stream is "
                 "capturing, and its work runs only when the graph is replayed");
     std::optional<cairn_operand> operand = operand_of(self, CAIRN_READ);
-    const cairn_operand *operands = operand ? &*operand : nullptr;
-    cairn_stream *stream = current_stream();
-    wait_for([&] { return cairn_host_begin(stream, operands, operand.has_value()); });
-    at::Tensor alias =
-        at::from_blob(const_cast<void *>(self.const_data_ptr()), {}, self.scalar_type());
-    at::Scalar value = at::native::_local_scalar_dense_cpu(alias);
-    check(cairn_host_end("item", operands, operand.has_value(), CAIRN_HOST_ACCESSED));
-    return value;
+    HostAccess access(operand ? std::vector{*operand} : std::vector<cairn_operand>());
+    return at::native::_local_scalar_dense_cpu(
+        at::from_blob(const_cast<void *>(self.const_data_ptr()), {}, self.scalar_type()));
 }
 
 // A storage that is shared until it is written would no longer be known as Cairn's.

@@ -32,11 +32,20 @@ void raise(cairn_status status) {
     TORCH_CHECK(false, message);
 }
 
+// No destructor takes the GIL back: while Python ends, that unwinds a daemon thread.
 void without_gil(c10::function_ref<void()> call) {
-    PyThreadState *state = Py_IsInitialized() && PyGILState_Check() ? PyEval_SaveThread() : nullptr;
-    call();
-    if (state)
-        PyEval_RestoreThread(state);
+    if (!PyGILState_Check() || !Py_IsInitialized())
+        return call();
+    PyThreadState *state = PyEval_SaveThread();
+    std::exception_ptr failure;
+    try {
+        call();
+    } catch (const std::exception &) {
+        failure = std::current_exception();
+    }
+    PyEval_RestoreThread(state);
+    if (failure)
+        std::rethrow_exception(failure);
 }
 
 cairn_status status_of_wait(c10::function_ref<cairn_status()> call) {

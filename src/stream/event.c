@@ -96,6 +96,17 @@ static cairn_status awaitable_record(cairn_event *event, record *out) {
             : CAIRN_OK);
 }
 
+bool cairn_event_is_captured(cairn_event *event) {
+    record point;
+    const cairn_recording *recording = latest_record(event, &point) == CAIRN_OK
+                                           ? cairn_recording_lock_numbered(point.recording)
+                                           : NULL;
+    bool is_captured = recording && recording->member_count > 0;
+    if (recording)
+        cairn_recording_unlock(CAIRN_OK);
+    return is_captured;
+}
+
 static bool is_done(record point) {
     return !point.stream ||
            cairn_timeline_reached(cairn_queue_timeline(point.stream->queue), point.ticket);

@@ -8,8 +8,9 @@ import pickle
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
-from support import DTYPES, no_host_calls, on_cpu, sample, with_gradients
+from support import DTYPES, captured, no_host_calls, on_cpu, output_of, sample, with_gradients
 
 
 def test_a_host_call_is_counted_listed_and_ordered(mode):
@@ -149,3 +150,93 @@ def test_save_and_load_keep_values_devices_and_sharing():
         assert loaded[0].untyped_storage().data_ptr() == loaded[1].untyped_storage().data_ptr()
         torch.testing.assert_close(on_cpu(loaded), on_cpu(tensors), rtol=0, atol=0)
     assert torch.equal(pickle.loads(pickle.dumps(whole)), whole)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", [*MODULES, "others"])
+@torch.no_grad()
+def test_a_traced_module_follows_its_input(name):
+    layers = [nn.Softplus(), nn.Upsample(scale_factor=2), nn.Flatten(2), nn.Conv1d(4, 2, 3)]
+    module = (nn.Sequential(*layers) if name == "others" else MODULES[name]()).npu().eval()
+    first, second = sample((2, 3, 4, 6, 5)).npu()
+    torch.testing.assert_close(torch.jit.trace(module, first)(second), module(second))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("loss", [F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.soft_margin_loss])
+def test_a_host_call_adds_no_warning(loss, reduction, capfd):
+    def function(x, y):
+        out = loss(x := x.detach().requires_grad_(), y, reduction=reduction)
+        return out.detach(), torch.autograd.grad(out.sum(), x)
+
+    pair = sample((2, 4, 4))
+    graph, replayed = captured(function, *pair.npu())
+    graph.replay()
+    torch.testing.assert_close(on_cpu([function(*pair.npu()), replayed]), [function(*pair)] * 2)
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("replayed", [False, True])
+def test_a_host_call_takes_a_long_list(replayed):
+    """In quadratic time, this would outlast the test run."""
+    parts = list(torch.arange(100_000, device="npu").cfloat().split(1))
+    if replayed:
+        graph, joined = captured(torch.cat, parts)
+        graph.replay()
+    else:
+        joined = torch.cat(parts)
+    assert torch.equal(joined.real.cpu(), torch.arange(100_000.0))
+
+
+def test_a_custom_ops_kernel_may_make_its_result_on_the_device():
+    @torch.library.custom_op("cairn_test::threes", mutates_args=(), device_types="cpu")
+    def threes(x: torch.Tensor) -> torch.Tensor:
+        return torch.full((1 << 20,), 3, device="npu")
+
+    assert threes(torch.ones(1, device="npu")).sum().item() == 3 << 20
+
+
+def test_deterministic_mode_fills_what_resizing_adds():
+    torch.use_deterministic_algorithms(True)
+    try:
+        floats = torch.ones(2, device="npu").resize_(4)
+        whole = torch.ones(1, dtype=torch.int8, device="npu").resize_as_(floats)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert (str(floats.tolist()), whole.tolist()) == ("[1.0, 1.0, nan, nan]", [1, 127, 127, 127])
+
+
+def test_no_call_keeps_the_gil_from_a_replayed_python_op():
+    source = """
+        import faulthandler, time, torch, torch_cairn
+        faulthandler.dump_traceback_later(100, exit=True)
+
+        @torch.library.custom_op("cairn_test::nap", mutates_args=["x"], device_types="cpu")
+        def nap(x: torch.Tensor) -> None:
+            time.sleep(0.1)
+
+        x, graph = torch.ones(1 << 12, device="npu"), torch.npu.NPUGraph()
+        with torch.npu.graph(graph):
+            nap(x)
+        storage = x.clone().untyped_storage()
+        calls = [
+            lambda: torch.UntypedStorage(2 << 30, device="npu"),
+            lambda: storage.resize_(storage.nbytes() + 4),
+            lambda: storage.fill_(1),
+            lambda: storage.__setitem__(0, 1),
+            lambda: torch.tensor([1.0], device="npu"),
+        ]
+        for call in calls:
+            torch.npu.empty_cache()
+            torch.empty(1 << 30, dtype=torch.uint8, device="npu")  # an idle segment to give back
+            torch.npu.set_per_process_memory_fraction((5 << 29) / torch.npu.mem_get_info()[1])
+            torch.npu.set_task_queue_enable(1)
+            graph.replay()
+            time.sleep(0.02)
+            torch.npu.set_task_queue_enable(0)
+            call()
+        print("done")
+    """
+    assert output_of(source) == "done\n"

@@ -127,22 +127,6 @@ def test_a_stalled_server_times_out_and_loses_nothing(start_server, placement):
     assert torch.equal(tensor.cpu(), original)
 
 
-def test_an_update_during_an_outage_leaves_the_tensor_whole(start_server, placement):
-    servers = [start_server(), start_server()]
-    kept = []
-    for server in servers:
-        placement.configure(peer=f"{server.url}?timeout=0.3")
-        kept.append(demoted(placement))
-    (stalled, before), (healthy, other) = kept
-    servers[0].process.send_signal(signal.SIGSTOP)
-    with pytest.raises(RuntimeError, match="timed out"):
-        stalled += 1
-    healthy += 1
-    servers[0].process.send_signal(signal.SIGCONT)
-    assert torch.equal(stalled.cpu(), before)
-    assert torch.equal(healthy.cpu(), other + 1)
-
-
 def test_a_tensor_that_is_in_ram_moves_on_to_a_new_peer(start_server, placement):
     old, new = start_server(), start_server()
     placement.configure(peer=old.url)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import os
+import threading
 from typing import Any
 
 import torch
@@ -106,9 +106,12 @@ class graph:
             self._on_stream.__exit__()
 
 
-_capture_streams = functools.cache(streams.Stream)
+_this_thread = threading.local()
 
 
 def capture_stream() -> streams.Stream:
-    """The current device's stream that captures when none is given."""
-    return _capture_streams(_C.current_device())
+    """This thread's stream on the current device, which captures when none is given."""
+    made: dict[int, streams.Stream] = vars(_this_thread).setdefault("streams", {})
+    if (index := _C.current_device()) not in made:
+        made[index] = streams.Stream()
+    return made[index]

@@ -10,7 +10,7 @@ from torch_cairn.npu._device import DeviceLike, index_of
 
 
 class Stream(torch.Stream):
-    """A stream from a pool of 32. Its first op waits for the work already on the device.
+    """A stream, which shares its order with every 32nd other. Its first op waits for the work already on the device.
 
     All streams have the same priority.
     """
