@@ -244,7 +244,7 @@ void convolve(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
     if (at::tracer::impl::is_dispatch_enabled())
         op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
     else
-        host_call(op, stack);
+        widen_or_host_call(op, stack);
 }
 
 } // namespace
@@ -272,7 +272,7 @@ void register_host_calls(torch::Library &library, torch::Library &fallback) {
     // or cannot be captured. For the losses, it warns of resizing an output that it made itself.
     for (const char *name : {"_convolution", "convolution_backward", "native_group_norm",
                              "mode.values", "_linalg_check_errors", "mse_loss", "smooth_l1_loss"})
-        library.impl(name, torch::CppFunction::makeFromBoxedFunction<&host_call>());
+        library.impl(name, torch::CppFunction::makeFromBoxedFunction<&widen_or_host_call>());
 }
 
 } // namespace npu

@@ -43,7 +43,7 @@ constexpr WidenedOps kWidenedOps[] = {
     {"_standard_gamma _standard_gamma_grad _sample_dirichlet binomial", kHalves | kBFloats},
     {"index_add index_reduce _index_put_impl_ put_ scatter_reduce segment_reduce "
      "embedding_dense_backward _embedding_bag_backward _embedding_bag_dense_backward "
-     "unfold_backward col2im "
+     "unfold_backward col2im convolution _convolution convolution_backward "
      "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward "
      "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward "
      "avg_pool2d_backward max_pool2d_with_indices_backward max_pool3d_with_indices_backward "
@@ -147,7 +147,9 @@ private:
         for (size_t i = first_; i < stack_.size(); i++) {
             const c10::IValue &value = stack_[i];
             const std::string &name = argument(i).name();
-            if ((name == "accumulate" && !value.toBool()) ||
+            bool must_be_set = name == "accumulate" ||
+                               (name == "transposed" && !op_.schema().name().ends_with("backward"));
+            if ((must_be_set && !value.toBool()) ||
                 (name == "reduce" &&
                  (value.toStringView().ends_with("max") || value.toStringView().ends_with("min"))))
                 return false;

@@ -154,6 +154,11 @@ CASES = UPDATES | {
     "trilinear'": resized("trilinear", 32, 32, 32),
     "grid_sample_2d'": sampled(2),
     "grid_sample_3d'": sampled(3),
+    "convolution'": gradient(F.conv2d, (1, 1, 60, 60), (1, 1, 30, 30)),
+    "transposed_convolution": (F.conv_transpose2d, [(1, 1, 30, 30), (1, 1, 30, 30)]),
+    "dilated_convolution'": gradient(
+        lambda x, w: F.conv2d(x, w, dilation=2), (1, 1, 99, 99), (1, 1, 25, 25)
+    ),
 }
 
 
