@@ -61,7 +61,9 @@ for _part in (_cuda_ops, _dlpack, _hccl, _sharing, _sync_batch_norm):
 backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
 _compile.register()
 # A lazy module's parameters refuse every method but these until they have a shape.
-torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(vars(torch.Tensor)["npu"])
+vars(torch.nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(
+    vars(torch.Tensor)["npu"]
+)
 atexit.register(_report_last_error)
 atexit.register(_wait_for_autograd)  # runs first
 
