@@ -199,7 +199,8 @@ def _add_rules() -> None:
 for _name in _SKIPPED:
     trace_rules.add(f"{npu.__name__}.{_name}")
 UserDefinedClassVariable._in_graph_classes().add(npu.Stream)
-ctx_manager.register_device_context_manager(npu.device, _DeviceContext)
+# After transfer_to_npu the class is `torch.cuda.device` too, and may have CUDA's entry to replace.
+ctx_manager._device_context_manager_map[npu.device] = _DeviceContext
 # This runs each op on fake tensors, but a constant such as `torch.tensor([1, 2])` is made for real.
 utils.run_node = outside_capture()(utils.run_node)
 # Dynamo calls this when it first meets one of the package's functions.
