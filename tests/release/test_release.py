@@ -1,6 +1,8 @@
 """What was written or stored with a release still works. Each folder here pins one release."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,7 +26,9 @@ def takes_the_same_calls(old, new):
 
 
 def test_python_names_keep_their_parameters_and_values(release):
-    now = surface.python_api()
+    # In a new process, since other tests hide torch_npu from this one.
+    code = "import json, surface; print(json.dumps(surface.python_api()))"
+    now = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=release.parent))
     broken = {
         name: (old, now.get(name))
         for name, old in json.loads((release / "python_api.json").read_text()).items()
