@@ -1,7 +1,7 @@
 # Writes prelude.c, which holds the text that generated source starts with.
-set(prelude_parts cpu/prelude.h cpu/simd/maths.h)
+set(prelude_parts cpu/codegen/prelude.h cpu/simd/maths.h)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${prelude_parts})
-file(READ cpu/prelude.h prelude)
+file(READ cpu/codegen/prelude.h prelude)
 file(READ cpu/simd/maths.h maths)
 string(REPLACE "#include <stdint.h>" "" maths "${maths}")
 string(REPLACE "#include \"cpu/simd/maths.h\"" "${maths}" prelude "${prelude}")

@@ -5,12 +5,12 @@
 #include "compiler/plan.h"
 
 /* In the order in which they run. Until epilogues are attached, each step is one node. */
-cairn_status cairn_share_common_ops(cairn_plan *plan);
-cairn_status cairn_drop_dead_ops(cairn_plan *plan);
+cairn_status cairn_eliminate_common_ops(cairn_plan *plan);
+cairn_status cairn_eliminate_dead_ops(cairn_plan *plan);
 cairn_status cairn_fuse_kernels(cairn_plan *plan);
 cairn_status cairn_attach_epilogues(cairn_plan *plan);
-cairn_status cairn_group_siblings(cairn_plan *plan);
-cairn_status cairn_place_temporaries(cairn_plan *plan);
+cairn_status cairn_fuse_horizontally(cairn_plan *plan);
+cairn_status cairn_plan_memory(cairn_plan *plan);
 
 /* A zeroed array with an element for each of the plan's slots. NULL if there is no memory. */
 static inline void *cairn_for_slots(const cairn_plan *plan, size_t element_size) {

@@ -39,14 +39,14 @@ static void note_uses(const cairn_plan *plan) {
 
 cairn_status cairn_compile(cairn_plan *plan) {
     CAIRN_TRY(copy_source(plan));
-    CAIRN_TRY(cairn_share_common_ops(plan));
-    CAIRN_TRY(cairn_drop_dead_ops(plan));
+    CAIRN_TRY(cairn_eliminate_common_ops(plan));
+    CAIRN_TRY(cairn_eliminate_dead_ops(plan));
     CAIRN_TRY(cairn_fuse_kernels(plan));
-    CAIRN_TRY(cairn_drop_dead_ops(plan));
+    CAIRN_TRY(cairn_eliminate_dead_ops(plan));
     CAIRN_TRY(cairn_attach_epilogues(plan));
-    CAIRN_TRY(cairn_group_siblings(plan));
+    CAIRN_TRY(cairn_fuse_horizontally(plan));
     note_uses(plan);
-    return cairn_place_temporaries(plan);
+    return cairn_plan_memory(plan);
 }
 
 void cairn_plan_clear(cairn_plan *plan) {

@@ -3,7 +3,7 @@
 #ifndef CAIRN_COMPILER_PLAN_H
 #define CAIRN_COMPILER_PLAN_H
 
-#include "ir/listing.h"
+#include "ir/trace.h"
 
 /* Zero is its initial state. */
 typedef struct cairn_plan {

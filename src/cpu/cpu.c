@@ -7,7 +7,7 @@
 #include "base/process.h"
 #include "cpu/executor.h"
 #include "cpu/simd/isa.h"
-#include "cpu/team.h"
+#include "cpu/thread_pool.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -66,7 +66,7 @@ cairn_status cairn_cpu_start(const cairn_settings *settings) {
                           settings->isa == CAIRN_ISA_AVX2 ? "avx2" : "avx512");
     cairn_cpu_isa = isa;
     cairn_cpu_l2_size = cairn_os_l2_cache_size();
-    cairn_team_resize(settings->threads);
+    cairn_thread_pool_resize(settings->threads);
     return CAIRN_OK;
 }
 
@@ -75,7 +75,7 @@ void cairn_cpu_visit_info(cairn_info_visitor visit, void *context) {
     describe_features(text, sizeof text);
     visit("cpu features", text, context);
     visit("instruction set", cairn_cpu_isa->name, context);
-    snprintf(text, sizeof text, "%d", cairn_team_size());
+    snprintf(text, sizeof text, "%d", cairn_thread_pool_size());
     visit("threads", text, context);
     visit("vector maths library", cairn_cpu_isa->maths_library, context);
 }
@@ -131,5 +131,5 @@ static bool is_over(void *context) {
 }
 
 void cairn_cpu_help_until(cairn_point point, int64_t deadline) {
-    cairn_team_stand_in(is_over, &(loan){point, deadline});
+    cairn_thread_pool_stand_in(is_over, &(loan){point, deadline});
 }

@@ -4,8 +4,8 @@
 
 #include "base/settings.h"
 #include "cairn/runtime.h"
-#include "ir/listing.h"
 #include "ir/timeline.h"
+#include "ir/trace.h"
 
 /* Chooses the instruction set and the team's size, before any op is prepared. */
 cairn_status cairn_cpu_start(const cairn_settings *settings);

@@ -3,11 +3,11 @@
 
 #include "base/os.h"
 #include "base/process.h"
+#include "cpu/codegen/emit.h"
 #include "cpu/cpu.h"
 #include "cpu/executor.h"
 #include "cpu/simd/isa.h"
-#include "cpu/source.h"
-#include "cpu/team.h"
+#include "cpu/thread_pool.h"
 
 /* As for the library's own loops, none of these lets the compiler change a result. */
 #define COMPILER_FLAGS                                                                             \
@@ -125,8 +125,8 @@ static int64_t shared_tasks(const cairn_node *node) {
     return node->skipped || tiling->split ? 0 : tiling->tasks;
 }
 
-static void run_share(void *context, int64_t share, int seat) {
-    (void)seat;
+static void run_share(void *context, int64_t share, int worker) {
+    (void)worker;
     family *self = context;
     int64_t begin = cairn_task_start(self->cost, share, self->shares);
     int64_t end = cairn_task_start(self->cost, share + 1, self->shares);
@@ -152,8 +152,8 @@ static cairn_status run_siblings(const cairn_node *first, void *workspace) {
         if (!node->skipped && shared_tasks(node) == 0)
             CAIRN_TRY(cairn_kernel_executor.run(&node->op, node->launch, workspace));
     }
-    self.shares = cairn_team_task_count(tasks, (double)self.cost);
-    cairn_team_run(self.shares, run_share, &self);
+    self.shares = cairn_thread_pool_task_count(tasks, (double)self.cost);
+    cairn_thread_pool_run(self.shares, run_share, &self);
     return cairn_status_of_failure(&first->op, atomic_load(&self.failure));
 }
 

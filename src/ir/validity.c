@@ -6,7 +6,7 @@
 
 #include "ir/footprint.h"
 
-struct cairn_damage {
+struct cairn_poison {
     cairn_byteset bytes;
     char cause[CAIRN_MESSAGE_SIZE];
 };
@@ -14,18 +14,18 @@ struct cairn_damage {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* Stands for a wholly invalid buffer when there is no memory for a record. */
-static cairn_damage unrecorded = {{.size = INT64_MAX, .count = INT64_MAX},
+static cairn_poison unrecorded = {{.size = INT64_MAX, .count = INT64_MAX},
                                   "an op failed while the host was out of memory"};
 
 static bool is_damaged(const cairn_tensor *view) {
-    return view->buffer && atomic_load_explicit(&view->buffer->damage, memory_order_acquire);
+    return view->buffer && atomic_load_explicit(&view->buffer->poison, memory_order_acquire);
 }
 
 cairn_coverage cairn_find_invalid(const cairn_tensor *view, char cause[CAIRN_MESSAGE_SIZE]) {
     if (!is_damaged(view))
         return CAIRN_COVERS_NONE;
     pthread_mutex_lock(&lock);
-    const cairn_damage *damage = atomic_load(&view->buffer->damage);
+    const cairn_poison *damage = atomic_load(&view->buffer->poison);
     cairn_coverage found = damage ? cairn_byteset_covers(&damage->bytes, view) : CAIRN_COVERS_NONE;
     if (found != CAIRN_COVERS_NONE)
         snprintf(cause, CAIRN_MESSAGE_SIZE, "%s", damage->cause);
@@ -43,12 +43,12 @@ cairn_status cairn_fail_invalid_read(const char *cause) {
 static void mend(const cairn_tensor *view) {
     cairn_buffer *buffer = view->buffer;
     pthread_mutex_lock(&lock);
-    cairn_damage *damage = atomic_load(&buffer->damage);
+    cairn_poison *damage = atomic_load(&buffer->poison);
     if (damage && damage != &unrecorded)
         cairn_byteset_remove(&damage->bytes, view);
     if (damage && (damage->bytes.count == 0 || cairn_view_fills_buffer(view))) {
-        atomic_store(&buffer->damage, NULL);
-        cairn_damage_free(damage);
+        atomic_store(&buffer->poison, NULL);
+        cairn_poison_free(damage);
     }
     pthread_mutex_unlock(&lock);
 }
@@ -69,18 +69,18 @@ void cairn_mark_invalid(const cairn_tensor *view, const char *cause) {
         return;
     atomic_fetch_add_explicit(&view->buffer->version, 1, memory_order_relaxed);
     pthread_mutex_lock(&lock);
-    cairn_damage *damage = atomic_load(&view->buffer->damage);
+    cairn_poison *damage = atomic_load(&view->buffer->poison);
     if (!damage && (damage = malloc(sizeof *damage)) != NULL)
         damage->bytes = (cairn_byteset){.size = (int64_t)view->buffer->size};
     if (damage && damage != &unrecorded) {
         cairn_byteset_add(&damage->bytes, view);
         snprintf(damage->cause, sizeof damage->cause, "%s", cause);
     }
-    atomic_store(&view->buffer->damage, damage ? damage : &unrecorded);
+    atomic_store(&view->buffer->poison, damage ? damage : &unrecorded);
     pthread_mutex_unlock(&lock);
 }
 
-void cairn_damage_free(cairn_damage *damage) {
+void cairn_poison_free(cairn_poison *damage) {
     if (damage && damage != &unrecorded) {
         cairn_byteset_clear(&damage->bytes);
         free(damage);

@@ -6,7 +6,7 @@
 #include "cairn/host.h"
 #include "ir/byteset.h"
 
-typedef struct cairn_damage cairn_damage;
+typedef struct cairn_poison cairn_poison;
 
 /* How much of the view is invalid. If any is, `cause` gets the failed op's message. */
 cairn_coverage cairn_find_invalid(const cairn_tensor *view, char cause[CAIRN_MESSAGE_SIZE]);
@@ -20,6 +20,6 @@ void cairn_mark_written(const cairn_operand *operands, int count);
 /* Cannot fail: with no memory for the details, the whole buffer becomes invalid. */
 void cairn_mark_invalid(const cairn_tensor *view, const char *cause);
 
-void cairn_damage_free(cairn_damage *damage);
+void cairn_poison_free(cairn_poison *damage);
 
 #endif

@@ -2,11 +2,11 @@
 
 #include <stdlib.h>
 
-#include "base/poison.h"
+#include "base/asan.h"
 #include "base/process.h"
 #include "memory/gauges.h"
+#include "memory/pager/pager.h"
 #include "memory/segments.h"
-#include "placement/pager.h"
 
 #define MIB ((size_t)1 << 20)
 
@@ -109,8 +109,8 @@ static bool try_recycle(cairn_block *block) {
     if (pool_of(block)->kind == CAIRN_POOL_TENSORS)
         cairn_count_recycled(pool_of(block)->device, block->size);
     /* Queued ops may still use a free block, and the pager may be writing it out. */
-    if (CAIRN_POISONS && !cairn_pager_is_on() && cairn_timelines_are_idle())
-        cairn_set_poisoned(block->data, block->size, true);
+    if (CAIRN_HAS_ASAN && !cairn_pager_is_on() && cairn_timelines_are_idle())
+        cairn_asan_poison(block->data, block->size, true);
     cairn_heap_give_back(block);
     return true;
 }
@@ -322,7 +322,7 @@ static cairn_status take_locked(cairn_pool *pool, size_t size, bool may_wait, ca
     if (!block)
         return fail_to_allocate(pool->device, size);
     count_live(block, true);
-    cairn_set_poisoned(block->data, asked, false);
+    cairn_asan_poison(block->data, asked, false);
     *out = block;
     return CAIRN_OK;
 }

@@ -5,7 +5,7 @@
 #include "base/arith.h"
 #include "base/os.h"
 #include "base/process.h"
-#include "placement/pager.h"
+#include "memory/pager/pager.h"
 
 /* Half of what a process usually has. */
 #define ADDRESS_SPACE ((size_t)1 << 46)

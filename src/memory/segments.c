@@ -1,10 +1,10 @@
 #include "memory/segments.h"
 
-#include "base/poison.h"
+#include "base/asan.h"
 #include "base/process.h"
 #include "memory/allocator.h"
 #include "memory/gauges.h"
-#include "placement/pager.h"
+#include "memory/pager/pager.h"
 
 typedef struct segment {
     const cairn_block *lowest;
@@ -27,7 +27,7 @@ bool cairn_segment_add(cairn_heap *heap, size_t size, bool is_pinned) {
         return false;
     }
     if (!cairn_pager_is_on())
-        cairn_set_poisoned(data, size, true);
+        cairn_asan_poison(data, size, true);
     *added = (segment){lowest, size, segments[is_pinned]};
     segments[is_pinned] = added;
     return true;
@@ -44,7 +44,7 @@ void cairn_segment_remove(const cairn_block *whole, bool is_pinned) {
 
 void cairn_segment_unmap(cairn_block *whole) {
     cairn_pager_forget(whole->data, whole->size);
-    cairn_set_poisoned(whole->data, whole->size, false);
+    cairn_asan_poison(whole->data, whole->size, false);
     cairn_pages_unmap(whole->data, whole->size);
     free(whole);
 }

@@ -1,8 +1,8 @@
 #include "ops/launch.h"
 
 #include "ir/footprint.h"
-#include "placement/moves.h"
-#include "placement/pager.h"
+#include "memory/pager/moves.h"
+#include "memory/pager/pager.h"
 #include "stream/queue.h"
 
 static bool is_clobbered(const cairn_op *op, int read) {

@@ -3,8 +3,8 @@
 #include "ops/wide_sums.h"
 
 #include "cairn/private.h"
+#include "memory/pager/pager.h"
 #include "ops/recipe.h"
-#include "placement/pager.h"
 
 enum { TABLE = CAIRN_INDEXED_TABLE, LIST = CAIRN_INDEXED_LIST, FIRST = CAIRN_INDEXED_FIRST_INDEX };
 

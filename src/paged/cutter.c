@@ -1,8 +1,8 @@
 /* Chooses an op's pieces, by halving its domain until each takes few enough pages. */
 #include "ir/footprint.h"
+#include "memory/pager/pager.h"
 #include "paged/depth.h"
 #include "paged/windows.h"
-#include "placement/pager.h"
 
 enum {
     /* A piece's pages are lost to what could otherwise stay for the next cycle. Products stream a
@@ -87,7 +87,7 @@ static cairn_status do_whole(cairn_pass *pass, const cairn_op *op, const void *l
 /* Leaves the box as the prepared piece, and its needs as the pass's. */
 static cairn_status measure(cairn_cutter *self, const cairn_box *box, size_t *workspace,
                             int64_t *pages) {
-    cairn_needs_reset(&self->pass->needs);
+    cairn_working_set_reset(&self->pass->needs);
     cairn_add_box(self, box);
     CAIRN_TRY(cairn_count_needs(self->pass, pages));
     *workspace = cairn_cpu_prepare(&self->piece, self->launch);
@@ -158,7 +158,7 @@ static cairn_status divide(cairn_cutter *self, cairn_box box, bool is_risky) {
     size_t workspace = 0;
     int64_t pages = 0;
     int64_t ample = cairn_max(self->pass->room / 2, self->target);
-    self->pass->terms.may_overrun |= is_risky && self->pass->has_written;
+    self->pass->policy.may_overrun |= is_risky && self->pass->has_written;
     CAIRN_TRY(measure(self, &box, &workspace, &pages));
     if (pages <= self->target)
         return do_box(self, &box);
@@ -170,7 +170,7 @@ static cairn_status divide(cairn_cutter *self, cairn_box box, bool is_risky) {
         if (pages > ample)
             CAIRN_TRY(cairn_depth_cost(self, &box, &in_depth));
         if (in_depth <= ample || (best.axis < 0 && in_depth < pages)) {
-            self->pass->terms.may_overrun |= is_risky;
+            self->pass->policy.may_overrun |= is_risky;
             return cairn_do_in_depth(self, &box);
         }
         if (pages <= ample || best.axis < 0)
@@ -219,7 +219,8 @@ static cairn_status cut_up(cairn_pass *pass, const cairn_op *op, void *launch,
     cairn_status status = find_least(self, &self->target);
     self->target = cairn_max(self->target, usual_target(pass, op));
     /* Inside its own call, a scatter with a bad index leaves its table as it was. */
-    self->only_checks = op->opcode == CAIRN_OP_SCATTER && pass->scratch && !pass->terms.may_overrun;
+    self->only_checks =
+        op->opcode == CAIRN_OP_SCATTER && pass->scratch && !pass->policy.may_overrun;
     if (status == CAIRN_OK && self->only_checks)
         status = divide(self, self->domain, false);
     self->only_checks = false;
@@ -248,7 +249,7 @@ static cairn_status pass_prepared(cairn_pass *pass, const cairn_op *op, void *la
     uint32_t overwritten = cairn_overwritten_operands(op);
     size_t workspace = cairn_cpu_prepare(op, launch);
     int64_t pages = 0;
-    cairn_needs_reset(&pass->needs);
+    cairn_working_set_reset(&pass->needs);
     if (is_empty(op))
         return do_whole(pass, op, launch, workspace);
     cairn_discard_operands(pass, op, overwritten);
@@ -266,7 +267,7 @@ cairn_status cairn_pass_op(cairn_pass *pass, const cairn_op *op) {
     void *launch = malloc(cairn_cpu_launch_size(op) + 1);
     if (!launch)
         return CAIRN_NO_HEAP("a launch");
-    pass->terms.name = op->name;
+    pass->policy.name = op->name;
     pass->op = op;
     pass->failed_check = CAIRN_OK;
     cairn_status status = pass_prepared(pass, op, launch);
@@ -303,7 +304,7 @@ cairn_status cairn_pass_step(cairn_pass *pass, cairn_node *step) {
     int64_t target = usual_target(pass, &step->op);
     if (cairn_needs_windows(&step->op))
         return pass_nodes(pass, step);
-    cairn_needs_reset(&pass->needs);
+    cairn_working_set_reset(&pass->needs);
     for (const cairn_node *node = step; node; node = node->next) {
         cairn_add_operands(pass, &node->op, cairn_overwritten_operands(&node->op), 0);
         workspace = node->workspace > workspace ? node->workspace : workspace;
@@ -313,7 +314,7 @@ cairn_status cairn_pass_step(cairn_pass *pass, cairn_node *step) {
     for (const cairn_node *node = step; pass->scratch && node; node = node->next)
         if (!node->skipped)
             cairn_discard_operands(pass, &node->op, cairn_overwritten_operands(&node->op));
-    pass->terms.name = step->op.name;
+    pass->policy.name = step->op.name;
     cairn_status status =
         cairn_do_piece(pass, (cairn_piece){run_step, step, .workspace = workspace});
     /* Bytes that a tier has lost spoil only the nodes that read them. */

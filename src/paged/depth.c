@@ -135,7 +135,7 @@ static cairn_status add_units(sum *self, int64_t first, int64_t count, int64_t *
     cairn_cutter *cutter = self->cutter;
     int64_t begin = first * self->unit;
     int64_t end = cairn_min((first + count) * self->unit, self->length);
-    cairn_needs_reset(&cutter->pass->needs);
+    cairn_working_set_reset(&cutter->pass->needs);
     if (is_product(self)) {
         cairn_box box = *self->box;
         box.start[cutter->rank - 1] = begin;
@@ -153,7 +153,7 @@ static cairn_status add_units(sum *self, int64_t first, int64_t count, int64_t *
 
 static void add_outputs(const sum *self) {
     cairn_cutter *cutter = self->cutter;
-    cairn_needs_reset(&cutter->pass->needs);
+    cairn_working_set_reset(&cutter->pass->needs);
     cairn_narrow(cutter, self->box);
     cairn_add_operands(cutter->pass, &cutter->piece, cutter->overwritten,
                        1U << CAIRN_MATMUL_A | 1U << CAIRN_MATMUL_B);

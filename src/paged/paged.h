@@ -1,18 +1,18 @@
 /* Running ops while the pager is on. An op that would take too much of the budget runs in pieces,
  * which give the bits that it would give whole.
  *
- * A task's ops pass through here twice, and are cut alike: first to fill in its forecast, and then
- * to run. */
+ * A task's ops pass through here twice, and are cut alike: first to fill in its access_plan, and
+ * then to run. */
 #ifndef CAIRN_PAGED_PAGED_H
 #define CAIRN_PAGED_PAGED_H
 
-#include "ir/listing.h"
+#include "ir/trace.h"
 #include "memory/allocator.h"
-#include "placement/forecast.h"
-#include "placement/holds.h"
+#include "memory/pager/access_plan.h"
+#include "memory/pager/holds.h"
 
 typedef struct cairn_pass {
-    cairn_forecast *forecast;
+    cairn_access_plan *access_plan;
     cairn_pool *scratch; /* NULL on the first pass */
     int64_t room;        /* pages */
     int64_t most;        /* that any piece of the first pass needs */
@@ -22,11 +22,11 @@ typedef struct cairn_pass {
     /* A kernel runs all its pieces although a check fails, as it runs all its points. */
     cairn_status failed_check;
     char check_message[CAIRN_MESSAGE_SIZE];
-    cairn_terms terms;
-    cairn_needs needs; /* of the piece in hand */
+    cairn_residency_policy policy;
+    cairn_working_set needs; /* of the piece in hand */
 } cairn_pass;
 
-void cairn_pass_begin(cairn_pass *pass, cairn_forecast *forecast, cairn_pool *scratch,
+void cairn_pass_begin(cairn_pass *pass, cairn_access_plan *access_plan, cairn_pool *scratch,
                       bool may_overrun);
 
 void cairn_pass_end(cairn_pass *pass);

@@ -4,7 +4,7 @@
 
 #include "ir/footprint.h"
 #include "ir/taint.h"
-#include "placement/pager.h"
+#include "memory/pager/pager.h"
 
 /* Only a host call has more, and its masks are empty. */
 enum { MASKED_OPERANDS = 32 };
@@ -13,17 +13,17 @@ static bool is_in(uint32_t mask, int operand) {
     return operand < MASKED_OPERANDS && (mask >> operand & 1);
 }
 
-void cairn_pass_begin(cairn_pass *pass, cairn_forecast *forecast, cairn_pool *scratch,
+void cairn_pass_begin(cairn_pass *pass, cairn_access_plan *access_plan, cairn_pool *scratch,
                       bool may_overrun) {
-    *pass =
-        (cairn_pass){.forecast = forecast,
-                     .scratch = scratch,
-                     .room = cairn_pager_room(),
-                     .terms = {.task = cairn_forecast_task(forecast), .may_overrun = may_overrun}};
+    *pass = (cairn_pass){
+        .access_plan = access_plan,
+        .scratch = scratch,
+        .room = cairn_pager_room(),
+        .policy = {.task = cairn_access_plan_task(access_plan), .may_overrun = may_overrun}};
 }
 
 void cairn_pass_end(cairn_pass *pass) {
-    cairn_needs_clear(&pass->needs);
+    cairn_working_set_clear(&pass->needs);
 }
 
 /* A small block never crosses a page. Large ones of whole pages all start on one. */
@@ -37,7 +37,7 @@ cairn_status cairn_pass_allocate(const cairn_pass *pass, size_t size, cairn_buff
 }
 
 cairn_status cairn_count_needs(cairn_pass *pass, int64_t *pages) {
-    CAIRN_TRY(cairn_needs_settle(&pass->needs));
+    CAIRN_TRY(cairn_working_set_settle(&pass->needs));
     *pages = cairn_unpinned_pages(&pass->needs);
     return CAIRN_OK;
 }
@@ -47,23 +47,23 @@ static cairn_status foresee(cairn_pass *pass, const cairn_piece *piece) {
     CAIRN_TRY(cairn_count_needs(pass, &pages));
     pages += cairn_pages_for(piece->workspace) + cairn_pages_for(piece->carried_size);
     pass->most = cairn_max(pass->most, pages);
-    return piece->is_unforeseen ? CAIRN_OK : cairn_forecast_add(pass->forecast, &pass->needs);
+    return piece->is_unforeseen ? CAIRN_OK : cairn_access_plan_add(pass->access_plan, &pass->needs);
 }
 
 static void add_whole(cairn_pass *pass, const cairn_buffer *buffer) {
     if (buffer)
-        cairn_needs_add_bytes(&pass->needs, buffer, (cairn_extent){0, (int64_t)buffer->size},
-                              CAIRN_READ_WRITE);
+        cairn_working_set_add_bytes(&pass->needs, buffer, (cairn_extent){0, (int64_t)buffer->size},
+                                    CAIRN_READ_WRITE);
 }
 
 static cairn_status run(cairn_pass *pass, const cairn_piece *piece, cairn_buffer *workspace) {
     add_whole(pass, workspace);
     add_whole(pass, piece->carried);
-    CAIRN_TRY(cairn_needs_settle(&pass->needs));
-    pass->terms.may_overrun |= pass->has_written && pass->overwrites_data;
-    CAIRN_TRY(cairn_hold(&pass->needs, &pass->terms));
+    CAIRN_TRY(cairn_working_set_settle(&pass->needs));
+    pass->policy.may_overrun |= pass->has_written && pass->overwrites_data;
+    CAIRN_TRY(cairn_hold(&pass->needs, &pass->policy));
     if (!piece->is_unforeseen)
-        cairn_forecast_pass(pass->forecast);
+        cairn_access_plan_pass(pass->access_plan);
     cairn_status status = piece->run(piece->context, workspace ? workspace->data : NULL);
     pass->has_written |= !piece->keeps_outputs;
     cairn_release(&pass->needs);
@@ -80,7 +80,7 @@ cairn_status cairn_do_piece(cairn_pass *pass, cairn_piece piece) {
     if (status == CAIRN_OK)
         status = pass->scratch ? run(pass, &piece, workspace) : foresee(pass, &piece);
     cairn_buffer_free(workspace);
-    cairn_needs_reset(&pass->needs);
+    cairn_working_set_reset(&pass->needs);
     return status;
 }
 
@@ -104,9 +104,9 @@ void cairn_add_operands(cairn_pass *pass, const cairn_op *op, uint32_t overwritt
                         uint32_t skipped) {
     for (int i = 0; i < op->operand_count; i++)
         if (cairn_op_has(op, i) && !is_in(skipped, i))
-            cairn_needs_add(&pass->needs, cairn_op_tensor(op, i),
-                            is_in(overwritten, i) ? CAIRN_WRITE
-                                                  : op->operands[i].access | CAIRN_READ);
+            cairn_working_set_add(&pass->needs, cairn_op_tensor(op, i),
+                                  is_in(overwritten, i) ? CAIRN_WRITE
+                                                        : op->operands[i].access | CAIRN_READ);
 }
 
 void cairn_discard_operands(cairn_pass *pass, const cairn_op *op, uint32_t overwritten) {

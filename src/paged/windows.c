@@ -1,6 +1,6 @@
 #include "paged/windows.h"
 
-#include "placement/pager.h"
+#include "memory/pager/pager.h"
 
 enum { SMALL_TABLE_PAGES = 2 };
 
@@ -48,8 +48,8 @@ static cairn_status do_windows(window *self, cairn_extent extent, int64_t pages,
                 continue;
             cairn_extent own = {cairn_max(base + page * size, extent.begin),
                                 cairn_min(base + (page + 1) * size, extent.end)};
-            cairn_needs_add_bytes(&cutter->pass->needs, table->tensor.buffer, own,
-                                  table->access | CAIRN_READ);
+            cairn_working_set_add_bytes(&cutter->pass->needs, table->tensor.buffer, own,
+                                        table->access | CAIRN_READ);
             taken++;
         }
         self->bytes.end = base + page * size;
@@ -58,7 +58,7 @@ static cairn_status do_windows(window *self, cairn_extent extent, int64_t pages,
         add_list_and_indices(cutter);
         CAIRN_TRY(
             cairn_do_piece(cutter->pass, (cairn_piece){run_window, self, .is_unforeseen = true}));
-        cutter->pass->terms.may_overrun |= (table->access & CAIRN_WRITE) != 0;
+        cutter->pass->policy.may_overrun |= (table->access & CAIRN_WRITE) != 0;
     }
     return CAIRN_OK;
 }

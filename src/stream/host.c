@@ -2,7 +2,7 @@
 #include "base/process.h"
 #include "base/spans.h"
 #include "ir/validity.h"
-#include "placement/pager.h"
+#include "memory/pager/pager.h"
 #include "stream/recording.h"
 
 /* When this thread last began to touch device memory, if a profile was open. */

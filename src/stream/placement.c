@@ -2,10 +2,10 @@
 #include "cairn/placement.h"
 
 #include "base/process.h"
-#include "placement/moves.h"
-#include "placement/options.h"
-#include "placement/pager.h"
-#include "placement/setup.h"
+#include "memory/pager/moves.h"
+#include "memory/pager/options.h"
+#include "memory/pager/pager.h"
+#include "memory/pager/setup.h"
 #include "stream/recording.h"
 #include "stream/runtime.h"
 

@@ -9,7 +9,7 @@
 #include "base/spans.h"
 #include "cpu/cpu.h"
 #include "ir/validity.h"
-#include "placement/pager.h"
+#include "memory/pager/pager.h"
 #include "stream/generator.h"
 
 enum {
@@ -225,7 +225,7 @@ static cairn_status take_task(cairn_stream *stream, size_t size, int mode, cairn
         task->capacity = size;
     }
     task->stream = stream;
-    task->forecast = NULL;
+    task->access_plan = NULL;
     *out = task;
     return CAIRN_OK;
 }
@@ -303,7 +303,7 @@ cairn_status cairn_queue_op(cairn_stream *stream, const cairn_op *op, int mode) 
 static bool is_untroubled(const cairn_stream *stream, const cairn_op *op) {
     for (int i = 0; i < op->operand_count; i++) {
         const cairn_buffer *buffer = op->operands[i].tensor.buffer;
-        if (atomic_load(&buffer->damage) || atomic_load(&buffer->made_in))
+        if (atomic_load(&buffer->poison) || atomic_load(&buffer->made_in))
             return false;
     }
     return atomic_load(&stream->error) == CAIRN_OK && !atomic_load(&stream->waits_for_device) &&

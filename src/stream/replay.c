@@ -56,7 +56,7 @@ static void reset_temporaries(cairn_recording *recording, char *arena) {
         cairn_slot *slot = slots->items[i];
         if (slot->arena_offset >= 0)
             slot->buffer.data = arena + slot->arena_offset;
-        cairn_damage_free(atomic_exchange(&slot->buffer.damage, NULL));
+        cairn_poison_free(atomic_exchange(&slot->buffer.poison, NULL));
     }
     recording->placed_at = arena;
 }
@@ -143,7 +143,7 @@ static cairn_status run_steps(cairn_recording *recording, const cairn_random_key
     self.status = CAIRN_OK;
     for (int i = 0; i < recording->shared_slots.count; i++) {
         const cairn_slot *slot = recording->shared_slots.items[i];
-        self.careful |= atomic_load_explicit(&slot->real->damage, memory_order_acquire) != NULL;
+        self.careful |= atomic_load_explicit(&slot->real->poison, memory_order_acquire) != NULL;
         if (slot->is_written)
             atomic_fetch_add_explicit(&slot->real->version, 1, memory_order_relaxed);
     }
@@ -164,9 +164,9 @@ cairn_status cairn_replay_run(cairn_recording *recording, const cairn_random_key
     return status;
 }
 
-/* A forecast is only advice, so running out of memory for it stops nothing. */
+/* A access_plan is only advice, so running out of memory for it stops nothing. */
 static void foresee(const cairn_recording *recording, const cairn_buffer *arena,
-                    cairn_forecast *forecast) {
+                    cairn_access_plan *access_plan) {
     const cairn_list *slots = &recording->plan.source.slots;
     for (int i = 0; i < slots->count; i++) {
         cairn_slot *slot = slots->items[i];
@@ -174,12 +174,12 @@ static void foresee(const cairn_recording *recording, const cairn_buffer *arena,
         slot->buffer.paged = real ? real->paged : NULL;
     }
     cairn_pass pass;
-    cairn_pass_begin(&pass, forecast, NULL, true);
-    cairn_status status = cairn_forecast_keep(forecast, arena);
+    cairn_pass_begin(&pass, access_plan, NULL, true);
+    cairn_status status = cairn_access_plan_keep(access_plan, arena);
     for (int i = 0; status == CAIRN_OK && i < recording->plan.steps.count; i++)
         status = cairn_pass_step(&pass, recording->plan.steps.items[i]);
     cairn_pass_end(&pass);
-    cairn_forecast_publish(forecast);
+    cairn_access_plan_publish(access_plan);
 }
 
 static void invalidate_all(const cairn_recording *recording, cairn_status status) {
@@ -210,11 +210,11 @@ cairn_status cairn_replay_run_paged(cairn_recording *recording, const cairn_rand
     if (recording->check)
         cairn_warn_once(&has_said, "fused kernels are not checked while tensors are being placed");
     cairn_buffer *arena = NULL;
-    lock_arena(recording->arena, pass->terms.timeline);
+    lock_arena(recording->arena, pass->policy.timeline);
     cairn_status status = cairn_pass_allocate(pass, recording->plan.arena_size, &arena);
     if (status == CAIRN_OK) {
         place_slots(recording, bindings, cairn_buffer_address(arena));
-        foresee(recording, arena, pass->forecast);
+        foresee(recording, arena, pass->access_plan);
         status = run_steps(recording, keys, pass, NULL);
     } else {
         cairn_bind(recording, bindings);

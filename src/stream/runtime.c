@@ -9,8 +9,8 @@
 #include "base/spans.h"
 #include "cpu/cpu.h"
 #include "ir/timeline.h"
-#include "placement/pager.h"
-#include "placement/setup.h"
+#include "memory/pager/pager.h"
+#include "memory/pager/setup.h"
 #include "stream/recording.h"
 
 enum { NOT_STARTED = -1 };

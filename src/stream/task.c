@@ -5,8 +5,8 @@
 #include "base/os.h"
 #include "cpu/cpu.h"
 #include "ir/taint.h"
+#include "memory/pager/pager.h"
 #include "paged/paged.h"
-#include "placement/pager.h"
 #include "stream/replay.h"
 
 void cairn_stamp_drop(cairn_stamp *stamp) {
@@ -53,24 +53,24 @@ cairn_status cairn_task_prepare(cairn_task *task, cairn_pool *pool, bool may_wai
 static cairn_status foresee_op(cairn_task *task) {
     const cairn_op *op = &task->op;
     for (int i = 0; i < op->operand_count; i++)
-        CAIRN_TRY(cairn_forecast_keep(task->forecast, op->operands[i].tensor.buffer));
+        CAIRN_TRY(cairn_access_plan_keep(task->access_plan, op->operands[i].tensor.buffer));
     cairn_pass pass;
-    cairn_pass_begin(&pass, task->forecast, NULL, false);
+    cairn_pass_begin(&pass, task->access_plan, NULL, false);
     cairn_status status = cairn_pass_op(&pass, op);
     cairn_pass_end(&pass);
     CAIRN_TRY(status);
     CAIRN_TRY(cairn_pager_check_fit(op->name, pass.most));
-    cairn_forecast_publish(task->forecast);
+    cairn_access_plan_publish(task->access_plan);
     return CAIRN_OK;
 }
 
 /* A replay's visits wait until it starts, which is when its slots get their addresses. */
 cairn_status cairn_task_foresee(cairn_task *task) {
-    CAIRN_TRY(cairn_forecast_begin(&task->forecast));
+    CAIRN_TRY(cairn_access_plan_begin(&task->access_plan));
     if (task->kind == CAIRN_TASK_OP)
         return foresee_op(task);
     for (int i = 0; i < task->replay.binding_count; i++)
-        CAIRN_TRY(cairn_forecast_keep(task->forecast, cairn_task_bindings(task)[i].buffer));
+        CAIRN_TRY(cairn_access_plan_keep(task->access_plan, cairn_task_bindings(task)[i].buffer));
     return CAIRN_OK;
 }
 
@@ -85,8 +85,8 @@ static bool overwrites_data(const cairn_op *op) {
 }
 
 bool cairn_task_may_pause(const cairn_task *task) {
-    if (!task->forecast || task->kind == CAIRN_TASK_REPLAY)
-        return task->forecast != NULL;
+    if (!task->access_plan || task->kind == CAIRN_TASK_REPLAY)
+        return task->access_plan != NULL;
     for (int i = 0; i < task->op.operand_count; i++) {
         const cairn_buffer *buffer = task->op.operands[i].tensor.buffer;
         if (buffer && buffer->home == CAIRN_HOME_CALLER)
@@ -96,24 +96,24 @@ bool cairn_task_may_pause(const cairn_task *task) {
 }
 
 static void begin_pass(cairn_pass *pass, const cairn_task *task, const cairn_runner *runner) {
-    cairn_pass_begin(pass, task->forecast, runner->workspace,
+    cairn_pass_begin(pass, task->access_plan, runner->workspace,
                      runner->was_queued || task->kind == CAIRN_TASK_REPLAY);
-    pass->terms.timeline = runner->timeline;
+    pass->policy.timeline = runner->timeline;
 }
 
 /* Passes a failure on. Otherwise it reports why the work ran past the budget, if it did. */
 static cairn_status end_pass(cairn_pass *pass, const cairn_task *task, const cairn_runner *runner,
                              cairn_status status) {
-    const cairn_terms *terms = &pass->terms;
+    const cairn_residency_policy *policy = &pass->policy;
     cairn_pass_end(pass);
-    if (terms->has_paused)
+    if (policy->has_paused)
         cairn_stream_drop_notice(task->stream);
-    if (status != CAIRN_OK || terms->complaint == CAIRN_OK)
+    if (status != CAIRN_OK || policy->deferred_error == CAIRN_OK)
         return status;
-    cairn_set_error("%s", terms->message);
+    cairn_set_error("%s", policy->message);
     if (!runner->was_queued)
-        return terms->complaint;
-    cairn_stream_keep_notice(task->stream, terms->complaint);
+        return policy->deferred_error;
+    cairn_stream_keep_notice(task->stream, policy->deferred_error);
     return CAIRN_OK;
 }
 
@@ -143,7 +143,7 @@ static cairn_status run_op(cairn_task *task, const cairn_runner *runner) {
     cairn_find_taint(op, NULL, &taint);
     if (taint.skips)
         return cairn_apply_taint(op, NULL, &taint);
-    if (task->forecast)
+    if (task->access_plan)
         return run_paged_op(task, runner, &taint);
     cairn_block *block = NULL;
     cairn_status status =
@@ -156,18 +156,18 @@ static cairn_status run_op(cairn_task *task, const cairn_runner *runner) {
     return mark_outputs(op, &taint, status, runner->was_queued || op->opcode != CAIRN_OP_SCATTER);
 }
 
-static void end_forecast(cairn_task *task) {
-    if (!task->forecast)
+static void end_access_plan(cairn_task *task) {
+    if (!task->access_plan)
         return;
-    cairn_forecast_end(task->forecast);
-    task->forecast = NULL;
+    cairn_access_plan_end(task->access_plan);
+    task->access_plan = NULL;
 }
 
 static cairn_status run_replay(cairn_task *task, const cairn_runner *runner) {
     cairn_recording *recording = task->replay.recording;
     const cairn_random_key *keys = cairn_task_keys(task);
     const cairn_binding *bindings = cairn_task_bindings(task);
-    if (!task->forecast)
+    if (!task->access_plan)
         return cairn_replay_run(recording, keys, bindings, task->replay.workspace);
     cairn_pass pass;
     begin_pass(&pass, task, runner);
@@ -192,14 +192,14 @@ cairn_status cairn_task_run(cairn_task *task, const cairn_runner *runner) {
     }
     cairn_status status =
         task->kind == CAIRN_TASK_OP ? run_op(task, runner) : run_replay(task, runner);
-    end_forecast(task);
+    end_access_plan(task);
     if (task->kind == CAIRN_TASK_REPLAY)
         atomic_fetch_sub(&task->replay.recording->replays, 1);
     return status;
 }
 
 void cairn_task_clear(cairn_task *task) {
-    end_forecast(task);
+    end_access_plan(task);
     if (task->kind == CAIRN_TASK_STAMP)
         cairn_stamp_drop(task->stamp);
     for (int i = 0; task->kind == CAIRN_TASK_REPLAY && i < task->replay.binding_count; i++)

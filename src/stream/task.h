@@ -27,7 +27,7 @@ typedef struct cairn_task {
     cairn_task_kind kind;
     bool is_in_call; /* it is in the ring, but its call waits for it, as in mode 0 */
     cairn_stream *stream;
-    struct cairn_forecast *forecast; /* NULL unless the pager is on, and it has yet to run */
+    struct cairn_access_plan *access_plan; /* NULL unless the pager is on, and it has yet to run */
     union {
         cairn_point wait;
         cairn_stamp *stamp;

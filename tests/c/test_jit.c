@@ -6,7 +6,7 @@
 #include <stdio.h>
 
 #include "base/files.h"
-#include "jit/jit.h"
+#include "cpu/jit/jit.h"
 #include "support.h"
 
 enum { NOT_BUILT = 100 };

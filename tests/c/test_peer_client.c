@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
-#include "placement/stores/store.h"
+#include "memory/stores/store.h"
 #include "support.h"
 
 enum { MOST_LINKS = 64, TEXT_SIZE = 128 };

@@ -8,9 +8,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "placement/pager.h"
-#include "placement/stores/address.h"
-#include "placement/stores/store.h"
+#include "memory/pager/pager.h"
+#include "memory/stores/address.h"
+#include "memory/stores/store.h"
 #include "support.h"
 
 enum { MIB = 1 << 20, MIB_FLOATS = MIB / 4 };

@@ -2,7 +2,7 @@
  * a real one. It reads device addresses through the driver itself. */
 #include <dlfcn.h>
 
-#include "placement/stores/store.h"
+#include "memory/stores/store.h"
 #include "support.h"
 
 static void find_call(const char *name, void *call) {

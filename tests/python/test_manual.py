@@ -36,7 +36,7 @@ def test_each_public_c_function_is_in_the_manual():
 
 
 def test_each_setting_is_in_the_manual():
-    sources = [ROOT / "src/base/settings.c", ROOT / "src/placement/options.c"]
+    sources = [ROOT / "src/base/settings.c", ROOT / "src/memory/pager/options.c"]
     names = re.findall(r'"([A-Z]+(?:_[A-Z]+)+)"', "".join(path.read_text() for path in sources))
     assert "CAIRN_PEER" in names
     assert unmentioned(set(names) - {"XDG_CACHE_HOME"}) == []

@@ -3,7 +3,7 @@
  */
 #include <float.h>
 
-#include "cpu/simd/product.h"
+#include "cpu/simd/gemm/gemm.h"
 
 enum { KEY_BLOCK = 512 };
 

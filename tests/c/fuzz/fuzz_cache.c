@@ -5,8 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "cpu/jit/cache.h"
 #include "input.h"
-#include "jit/cache.h"
 
 static cairn_jit_settings settings = {.cache_folder = "/tmp/cairn-fuzz-XXXXXX",
                                       .cache_size = SIZE_MAX};

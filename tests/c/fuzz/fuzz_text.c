@@ -4,8 +4,8 @@
 
 #include "cairn/private.h"
 #include "input.h"
-#include "placement/options.h"
-#include "placement/stores/address.h"
+#include "memory/pager/options.h"
+#include "memory/stores/address.h"
 
 enum { LONGEST = 3 * CAIRN_SETTING_SIZE };
 

@@ -1,0 +1,131 @@
+/* Puts several ops into one launch, without joining their programs. */
+#include "compiler/fuse_pair.h"
+#include "compiler/order.h"
+#include "ir/footprint.h"
+
+enum {
+    /* A larger kernel keeps every thread busy by itself. */
+    MAX_SIBLING_POINTS = 1 << 17,
+    /* How many steps back a kernel looks for siblings. */
+    SIBLING_REACH = 8,
+    MAX_SIBLINGS = 1024,
+    /* An epilogue's vectors run along the product's rows, and shorter ones would not fill them. */
+    LEAST_EPILOGUE_COLUMNS = 32,
+    MAX_TRIES = 32
+};
+
+/* A launch succeeds or fails as a whole, so an op that may fail goes alone. */
+static bool may_share_launch(const cairn_node *node) {
+    return node->own_program && !cairn_has_other_effects(&node->op);
+}
+
+/* The kernel's shape as the product's rows and columns, if it walks the product's output. */
+static bool walks_output(const cairn_node *product, const cairn_node *kernel, cairn_domain *out) {
+    const cairn_tensor *result = cairn_op_tensor(&product->op, CAIRN_MATMUL_OUT);
+    cairn_walk walk = {result->rank, result->shape, 0, result};
+    int first = result->rank - 2;
+    cairn_domain shared;
+    bool found = false;
+    for (int i = 0; !found && i < kernel->op.operand_count; i++)
+        found = kernel->operands[i].access == CAIRN_READ &&
+                kernel->operands[i].tensor.buffer == result->buffer &&
+                cairn_find_shared_domain(walk, cairn_kernel_walk(&kernel->op, i), &shared);
+    if (!found || cairn_shape_count(first, result->shape) != 1 ||
+        result->shape[first + 1] < LEAST_EPILOGUE_COLUMNS)
+        return false;
+    *out = (cairn_domain){.rank = 2, .shape = {result->shape[first], result->shape[first + 1]}};
+    out->sources[1][0].axis = out->sources[1][1].axis = -1;
+    for (int axis = 0; axis < shared.rank; axis++) {
+        int own = shared.sources[0][axis].axis - first;
+        if (own < 0 || shared.shape[axis] != out->shape[own])
+            return false;
+        out->sources[1][own] = shared.sources[1][axis];
+    }
+    return true;
+}
+
+/* The kernel runs on each finished block while the product is still at work on the others. */
+static bool keeps_out_of_the_way(const cairn_node *product, const cairn_node *kernel,
+                                 const cairn_domain *domain) {
+    for (int i = 0; i < kernel->op.operand_count; i++) {
+        const cairn_operand *own = &kernel->operands[i];
+        cairn_tensor view = cairn_view_in_domain(domain, 1, kernel->op.kernel.rank, &own->tensor);
+        for (int j = 0; j < CAIRN_MATMUL_OPERANDS; j++) {
+            const cairn_operand *other = &product->operands[j];
+            if (((own->access | other->access) & CAIRN_WRITE) &&
+                cairn_views_may_meet(&view, &other->tensor) &&
+                !(j == CAIRN_MATMUL_OUT && cairn_views_coincide(&view, &other->tensor)))
+                return false;
+        }
+    }
+    return true;
+}
+
+static cairn_status find_product(cairn_order *order, void *unused) {
+    (void)unused;
+    cairn_node *kernel = cairn_step_at(order, order->position);
+    if (!may_share_launch(kernel) || kernel->op.kernel.reduced ||
+        kernel->op.kernel.program->registers[CAIRN_PER_ROW] > 0)
+        return CAIRN_OK;
+    for (int i = 0; i < cairn_min(order->before_count, MAX_TRIES); i++) {
+        int earlier = order->before[i];
+        cairn_node *product = cairn_step_at(order, earlier);
+        bool hoists = cairn_may_hoist(order, earlier);
+        cairn_domain domain;
+        if (product->op.opcode != CAIRN_OP_MATMUL || product->next ||
+            !(hoists || cairn_may_sink(order, earlier)) ||
+            cairn_view_count(cairn_op_tensor(&product->op, CAIRN_MATMUL_OUT)) == 0 ||
+            !walks_output(product, kernel, &domain) ||
+            !keeps_out_of_the_way(product, kernel, &domain))
+            continue;
+        cairn_move_to_domain(kernel, &domain, 1);
+        product->next = kernel;
+        (hoists ? cairn_hoist : cairn_sink)(order, earlier, product);
+        break;
+    }
+    return CAIRN_OK;
+}
+
+cairn_status cairn_attach_epilogues(cairn_plan *plan) {
+    return cairn_walk_in_order(plan, find_product, NULL);
+}
+
+typedef struct family {
+    int position, size;
+    cairn_node *last;
+} family;
+
+/* The latest steps that hold small kernels, the newest last. */
+typedef struct families {
+    int count;
+    family open[SIBLING_REACH];
+} families;
+
+static cairn_status find_siblings(cairn_order *order, void *context) {
+    families *self = context;
+    cairn_node *kernel = cairn_step_at(order, order->position);
+    if (!may_share_launch(kernel) ||
+        cairn_shape_count(kernel->op.kernel.rank, kernel->op.kernel.shape) > MAX_SIBLING_POINTS)
+        return CAIRN_OK;
+    for (int i = 0; i < self->count; i++) {
+        family *found = &self->open[i];
+        if (found->position > cairn_latest_obstacle(order) && found->size < MAX_SIBLINGS &&
+            cairn_may_hoist(order, found->position)) {
+            found->last = found->last->next = kernel;
+            found->size++;
+            cairn_hoist(order, found->position, cairn_step_at(order, found->position));
+            return CAIRN_OK;
+        }
+    }
+    if (self->count == SIBLING_REACH)
+        for (int i = 0; i < SIBLING_REACH - 1; i++)
+            self->open[i] = self->open[i + 1];
+    self->count += self->count < SIBLING_REACH;
+    self->open[self->count - 1] = (family){order->position, 1, kernel};
+    return CAIRN_OK;
+}
+
+cairn_status cairn_fuse_horizontally(cairn_plan *plan) {
+    families open = {0};
+    return cairn_walk_in_order(plan, find_siblings, &open);
+}

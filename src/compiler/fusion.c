@@ -1,0 +1,128 @@
+/* Joins each kernel with those whose results it uses, wherever they can walk one shape. */
+#include "compiler/fuse_pair.h"
+#include "compiler/order.h"
+
+enum {
+    /* A step that conflicts with thousands of others is tried with the latest few. */
+    MAX_TRIES = 32,
+    /* A kernel that is worked out again for each element that it is broadcast to must be cheaper
+     * than the launch that this saves. */
+    MAX_REPEATED_INSTRUCTIONS = 8
+};
+
+/* `loads` counts, for each slot, the operands anywhere in the plan that read it. */
+static void count_loads(int *loads, const cairn_op *op, int sign) {
+    for (int i = 0; i < op->operand_count; i++)
+        if ((op->operands[i].access & CAIRN_READ) && cairn_slot_of(&op->operands[i]))
+            loads[cairn_slot_of(&op->operands[i])->number] += sign;
+}
+
+/* The pair's own loads are not counted while it is woven. */
+static bool is_read_elsewhere(const void *context, const cairn_slot *slot) {
+    return slot->standing != CAIRN_TEMPORARY || ((const int *)context)[slot->number] > 0;
+}
+
+static bool is_cheap_to_repeat(const cairn_program *program) {
+    int cost = 0;
+    for (int i = 0; i < program->length; i++) {
+        const cairn_instruction *instruction = &program->instructions[i];
+        bool slow =
+            (instruction->primitive >= CAIRN_P_SQRT && instruction->primitive <= CAIRN_P_NORMAL) ||
+            instruction->primitive == CAIRN_P_DIV || instruction->primitive == CAIRN_P_REM ||
+            instruction->primitive == CAIRN_P_RANDOM;
+        if (instruction->level != CAIRN_PER_OP && instruction->primitive != CAIRN_P_EXPAND)
+            cost += slow ? MAX_REPEATED_INSTRUCTIONS : 1;
+    }
+    return cost <= MAX_REPEATED_INSTRUCTIONS;
+}
+
+/* Along a row, a repeated op is still worked out only once. */
+static bool is_worth_joining(const cairn_domain *domain, const cairn_node *first) {
+    for (int axis = 0; axis < domain->rank; axis++)
+        if (domain->sources[0][axis].axis < 0 && !(domain->reduced >> axis & 1))
+            return is_cheap_to_repeat(first->op.kernel.program);
+    return true;
+}
+
+static bool find_domain(const cairn_node *first, const cairn_node *second, cairn_domain *domain) {
+    for (int i = 0; i < first->op.operand_count; i++) {
+        for (int j = 0; first->operands[i].access == CAIRN_WRITE && j < second->op.operand_count;
+             j++)
+            if (second->operands[j].access == CAIRN_READ &&
+                cairn_slot_of(&second->operands[j]) == cairn_slot_of(&first->operands[i]) &&
+                cairn_find_shared_domain(cairn_kernel_walk(&first->op, i),
+                                         cairn_kernel_walk(&second->op, j), domain))
+                return is_worth_joining(domain, first);
+    }
+    return false;
+}
+
+/* On success with a node, the two that it replaces are freed. */
+static cairn_status join(int *loads, cairn_node *first, cairn_node *second, cairn_node **out) {
+    cairn_domain domain;
+    *out = NULL;
+    if (!first->own_program || !find_domain(first, second, &domain))
+        return CAIRN_OK;
+    count_loads(loads, &first->op, -1);
+    count_loads(loads, &second->op, -1);
+    cairn_status status = cairn_fuse_pair(&domain, first, second, is_read_elsewhere, loads, out);
+    cairn_node *joined = *out;
+    if (!joined) {
+        count_loads(loads, &first->op, 1);
+        count_loads(loads, &second->op, 1);
+        return status;
+    }
+    count_loads(loads, &joined->op, 1);
+    if (cairn_has_other_effects(&second->op) && !cairn_has_other_effects(&first->op))
+        joined->op.name = second->op.name;
+    first->last_origin->next = second->origins;
+    joined->origins = first->origins;
+    joined->last_origin = second->last_origin;
+    cairn_node_free(first);
+    cairn_node_free(second);
+    return CAIRN_OK;
+}
+
+static cairn_status simplify(int *loads, void **step) {
+    count_loads(loads, &((const cairn_node *)*step)->op, -1);
+    cairn_status status = cairn_rewrite_kernel(step, is_read_elsewhere, loads);
+    count_loads(loads, &((const cairn_node *)*step)->op, 1);
+    return status;
+}
+
+static cairn_status visit(cairn_order *order, void *loads) {
+    int position = order->position;
+    if (!cairn_is_workable_kernel(&cairn_step_at(order, position)->op))
+        return CAIRN_OK;
+    CAIRN_TRY(simplify(loads, &order->plan->steps.items[position]));
+    if (!cairn_step_at(order, position)->own_program)
+        return CAIRN_OK;
+    cairn_node *joined = NULL;
+    for (int i = 0; i < cairn_min(order->before_count, MAX_TRIES); i += !joined) {
+        int earlier = order->before[i];
+        joined = NULL;
+        if (cairn_may_sink(order, earlier))
+            CAIRN_TRY(join(loads, cairn_step_at(order, earlier), cairn_step_at(order, position),
+                           &joined));
+        if (joined)
+            cairn_sink(order, earlier, joined);
+    }
+    int latest = order->before_count > 0 ? order->before[0] : CAIRN_NOWHERE;
+    if (latest == CAIRN_NOWHERE || !cairn_may_hoist(order, latest))
+        return CAIRN_OK;
+    CAIRN_TRY(join(loads, cairn_step_at(order, latest), cairn_step_at(order, position), &joined));
+    if (joined)
+        cairn_hoist(order, latest, joined);
+    return CAIRN_OK;
+}
+
+cairn_status cairn_fuse_kernels(cairn_plan *plan) {
+    int *loads = cairn_for_slots(plan, sizeof *loads);
+    if (!loads)
+        return CAIRN_NO_HEAP("the compiler");
+    for (int i = 0; i < plan->steps.count; i++)
+        count_loads(loads, &((const cairn_node *)plan->steps.items[i])->op, 1);
+    cairn_status status = cairn_walk_in_order(plan, visit, loads);
+    free(loads);
+    return status;
+}

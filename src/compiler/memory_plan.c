@@ -1,0 +1,137 @@
+/* Gives each temporary a place in the arena, for the steps from its first use to its last. */
+#include <string.h>
+
+#include "base/heap.h"
+#include "compiler/passes.h"
+#include "ir/footprint.h"
+
+/* The heap never touches its memory, so it can deal out offsets from an address that is made up. */
+#define BASE ((uintptr_t)CAIRN_CACHE_LINE)
+#define ROOM ((size_t)1 << 61)
+
+typedef struct lifetime {
+    int last_step;
+    int last_uses; /* the nodes of that step that name it */
+    const cairn_node *last_node;
+    cairn_block *block;
+} lifetime;
+
+typedef struct placer {
+    cairn_plan *plan;
+    lifetime *lifetimes;
+    cairn_heap heap;
+} placer;
+
+static lifetime *lifetime_of(const placer *self, const cairn_operand *operand) {
+    return &self->lifetimes[cairn_slot_of(operand)->number];
+}
+
+static void find_lifetimes(placer *self) {
+    for (int step = 0; step < self->plan->steps.count; step++) {
+        for (const cairn_node *node = self->plan->steps.items[step]; node; node = node->next) {
+            for (int i = 0; i < node->op.operand_count; i++) {
+                if (!cairn_is_temporary(&node->operands[i]))
+                    continue;
+                lifetime *life = lifetime_of(self, &node->operands[i]);
+                /* An epilogue follows its product block by block, so the two count as one. */
+                bool product = node->op.opcode == CAIRN_OP_MATMUL && i == CAIRN_MATMUL_OUT;
+                if (life->last_step != step)
+                    life->last_uses = 0;
+                if (!product) {
+                    life->last_uses += life->last_node != node;
+                    life->last_node = node;
+                }
+                life->last_step = step;
+            }
+        }
+    }
+}
+
+static bool is_laid_out_like(const cairn_tensor *a, const cairn_tensor *b) {
+    return a->buffer->size == b->buffer->size && a->offset == b->offset && a->dtype == b->dtype &&
+           cairn_same_shape(a, b) &&
+           memcmp(a->strides, b->strides, (size_t)a->rank * sizeof(int64_t)) == 0;
+}
+
+/* An input that dies here, and that each point reads just where it writes `output`. Taking its
+ * place saves memory, and writes to lines that are already in the cache. */
+static lifetime *find_dying_twin(const placer *self, const cairn_node *node, int step,
+                                 const cairn_operand *output) {
+    const cairn_op *op = &node->op;
+    if (!node->own_program || output->access != CAIRN_WRITE ||
+        !cairn_view_fills_buffer(&output->tensor) ||
+        cairn_view_count(&output->tensor) != cairn_shape_count(op->kernel.rank, op->kernel.shape))
+        return NULL;
+    for (int i = 0; i < op->operand_count; i++) {
+        const cairn_operand *input = &op->operands[i];
+        if (input->access != CAIRN_READ || !cairn_is_temporary(input))
+            continue;
+        lifetime *life = lifetime_of(self, input);
+        bool fits = life->block && life->last_step == step && life->last_uses == 1 &&
+                    is_laid_out_like(&input->tensor, &output->tensor);
+        for (int j = 0; fits && j < op->operand_count; j++)
+            fits = j == i || op->operands[j].tensor.buffer != input->tensor.buffer;
+        if (fits)
+            return life;
+    }
+    return NULL;
+}
+
+static cairn_status place(placer *self, const cairn_node *node, int step,
+                          const cairn_operand *operand) {
+    cairn_slot *slot = cairn_slot_of(operand);
+    lifetime *life = lifetime_of(self, operand);
+    lifetime *twin = find_dying_twin(self, node, step, operand);
+    size_t size =
+        (size_t)cairn_round_up((int64_t)slot->buffer.size + !slot->buffer.size, CAIRN_CACHE_LINE);
+    life->block = twin ? twin->block : cairn_heap_take(&self->heap, size);
+    if (twin)
+        twin->block = NULL;
+    if (!life->block)
+        return CAIRN_NO_HEAP("the compiler");
+    slot->arena_offset = (int64_t)((uintptr_t)life->block->data - BASE);
+    self->plan->arena_size =
+        (size_t)cairn_max((int64_t)self->plan->arena_size, slot->arena_offset + (int64_t)size);
+    return CAIRN_OK;
+}
+
+static void end_lifetime(lifetime *life) {
+    if (life->block)
+        cairn_heap_give_back(life->block);
+    life->block = NULL;
+}
+
+static cairn_status place_step(placer *self, int step) {
+    const cairn_node *first = self->plan->steps.items[step];
+    for (const cairn_node *node = first; node; node = node->next)
+        for (int i = 0; i < node->op.operand_count; i++)
+            if (cairn_is_temporary(&node->operands[i]) &&
+                cairn_slot_of(&node->operands[i])->arena_offset < 0)
+                CAIRN_TRY(place(self, node, step, &node->operands[i]));
+    for (const cairn_node *node = first; node; node = node->next)
+        for (int i = 0; i < node->op.operand_count; i++)
+            if (cairn_is_temporary(&node->operands[i]) &&
+                lifetime_of(self, &node->operands[i])->last_step == step)
+                end_lifetime(lifetime_of(self, &node->operands[i]));
+    return CAIRN_OK;
+}
+
+cairn_status cairn_plan_memory(cairn_plan *plan) {
+    placer self = {.plan = plan, .lifetimes = cairn_for_slots(plan, sizeof(lifetime))};
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    if (!self.lifetimes || !cairn_heap_add_segment(&self.heap, (char *)BASE, ROOM)) {
+        free(self.lifetimes);
+        return CAIRN_NO_HEAP("the compiler");
+    }
+    find_lifetimes(&self);
+    cairn_status status = CAIRN_OK;
+    for (int step = 0; step < plan->steps.count && status == CAIRN_OK; step++)
+        status = place_step(&self, step);
+    for (int i = 0; i < plan->source.slots.count; i++)
+        end_lifetime(&self.lifetimes[i]);
+    cairn_block *whole = NULL;
+    cairn_heap_remove_idle(&self.heap, &whole);
+    free(whole);
+    free(self.lifetimes);
+    return status;
+}

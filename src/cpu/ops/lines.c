@@ -1,0 +1,204 @@
+/* Scan, sort and search: ops that take each line along the last axis by itself. */
+#include "cpu/axes.h"
+#include "cpu/executor.h"
+#include "cpu/ops/sort.h"
+#include "cpu/simd/isa.h"
+#include "cpu/thread_pool.h"
+
+enum { PIECE = 256 };
+
+typedef struct plan {
+    int64_t lines, tasks;
+    int64_t capacity; /* the items that a sort holds at once */
+} plan;
+
+typedef struct job {
+    const cairn_op *op;
+    const plan *plan;
+    cairn_sort_item *workspace;
+} job;
+
+typedef struct line {
+    char *data; /* NULL if the operand is left out */
+    cairn_dtype dtype;
+    int64_t length, stride;
+} line;
+
+static line line_of(const cairn_op *op, int operand, int64_t number) {
+    const cairn_tensor *view = cairn_op_tensor(op, operand);
+    if (!cairn_op_has(op, operand) || cairn_view_count(view) == 0)
+        return (line){0};
+    int last = view->rank - 1;
+    int64_t offset = cairn_batch_offset(view, view, last, number);
+    return (line){cairn_view_data(view) + offset * cairn_dtype_bytes(view->dtype), view->dtype,
+                  view->shape[last], view->strides[last]};
+}
+
+static char *element(const line *of, int64_t position) {
+    return of->data + position * of->stride * cairn_dtype_bytes(of->dtype);
+}
+
+/* Reads up to a PIECE as the 64-bit type of the line's kind. */
+static void read_wide(const line *from, int64_t start, int64_t count, cairn_word *out) {
+    cairn_type type = cairn_dtype_type(from->dtype);
+    cairn_grid grid = cairn_run_of(count, from->stride);
+    int32_t narrow[PIECE];
+    bool wide = cairn_type_bytes(type) == 8;
+    cairn_cpu_isa->transfers->load[from->dtype](wide ? (void *)out : narrow, element(from, start),
+                                                &grid);
+    if (!wide)
+        cairn_cpu_isa->loops->of[type == CAIRN_F32 ? CAIRN_P_TO_F64 : CAIRN_P_TO_I64][type](
+            out, narrow, NULL, NULL, count);
+}
+
+static void write_wide(const line *to, int64_t start, int64_t count, const cairn_word *values) {
+    cairn_type type = cairn_dtype_type(to->dtype);
+    cairn_grid grid = cairn_run_of(count, to->stride);
+    int32_t narrow[PIECE];
+    bool wide = cairn_type_bytes(type) == 8;
+    if (!wide)
+        cairn_cpu_isa->loops->of[type == CAIRN_F32 ? CAIRN_P_TO_F32 : CAIRN_P_TO_I32]
+                                [cairn_type_widened(type)](narrow, values, NULL, NULL, count);
+    cairn_cpu_isa->transfers->store[to->dtype](element(to, start),
+                                               wide ? (const void *)values : narrow, &grid);
+}
+
+static void scan_line(const line *input, const line *out, bool product) {
+    double real = product;
+    uint64_t integer = product;
+    for (int64_t start = 0; start < input->length; start += PIECE) {
+        cairn_word words[PIECE];
+        int64_t count = cairn_min(PIECE, input->length - start);
+        read_wide(input, start, count, words);
+        for (int64_t i = 0; i < count; i++) {
+            if (cairn_dtype_is_float(input->dtype)) {
+                words[i].real = real = product ? real * words[i].real : real + words[i].real;
+            } else {
+                uint64_t next = (uint64_t)words[i].integer;
+                integer = product ? integer * next : integer + next;
+                words[i].integer = (int64_t)integer;
+            }
+        }
+        write_wide(out, start, count, words);
+    }
+}
+
+/* A number that orders as the value does, with both zeros equal and NaN above all. */
+static uint64_t key_of(cairn_word word, bool is_float) {
+    const uint64_t top = UINT64_C(1) << 63;
+    if (!is_float)
+        return (uint64_t)word.integer ^ top;
+    uint64_t magnitude = (uint64_t)word.integer & ~top;
+    if (word.real != word.real)
+        return UINT64_C(0xFFF8) << 48;
+    return word.integer < 0 ? top - magnitude : top + magnitude;
+}
+
+/* Sorts the first `wanted` of the line into `items`. Whenever they fill up, only the best are kept,
+ * and from then on only an item that beats the worst of those gets in. */
+static void select_items(const line *input, bool descending, int64_t wanted, cairn_sort_item *items,
+                         int64_t capacity) {
+    int64_t held = 0;
+    bool bounded = false;
+    uint64_t bound = 0;
+    for (int64_t start = 0; start < input->length; start += PIECE) {
+        cairn_word words[PIECE];
+        int64_t count = cairn_min(PIECE, input->length - start);
+        read_wide(input, start, count, words);
+        if (held + count > capacity) {
+            cairn_sort_items(items, items + capacity, held);
+            held = wanted;
+            bound = items[wanted - 1].key;
+            bounded = true;
+        }
+        for (int64_t i = 0; i < count; i++) {
+            uint64_t key = key_of(words[i], cairn_dtype_is_float(input->dtype));
+            key = descending ? ~key : key;
+            if (!bounded || key < bound)
+                items[held++] = (cairn_sort_item){key, start + i};
+        }
+    }
+    cairn_sort_items(items, items + capacity, held);
+}
+
+static void write_sorted(const line *input, const line *values, const line *indices,
+                         const cairn_sort_item *items) {
+    for (int64_t i = 0; i < indices->length; i++)
+        *(int64_t *)element(indices, i) = items[i].position;
+    for (int64_t start = 0; start < values->length; start += PIECE) {
+        int64_t offsets[PIECE];
+        int64_t count = cairn_min(PIECE, values->length - start);
+        for (int64_t i = 0; i < count; i++)
+            offsets[i] = items[start + i].position * input->stride;
+        cairn_cpu_isa->transfers->gather[input->dtype](input->data, offsets, element(values, start),
+                                                       values->stride, count);
+    }
+}
+
+static void search_line(const line *sorted, const line *needles, const line *counts) {
+    for (int64_t i = 0; i < needles->length; i++) {
+        double needle = *(const double *)element(needles, i);
+        int64_t low = 0;
+        for (int64_t high = sorted->length; low < high;) {
+            int64_t middle = low + (high - low) / 2;
+            if (*(const double *)element(sorted, middle) <= needle)
+                low = middle + 1;
+            else
+                high = middle;
+        }
+        *(int64_t *)element(counts, i) = low;
+    }
+}
+
+static size_t launch_size(const cairn_op *op) {
+    (void)op;
+    return sizeof(plan);
+}
+
+static size_t prepare(const cairn_op *op, void *launch) {
+    const cairn_tensor *input = cairn_op_tensor(op, CAIRN_LINE_INPUT);
+    const cairn_tensor *out = cairn_op_tensor(
+        op, cairn_op_has(op, CAIRN_LINE_VALUES) ? CAIRN_LINE_VALUES : CAIRN_LINE_INDICES);
+    int last = input->rank - 1;
+    plan *chosen = launch;
+    *chosen = (plan){.lines = cairn_shape_count(last, input->shape)};
+    if (cairn_view_count(out) == 0)
+        return 0;
+    double cost = 2.0 * (double)cairn_view_count(input) +
+                  (op->opcode == CAIRN_OP_SCAN ? 0 : 20.0 * (double)cairn_view_count(out));
+    chosen->tasks = cairn_thread_pool_task_count(chosen->lines, cost);
+    if (op->opcode == CAIRN_OP_SORT)
+        chosen->capacity = cairn_min(input->shape[last], 2 * (out->shape[last] + PIECE));
+    return 2 * (size_t)chosen->capacity * sizeof(cairn_sort_item) *
+           (size_t)cairn_thread_pool_workers(chosen->tasks);
+}
+
+static void run_task(void *context, int64_t task, int worker) {
+    const job *shared = context;
+    const cairn_op *op = shared->op;
+    const plan *chosen = shared->plan;
+    int64_t end = cairn_task_start(chosen->lines, task + 1, chosen->tasks);
+    for (int64_t i = cairn_task_start(chosen->lines, task, chosen->tasks); i < end; i++) {
+        line input = line_of(op, CAIRN_LINE_INPUT, i);
+        line values = line_of(op, CAIRN_LINE_VALUES, i);
+        line indices = line_of(op, CAIRN_LINE_INDICES, i);
+        if (op->opcode == CAIRN_OP_SCAN) {
+            scan_line(&input, &values, op->line.fold == CAIRN_FOLD_PRODUCT);
+        } else if (op->opcode == CAIRN_OP_SEARCH) {
+            search_line(&input, &values, &indices);
+        } else {
+            cairn_sort_item *items = shared->workspace + 2 * chosen->capacity * worker;
+            select_items(&input, op->line.descending, cairn_max(values.length, indices.length),
+                         items, chosen->capacity);
+            write_sorted(&input, &values, &indices, items);
+        }
+    }
+}
+
+static cairn_status run(const cairn_op *op, const void *launch, void *workspace) {
+    job shared = {op, launch, workspace};
+    cairn_thread_pool_run(shared.plan->tasks, run_task, &shared);
+    return CAIRN_OK;
+}
+
+const cairn_executor cairn_line_executor = {launch_size, prepare, run};

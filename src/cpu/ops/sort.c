@@ -1,0 +1,50 @@
+#include "cpu/ops/sort.h"
+
+#include <string.h>
+
+/* Below this, counting digits costs more than inserting. */
+enum { FEW_ITEMS = 64, DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS };
+
+static void insertion_sort(cairn_sort_item *items, int64_t count) {
+    for (int64_t i = 1; i < count; i++) {
+        cairn_sort_item item = items[i];
+        int64_t place = i;
+        for (; place > 0 && items[place - 1].key > item.key; place--)
+            items[place] = items[place - 1];
+        items[place] = item;
+    }
+}
+
+static void sort_by_digit(cairn_sort_item *to, const cairn_sort_item *from, int64_t count,
+                          int shift) {
+    int64_t places[DIGITS] = {0};
+    for (int64_t i = 0; i < count; i++)
+        places[from[i].key >> shift & (DIGITS - 1)]++;
+    for (int64_t digit = 0, before = 0; digit < DIGITS; digit++) {
+        before += places[digit];
+        places[digit] = before - places[digit];
+    }
+    for (int64_t i = 0; i < count; i++)
+        to[places[from[i].key >> shift & (DIGITS - 1)]++] = from[i];
+}
+
+void cairn_sort_items(cairn_sort_item *items, cairn_sort_item *spare, int64_t count) {
+    if (count <= FEW_ITEMS) {
+        insertion_sort(items, count);
+        return;
+    }
+    /* Keys from narrow dtypes agree in most bits, which need no pass. */
+    uint64_t varying = 0;
+    for (int64_t i = 1; i < count; i++)
+        varying |= items[i].key ^ items[0].key;
+    cairn_sort_item *from = items;
+    while (varying) {
+        int shift = __builtin_ctzll(varying);
+        cairn_sort_item *to = from == items ? spare : items;
+        sort_by_digit(to, from, count, shift);
+        varying &= ~((uint64_t)(DIGITS - 1) << shift);
+        from = to;
+    }
+    if (from != items)
+        memcpy(items, from, (size_t)count * sizeof *items);
+}

@@ -1,0 +1,91 @@
+/* Copies the factors into the order in which tiles read them, and widens 16-bit floats. */
+#include "cpu/simd/gemm/tile.h"
+
+ALWAYS_INLINE void pack_b_rows(float *packed, cairn_matrix b, int64_t depth, int64_t columns,
+                               cairn_dtype dtype) {
+    enum { ROWS_AHEAD = 12 };
+    const int64_t bytes = float_bytes(dtype);
+    for (int64_t k = 0; k < depth; k++) {
+        const char *row = b.data + k * b.row_stride * bytes;
+        float *out = packed + k * TILE_COLUMNS;
+        int64_t j = 0;
+        for (; j + TILE_COLUMNS <= columns; j += TILE_COLUMNS, out += depth * TILE_COLUMNS) {
+            UNROLLED for (int i = 0; i < TILE_COLUMNS; i += VEC_LANES) {
+                if (i * bytes % CAIRN_CACHE_LINE == 0)
+                    vec_fetch(row, (ROWS_AHEAD * b.row_stride + j + i) * bytes);
+                vec_store(out + i, vec_load_as(row + (j + i) * bytes, dtype));
+            }
+        }
+        for (; j < columns; j += VEC_LANES, out += VEC_LANES)
+            vec_store(out, vec_load_some(row + j * bytes, columns - j, dtype));
+    }
+}
+
+/* A square of `count` steps of depth. Columns past the last repeat it. */
+ALWAYS_INLINE void pack_square(float *out, const char *from, int64_t step, int64_t columns,
+                               int64_t count, cairn_dtype dtype) {
+    vec square[VEC_LANES];
+    UNROLLED for (int i = 0; i < VEC_LANES; i++, from += i < columns ? step : 0) {
+        vec_fetch(from, VEC_LANES * step);
+        square[i] = vec_load_some(from, count, dtype);
+    }
+    vec_transpose(square);
+    UNROLLED for (int64_t i = 0; i < VEC_LANES; i++) {
+        if (i < count)
+            vec_store(out + i * TILE_COLUMNS, square[i]);
+    }
+}
+
+ALWAYS_INLINE void pack_b_columns(float *packed, cairn_matrix b, int64_t depth, int64_t columns,
+                                  cairn_dtype dtype) {
+    const int64_t bytes = float_bytes(dtype);
+    const int64_t step = b.column_stride * bytes;
+    for (int64_t j = 0; j < columns; j += VEC_LANES) {
+        float *out = packed + (j - j % TILE_COLUMNS) * depth + j % TILE_COLUMNS;
+        const char *from = b.data + j * step;
+        int64_t k = 0;
+        for (; j + VEC_LANES <= columns && k + VEC_LANES <= depth; k += VEC_LANES)
+            pack_square(out + k * TILE_COLUMNS, from + k * bytes, step, VEC_LANES, VEC_LANES,
+                        dtype);
+        for (; k < depth; k += VEC_LANES)
+            pack_square(out + k * TILE_COLUMNS, from + k * bytes, step, columns - j, depth - k,
+                        dtype);
+    }
+}
+
+void ISA(pack_b)(float *packed, cairn_matrix b, int64_t depth, int64_t columns) {
+    if (b.column_stride == 1) {
+        WITH_FLOAT_DTYPE(b.dtype, pack_b_rows, packed, b, depth, columns);
+    } else if (b.row_stride == 1) {
+        WITH_FLOAT_DTYPE(b.dtype, pack_b_columns, packed, b, depth, columns);
+    } else {
+        memset(packed, 0, (size_t)(cairn_round_up(columns, TILE_COLUMNS) * depth) * sizeof(float));
+        for (int64_t j = 0; j < columns; j += TILE_COLUMNS)
+            widen_block(packed + j * depth, TILE_COLUMNS, cairn_matrix_from(b, 0, j), depth,
+                        cairn_min(TILE_COLUMNS, columns - j));
+    }
+}
+
+ALWAYS_INLINE void pack_a_by_depth(float *panel, cairn_matrix a, int64_t readable, int64_t depth,
+                                   cairn_dtype dtype) {
+    for (int64_t k = 0; k < depth; k++) {
+        UNROLLED for (int i = 0; i < DEPTH_PITCH; i += VEC_LANES)
+            vec_store(panel + k * DEPTH_PITCH + i,
+                      vec_load_some(a.data + (k * a.column_stride + i) * float_bytes(dtype),
+                                    readable - i, dtype));
+    }
+}
+
+void ISA(pack_a)(float *panel, cairn_matrix a, int64_t readable, int64_t depth, bool by_depth) {
+    if (by_depth) {
+        if (readable >= DEPTH_PITCH)
+            WITH_FLOAT_DTYPE(a.dtype, pack_a_by_depth, panel, a, DEPTH_PITCH, depth);
+        else
+            WITH_FLOAT_DTYPE(a.dtype, pack_a_by_depth, panel, a, readable, depth);
+        return;
+    }
+    int64_t rows = cairn_min(readable, PANEL_ROWS);
+    widen_block(panel, ROW_PITCH, a, rows, depth);
+    for (int64_t row = rows; row % ROW_STEP != 0; row++)
+        memset(panel + row * ROW_PITCH, 0, (size_t)depth * sizeof(float));
+}

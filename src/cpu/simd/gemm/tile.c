@@ -1,0 +1,106 @@
+#include "cpu/simd/gemm/tile.h"
+
+enum { UNROLLED_STEPS = 4, HALF_ROWS = TILE_ROWS / 2 };
+
+/* With a pointer for each half of the rows, x86 addresses every row with no further register. */
+typedef struct cursor {
+    const char *halves[2], *b;
+    int64_t a_pitch, b_pitch; /* in bytes */
+} cursor;
+
+ALWAYS_INLINE void add_steps(vec sums[TILE_ROWS][TILE_VECTORS], cursor *at, int64_t steps, int rows,
+                             int vectors, bool by_depth) {
+    UNROLLED for (int64_t k = 0; k < steps; k++, at->b += at->b_pitch) {
+        vec across[TILE_VECTORS];
+        at->b_pitch = opaque(at->b_pitch);
+        UNROLLED for (int64_t j = 0; j < vectors; j++) across[j] =
+            vec_load((const float *)at->b + j * VEC_LANES);
+        UNROLLED for (int64_t i = 0; i < rows; i++) {
+            at->a_pitch = opaque(at->a_pitch);
+            const char *row = by_depth ? at->halves[0] + i * 4
+                                       : at->halves[i / HALF_ROWS] + i % HALF_ROWS * at->a_pitch;
+            vec down = vec_splat(((const float *)row)[by_depth ? k * DEPTH_PITCH : k]);
+            UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] =
+                vec_accumulate(sums[i][j], down, across[j]);
+        }
+    }
+    at->halves[0] += steps * (by_depth ? DEPTH_PITCH : 1) * 4;
+    at->halves[1] += by_depth ? 0 : steps * 4;
+}
+
+ALWAYS_INLINE void write_sums(vec sums[TILE_ROWS][TILE_VECTORS], const tile *work, int rows,
+                              int vectors) {
+    if (work->earlier) {
+        UNROLLED for (int64_t i = 0; i < rows; i++) {
+            UNROLLED for (int64_t j = 0; j < vectors; j++) sums[i][j] +=
+                vec_load(work->earlier + i * work->earlier_pitch + j * VEC_LANES);
+        }
+    }
+    if (work->alpha != 1) {
+        UNROLLED for (int i = 0; i < rows * vectors; i++) sums[i / vectors][i % vectors] *=
+            vec_splat(work->alpha);
+    }
+    if (work->bias) {
+        UNROLLED for (int64_t i = 0; i < rows; i++) {
+            UNROLLED for (int64_t j = 0; j < vectors; j++) sums[i][j] =
+                vec_fma(vec_splat(work->beta),
+                        vec_load(work->bias + i * work->bias_pitch + j * VEC_LANES), sums[i][j]);
+        }
+    }
+    float *const to = work->to;
+    const int64_t pitch = work->to_pitch;
+    UNROLLED for (int64_t i = 0; i < rows; i++) {
+        UNROLLED for (int64_t j = 0; j < vectors; j++)
+            vec_store(to + i * pitch + j * VEC_LANES, sums[i][j]);
+    }
+}
+
+ALWAYS_INLINE void multiply_tile(const tile *work, int rows, int vectors, bool by_depth) {
+    cursor at = {.b = (const char *)work->b, work->a_pitch * 4, work->b_pitch * 4};
+    at.halves[0] = (const char *)work->a;
+    at.halves[1] = at.halves[0] + (rows > HALF_ROWS ? HALF_ROWS * at.a_pitch : 0);
+    vec sums[TILE_ROWS][TILE_VECTORS];
+    UNROLLED for (int64_t i = 0; i < rows; i++) {
+        UNROLLED for (int64_t j = 0; j < vectors; j++) sums[i][j] = vec_splat(0);
+        UNROLLED for (int64_t j = 0; j < (int64_t)vectors * VEC_LANES; j += LINE_FLOATS) {
+            vec_fetch(work->to, (i * work->to_pitch + j) * 4);
+            if (work->earlier)
+                vec_fetch(work->earlier, (i * work->earlier_pitch + j) * 4);
+        }
+    }
+    const char *line = work->ahead.start;
+    const int64_t gap = work->ahead.gap;
+    const int64_t jump = work->ahead.step - BURST_LINES * gap;
+    int64_t lines = work->ahead.count * BURST_LINES;
+    int64_t left = work->depth;
+    for (int64_t offset = 0; left >= UNROLLED_STEPS; left -= UNROLLED_STEPS) {
+        if (lines > 0) {
+            UNROLLED for (int i = 0; i < BURST_LINES * UNROLLED_STEPS / BURST_STEPS;
+                          i++, lines--, offset += gap) vec_fetch(line, offset);
+            offset += lines % BURST_LINES == 0 ? jump : 0;
+        }
+        add_steps(sums, &at, UNROLLED_STEPS, rows, vectors, by_depth);
+    }
+    for (; left > 0; left--)
+        add_steps(sums, &at, 1, rows, vectors, by_depth);
+    write_sums(sums, work, rows, vectors);
+}
+
+#if VEC_REGISTERS == 32
+#define TILE_WIDTHS(ROW, steps) ROW(steps, 1) ROW(steps, 2) ROW(steps, 3) ROW(steps, 4)
+#else
+#define TILE_WIDTHS(ROW, steps) ROW(steps, 1) ROW(steps, 2)
+#endif
+#define TILE_SHAPES(ROW) TILE_WIDTHS(ROW, 1) TILE_WIDTHS(ROW, 2) TILE_WIDTHS(ROW, 3)
+#define DEFINE_TILES(steps, vectors)                                                               \
+    static void by_row_##steps##_##vectors(const tile *work) {                                     \
+        multiply_tile(work, (steps)*ROW_STEP, vectors, false);                                     \
+    }                                                                                              \
+    static void by_depth_##steps##_##vectors(const tile *work) {                                   \
+        multiply_tile(work, (steps)*ROW_STEP, vectors, true);                                      \
+    }
+#define LIST_TILES(steps, vectors)                                                                 \
+    [(steps)-1][(vectors)-1] = {by_row_##steps##_##vectors, by_depth_##steps##_##vectors},
+
+TILE_SHAPES(DEFINE_TILES)
+void (*const ISA(tiles)[3][TILE_VECTORS][2])(const tile *work) = {TILE_SHAPES(LIST_TILES)};

@@ -1,0 +1,203 @@
+#include "memory/pager/copies.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "base/os.h"
+#include "base/spans.h"
+#include "base/table.h"
+#include "memory/pager/setup.h"
+
+#if CAIRN_HAVE_XXHASH && defined(CAIRN_XXHASH_DISPATCHES)
+#include <xxh_x86dispatch.h>
+#elif CAIRN_HAVE_XXHASH
+#include <xxhash.h>
+#endif
+
+static uint64_t checksum_of(const cairn_room *room, cairn_slice slice) {
+    if (room->store->kind->is_memory)
+        return 0;
+#if CAIRN_HAVE_XXHASH
+    return XXH3_64bits(slice.data, slice.size);
+#else
+    return cairn_hash_bytes(0, slice.data, slice.size);
+#endif
+}
+
+/* A room starts on the unit that its buffer starts in, so that both are aligned alike. */
+static size_t lead_of(const cairn_paged *record) {
+    return (uintptr_t)record->data % CAIRN_IO_UNIT;
+}
+
+static cairn_slice slice_of(const cairn_part *part, char *data) {
+    const cairn_paged *record = part->owner;
+    return (cairn_slice){part - record->parts,
+                         lead_of(record) + (size_t)(part->data - record->data), part->size, data};
+}
+
+static cairn_status in_tier(cairn_status status, int tier) {
+    return status == CAIRN_OK ? status
+                              : CAIRN_FAIL(status, "%s: %s", cairn_tier_name((cairn_tier)tier),
+                                           cairn_last_error());
+}
+
+static void release_room(cairn_room *room) {
+    cairn_store *store = room->store;
+    cairn_muted muted = cairn_os_mute_write_signals();
+    store->kind->release(room);
+    cairn_store_drop(store);
+    cairn_os_unmute(&muted);
+}
+
+void cairn_release_dead_rooms(void) {
+    while (cairn_pager.dead_rooms || cairn_pager.releasing > 0) {
+        cairn_room *room = cairn_pager.dead_rooms;
+        if (!room) {
+            cairn_page_table_wait();
+            continue;
+        }
+        cairn_pager.dead_rooms = room->next;
+        cairn_pager.releasing++;
+        cairn_page_table_unlock();
+        release_room(room);
+        cairn_page_table_lock();
+        cairn_pager.releasing--;
+        cairn_page_table_changed();
+    }
+}
+
+bool cairn_may_have_room(const cairn_paged *record, cairn_tier tier) {
+    return !cairn_tier_is_gpu(tier) || record->rooms[tier] ||
+           cairn_pager.room_bytes[tier] + record->size <=
+               cairn_registry_figures(cairn_pager.registry, tier).budget;
+}
+
+cairn_status cairn_room_take(cairn_paged *record, cairn_tier tier) {
+    if (record->rooms[tier]) {
+        record->rooms[tier]->users++;
+        return CAIRN_OK;
+    }
+    cairn_release_dead_rooms();
+    cairn_page_table_unlock();
+    cairn_store *store = NULL;
+    cairn_room *room = NULL;
+    cairn_status status = cairn_take_store(tier, &store);
+    if (status == CAIRN_OK)
+        status =
+            store->kind->reserve(store, lead_of(record) + record->size, record->part_count, &room);
+    if (status != CAIRN_OK)
+        cairn_store_drop(store);
+    cairn_page_table_lock();
+    if (status != CAIRN_OK)
+        return in_tier(status, tier);
+    *room = (cairn_room){.store = store};
+    if (record->rooms[tier]) { /* another thread was quicker */
+        room->next = cairn_pager.dead_rooms;
+        cairn_pager.dead_rooms = room;
+    } else {
+        record->rooms[tier] = room;
+        cairn_pager.room_bytes[tier] += record->size;
+    }
+    record->rooms[tier]->users++;
+    return CAIRN_OK;
+}
+
+cairn_verdict cairn_set_aside(uint64_t id, cairn_tier tier, uint64_t bytes) {
+    return cairn_registry_add(cairn_pager.registry, id, tier, bytes, 0, cairn_pager.clock);
+}
+
+/* Work that cannot write goes on past the budget, and must not wait out a time-out for each page.
+ * Work that cannot read pauses, and should not do so on old news. */
+static bool is_known_to_fail(const cairn_outage *outage, int tier, bool writes, uint64_t task) {
+    return task <= outage->last_task && outage->failed_at > cairn_pager.retried_at &&
+           (writes || task <= cairn_pager.given_up[tier] ||
+            cairn_os_now_ns() - outage->failed_at < CAIRN_RETRY_NS);
+}
+
+static cairn_status transfer(cairn_room *room, int tier, cairn_slice slice, bool writes,
+                             uint64_t task, uint64_t *checksum) {
+    const cairn_store_kind *kind = room->store->kind;
+    cairn_outage *outage =
+        (kind->outages_of ? kind->outages_of(room, slice.index) : room->store->outages) + writes;
+    if (is_known_to_fail(outage, tier, writes, task))
+        return CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "%s", outage->message);
+    cairn_page_table_unlock();
+    int64_t began = cairn_span_begin();
+    cairn_muted muted = cairn_os_mute_write_signals();
+    cairn_status status = (writes ? kind->write : kind->read)(room, slice);
+    cairn_os_unmute(&muted);
+    if (status == CAIRN_OK)
+        *checksum = checksum_of(room, slice);
+    if (began) {
+        char name[64];
+        snprintf(name, sizeof name, writes ? "store to %s" : "load from %s",
+                 cairn_tier_name((cairn_tier)tier));
+        cairn_span_write(began, CAIRN_TRACK_MOVES, name, slice.size);
+    }
+    cairn_page_table_lock();
+    status = in_tier(status, tier);
+    if (status == CAIRN_OK)
+        cairn_pager.counts[writes ? CAIRN_BYTES_STORED : CAIRN_BYTES_LOADED] += slice.size;
+    /* Another of the task's transfers may have failed first, and a retry have been queued since. */
+    if (status == CAIRN_SYSTEM_ERROR && !is_known_to_fail(outage, tier, writes, task)) {
+        outage->failed_at = cairn_os_now_ns();
+        outage->last_task = cairn_pager.last_task;
+        snprintf(outage->message, sizeof outage->message, "%s", cairn_last_error());
+    }
+    return status;
+}
+
+cairn_status cairn_read_copy(const cairn_part *part, char *data, uint64_t task) {
+    uint64_t checksum = 0;
+    CAIRN_TRY(transfer(part->owner->rooms[part->copy], part->copy, slice_of(part, data), false,
+                       task, &checksum));
+    if (checksum == part->checksum)
+        return CAIRN_OK;
+    return CAIRN_FAIL(CAIRN_INVALID_DATA,
+                      "%s: the bytes came back damaged: their checksum is wrong",
+                      cairn_tier_name((cairn_tier)part->copy));
+}
+
+cairn_status cairn_write_copy(const cairn_part *part, cairn_tier tier, char *data, uint64_t task,
+                              uint64_t *checksum) {
+    return transfer(part->owner->rooms[tier], tier, slice_of(part, data), true, task, checksum);
+}
+
+static cairn_status clean_into(cairn_part *part, cairn_tier tier, uint64_t task) {
+    uint64_t checksum = 0;
+    uint64_t id = (uintptr_t)&checksum;
+    if (!cairn_may_have_room(part->owner, tier) ||
+        (part->copy != (int)tier && cairn_set_aside(id, tier, part->size) != CAIRN_VERDICT_OK))
+        return CAIRN_FAIL(
+            CAIRN_OUT_OF_MEMORY, "%s: its budget of %.1f MiB is used up", cairn_tier_name(tier),
+            (double)cairn_registry_figures(cairn_pager.registry, tier).budget / 0x1p20);
+    cairn_status status = cairn_room_take(part->owner, tier);
+    bool has_room = status == CAIRN_OK;
+    if (has_room)
+        status = cairn_write_copy(part, tier, part->data, task, &checksum);
+    cairn_registry_remove(cairn_pager.registry, id);
+    if (status == CAIRN_OK) {
+        cairn_part_set_copy(part, tier);
+        cairn_part_set_dirty(part, false);
+        part->checksum = checksum;
+    }
+    if (has_room)
+        cairn_room_drop(part->owner, tier);
+    return status;
+}
+
+cairn_status cairn_clean_part(cairn_part *part, uint64_t task) {
+    if (part->owner->is_pinned && part->owner->home != CAIRN_NO_TIER)
+        return clean_into(part, (cairn_tier)part->owner->home, task);
+    char causes[CAIRN_MESSAGE_SIZE] = "";
+    cairn_status status = CAIRN_OUT_OF_MEMORY;
+    for (int i = 0; i < cairn_pager.spill_count; i++) {
+        cairn_status own = clean_into(part, cairn_pager.spill_to[i], task);
+        if (own == CAIRN_OK)
+            return CAIRN_OK;
+        size_t used = strlen(causes);
+        snprintf(causes + used, sizeof causes - used, "%s%s", used ? "; " : "", cairn_last_error());
+        status = own == CAIRN_OUT_OF_MEMORY ? status : own;
+    }
+    return CAIRN_FAIL(status, "Cannot evict to %s", causes);
+}

@@ -1,0 +1,259 @@
+#include "memory/pager/holds.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "base/os.h"
+#include "memory/pager/copies.h"
+#include "memory/pager/frames.h"
+#include "memory/pager/options.h"
+#include "memory/pager/prefetch_queue.h"
+
+enum { PAGE_MIB = CAIRN_HUGE_PAGE >> 20 };
+
+bool cairn_pager_has_budget(void) {
+    return cairn_pager.frame_limit != INT64_MAX;
+}
+
+int64_t cairn_pager_room(void) {
+    return cairn_pager.frame_limit - cairn_pager.pinned_pages;
+}
+
+static cairn_status fail_to_fit(const char *name, int64_t pages, int64_t taken) {
+    return CAIRN_FAIL(CAIRN_OUT_OF_MEMORY,
+                      "%s does not fit the RAM budget of %" PRId64 " MiB: it needs %" PRId64
+                      " MiB at once, and %" PRId64
+                      " MiB is pinned or with the host. The smallest budget that would "
+                      "do is %" PRId64 " MiB",
+                      name, cairn_pager.frame_limit * PAGE_MIB, pages * PAGE_MIB, taken * PAGE_MIB,
+                      (pages + taken) * PAGE_MIB);
+}
+
+cairn_status cairn_pager_check_fit(const char *name, int64_t pages) {
+    return pages <= cairn_pager_room() || pages == 0
+               ? CAIRN_OK
+               : fail_to_fit(name, pages, cairn_pager.pinned_pages);
+}
+
+int64_t cairn_unpinned_pages(const cairn_working_set *needs) {
+    int64_t pages = 0;
+    if (cairn_pager.pinned_pages == 0)
+        return needs->pages;
+    cairn_page_table_lock();
+    for (int64_t i = 0; i < needs->count; i++) {
+        const cairn_page *page = needs->items[i].part->page;
+        pages += page->pins == 0 && (i == 0 || needs->items[i - 1].part->page != page);
+    }
+    cairn_page_table_unlock();
+    return pages;
+}
+
+static void complain(cairn_residency_policy *policy, cairn_status status) {
+    if (policy->deferred_error != CAIRN_OK)
+        return;
+    policy->deferred_error = status;
+    snprintf(policy->message, sizeof policy->message,
+             "%s. The work ran past the RAM budget instead, and nothing was lost",
+             cairn_last_error());
+}
+
+/* Waits until the pages fit beside those that others hold. */
+static cairn_status wait_for_room(const cairn_working_set *needs, cairn_residency_policy *policy) {
+    for (;; cairn_page_table_wait()) {
+        int64_t more = 0;
+        bool is_moving = false;
+        for (int64_t i = 0; i < needs->count; i++) {
+            const cairn_part *part = needs->items[i].part;
+            more +=
+                part->page->holds == 0 && (i == 0 || needs->items[i - 1].part->page != part->page);
+            is_moving |= part->owner->is_moving;
+        }
+        if (is_moving)
+            continue;
+        if (more == 0 || more <= cairn_pager.frame_limit - cairn_pager.held_pages)
+            return CAIRN_OK;
+        if (cairn_pager.running > 0)
+            continue;
+        cairn_status status = fail_to_fit(policy->name, more, cairn_pager.held_pages);
+        if (!policy->may_overrun)
+            return status;
+        complain(policy, status);
+        return CAIRN_OK;
+    }
+}
+
+/* Work that only reads may always go past the budget. Its pages stay clean, so the next such work
+ * can have them, and tensors can be read while nothing can be evicted. */
+static cairn_status find_frame(cairn_page *page, cairn_residency_policy *policy, bool writes) {
+    cairn_status status = cairn_take_frame(page, policy->task, 0);
+    if (status == CAIRN_OK || (writes && !policy->may_overrun) ||
+        cairn_take_extra_frame(page) != CAIRN_OK)
+        return status;
+    if (writes)
+        complain(policy, status);
+    return CAIRN_OK;
+}
+
+static cairn_status fetch(cairn_part *part, cairn_residency_policy *policy, bool writes) {
+    cairn_page *page = part->page;
+    bool is_blank = part->copy == CAIRN_NO_TIER;
+    cairn_page_set_busy(page, true);
+    cairn_status status =
+        page->frame == CAIRN_NO_FRAME ? find_frame(page, policy, writes) : CAIRN_OK;
+    policy->failed_tier =
+        status == CAIRN_OK ? part->copy : (int)cairn_pager.spill_to[cairn_pager.spill_count - 1];
+    if (status == CAIRN_OK && !is_blank)
+        status = cairn_read_copy(part, part->data, policy->task);
+    if (status == CAIRN_OK) {
+        cairn_part_set_resident(part, true);
+        cairn_part_set_dirty(part, is_blank);
+    }
+    cairn_page_set_busy(page, false);
+    return status;
+}
+
+/* The movers may have some of the pages in hand, and this thread takes the others meanwhile. */
+static cairn_status fetch_all(const cairn_working_set *needs, cairn_residency_policy *policy) {
+    bool writes = false;
+    for (int64_t i = 0; i < needs->count; i++)
+        writes |= (needs->items[i].access & CAIRN_WRITE) != 0;
+    for (int64_t done = 0; done < needs->count;) {
+        cairn_part *part = needs->items[done].part;
+        if (part->is_resident && !part->page->is_busy) {
+            done++;
+            continue;
+        }
+        int64_t next = done;
+        while (next < needs->count &&
+               (needs->items[next].part->is_resident || needs->items[next].part->page->is_busy))
+            next++;
+        if (next < needs->count)
+            CAIRN_TRY(fetch(needs->items[next].part, policy, writes));
+        else
+            cairn_page_table_wait();
+    }
+    return CAIRN_OK;
+}
+
+/* A page that is used twice in a row in each cycle is still far from its next use afterwards. So
+ * the longest gap counts, until it has twice failed to come again. */
+static void note_use(cairn_page *page) {
+    uint64_t now = ++cairn_pager.clock;
+    uint64_t gap = page->used_at ? now - page->used_at : 0;
+    if (2 * gap >= page->gap || now - page->gap_at > 2 * page->gap) {
+        page->gap = gap;
+        page->gap_at = now;
+    }
+    page->used_at = now;
+}
+
+static void count_holds(const cairn_working_set *needs, int change) {
+    for (int64_t i = 0; i < needs->count; i++) {
+        cairn_page_hold(needs->items[i].part->page, change);
+        needs->items[i].part->owner->holds += change;
+    }
+}
+
+cairn_status cairn_bring_in(const cairn_working_set *needs, cairn_residency_policy *policy) {
+    CAIRN_TRY(wait_for_room(needs, policy));
+    count_holds(needs, 1);
+    cairn_pager.running++;
+    cairn_status status = fetch_all(needs, policy);
+    cairn_pager.running--;
+    if (status != CAIRN_OK) {
+        cairn_let_go(needs);
+        return CAIRN_FAIL(status, "%s: %s", policy->name, cairn_last_error());
+    }
+    for (int64_t i = 0; i < needs->count; i++) {
+        cairn_part *part = needs->items[i].part;
+        if (i == 0 || needs->items[i - 1].part->page != part->page)
+            note_use(part->page);
+        cairn_part_touch(part);
+        if (needs->items[i].access & CAIRN_WRITE)
+            cairn_part_set_dirty(part, true);
+        if (!part->owner->is_pinned)
+            part->owner->home = CAIRN_NO_TIER;
+    }
+    cairn_page_table_changed();
+    return CAIRN_OK;
+}
+
+void cairn_let_go(const cairn_working_set *needs) {
+    count_holds(needs, -1);
+    cairn_page_table_changed();
+    cairn_prefetch_nudge();
+}
+
+static bool should_pause(const cairn_residency_policy *policy, cairn_status status) {
+    return status == CAIRN_SYSTEM_ERROR && policy->may_overrun && policy->timeline &&
+           cairn_setting_of_tier((cairn_tier)policy->failed_tier) &&
+           policy->task > cairn_pager.given_up[policy->failed_tier];
+}
+
+/* It holds nothing between its tries. What it complained of before is part of the same outage. */
+static cairn_status pause_and_retry(const cairn_working_set *needs,
+                                    cairn_residency_policy *policy) {
+    cairn_status status = CAIRN_SYSTEM_ERROR;
+    for (int64_t tried_at = cairn_os_now_ns(); should_pause(policy, status);) {
+        cairn_set_error("%s. The queued work is paused, and nothing is lost: it goes on when the "
+                        "tier is back, so do not launch it again. To give it up, configure the "
+                        "placement setting %s as none",
+                        cairn_last_error(), cairn_setting_of_tier((cairn_tier)policy->failed_tier));
+        cairn_timeline_pause(policy->timeline, tried_at);
+        cairn_page_table_unlock();
+        cairn_os_sleep_until(cairn_os_now_ns() + CAIRN_RETRY_NS);
+        cairn_page_table_lock();
+        cairn_pager.retried_at = tried_at = cairn_os_now_ns();
+        policy->deferred_error = CAIRN_OK;
+        status = cairn_bring_in(needs, policy);
+    }
+    policy->has_paused = true;
+    cairn_timeline_resume(policy->timeline);
+    return status;
+}
+
+void cairn_pager_give_up(unsigned tiers) {
+    cairn_page_table_lock();
+    for (int tier = 0; tier < CAIRN_TIER_COUNT; tier++)
+        if (tiers >> tier & 1)
+            cairn_pager.given_up[tier] = cairn_pager.last_task;
+    cairn_page_table_unlock();
+}
+
+cairn_status cairn_hold(const cairn_working_set *needs, cairn_residency_policy *policy) {
+    cairn_page_table_lock();
+    cairn_status status = cairn_bring_in(needs, policy);
+    if (should_pause(policy, status))
+        status = pause_and_retry(needs, policy);
+    cairn_pager.running += status == CAIRN_OK;
+    cairn_page_table_unlock();
+    return status;
+}
+
+void cairn_release(const cairn_working_set *needs) {
+    cairn_page_table_lock();
+    cairn_pager.running--;
+    cairn_let_go(needs);
+    cairn_page_table_unlock();
+}
+
+bool cairn_discard(const cairn_buffer *buffer, cairn_extent extent) {
+    cairn_paged *record = buffer->paged;
+    bool any = false;
+    cairn_page_table_lock();
+    int64_t first =
+        cairn_page_number(buffer->data + extent.begin) - cairn_page_number(record->data);
+    for (int64_t i = first; i < record->part_count && !record->is_moving; i++) {
+        cairn_part *part = &record->parts[i];
+        if (part->data + part->size > buffer->data + extent.end)
+            break;
+        while (part->page->is_busy && !part->is_resident)
+            cairn_page_table_wait();
+        if (part->data < buffer->data + extent.begin || part->is_resident || record->is_moving)
+            continue;
+        any |= part->copy != CAIRN_NO_TIER;
+        cairn_part_set_copy(part, CAIRN_NO_TIER);
+    }
+    cairn_page_table_unlock();
+    return any;
+}

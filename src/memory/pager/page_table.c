@@ -1,0 +1,188 @@
+#include "memory/pager/page_table.h"
+
+/* Pages are found through two levels of tables, which cover 48 bits of address. */
+enum { LEAF_SIZE = 1 << 13, ROOT_SIZE = 1 << 14 };
+
+atomic_bool cairn_paging;
+cairn_page_table cairn_pager = {.lock = PTHREAD_MUTEX_INITIALIZER,
+                                .changed = PTHREAD_COND_INITIALIZER,
+                                .work = PTHREAD_COND_INITIALIZER,
+                                .frame_limit = INT64_MAX};
+
+static cairn_page **leaves[ROOT_SIZE];
+
+static cairn_page **place_of(const char *address, bool makes) {
+    int64_t number = cairn_page_number(address);
+    if (number / LEAF_SIZE >= ROOT_SIZE)
+        return NULL;
+    cairn_page ***leaf = &leaves[number / LEAF_SIZE];
+    if (!*leaf && makes)
+        *leaf = calloc(LEAF_SIZE, sizeof(cairn_page *));
+    return *leaf ? &(*leaf)[number % LEAF_SIZE] : NULL;
+}
+
+cairn_page *cairn_page_at(char *address, bool makes) {
+    cairn_page **place = place_of(address, makes);
+    if (place && !*place && makes && (*place = malloc(sizeof **place)) != NULL)
+        **place = (cairn_page){.address = address - (uintptr_t)address % CAIRN_HUGE_PAGE,
+                               .frame = CAIRN_NO_FRAME};
+    return place ? *place : NULL;
+}
+
+void cairn_page_remove(cairn_page *page) {
+    cairn_page **place = place_of(page->address, false);
+    if (place)
+        *place = NULL;
+    free(page);
+}
+
+void cairn_page_set_busy(cairn_page *page, bool is_busy) {
+    page->is_busy = is_busy;
+    cairn_pager.busy_pages += is_busy ? 1 : -1;
+    if (!is_busy)
+        cairn_page_table_changed();
+}
+
+void cairn_page_hold(cairn_page *page, int change) {
+    cairn_pager.held_pages += (page->holds + change > 0) - (page->holds > 0);
+    page->holds += change;
+}
+
+void cairn_page_set_awaited(cairn_page *page, bool is_awaited) {
+    cairn_pager.awaited_pages += is_awaited - page->is_awaited;
+    page->is_awaited = is_awaited;
+}
+
+/* A part has one entry while it is in RAM, and another while it has a copy. */
+static uint64_t id_of(const cairn_part *part, bool of_copy) {
+    return (uintptr_t)part + of_copy;
+}
+
+/* For what is already a fact, such as a page that went past the budget so that nothing was lost. */
+static void enter(const cairn_part *part, cairn_tier tier) {
+    cairn_registry *registry = cairn_pager.registry;
+    uint64_t id = id_of(part, !cairn_tier_is_cpu_memory(tier));
+    uint64_t home = (uintptr_t)part->data;
+    if (cairn_registry_add(registry, id, tier, part->size, home, cairn_pager.clock) !=
+        CAIRN_VERDICT_NO_BUDGET)
+        return;
+    uint64_t budget = cairn_registry_figures(registry, tier).budget;
+    cairn_registry_set_budget(registry, tier, CAIRN_NO_BUDGET);
+    cairn_registry_add(registry, id, tier, part->size, home, cairn_pager.clock);
+    cairn_registry_set_budget(registry, tier, budget);
+}
+
+void cairn_part_set_dirty(cairn_part *part, bool is_dirty) {
+    part->page->dirty += is_dirty - part->is_dirty;
+    part->is_dirty = is_dirty;
+}
+
+void cairn_part_set_resident(cairn_part *part, bool is_resident) {
+    if (part->is_resident == is_resident)
+        return;
+    part->page->resident += is_resident ? 1 : -1;
+    part->page->hot += is_resident ? 1 : -!part->is_warm;
+    part->is_resident = is_resident;
+    part->is_warm = false;
+    cairn_part_set_dirty(part, false);
+    if (is_resident)
+        enter(part, CAIRN_RAM_HOT);
+    else
+        cairn_registry_remove(cairn_pager.registry, id_of(part, false));
+}
+
+void cairn_part_set_warm(cairn_part *part, bool is_warm) {
+    if (!part->is_resident || part->is_warm == is_warm)
+        return;
+    part->page->hot += is_warm ? -1 : 1;
+    part->is_warm = is_warm;
+    cairn_registry_remove(cairn_pager.registry, id_of(part, false));
+    enter(part, is_warm ? CAIRN_RAM_WARM : CAIRN_RAM_HOT);
+}
+
+void cairn_part_touch(cairn_part *part) {
+    cairn_part_set_warm(part, false);
+    cairn_registry_touch(cairn_pager.registry, id_of(part, false), cairn_pager.clock);
+}
+
+void cairn_room_drop(cairn_paged *record, int tier) {
+    cairn_room *room = record->rooms[tier];
+    if (--room->users > 0)
+        return;
+    record->rooms[tier] = NULL;
+    cairn_pager.room_bytes[tier] -= record->size;
+    room->next = cairn_pager.dead_rooms;
+    cairn_pager.dead_rooms = room;
+    pthread_cond_signal(&cairn_pager.work);
+}
+
+void cairn_part_set_copy(cairn_part *part, int tier) {
+    if (part->copy == tier)
+        return;
+    if (part->copy != CAIRN_NO_TIER) {
+        cairn_registry_remove(cairn_pager.registry, id_of(part, true));
+        cairn_room_drop(part->owner, part->copy);
+    }
+    part->copy = tier;
+    if (tier != CAIRN_NO_TIER) {
+        part->owner->rooms[tier]->users++;
+        enter(part, (cairn_tier)tier);
+    }
+}
+
+cairn_status cairn_record_create(cairn_buffer *buffer) {
+    char *end = buffer->data + buffer->size;
+    int64_t count = cairn_page_number(end - 1) - cairn_page_number(buffer->data) + 1;
+    cairn_paged *record = calloc(1, sizeof *record + (size_t)count * sizeof(cairn_part));
+    if (!record)
+        return CAIRN_NO_HEAP("the pager's books");
+    record->data = buffer->data;
+    record->size = buffer->size;
+    record->references = 1;
+    record->home = CAIRN_NO_TIER;
+    for (char *data = buffer->data; data < end; record->part_count++) {
+        cairn_page *page = cairn_page_at(data, true);
+        if (!page) {
+            cairn_record_drop(record);
+            return CAIRN_NO_HEAP("the pager's books");
+        }
+        cairn_part *part = &record->parts[record->part_count];
+        *part = (cairn_part){.page = page,
+                             .owner = record,
+                             .next = page->parts,
+                             .data = data,
+                             .copy = CAIRN_NO_TIER};
+        part->size = (size_t)cairn_min(end - data, page->address + CAIRN_HUGE_PAGE - data);
+        if (part->next)
+            part->next->previous = part;
+        page->parts = part;
+        data += part->size;
+    }
+    buffer->paged = record;
+    return CAIRN_OK;
+}
+
+void cairn_record_pin_pages(cairn_paged *record, int change) {
+    for (int64_t i = 0; i < record->part_count; i++) {
+        cairn_page *page = record->parts[i].page;
+        cairn_pager.pinned_pages += (page->pins + change > 0) - (page->pins > 0);
+        page->pins += change;
+        cairn_page_hold(page, change);
+    }
+}
+
+void cairn_record_drop(cairn_paged *record) {
+    if (--record->references > 0)
+        return;
+    for (int64_t i = 0; i < record->part_count; i++) {
+        cairn_part *part = &record->parts[i];
+        cairn_page_hold(part->page, -part->opened);
+        cairn_part_set_resident(part, false);
+        cairn_part_set_copy(part, CAIRN_NO_TIER);
+        *(part->previous ? &part->previous->next : &part->page->parts) = part->next;
+        if (part->next)
+            part->next->previous = part->previous;
+    }
+    free(record);
+    cairn_page_table_changed();
+}

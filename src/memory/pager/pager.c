@@ -1,0 +1,171 @@
+/* How buffers, segments and hosts come to the pager, and leave it. */
+#include "memory/pager/frames.h"
+#include "memory/pager/holds.h"
+#include "memory/pager/io_threads.h"
+
+cairn_status cairn_pager_attach(cairn_buffer *buffer) {
+    cairn_page_table_lock();
+    cairn_status status = cairn_record_create(buffer);
+    cairn_page_table_unlock();
+    return status;
+}
+
+void cairn_pager_detach(cairn_buffer *buffer) {
+    cairn_paged *record = buffer->paged;
+    cairn_page_table_lock();
+    if (cairn_is_pinned_in_ram(record))
+        cairn_record_pin_pages(record, -1);
+    record->is_pinned = false;
+    cairn_record_drop(record);
+    cairn_page_table_unlock();
+}
+
+static void forget_pages(char *data, size_t size) {
+    for (size_t at = 0; at < size; at += CAIRN_HUGE_PAGE) {
+        cairn_page *page = cairn_page_at(data + at, false);
+        if (!page)
+            continue;
+        while (page->parts || page->is_busy)
+            cairn_page_table_wait();
+        if (page->frame != CAIRN_NO_FRAME)
+            cairn_remove_frame(page);
+        cairn_page_remove(page);
+    }
+}
+
+void cairn_pager_forget(char *data, size_t size) {
+    cairn_page_table_lock();
+    forget_pages(data, size);
+    cairn_page_table_unlock();
+}
+
+static void give_up(const cairn_list *tracts) {
+    for (int i = 0; i < tracts->count; i++) {
+        const cairn_tract *tract = tracts->items[i];
+        for (int k = 0; k < tract->buffers.count; k++) {
+            cairn_buffer *buffer = tract->buffers.items[k];
+            if (buffer->paged)
+                cairn_record_drop(buffer->paged);
+            buffer->paged = NULL;
+        }
+        forget_pages(tract->data, tract->size);
+    }
+}
+
+static cairn_status adopt(cairn_buffer *buffer) {
+    if (buffer->opened > 0)
+        return CAIRN_FAIL(CAIRN_BAD_STATE, "Cannot start placing tensors while a host call is "
+                                           "using one; set the budget before, or after");
+    CAIRN_TRY(cairn_record_create(buffer));
+    for (int64_t i = 0; i < buffer->paged->part_count; i++) {
+        cairn_part *part = &buffer->paged->parts[i];
+        if (part->page->frame == CAIRN_NO_FRAME)
+            CAIRN_TRY(cairn_add_frame(part->page));
+        cairn_part_set_resident(part, true);
+        cairn_part_set_dirty(part, true);
+    }
+    return CAIRN_OK;
+}
+
+static void close_unused_pages(const cairn_tract *tract) {
+    for (size_t at = 0, end = 0; at < tract->size; at = end + CAIRN_HUGE_PAGE) {
+        for (end = at; end < tract->size && !cairn_page_at(tract->data + end, false);)
+            end += CAIRN_HUGE_PAGE;
+        if (end > at)
+            cairn_pages_close(tract->data + at, end - at);
+    }
+}
+
+cairn_status cairn_pager_start(const cairn_list *tracts) {
+    cairn_page_table_lock();
+    cairn_status status = cairn_start_io_threads();
+    for (int i = 0; status == CAIRN_OK && i < tracts->count; i++) {
+        const cairn_tract *tract = tracts->items[i];
+        for (int k = 0; status == CAIRN_OK && k < tract->buffers.count; k++)
+            status = adopt(tract->buffers.items[k]);
+    }
+    if (status != CAIRN_OK)
+        give_up(tracts);
+    for (int i = 0; status == CAIRN_OK && i < tracts->count; i++)
+        close_unused_pages(tracts->items[i]);
+    atomic_store(&cairn_paging, status == CAIRN_OK);
+    cairn_page_table_unlock();
+    return status;
+}
+
+static bool is_plain(const cairn_paged *record) {
+    bool plain = !record->is_pinned && record->holds == 0 && !record->is_moving;
+    for (int64_t i = 0; plain && i < record->part_count; i++)
+        plain = !cairn_part_is_away(&record->parts[i]) && !record->parts[i].is_warm;
+    return plain && record->references == 1;
+}
+
+static bool may_stop(const cairn_list *tracts) {
+    bool may = !cairn_pager_has_budget() && cairn_pager.busy_pages == 0;
+    for (int i = 0; may && i < tracts->count; i++) {
+        const cairn_tract *tract = tracts->items[i];
+        for (int k = 0; may && k < tract->buffers.count; k++)
+            may = is_plain(((const cairn_buffer *)tract->buffers.items[k])->paged);
+    }
+    for (int i = 0; may && i < tracts->count; i++) {
+        const cairn_tract *tract = tracts->items[i];
+        may = cairn_pages_open(tract->data, tract->size);
+    }
+    return may;
+}
+
+cairn_status cairn_pager_stop_if_idle(const cairn_list *tracts) {
+    cairn_page_table_lock();
+    if (may_stop(tracts)) {
+        give_up(tracts);
+        atomic_store(&cairn_paging, false);
+    }
+    cairn_page_table_unlock();
+    return CAIRN_OK;
+}
+
+/* A host may read what it says that it only writes, and may fail before it writes. */
+static cairn_status find_needs(const cairn_operand *operands, int count, cairn_working_set *needs) {
+    for (int i = 0; i < count; i++)
+        cairn_working_set_add(needs, &operands[i].tensor, operands[i].access | CAIRN_READ);
+    return cairn_working_set_settle(needs);
+}
+
+cairn_status cairn_pager_open(const cairn_operand *operands, int count) {
+    cairn_working_set needs = {0};
+    cairn_page_table_lock();
+    cairn_status status = find_needs(operands, count, &needs);
+    if (status == CAIRN_OK && needs.count > 0)
+        status = cairn_bring_in(&needs, &(cairn_residency_policy){.name = "A host call",
+                                                                  .task = ++cairn_pager.last_task});
+    for (int64_t i = 0; status == CAIRN_OK && i < needs.count; i++)
+        needs.items[i].part->opened++;
+    for (int i = 0; status == CAIRN_OK && i < count; i++)
+        if (operands[i].tensor.buffer)
+            operands[i].tensor.buffer->opened++;
+    cairn_page_table_unlock();
+    cairn_working_set_clear(&needs);
+    return status;
+}
+
+/* With no memory for the list, the parts stay in RAM until their buffers end. */
+void cairn_pager_close(const cairn_operand *operands, int count) {
+    cairn_working_set needs = {0};
+    cairn_page_table_lock();
+    for (int i = 0; i < count; i++)
+        if (operands[i].tensor.buffer && operands[i].tensor.buffer->opened > 0)
+            operands[i].tensor.buffer->opened--;
+    if (find_needs(operands, count, &needs) == CAIRN_OK && needs.count > 0) {
+        int64_t open = 0;
+        for (int64_t i = 0; i < needs.count; i++) {
+            if (needs.items[i].part->opened > 0) {
+                needs.items[i].part->opened--;
+                needs.items[open++] = needs.items[i];
+            }
+        }
+        needs.count = open;
+        cairn_let_go(&needs);
+    }
+    cairn_page_table_unlock();
+    cairn_working_set_clear(&needs);
+}

@@ -1,0 +1,108 @@
+#include "memory/pager/working_set.h"
+
+#include "ir/footprint.h"
+#include "memory/pager/page_table.h"
+
+typedef struct walk {
+    const cairn_buffer *buffer;
+    cairn_footprint print;
+    int solid_axes; /* these leave no gap of a page, so they touch every page that they span */
+    int64_t span;
+    cairn_working_set *needs; /* NULL to count only */
+    cairn_access access;
+    int64_t pages;
+} walk;
+
+static bool grow(cairn_working_set *needs) {
+    int64_t capacity = 2 * needs->capacity + 16;
+    cairn_part_use *items = realloc(needs->items, (size_t)capacity * sizeof *items);
+    needs->has_failed |= !items;
+    if (items) {
+        needs->items = items;
+        needs->capacity = capacity;
+    }
+    return items != NULL;
+}
+
+void cairn_working_set_add_bytes(cairn_working_set *needs, const cairn_buffer *buffer,
+                                 cairn_extent extent, cairn_access access) {
+    cairn_paged *record = buffer ? buffer->paged : NULL;
+    if (!record || extent.begin == extent.end)
+        return;
+    int64_t first = cairn_page_number(record->data);
+    int64_t last = cairn_page_number(buffer->data + extent.end - 1);
+    for (int64_t page = cairn_page_number(buffer->data + extent.begin); page <= last; page++)
+        if (needs->count < needs->capacity || grow(needs))
+            needs->items[needs->count++] = (cairn_part_use){&record->parts[page - first], access};
+}
+
+static void walk_axes(walk *self, int axes, int64_t begin) {
+    if (axes > self->solid_axes) {
+        for (int64_t i = 0; i < self->print.repeats[axes - 1]; i++)
+            walk_axes(self, axes - 1, begin + i * self->print.steps[axes - 1]);
+    } else if (self->needs) {
+        cairn_working_set_add_bytes(self->needs, self->buffer,
+                                    (cairn_extent){begin, begin + self->span}, self->access);
+    } else {
+        const char *start = self->buffer->data + begin;
+        self->pages += cairn_page_number(start + self->span - 1) - cairn_page_number(start) + 1;
+    }
+}
+
+static int64_t walk_view(const cairn_tensor *view, cairn_working_set *needs, cairn_access access) {
+    if (!view->buffer || cairn_view_count(view) == 0)
+        return 0;
+    walk self = {view->buffer, cairn_footprint_of(view), .needs = needs, .access = access};
+    self.span = self.print.run;
+    for (; self.solid_axes < self.print.rank; self.solid_axes++) {
+        int64_t step = self.print.steps[self.solid_axes];
+        if (step - self.span >= (int64_t)CAIRN_HUGE_PAGE)
+            break;
+        self.span += (self.print.repeats[self.solid_axes] - 1) * step;
+    }
+    walk_axes(&self, self.print.rank, self.print.extent.begin);
+    return self.pages;
+}
+
+void cairn_working_set_add(cairn_working_set *needs, const cairn_tensor *view,
+                           cairn_access access) {
+    if (view->buffer && view->buffer->paged)
+        walk_view(view, needs, access);
+}
+
+int64_t cairn_view_pages(const cairn_tensor *view) {
+    return walk_view(view, NULL, CAIRN_READ);
+}
+
+static int by_address(const void *first, const void *second) {
+    const cairn_part *a = ((const cairn_part_use *)first)->part;
+    const cairn_part *b = ((const cairn_part_use *)second)->part;
+    if (a->data != b->data)
+        return (uintptr_t)a->data < (uintptr_t)b->data ? -1 : 1;
+    return ((uintptr_t)a > (uintptr_t)b) - ((uintptr_t)a < (uintptr_t)b);
+}
+
+cairn_status cairn_working_set_settle(cairn_working_set *needs) {
+    if (needs->has_failed)
+        return CAIRN_NO_HEAP("a list of pages");
+    if (needs->count > 1)
+        qsort(needs->items, (size_t)needs->count, sizeof *needs->items, by_address);
+    int64_t kept = 0;
+    needs->pages = 0;
+    for (int64_t i = 0; i < needs->count; i++) {
+        cairn_part_use *last = kept > 0 ? &needs->items[kept - 1] : NULL;
+        if (last && last->part == needs->items[i].part) {
+            last->access |= needs->items[i].access;
+            continue;
+        }
+        needs->pages += !last || last->part->page != needs->items[i].part->page;
+        needs->items[kept++] = needs->items[i];
+    }
+    needs->count = kept;
+    return CAIRN_OK;
+}
+
+void cairn_working_set_clear(cairn_working_set *needs) {
+    free(needs->items);
+    *needs = (cairn_working_set){0};
+}

@@ -1,0 +1,92 @@
+/* A store keeps bytes outside RAM. Its calls are safe from any thread, and may be slow. */
+#ifndef CAIRN_MEMORY_STORES_STORE_H
+#define CAIRN_MEMORY_STORES_STORE_H
+
+#include <stdatomic.h>
+
+#include "base/list.h"
+#include "cairn/runtime.h"
+
+/* Direct I/O needs addresses, offsets and sizes to be multiples of this. */
+enum { CAIRN_IO_UNIT = 4096 };
+
+/* The place of one buffer in a store, which each kind extends. The pager owns these fields. */
+typedef struct cairn_room {
+    struct cairn_store *store;
+    int64_t users;
+    struct cairn_room *next;
+} cairn_room;
+
+/* One of a room's parts, of at most CAIRN_HUGE_PAGE bytes. It has the same place at every call, and
+ * `offset` and `data` are equal modulo CAIRN_IO_UNIT. */
+typedef struct cairn_slice {
+    int64_t index;
+    size_t offset, size;
+    char *data;
+} cairn_slice;
+
+typedef struct cairn_store cairn_store;
+
+/* After a store fails, the tasks that were queued by then do not each wait to find that out. The
+ * pager owns these, in pairs: one of reading, and one of writing. */
+typedef struct cairn_outage {
+    uint64_t last_task;
+    int64_t failed_at;
+    char message[CAIRN_MESSAGE_SIZE];
+} cairn_outage;
+
+typedef struct cairn_store_kind {
+    cairn_status (*reserve)(cairn_store *store, size_t size, int64_t parts, cairn_room **out);
+    cairn_status (*write)(cairn_room *room, cairn_slice slice);
+    /* CAIRN_INVALID_DATA if the bytes are gone or damaged for good. After any other failure a later
+     * read may succeed, and the first one after the store's return does. */
+    cairn_status (*read)(cairn_room *room, cairn_slice slice);
+    void (*release)(cairn_room *room);
+    void (*close)(cairn_store *store);
+    /* The address of the room's first byte. NULL if it has none. */
+    cairn_status (*locate)(cairn_room *room, uint64_t *address);
+    /* Its owner may write it in place, so a checksum would raise false alarms. */
+    bool is_memory;
+    /* NULL unless one part may fail while another does not. */
+    cairn_outage *(*outages_of)(cairn_room *room, int64_t index);
+} cairn_store_kind;
+
+/* Each kind extends this. It starts with one hold. */
+struct cairn_store {
+    const cairn_store_kind *kind;
+    atomic_int holds;
+    cairn_outage outages[2];
+};
+
+static inline cairn_store *cairn_store_hold(cairn_store *store) {
+    if (store)
+        atomic_fetch_add(&store->holds, 1);
+    return store;
+}
+
+static inline void cairn_store_drop(cairn_store *store) {
+    if (store && atomic_fetch_sub(&store->holds, 1) == 1)
+        store->kind->close(store);
+}
+
+/* `warnings` gets texts from malloc. A kind that this build lacks fails, and says what it needs. */
+cairn_status cairn_open_file_store(const char *folder, cairn_list *warnings, cairn_store **out);
+cairn_status cairn_open_compressed_store(const char *folder, cairn_list *warnings,
+                                         cairn_store **out);
+cairn_status cairn_open_peer_store(const char *addresses, cairn_list *warnings, cairn_store **out);
+cairn_status cairn_open_vram_store(cairn_store **out);
+
+/* Gives every peer's keys another day to live, as a thread does each hour. False, after a warning
+ * on standard error, if some server did not. */
+bool cairn_renew_peer_keys(void);
+
+/* The first GPU's memory, or 0 if there is none. The first call loads the driver. */
+size_t cairn_vram_size(void);
+
+/* A text that is already in the list is left out. */
+cairn_status cairn_add_warning(cairn_list *warnings, const char *format, ...)
+    __attribute__((format(printf, 2, 3)));
+
+void cairn_stores_visit_info(cairn_info_visitor visit, void *context);
+
+#endif
