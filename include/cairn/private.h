@@ -12,6 +12,18 @@ CAIRN_BEGIN_DECLS
  * names; NULL ends that. The text must outlive those ops. Returns the previous label. */
 CAIRN_API const char *cairn_set_op_label(const char *label);
 
+/* Why this thread's latest failure was CAIRN_BAD_STATE, where the adapter acts on that or words it
+ * in PyTorch's terms. */
+typedef enum cairn_reason {
+    CAIRN_REASON_OTHER = 0,
+    CAIRN_REASON_UNDER_CAPTURE, /* the call would have been allowed outside a capture */
+    CAIRN_REASON_GRAPH_IS_CAPTURED,
+    CAIRN_REASON_GRAPH_IS_EMPTY,
+    CAIRN_REASON_NEW_SEED_UNDER_CAPTURE
+} cairn_reason;
+
+CAIRN_API cairn_reason cairn_last_reason(void);
+
 /* True in the child of a process that had used the runtime. Such a child cannot use it. */
 CAIRN_API bool cairn_is_forked_child(void);
 

@@ -1,11 +1,28 @@
-/* A growing list of pointers. */
+/* Growing arrays, and lists of pointers. */
 #ifndef CAIRN_BASE_LIST_H
 #define CAIRN_BASE_LIST_H
 
 #include <limits.h>
+#include <stdint.h>
 #include <stdlib.h>
 
 #include "base/status.h"
+
+/* Makes an array from malloc, and its int capacity, hold at least `needed` items. */
+#define CAIRN_RESERVE(items, capacity, needed)                                                     \
+    cairn_reserve(&(items), &(capacity), needed, sizeof(*(items)))
+
+static inline cairn_status cairn_reserve(void *items, int *capacity, int64_t needed, size_t size) {
+    if (needed <= *capacity)
+        return CAIRN_OK;
+    void *grown =
+        needed < INT_MAX / 4 ? realloc(*(void **)items, (size_t)(2 * needed + 6) * size) : NULL;
+    if (!grown)
+        return CAIRN_NO_HEAP("a list");
+    *(void **)items = grown;
+    *capacity = (int)(2 * needed + 6);
+    return CAIRN_OK;
+}
 
 /* Zero is its initial state. */
 typedef struct cairn_list {
@@ -14,14 +31,7 @@ typedef struct cairn_list {
 } cairn_list;
 
 static inline cairn_status cairn_list_add(cairn_list *list, void *item) {
-    if (list->count == list->capacity) {
-        int capacity = list->capacity < INT_MAX / 4 ? 2 * list->capacity + 8 : 0;
-        void **items = capacity ? realloc(list->items, (size_t)capacity * sizeof *items) : NULL;
-        if (!items)
-            return CAIRN_NO_HEAP("a list");
-        list->items = items;
-        list->capacity = capacity;
-    }
+    CAIRN_TRY(CAIRN_RESERVE(list->items, list->capacity, list->count + 1));
     list->items[list->count++] = item;
     return CAIRN_OK;
 }

@@ -5,6 +5,7 @@
 #include <string.h>
 
 static _Thread_local char message[CAIRN_MESSAGE_SIZE];
+static _Thread_local cairn_reason reason;
 
 void cairn_set_error(const char *format, ...) {
     char text[CAIRN_MESSAGE_SIZE];
@@ -13,6 +14,15 @@ void cairn_set_error(const char *format, ...) {
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     memcpy(message, text, sizeof text);
+    reason = CAIRN_REASON_OTHER;
+}
+
+void cairn_set_reason(cairn_reason given) {
+    reason = given;
+}
+
+cairn_reason cairn_last_reason(void) {
+    return reason;
 }
 
 const char *cairn_last_error(void) {

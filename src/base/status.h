@@ -2,6 +2,7 @@
 #ifndef CAIRN_BASE_STATUS_H
 #define CAIRN_BASE_STATUS_H
 
+#include "cairn/private.h"
 #include "cairn/status.h"
 
 enum { CAIRN_MESSAGE_SIZE = 640 };
@@ -10,6 +11,11 @@ enum { CAIRN_MESSAGE_SIZE = 640 };
 void cairn_set_error(const char *format, ...) __attribute__((format(printf, 1, 2), cold));
 
 #define CAIRN_FAIL(status, ...) (cairn_set_error(__VA_ARGS__), (status))
+
+/* Gives CAIRN_BAD_STATE, with a reason for cairn_last_reason. */
+#define CAIRN_REFUSE(reason, ...)                                                                  \
+    (cairn_set_error(__VA_ARGS__), cairn_set_reason(reason), CAIRN_BAD_STATE)
+void cairn_set_reason(cairn_reason given);
 
 #define CAIRN_TRY(call)                                                                            \
     do {                                                                                           \

@@ -1,23 +1,14 @@
-/* Puts several ops into one launch, without joining their programs. */
+/* Gives a matmul an epilogue: a pointwise kernel that runs on each block of the output while that
+ * is still in the cache. */
 #include "compiler/fuse_pair.h"
 #include "compiler/order.h"
 #include "ir/footprint.h"
 
 enum {
-    /* A larger kernel keeps every thread busy by itself. */
-    MAX_SIBLING_POINTS = 1 << 17,
-    /* How many steps back a kernel looks for siblings. */
-    SIBLING_REACH = 8,
-    MAX_SIBLINGS = 1024,
     /* An epilogue's vectors run along the product's rows, and shorter ones would not fill them. */
     LEAST_EPILOGUE_COLUMNS = 32,
     MAX_TRIES = 32
 };
-
-/* A launch succeeds or fails as a whole, so an op that may fail goes alone. */
-static bool may_share_launch(const cairn_node *node) {
-    return node->own_program && !cairn_has_other_effects(&node->op);
-}
 
 /* The kernel's shape as the product's rows and columns, if it walks the product's output. */
 static bool walks_output(const cairn_node *product, const cairn_node *kernel, cairn_domain *out) {
@@ -64,7 +55,7 @@ static bool keeps_out_of_the_way(const cairn_node *product, const cairn_node *ke
 static cairn_status find_product(cairn_order *order, void *unused) {
     (void)unused;
     cairn_node *kernel = cairn_step_at(order, order->position);
-    if (!may_share_launch(kernel) || kernel->op.kernel.reduced ||
+    if (!cairn_may_share_launch(kernel) || kernel->op.kernel.reduced ||
         kernel->op.kernel.program->registers[CAIRN_PER_ROW] > 0)
         return CAIRN_OK;
     for (int i = 0; i < cairn_min(order->before_count, MAX_TRIES); i++) {
@@ -72,7 +63,7 @@ static cairn_status find_product(cairn_order *order, void *unused) {
         cairn_node *product = cairn_step_at(order, earlier);
         bool hoists = cairn_may_hoist(order, earlier);
         cairn_domain domain;
-        if (product->op.opcode != CAIRN_OP_MATMUL || product->next ||
+        if (!cairn_op_is(&product->op, CAIRN_IS_GEMM) || product->next ||
             !(hoists || cairn_may_sink(order, earlier)) ||
             cairn_view_count(cairn_op_tensor(&product->op, CAIRN_MATMUL_OUT)) == 0 ||
             !walks_output(product, kernel, &domain) ||
@@ -86,46 +77,6 @@ static cairn_status find_product(cairn_order *order, void *unused) {
     return CAIRN_OK;
 }
 
-cairn_status cairn_attach_epilogues(cairn_plan *plan) {
-    return cairn_walk_in_order(plan, find_product, NULL);
-}
-
-typedef struct family {
-    int position, size;
-    cairn_node *last;
-} family;
-
-/* The latest steps that hold small kernels, the newest last. */
-typedef struct families {
-    int count;
-    family open[SIBLING_REACH];
-} families;
-
-static cairn_status find_siblings(cairn_order *order, void *context) {
-    families *self = context;
-    cairn_node *kernel = cairn_step_at(order, order->position);
-    if (!may_share_launch(kernel) ||
-        cairn_shape_count(kernel->op.kernel.rank, kernel->op.kernel.shape) > MAX_SIBLING_POINTS)
-        return CAIRN_OK;
-    for (int i = 0; i < self->count; i++) {
-        family *found = &self->open[i];
-        if (found->position > cairn_latest_obstacle(order) && found->size < MAX_SIBLINGS &&
-            cairn_may_hoist(order, found->position)) {
-            found->last = found->last->next = kernel;
-            found->size++;
-            cairn_hoist(order, found->position, cairn_step_at(order, found->position));
-            return CAIRN_OK;
-        }
-    }
-    if (self->count == SIBLING_REACH)
-        for (int i = 0; i < SIBLING_REACH - 1; i++)
-            self->open[i] = self->open[i + 1];
-    self->count += self->count < SIBLING_REACH;
-    self->open[self->count - 1] = (family){order->position, 1, kernel};
-    return CAIRN_OK;
-}
-
-cairn_status cairn_fuse_horizontally(cairn_plan *plan) {
-    families open = {0};
-    return cairn_walk_in_order(plan, find_siblings, &open);
+cairn_status cairn_attach_epilogues(cairn_compilation *work) {
+    return cairn_walk_in_order(work, find_product, NULL);
 }

@@ -233,7 +233,8 @@ static cairn_status finish(weaver *self, const char *name, cairn_tree tree, cair
         free(program);
         return CAIRN_NO_HEAP("a fused kernel");
     }
-    node->own_program = program;
+    node->owned_program = program;
+    node->is_fusible = true;
     node->key = program->draw_count > 0 ? self->key : CAIRN_NO_KEY;
     node->counter = self->counter;
     cairn_domain simplest = cairn_domain_of(&node->op);
@@ -280,7 +281,7 @@ cairn_status cairn_fuse_pair(const cairn_domain *domain, const cairn_node *first
     if (second)
         copy_program(&self, second, 1);
     for (int i = 0; i < self.store_count && is_sound(&self); i++)
-        if (is_wanted(context, (const cairn_slot *)self.stores[i].view.buffer))
+        if (is_wanted(context, self.stores[i].view.buffer))
             write_store(&self, &self.stores[i]);
     return is_sound(&self) ? finish(&self, first->op.name, tree, out) : CAIRN_OK;
 }

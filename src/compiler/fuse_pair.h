@@ -4,10 +4,10 @@
 #define CAIRN_COMPILER_FUSE_PAIR_H
 
 #include "compiler/domain.h"
-#include "ir/trace.h"
+#include "compiler/node.h"
 
 /* Whether anything after the kernel may read the slot. */
-typedef bool (*cairn_is_wanted)(const void *context, const cairn_slot *slot);
+typedef bool (*cairn_is_wanted)(const void *context, const cairn_buffer *placeholder);
 
 /* The kernels have points, and follow the domain in the order given; `second` may be NULL. Stores
  * to a slot that is not wanted are left out. *out becomes a new node with no origins, or NULL if no

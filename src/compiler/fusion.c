@@ -13,13 +13,13 @@ enum {
 /* `loads` counts, for each slot, the operands anywhere in the plan that read it. */
 static void count_loads(int *loads, const cairn_op *op, int sign) {
     for (int i = 0; i < op->operand_count; i++)
-        if ((op->operands[i].access & CAIRN_READ) && cairn_slot_of(&op->operands[i]))
-            loads[cairn_slot_of(&op->operands[i])->number] += sign;
+        if ((op->operands[i].access & CAIRN_READ) && cairn_has_slot(&op->operands[i]))
+            loads[cairn_slot_of(&op->operands[i])] += sign;
 }
 
 /* The pair's own loads are not counted while it is woven. */
-static bool is_read_elsewhere(const void *context, const cairn_slot *slot) {
-    return slot->standing != CAIRN_TEMPORARY || ((const int *)context)[slot->number] > 0;
+static bool is_read_elsewhere(const void *context, const cairn_buffer *placeholder) {
+    return placeholder->home != CAIRN_HOME_ARENA || ((const int *)context)[placeholder->slot] > 0;
 }
 
 static bool is_cheap_to_repeat(const cairn_program *program) {
@@ -61,7 +61,7 @@ static bool find_domain(const cairn_node *first, const cairn_node *second, cairn
 static cairn_status join(int *loads, cairn_node *first, cairn_node *second, cairn_node **out) {
     cairn_domain domain;
     *out = NULL;
-    if (!first->own_program || !find_domain(first, second, &domain))
+    if (!first->is_fusible || !find_domain(first, second, &domain))
         return CAIRN_OK;
     count_loads(loads, &first->op, -1);
     count_loads(loads, &second->op, -1);
@@ -94,8 +94,8 @@ static cairn_status visit(cairn_order *order, void *loads) {
     int position = order->position;
     if (!cairn_is_workable_kernel(&cairn_step_at(order, position)->op))
         return CAIRN_OK;
-    CAIRN_TRY(simplify(loads, &order->plan->steps.items[position]));
-    if (!cairn_step_at(order, position)->own_program)
+    CAIRN_TRY(simplify(loads, &order->work->steps.items[position]));
+    if (!cairn_step_at(order, position)->is_fusible)
         return CAIRN_OK;
     cairn_node *joined = NULL;
     for (int i = 0; i < cairn_min(order->before_count, MAX_TRIES); i += !joined) {
@@ -116,13 +116,13 @@ static cairn_status visit(cairn_order *order, void *loads) {
     return CAIRN_OK;
 }
 
-cairn_status cairn_fuse_kernels(cairn_plan *plan) {
-    int *loads = cairn_for_slots(plan, sizeof *loads);
+cairn_status cairn_fuse_kernels(cairn_compilation *work) {
+    int *loads = cairn_for_slots(work, sizeof *loads);
     if (!loads)
         return CAIRN_NO_HEAP("the compiler");
-    for (int i = 0; i < plan->steps.count; i++)
-        count_loads(loads, &((const cairn_node *)plan->steps.items[i])->op, 1);
-    cairn_status status = cairn_walk_in_order(plan, visit, loads);
+    for (int i = 0; i < work->steps.count; i++)
+        count_loads(loads, &((const cairn_node *)work->steps.items[i])->op, 1);
+    cairn_status status = cairn_walk_in_order(work, visit, loads);
     free(loads);
     return status;
 }

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "base/heap.h"
-#include "compiler/passes.h"
+#include "compiler/compilation.h"
 #include "ir/footprint.h"
 
 /* The heap never touches its memory, so it can deal out offsets from an address that is made up. */
@@ -17,24 +17,25 @@ typedef struct lifetime {
 } lifetime;
 
 typedef struct placer {
-    cairn_plan *plan;
+    cairn_compilation *work;
     lifetime *lifetimes;
     cairn_heap heap;
 } placer;
 
 static lifetime *lifetime_of(const placer *self, const cairn_operand *operand) {
-    return &self->lifetimes[cairn_slot_of(operand)->number];
+    return &self->lifetimes[cairn_slot_of(operand)];
 }
 
 static void find_lifetimes(placer *self) {
-    for (int step = 0; step < self->plan->steps.count; step++) {
-        for (const cairn_node *node = self->plan->steps.items[step]; node; node = node->next) {
+    for (int step = 0; step < self->work->steps.count; step++) {
+        for (const cairn_node *node = self->work->steps.items[step]; node; node = node->next) {
             for (int i = 0; i < node->op.operand_count; i++) {
                 if (!cairn_is_temporary(&node->operands[i]))
                     continue;
                 lifetime *life = lifetime_of(self, &node->operands[i]);
                 /* An epilogue follows its product block by block, so the two count as one. */
-                bool product = node->op.opcode == CAIRN_OP_MATMUL && i == CAIRN_MATMUL_OUT;
+                bool product = cairn_op_is(&node->op, CAIRN_IS_GEMM) &&
+                               node->operands[i].access == CAIRN_WRITE;
                 if (life->last_step != step)
                     life->last_uses = 0;
                 if (!product) {
@@ -58,7 +59,7 @@ static bool is_laid_out_like(const cairn_tensor *a, const cairn_tensor *b) {
 static lifetime *find_dying_twin(const placer *self, const cairn_node *node, int step,
                                  const cairn_operand *output) {
     const cairn_op *op = &node->op;
-    if (!node->own_program || output->access != CAIRN_WRITE ||
+    if (!node->is_fusible || output->access != CAIRN_WRITE ||
         !cairn_view_fills_buffer(&output->tensor) ||
         cairn_view_count(&output->tensor) != cairn_shape_count(op->kernel.rank, op->kernel.shape))
         return NULL;
@@ -79,19 +80,20 @@ static lifetime *find_dying_twin(const placer *self, const cairn_node *node, int
 
 static cairn_status place(placer *self, const cairn_node *node, int step,
                           const cairn_operand *operand) {
-    cairn_slot *slot = cairn_slot_of(operand);
+    cairn_plan *plan = self->work->plan;
+    cairn_planned_slot *slot = &plan->slots[cairn_slot_of(operand)];
     lifetime *life = lifetime_of(self, operand);
     lifetime *twin = find_dying_twin(self, node, step, operand);
-    size_t size =
-        (size_t)cairn_round_up((int64_t)slot->buffer.size + !slot->buffer.size, CAIRN_CACHE_LINE);
+    size_t size = (size_t)cairn_round_up(cairn_max((int64_t)operand->tensor.buffer->size, 1),
+                                         CAIRN_CACHE_LINE);
     life->block = twin ? twin->block : cairn_heap_take(&self->heap, size);
     if (twin)
         twin->block = NULL;
     if (!life->block)
         return CAIRN_NO_HEAP("the compiler");
     slot->arena_offset = (int64_t)((uintptr_t)life->block->data - BASE);
-    self->plan->arena_size =
-        (size_t)cairn_max((int64_t)self->plan->arena_size, slot->arena_offset + (int64_t)size);
+    plan->arena_size =
+        (size_t)cairn_max((int64_t)plan->arena_size, slot->arena_offset + (int64_t)size);
     return CAIRN_OK;
 }
 
@@ -102,11 +104,11 @@ static void end_lifetime(lifetime *life) {
 }
 
 static cairn_status place_step(placer *self, int step) {
-    const cairn_node *first = self->plan->steps.items[step];
+    const cairn_node *first = self->work->steps.items[step];
     for (const cairn_node *node = first; node; node = node->next)
         for (int i = 0; i < node->op.operand_count; i++)
             if (cairn_is_temporary(&node->operands[i]) &&
-                cairn_slot_of(&node->operands[i])->arena_offset < 0)
+                self->work->plan->slots[cairn_slot_of(&node->operands[i])].arena_offset < 0)
                 CAIRN_TRY(place(self, node, step, &node->operands[i]));
     for (const cairn_node *node = first; node; node = node->next)
         for (int i = 0; i < node->op.operand_count; i++)
@@ -116,8 +118,8 @@ static cairn_status place_step(placer *self, int step) {
     return CAIRN_OK;
 }
 
-cairn_status cairn_plan_memory(cairn_plan *plan) {
-    placer self = {.plan = plan, .lifetimes = cairn_for_slots(plan, sizeof(lifetime))};
+cairn_status cairn_plan_memory(cairn_compilation *work) {
+    placer self = {.work = work, .lifetimes = cairn_for_slots(work, sizeof(lifetime))};
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
     if (!self.lifetimes || !cairn_heap_add_segment(&self.heap, (char *)BASE, ROOM)) {
         free(self.lifetimes);
@@ -125,9 +127,9 @@ cairn_status cairn_plan_memory(cairn_plan *plan) {
     }
     find_lifetimes(&self);
     cairn_status status = CAIRN_OK;
-    for (int step = 0; step < plan->steps.count && status == CAIRN_OK; step++)
+    for (int step = 0; step < work->steps.count && status == CAIRN_OK; step++)
         status = place_step(&self, step);
-    for (int i = 0; i < plan->source.slots.count; i++)
+    for (int i = 0; i < work->source->slot_count; i++)
         end_lifetime(&self.lifetimes[i]);
     cairn_block *whole = NULL;
     cairn_heap_remove_idle(&self.heap, &whole);

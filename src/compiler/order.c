@@ -35,7 +35,7 @@ static void add_conflict(cairn_order *order, int position) {
 }
 
 static void note_use(cairn_order *order, const cairn_operand *operand) {
-    users *slot = &order->users[cairn_slot_of(operand)->number];
+    users *slot = &order->users[cairn_slot_of(operand)];
     if (slot->writer)
         add_conflict(order, slot->writer - 1);
     if (operand->access & CAIRN_WRITE) {
@@ -59,7 +59,7 @@ static void take_in_hand(cairn_order *order, int position) {
     order->places[position] = (place){.moved_to = position, .obstacle = CAIRN_NOWHERE};
     for (const cairn_node *node = cairn_step_at(order, position); node; node = node->next)
         for (int i = 0; i < node->op.operand_count; i++)
-            if (cairn_slot_of(&node->operands[i]))
+            if (cairn_has_slot(&node->operands[i]))
                 note_use(order, &node->operands[i]);
     qsort(order->before, (size_t)order->before_count, sizeof(int), latest_first);
 }
@@ -114,8 +114,8 @@ static void move(cairn_order *order, int from, int to, cairn_node *joined) {
             order->before[kept++] = order->before[i];
     order->before_count = kept;
     order->places[from].moved_to = to;
-    order->plan->steps.items[from] = NULL;
-    order->plan->steps.items[to] = joined;
+    order->work->steps.items[from] = NULL;
+    order->work->steps.items[to] = joined;
 }
 
 void cairn_sink(cairn_order *order, int earlier, cairn_node *joined) {
@@ -127,28 +127,28 @@ void cairn_hoist(cairn_order *order, int earlier, cairn_node *joined) {
     move(order, order->position, earlier, joined);
 }
 
-cairn_status cairn_walk_in_order(cairn_plan *plan,
+cairn_status cairn_walk_in_order(cairn_compilation *work,
                                  cairn_status (*visit)(cairn_order *order, void *context),
                                  void *context) {
-    size_t steps = (size_t)plan->steps.count + 1;
+    size_t steps = (size_t)work->steps.count + 1;
     size_t operands = 1;
-    for (int i = 0; i < plan->steps.count; i++)
-        for (const cairn_node *node = plan->steps.items[i]; node; node = node->next)
+    for (int i = 0; i < work->steps.count; i++)
+        for (const cairn_node *node = work->steps.items[i]; node; node = node->next)
             operands += (size_t)node->op.operand_count;
-    cairn_order order = {.plan = plan,
+    cairn_order order = {.work = work,
                          .before = calloc(steps, sizeof(int)),
                          .places = calloc(steps, sizeof(place)),
-                         .users = cairn_for_slots(plan, sizeof(users)),
+                         .users = cairn_for_slots(work, sizeof(users)),
                          .readers = calloc(operands, sizeof(reader))};
     cairn_status status = order.before && order.places && order.users && order.readers
                               ? CAIRN_OK
                               : CAIRN_NO_HEAP("the compiler");
-    for (int i = 0; i < plan->steps.count && status == CAIRN_OK; i++) {
+    for (int i = 0; i < work->steps.count && status == CAIRN_OK; i++) {
         take_in_hand(&order, i);
         status = visit(&order, context);
         put_down(&order);
     }
-    cairn_list_compact(&plan->steps);
+    cairn_list_compact(&work->steps);
     free(order.before);
     free(order.places);
     free(order.users);

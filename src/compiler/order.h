@@ -3,12 +3,12 @@
 #ifndef CAIRN_COMPILER_ORDER_H
 #define CAIRN_COMPILER_ORDER_H
 
-#include "compiler/passes.h"
+#include "compiler/compilation.h"
 
 enum { CAIRN_NOWHERE = -1 };
 
 typedef struct cairn_order {
-    cairn_plan *plan;
+    cairn_compilation *work;
     int position; /* of the step in hand */
     /* The earlier steps that it conflicts with, the latest first. */
     int *before, before_count;
@@ -22,12 +22,12 @@ typedef struct cairn_order {
 
 /* Calls `visit` for each step. It may sink earlier steps into that one, and may then hoist that one
  * into an earlier step. It puts the joined nodes in the steps' list itself. */
-cairn_status cairn_walk_in_order(cairn_plan *plan,
+cairn_status cairn_walk_in_order(cairn_compilation *work,
                                  cairn_status (*visit)(cairn_order *order, void *context),
                                  void *context);
 
 static inline cairn_node *cairn_step_at(const cairn_order *order, int position) {
-    return order->plan->steps.items[position];
+    return order->work->steps.items[position];
 }
 
 /* Both refuse a long move that would keep more temporaries alive. */

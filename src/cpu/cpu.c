@@ -1,122 +1,116 @@
 #include "cpu/cpu.h"
 
-#include <stdio.h>
-#include <string.h>
+#include <stdlib.h>
 
 #include "base/os.h"
 #include "base/process.h"
-#include "cpu/executor.h"
-#include "cpu/simd/isa.h"
+#include "cpu/interpreter/kernel_group.h"
+#include "cpu/interpreter/tiling.h"
+#include "cpu/ops/matmul.h"
 #include "cpu/thread_pool.h"
 
-#ifdef __x86_64__
-#include <cpuid.h>
-
-static bool has_avx2(void) {
-    unsigned words[4] = {0};
-    __get_cpuid(1, &words[0], &words[1], &words[2], &words[3]);
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (words[2] & bit_F16C);
+static const cairn_executor *executor_of(const cairn_op *op) {
+    static const cairn_executor *const executors[CAIRN_OPCODE_COUNT] = {
+#define OPCODE(constant, name, traits, validate, iterate, in_place, draws, same, executor)         \
+    &cairn_##executor##_executor,
+#include "ir/opcodes.def"
+    };
+    return executors[op->opcode];
 }
-
-static bool has_avx512(void) {
-    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-}
-
-static const cairn_isa *isa_if_present(cairn_isa_choice choice) {
-    if (choice == CAIRN_ISA_AVX512)
-        return has_avx512() ? &cairn_isa_avx512 : NULL;
-    if (choice == CAIRN_ISA_AVX2)
-        return has_avx2() ? &cairn_isa_avx2 : NULL;
-    return &cairn_isa_baseline;
-}
-
-static void describe_features(char *text, size_t size) {
-    snprintf(text, size, "x86-64%s%s%s", has_avx2() ? " avx2 fma f16c" : "",
-             has_avx512() ? " avx512f avx512bw avx512dq avx512vl" : "",
-             __builtin_cpu_supports("avx512bf16") ? " avx512bf16" : "");
-}
-#else
-static const cairn_isa *isa_if_present(cairn_isa_choice choice) {
-    return choice == CAIRN_ISA_BASELINE ? &cairn_isa_baseline : NULL;
-}
-
-static void describe_features(char *text, size_t size) {
-#ifdef __aarch64__
-    snprintf(text, size, "aarch64 neon");
-#else
-    snprintf(text, size, "none that Cairn uses");
-#endif
-}
-#endif
-
-const cairn_isa *cairn_cpu_isa;
-size_t cairn_cpu_l2_size;
-
-cairn_status cairn_cpu_start(const cairn_settings *settings) {
-    const cairn_isa *isa = NULL;
-    if (settings->isa != CAIRN_ISA_AUTO)
-        isa = isa_if_present(settings->isa);
-    else
-        for (int choice = CAIRN_ISA_AVX512; !isa; choice--)
-            isa = isa_if_present((cairn_isa_choice)choice);
-    if (!isa)
-        return CAIRN_FAIL(CAIRN_BAD_SETTING,
-                          "CAIRN_ISA asks for %s, which this CPU lacks; unset it or use baseline",
-                          settings->isa == CAIRN_ISA_AVX2 ? "avx2" : "avx512");
-    cairn_cpu_isa = isa;
-    cairn_cpu_l2_size = cairn_os_l2_cache_size();
-    cairn_thread_pool_resize(settings->threads);
-    return CAIRN_OK;
-}
-
-void cairn_cpu_visit_info(cairn_info_visitor visit, void *context) {
-    char text[128];
-    describe_features(text, sizeof text);
-    visit("cpu features", text, context);
-    visit("instruction set", cairn_cpu_isa->name, context);
-    snprintf(text, sizeof text, "%d", cairn_thread_pool_size());
-    visit("threads", text, context);
-    visit("vector maths library", cairn_cpu_isa->maths_library, context);
-}
-
-static const cairn_executor *const executors[CAIRN_OPCODE_COUNT] = {
-    [CAIRN_OP_KERNEL] = &cairn_kernel_executor,
-    [CAIRN_OP_MATMUL] = &cairn_matmul_executor,
-    [CAIRN_OP_GROUP_MATMUL] = &cairn_group_matmul_executor,
-    [CAIRN_OP_ATTENTION] = &cairn_attention_executor,
-    [CAIRN_OP_ATTENTION_BACKWARD] = &cairn_attention_executor,
-    [CAIRN_OP_GATHER] = &cairn_indexed_executor,
-    [CAIRN_OP_SCATTER] = &cairn_indexed_executor,
-    [CAIRN_OP_SCAN] = &cairn_line_executor,
-    [CAIRN_OP_SORT] = &cairn_line_executor,
-    [CAIRN_OP_SEARCH] = &cairn_line_executor,
-};
 
 size_t cairn_cpu_launch_size(const cairn_op *op) {
-    return op->opcode == CAIRN_OP_HOST_CALL ? 0 : executors[op->opcode]->launch_size(op);
+    return executor_of(op)->launch_size(op);
 }
 
-size_t cairn_cpu_prepare(const cairn_op *op, void *launch) {
-    return op->opcode == CAIRN_OP_HOST_CALL ? 0 : executors[op->opcode]->prepare(op, launch);
+void cairn_cpu_prepare(cairn_job *job) {
+    job->workspace = executor_of(&job->op)->prepare(&job->op, job->launch);
 }
 
-static cairn_status run_host_call(const cairn_op *op) {
-    cairn_set_in_host_function(true);
-    const char *failure = op->host.function(op->operands, op->operand_count, op->host.context);
-    cairn_set_in_host_function(false);
-    cairn_count_one(CAIRN_COUNT_HOST_CALLS);
-    return failure ? CAIRN_FAIL(CAIRN_HOST_CALL_FAILED, "%s: %s", op->name, failure) : CAIRN_OK;
+static bool is_generated(const cairn_job *job) {
+    return cairn_op_is(&job->op, CAIRN_HAS_PROGRAM) && ((const cairn_tiling *)job->launch)->script;
 }
 
-cairn_status cairn_cpu_run(const cairn_op *op, const void *launch, void *workspace) {
-    if (op->opcode == CAIRN_OP_HOST_CALL)
-        return run_host_call(op);
-    uint64_t mode = cairn_os_enter_default_float_mode();
-    cairn_status status = executors[op->opcode]->run(op, launch, workspace);
-    cairn_os_restore_float_mode(mode);
+/* Kernels run in the default rounding and denormal mode, whatever the caller's is. */
+static uint64_t begin_launch(bool has_generated_code) {
     cairn_count_one(CAIRN_COUNT_LAUNCHES);
+    if (has_generated_code)
+        cairn_count_one(CAIRN_COUNT_COMPILED_LAUNCHES);
+    return cairn_os_enter_default_float_mode();
+}
+
+static cairn_status end_launch(uint64_t mode, cairn_status status) {
+    cairn_os_restore_float_mode(mode);
     return status;
+}
+
+static cairn_status run_together(const cairn_job *jobs, int count, void *workspace) {
+    if (count == 1)
+        return executor_of(&jobs->op)->run(&jobs->op, jobs->launch, workspace);
+    if (cairn_op_is(&jobs->op, CAIRN_IS_GEMM))
+        return cairn_run_matmul(&jobs->op, jobs->launch, workspace,
+                                jobs[1].skipped ? NULL : &jobs[1]);
+    return cairn_run_kernel_group(jobs, count, workspace);
+}
+
+cairn_status cairn_cpu_run(const cairn_job *jobs, int count, void *workspace) {
+    bool runs = false;
+    bool has_generated_code = false;
+    for (int i = 0; i < count; i++) {
+        runs |= !jobs[i].skipped;
+        has_generated_code |= !jobs[i].skipped && is_generated(&jobs[i]);
+    }
+    if (!runs)
+        return CAIRN_OK;
+    if (cairn_op_is(&jobs->op, CAIRN_IS_OPAQUE))
+        return run_together(jobs, count, workspace);
+    uint64_t mode = begin_launch(has_generated_code);
+    return end_launch(mode, run_together(jobs, count, workspace));
+}
+
+cairn_status cairn_cpu_run_uncounted(const cairn_op *op) {
+    cairn_job job = {.op = *op, .launch = malloc(cairn_cpu_launch_size(op))};
+    if (job.launch)
+        cairn_cpu_prepare(&job);
+    void *workspace = aligned_alloc(
+        CAIRN_CACHE_LINE, (size_t)cairn_round_up((int64_t)job.workspace + 1, CAIRN_CACHE_LINE));
+    uint64_t mode = cairn_os_enter_default_float_mode();
+    cairn_status status =
+        job.launch && workspace ? run_together(&job, 1, workspace) : CAIRN_NO_HEAP("a launch");
+    free(job.launch);
+    free(workspace);
+    return end_launch(mode, status);
+}
+
+void cairn_cpu_fix_order(cairn_op *op, cairn_iteration_space *space) {
+    if (executor_of(op)->fix_order)
+        executor_of(op)->fix_order(op, space);
+}
+
+void cairn_cpu_prepare_tile(cairn_job *tile, const cairn_job *whole) {
+    if (executor_of(&tile->op)->prepare_tile)
+        executor_of(&tile->op)->prepare_tile(tile, whole);
+    else
+        cairn_cpu_prepare(tile);
+}
+
+void cairn_cpu_plan_split(const cairn_job *job, cairn_split *out) {
+    executor_of(&job->op)->plan_split(job, out);
+}
+
+cairn_status cairn_cpu_run_split(const cairn_job *job, cairn_split_range range, void *partials,
+                                 void *workspace) {
+    uint64_t mode = begin_launch(is_generated(job));
+    return end_launch(mode, executor_of(&job->op)->run_split(job, range, partials, workspace));
+}
+
+cairn_status cairn_cpu_find_pages(const cairn_job *job, int64_t base, atomic_bool *picked) {
+    return executor_of(&job->op)->find_pages(job, base, picked);
+}
+
+void cairn_cpu_run_window(const cairn_job *job, cairn_extent window) {
+    uint64_t mode = begin_launch(false);
+    executor_of(&job->op)->run_window(job, window);
+    end_launch(mode, CAIRN_OK);
 }
 
 typedef struct loan {

@@ -1,32 +1,75 @@
-/* What the CPU has for each opcode: the three steps of cpu.h. */
+/* What the CPU has for each opcode, which is the last column of ir/opcodes.def. */
 #ifndef CAIRN_CPU_EXECUTOR_H
 #define CAIRN_CPU_EXECUTOR_H
 
-#include "ir/op.h"
+#include "ir/opcode.h"
+
+/* An op that is ready to run. */
+typedef struct cairn_job {
+    cairn_op op;
+    /* The choice of kernel and of how threads share it. It holds no address of a tensor, and is
+     * aligned for int64_t. */
+    void *launch;
+    size_t workspace; /* bytes, which carry nothing from op to op */
+
+    /* In this run. */
+    bool skipped, mutes_checks; /* as its cairn_taint says */
+    cairn_status status;        /* set only when its launch has failed */
+} cairn_job;
+
+enum { CAIRN_MAX_SWEEPS = CAIRN_MAX_REDUCTIONS + 1 };
+
+/* How an op runs when its reduced axes are cut. Their points, in row-major order, fall into units
+ * at which the order of summing has a boundary anyway, so no cut between units changes a bit. The
+ * op makes one or more sweeps over the units, and keeps partial results in between. */
+typedef struct cairn_split {
+    int64_t unit; /* points */
+    size_t partials, workspace;
+    int sweep_count;
+    struct {
+        uint32_t operands;  /* a bit for each that it touches */
+        bool is_first_only; /* it needs only the first unit, as it just finishes the results */
+    } sweeps[CAIRN_MAX_SWEEPS];
+} cairn_split;
+
+/* Some consecutive units of one sweep. */
+typedef struct cairn_split_range {
+    int sweep;
+    int64_t first, count;
+} cairn_split_range;
 
 typedef struct cairn_executor {
     size_t (*launch_size)(const cairn_op *op);
-    size_t (*prepare)(const cairn_op *op, void *launch);
+    size_t (*prepare)(const cairn_op *op, void *launch); /* gives the workspace */
     cairn_status (*run)(const cairn_op *op, const void *launch, void *workspace);
+
+    /* The rest serves the tiler, and may be NULL. */
+
+    /* Fixes in the op whatever of its order of summing depends on its sizes, so that tiles which
+     * are copied from it keep that order. It may forbid cuts along an axis. */
+    void (*fix_order)(cairn_op *op, cairn_iteration_space *space);
+    /* Takes the place of `prepare`, for a tile that can reuse the whole op's generated code. */
+    void (*prepare_tile)(cairn_job *tile, const cairn_job *whole);
+
+    /* Only for an op with reduced axes. */
+    void (*plan_split)(const cairn_job *job, cairn_split *out);
+    cairn_status (*run_split)(const cairn_job *job, cairn_split_range range, void *partials,
+                              void *workspace);
+
+    /* Only for an op with an indirect operand. The first checks the indices and, given flags, sets
+     * one for each huge page that they pick, counting from byte `base` of the operand's buffer. The
+     * second runs the op for just the elements in those bytes of that buffer. */
+    cairn_status (*find_pages)(const cairn_job *job, int64_t base, atomic_bool *picked);
+    void (*run_window)(const cairn_job *job, cairn_extent window);
 } cairn_executor;
 
-extern const cairn_executor cairn_kernel_executor, cairn_matmul_executor,
-    cairn_group_matmul_executor, cairn_attention_executor, cairn_indexed_executor,
-    cairn_line_executor;
+#define OPCODE(constant, name, traits, validate, iterate, in_place, draws, same, executor)         \
+    extern const cairn_executor cairn_##executor##_executor; /* NOLINT(*-redundant-declaration) */
+#include "ir/opcodes.def"
 
 static inline cairn_status cairn_status_of_failure(const cairn_op *op,
                                                    const cairn_failure *failure) {
     return failure ? CAIRN_FAIL(failure->status, "%s: %s", op->name, failure->message) : CAIRN_OK;
 }
-
-/* Parts of a kernel, for a launch that it shares. Each runs on this thread: one task of a tiling
- * that is not split, or one block of an epilogue. */
-const cairn_failure *cairn_kernel_run_task(const cairn_op *op, const void *launch, int64_t task);
-const cairn_failure *cairn_kernel_run_block(const cairn_op *op, const void *launch, int64_t top,
-                                            int64_t left, int64_t rows, int64_t columns);
-
-/* Runs `epilogue`, unless it is NULL, on each block of the output while that is in the cache. */
-cairn_status cairn_run_matmul(const cairn_op *op, const void *launch, void *workspace,
-                              const cairn_op *epilogue, const void *epilogue_launch);
 
 #endif

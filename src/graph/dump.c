@@ -6,15 +6,11 @@
 #include <string.h>
 
 #include "base/table.h"
-#include "cpu/cpu.h"
-
-static const char *const opcode_names[CAIRN_OPCODE_COUNT] = {
-    "kernel",  "matmul", "group_matmul", "attention", "attention_backward", "gather",
-    "scatter", "scan",   "sort",         "search",    "host_call"};
+#include "cpu/generate.h"
 
 typedef struct writer {
     FILE *out;
-    const cairn_plan *plan;
+    const cairn_executable *executable;
     cairn_dump_format format;
     cairn_list sources; /* each distinct function, in the order of first use */
     cairn_table numbers;
@@ -61,67 +57,77 @@ static const char *comma(int position) {
     return position > 0 ? "," : "";
 }
 
-static const char *name_of_origin(const writer *self, const cairn_origin *origin) {
-    return ((const cairn_node *)self->plan->source.nodes.items[origin->number])->op.name;
+/* A dump shows two traces: the source, and the plan's code. */
+static bool is_planned(const writer *self, const cairn_trace *trace) {
+    return trace != self->executable->source;
 }
 
-static void put_operands(const writer *self, const cairn_op *op, const char *label,
+static int launch_length(const writer *self, const cairn_trace *trace, int op) {
+    return is_planned(self, trace) ? self->executable->plan.ops[op].launch_length : 1;
+}
+
+static int origin_of(const writer *self, int op, int number) {
+    const cairn_plan *plan = &self->executable->plan;
+    return plan->origins[plan->ops[op].first_origin + number];
+}
+
+static void put_operands(const writer *self, const cairn_trace *trace, int op, const char *label,
                          cairn_access access) {
+    const cairn_traced_operand *operands = cairn_operands_of(trace, op);
     fprintf(self->out, ", \"%s\": [", label);
-    for (int i = 0, count = 0; i < op->operand_count; i++) {
-        const cairn_tensor *view = cairn_op_tensor(op, i);
-        if (!(op->operands[i].access & access) || !view->buffer)
+    for (int i = 0, count = 0; i < trace->ops[op].op.operand_count; i++) {
+        const cairn_tensor *view = &operands[i].operand.tensor;
+        if (!(operands[i].operand.access & access) || operands[i].slot == CAIRN_NO_SLOT)
             continue;
         fprintf(self->out,
                 "%s{\"buffer\": %d, \"dtype\": \"%s\", \"offset\": %" PRId64
                 ", \"shape\": %s, \"strides\": %s}",
-                comma(count++), cairn_slot_of(&op->operands[i])->number,
-                cairn_dtype_name(view->dtype), view->offset, CAIRN_SHAPE_OF(view),
-                cairn_describe_shape(view->rank, view->strides).text);
+                comma(count++), operands[i].slot, cairn_dtype_name(view->dtype), view->offset,
+                CAIRN_SHAPE_OF(view), cairn_describe_shape(view->rank, view->strides).text);
     }
     fputs("]", self->out);
 }
 
-static void put_node(writer *self, const cairn_node *node) {
+static void put_op(writer *self, const cairn_trace *trace, int op) {
     fputs("{\"name\": \"", self->out);
-    put_text(self, node->op.name);
-    fprintf(self->out, "\", \"opcode\": \"%s\"", opcode_names[node->op.opcode]);
-    if (node->origins) {
+    put_text(self, trace->ops[op].op.name);
+    fprintf(self->out, "\", \"opcode\": \"%s\"", cairn_info_of(&trace->ops[op].op)->name);
+    if (is_planned(self, trace)) {
+        const cairn_job *job = &self->executable->jobs[op];
         fputs(", \"from\": [", self->out);
-        for (const cairn_origin *origin = node->origins; origin; origin = origin->next)
-            fprintf(self->out, "%s%d", comma(origin != node->origins), origin->number);
+        for (int i = 0; i < self->executable->plan.ops[op].origin_count; i++)
+            fprintf(self->out, "%s%d", comma(i), origin_of(self, op, i));
         fputs("], \"sources\": [", self->out);
-        for (int i = 0; cairn_cpu_source(node, i); i++)
-            fprintf(self->out, "%s%d", comma(i), number_of_source(self, cairn_cpu_source(node, i)));
+        for (int i = 0; cairn_cpu_source(job, i); i++)
+            fprintf(self->out, "%s%d", comma(i), number_of_source(self, cairn_cpu_source(job, i)));
         fputs("]", self->out);
     }
-    put_operands(self, &node->op, "reads", CAIRN_READ);
-    put_operands(self, &node->op, "writes", CAIRN_WRITE);
+    put_operands(self, trace, op, "reads", CAIRN_READ);
+    put_operands(self, trace, op, "writes", CAIRN_WRITE);
     fputs("}", self->out);
 }
 
 static void put_json(writer *self) {
-    const cairn_plan *plan = self->plan;
+    const cairn_trace *before = self->executable->source;
+    const cairn_plan *plan = &self->executable->plan;
     fputs("{\"before\": [", self->out);
-    for (int i = 0; i < plan->source.nodes.count; i++) {
+    for (int i = 0; i < before->op_count; i++) {
         fprintf(self->out, "%s\n  ", comma(i));
-        put_node(self, plan->source.nodes.items[i]);
+        put_op(self, before, i);
     }
     fputs("],\n\"after\": [", self->out);
-    for (int i = 0; i < plan->steps.count; i++) {
+    for (int i = 0; i < plan->code.op_count;) {
         fprintf(self->out, "%s\n  [", comma(i));
-        for (const cairn_node *node = plan->steps.items[i]; node; node = node->next) {
-            put_node(self, node);
-            fputs(node->next ? ",\n   " : "]", self->out);
+        for (int end = i + plan->ops[i].launch_length; i < end; i++) {
+            put_op(self, &plan->code, i);
+            fputs(i + 1 < end ? ",\n   " : "]", self->out);
         }
     }
     fprintf(self->out, "],\n\"arena\": {\"bytes\": %zu, \"temporaries\": [", plan->arena_size);
-    for (int i = 0, count = 0; i < plan->source.slots.count; i++) {
-        const cairn_slot *slot = plan->source.slots.items[i];
-        if (slot->arena_offset >= 0)
+    for (int i = 0, count = 0; i < before->slot_count; i++)
+        if (plan->slots[i].arena_offset >= 0)
             fprintf(self->out, "%s\n  {\"buffer\": %d, \"offset\": %" PRId64 ", \"bytes\": %zu}",
-                    comma(count++), i, slot->arena_offset, slot->buffer.size);
-    }
+                    comma(count++), i, plan->slots[i].arena_offset, before->slots[i].size);
     fputs("]},\n\"sources\": [", self->out);
     for (int i = 0; i < self->sources.count; i++) {
         fprintf(self->out, "%s\n  \"int stage_%d", comma(i), i);
@@ -131,68 +137,76 @@ static void put_json(writer *self) {
     fputs("]}\n", self->out);
 }
 
-static void draw_label(writer *self, const cairn_node *node) {
-    if (!node->origins)
-        put_text(self, node->op.name);
-    for (const cairn_origin *origin = node->origins; origin; origin = origin->next) {
-        put_text(self, name_of_origin(self, origin));
-        fputs(origin->next ? "\\n" : "", self->out);
+static void draw_label(writer *self, const cairn_trace *trace, int op) {
+    if (!is_planned(self, trace)) {
+        put_text(self, trace->ops[op].op.name);
+        return;
     }
-    for (int i = 0; cairn_cpu_source(node, i); i++)
-        fprintf(self->out, "\\n(stage_%d)", number_of_source(self, cairn_cpu_source(node, i)));
+    for (int i = 0; i < self->executable->plan.ops[op].origin_count; i++) {
+        fputs(i > 0 ? "\\n" : "", self->out);
+        put_text(self, self->executable->source->ops[origin_of(self, op, i)].op.name);
+    }
+    const cairn_job *job = &self->executable->jobs[op];
+    for (int i = 0; cairn_cpu_source(job, i); i++)
+        fprintf(self->out, "\\n(stage_%d)", number_of_source(self, cairn_cpu_source(job, i)));
 }
 
-/* An arrow comes from the latest writer of each buffer that the node reads. */
-static void draw_inputs(const writer *self, const char *prefix, int step, const cairn_op *op,
-                        const int *writers) {
-    for (int i = 0; i < op->operand_count; i++) {
-        const cairn_slot *slot = cairn_slot_of(&op->operands[i]);
-        int from = slot && (op->operands[i].access & CAIRN_READ) ? writers[slot->number] - 1 : -1;
-        if (from < 0 || from == step)
+/* An arrow comes from the latest writer of each slot that the op reads. `writers` counts from 1. */
+static void draw_arrows(const writer *self, const char *prefix, int box, const cairn_trace *trace,
+                        int op, int *writers) {
+    const cairn_traced_operand *begin = cairn_operands_of(trace, op);
+    const cairn_traced_operand *end = begin + trace->ops[op].op.operand_count;
+    for (const cairn_traced_operand *own = begin; own < end; own++) {
+        bool reads = own->slot != CAIRN_NO_SLOT && (own->operand.access & CAIRN_READ);
+        int from = reads ? writers[own->slot] - 1 : -1;
+        if (from < 0 || from == box)
             continue;
-        fprintf(self->out, "    %s%d -> %s%d [label=\"%s %s", prefix, from, prefix, step,
-                cairn_dtype_name(cairn_op_tensor(op, i)->dtype),
-                CAIRN_SHAPE_OF(cairn_op_tensor(op, i)));
-        if (slot->arena_offset >= 0)
-            fprintf(self->out, "\\narena + %" PRId64, slot->arena_offset);
+        int64_t offset = self->executable->plan.slots[own->slot].arena_offset;
+        fprintf(self->out, "    %s%d -> %s%d [label=\"%s %s", prefix, from, prefix, box,
+                cairn_dtype_name(own->operand.tensor.dtype), CAIRN_SHAPE_OF(&own->operand.tensor));
+        if (offset >= 0)
+            fprintf(self->out, "\\narena + %" PRId64, offset);
         fputs("\"];\n", self->out);
     }
+    for (const cairn_traced_operand *own = begin; own < end; own++)
+        if (own->slot != CAIRN_NO_SLOT && (own->operand.access & CAIRN_WRITE))
+            writers[own->slot] = box + 1;
 }
 
-static void draw_steps(writer *self, const char *prefix, const cairn_list *steps) {
-    int *writers = calloc((size_t)self->plan->source.slots.count + 1, sizeof *writers);
+static void draw_trace(writer *self, const char *prefix, const cairn_trace *trace) {
+    int *writers = calloc((size_t)self->executable->source->slot_count + 1, sizeof *writers);
     if (!writers) {
         self->status = CAIRN_NO_HEAP("a picture");
         return;
     }
-    for (int step = 0; step < steps->count; step++) {
-        fprintf(self->out, "    %s%d [label=\"", prefix, step);
-        for (const cairn_node *node = steps->items[step]; node; node = node->next) {
-            draw_label(self, node);
-            fputs(node->next ? "\\n+\\n" : "\"];\n", self->out);
+    for (int first = 0, end = 0, box = 0; first < trace->op_count; first = end, box++) {
+        end = first + launch_length(self, trace, first);
+        fprintf(self->out, "    %s%d [label=\"", prefix, box);
+        for (int op = first; op < end; op++) {
+            draw_label(self, trace, op);
+            fputs(op + 1 < end ? "\\n+\\n" : "\"];\n", self->out);
         }
-        for (const cairn_node *node = steps->items[step]; node; node = node->next) {
-            draw_inputs(self, prefix, step, &node->op, writers);
-            for (int i = 0; i < node->op.operand_count; i++)
-                if ((node->operands[i].access & CAIRN_WRITE) && cairn_slot_of(&node->operands[i]))
-                    writers[cairn_slot_of(&node->operands[i])->number] = step + 1;
-        }
+        for (int op = first; op < end; op++)
+            draw_arrows(self, prefix, box, trace, op, writers);
     }
     free(writers);
 }
 
 static void put_graphviz(writer *self) {
-    const cairn_plan *plan = self->plan;
+    const cairn_plan *plan = &self->executable->plan;
+    int launches = 0;
+    for (int i = 0; i < plan->code.op_count; i++)
+        launches += plan->ops[i].launch_length > 0;
     fprintf(self->out,
             "digraph plan {\n  node [shape=box];\n  edge [fontsize=9];\n"
             "  subgraph cluster_before {\n    label=\"before: %d ops\";\n",
-            plan->source.nodes.count);
-    draw_steps(self, "op", &plan->source.nodes);
+            self->executable->source->op_count);
+    draw_trace(self, "op", self->executable->source);
     fprintf(self->out,
             "  }\n  subgraph cluster_after {\n"
             "    label=\"after: %d launches, and an arena of %zu bytes\";\n",
-            plan->steps.count, plan->arena_size);
-    draw_steps(self, "launch", &plan->steps);
+            launches, plan->arena_size);
+    draw_trace(self, "launch", &plan->code);
     fputs("  }\n  subgraph cluster_source {\n    label=\"generated source\";\n", self->out);
     for (int i = 0; i < self->sources.count; i++) {
         fprintf(self->out, "    stage%d [fontname=monospace, fontsize=7, label=\"int stage_%d", i,
@@ -205,10 +219,11 @@ static void put_graphviz(writer *self) {
     fputs("  }\n}\n", self->out);
 }
 
-cairn_status cairn_dump_plan(const cairn_plan *plan, cairn_dump_format format, const char *path) {
+cairn_status cairn_dump(const cairn_executable *executable, cairn_dump_format format,
+                        const char *path) {
     CAIRN_REQUIRE_POINTER(path);
     CAIRN_REQUIRE((unsigned)format <= CAIRN_DUMP_GRAPHVIZ, "%d is not a format", (int)format);
-    writer self = {.out = fopen(path, "we"), .plan = plan, .format = format};
+    writer self = {.out = fopen(path, "we"), .executable = executable, .format = format};
     bool failed = !self.out;
     if (self.out) {
         (format == CAIRN_DUMP_JSON ? put_json : put_graphviz)(&self);

@@ -3,8 +3,9 @@
 #define CAIRN_GRAPH_DUMP_H
 
 #include "cairn/graph.h"
-#include "compiler/plan.h"
+#include "graph/executable.h"
 
-cairn_status cairn_dump_plan(const cairn_plan *plan, cairn_dump_format format, const char *path);
+cairn_status cairn_dump(const cairn_executable *executable, cairn_dump_format format,
+                        const char *path);
 
 #endif

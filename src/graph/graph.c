@@ -1,14 +1,14 @@
 #include "base/process.h"
+#include "graph/bindings.h"
 #include "graph/dump.h"
 #include "graph/pool.h"
-#include "stream/bindings.h"
-#include "stream/queue.h"
-#include "stream/replay.h"
-#include "stream/runtime.h"
+#include "graph/recorder.h"
+#include "graph/replay.h"
+#include "stream/startup.h"
 
 struct cairn_graph {
     pthread_mutex_t lock;
-    cairn_recording *recording; /* NULL once it is reset */
+    cairn_replayer replayer; /* with no capture once it is reset */
     cairn_graph_memory *memory;
     cairn_stream *capturing; /* NULL unless a capture or trace is open */
     bool is_traced;
@@ -26,15 +26,18 @@ static void put_off_end(cairn_graph *graph) {
 }
 
 static bool is_replaying(const cairn_graph *graph) {
-    return graph->recording && atomic_load(&graph->recording->replays) > 0;
+    return atomic_load(&graph->replayer.replays) > 0;
 }
 
 static void reset(cairn_graph *graph) {
-    if (graph->recording)
-        cairn_recording_destroy(graph->recording);
+    cairn_replayer_clear(&graph->replayer);
+    if (graph->replayer.capture) {
+        cairn_recording_abandon(graph->replayer.capture);
+        cairn_capture_destroy(graph->replayer.capture);
+    }
     if (graph->memory)
         cairn_graph_memory_leave(graph->memory);
-    graph->recording = NULL;
+    graph->replayer.capture = NULL;
     graph->memory = NULL;
     graph->capturing = NULL;
 }
@@ -93,10 +96,10 @@ cairn_status cairn_graph_reset(cairn_graph *graph) {
 }
 
 static cairn_status check_empty(const cairn_graph *graph) {
-    if (graph->recording)
-        return CAIRN_FAIL(CAIRN_BAD_STATE,
-                          "This NPUGraph instance already owns a captured graph. To capture "
-                          "another, reset it or make a new one.");
+    if (graph->replayer.capture)
+        return CAIRN_REFUSE(CAIRN_REASON_GRAPH_IS_CAPTURED,
+                            "this graph already owns a captured graph; to capture another, reset "
+                            "it or make a new one");
     return CAIRN_OK;
 }
 
@@ -104,7 +107,7 @@ static cairn_status start_recording(cairn_graph *graph, cairn_stream *stream, ui
                                     cairn_capture_mode mode, bool is_traced) {
     CAIRN_TRY(cairn_graph_memory_join(pool, stream->device, &graph->memory));
     cairn_status status = cairn_recording_open(is_traced ? NULL : stream, graph->memory->blocks,
-                                               mode, &graph->recording);
+                                               mode, &graph->replayer.capture);
     graph->capturing = stream;
     graph->is_traced = is_traced;
     if (status != CAIRN_OK)
@@ -142,13 +145,14 @@ cairn_status cairn_graph_begin_trace(cairn_graph *graph, cairn_stream *stream) {
 }
 
 static cairn_status compile(cairn_graph *graph, cairn_buffer *const *parameters, int count) {
-    cairn_recording *recording = graph->recording;
+    cairn_replayer *replayer = &graph->replayer;
     CAIRN_REQUIRE(count == 0 || (count > 0 && parameters), "the parameters are missing");
-    CAIRN_TRY(cairn_recording_close(recording, parameters, count));
-    CAIRN_TRY(cairn_recording_compile(recording));
-    recording->arena = &graph->memory->arena;
-    recording->uses_workspace = graph->is_traced;
-    return cairn_graph_memory_settle(graph->memory, graph->is_traced ? 0 : recording->memory_size);
+    CAIRN_TRY(cairn_recording_close(replayer->capture, parameters, count));
+    CAIRN_TRY(cairn_replayer_compile(replayer));
+    replayer->arena = &graph->memory->arena;
+    replayer->uses_workspace = graph->is_traced;
+    return cairn_graph_memory_settle(graph->memory,
+                                     graph->is_traced ? 0 : replayer->executable->memory_size);
 }
 
 /* `stream` is NULL for a trace. */
@@ -178,22 +182,23 @@ cairn_status cairn_graph_end_trace(cairn_graph *graph, cairn_buffer *const *para
 }
 
 static cairn_status check_captured(const cairn_graph *graph, const char *call) {
-    if (!graph->recording || graph->capturing)
-        return CAIRN_FAIL(CAIRN_BAD_STATE,
-                          "Called NPUGraph::%s without a preceding successful capture.", call);
+    if (!graph->replayer.executable)
+        return CAIRN_REFUSE(CAIRN_REASON_GRAPH_IS_EMPTY,
+                            "%s was called without a preceding successful capture", call);
     return CAIRN_OK;
 }
 
-static cairn_status replay(const cairn_graph *graph, cairn_stream *stream,
-                           const cairn_binding *arguments, int count) {
+static cairn_status replay(cairn_graph *graph, cairn_stream *stream, const cairn_binding *arguments,
+                           int count) {
     CAIRN_TRY(cairn_refuse_under_capture(stream, "replay a graph"));
-    CAIRN_TRY(check_captured(graph, "replay"));
-    CAIRN_TRY(cairn_check_bindings(graph->recording, arguments, count));
+    CAIRN_TRY(check_captured(graph, "cairn_graph_replay"));
+    CAIRN_TRY(cairn_check_bindings(graph->replayer.capture, graph->replayer.executable, arguments,
+                                   count));
     for (int i = 0; i < count; i++)
         CAIRN_TRY(cairn_note_unrecorded_use(arguments[i].buffer));
-    CAIRN_TRY(cairn_stream_take_failure(stream));
-    CAIRN_TRY(cairn_stream_settle(stream));
-    return cairn_queue_replay(stream, graph->recording, arguments, cairn_runtime_queue_mode());
+    CAIRN_TRY(cairn_take_error(&stream->client.errors));
+    CAIRN_TRY(cairn_stream_catch_up(stream));
+    return cairn_queue_replay(&graph->replayer, stream, arguments, cairn_runtime_queue_mode());
 }
 
 cairn_status cairn_graph_call(cairn_graph *graph, cairn_stream *stream,
@@ -210,7 +215,7 @@ cairn_status cairn_graph_replay(cairn_graph *graph, cairn_stream *stream) {
 cairn_status cairn_graph_pool(cairn_graph *graph, uint64_t *pool) {
     CAIRN_REQUIRE_POINTER(pool);
     CAIRN_TRY(enter(graph));
-    cairn_status status = check_captured(graph, "pool()");
+    cairn_status status = check_captured(graph, __func__);
     if (status == CAIRN_OK)
         *pool = graph->memory->number;
     return leave(graph, status);
@@ -218,7 +223,7 @@ cairn_status cairn_graph_pool(cairn_graph *graph, uint64_t *pool) {
 
 cairn_status cairn_graph_dump(cairn_graph *graph, cairn_dump_format format, const char *path) {
     CAIRN_TRY(enter(graph));
-    cairn_status status = check_captured(graph, "debug_dump");
-    return leave(graph, status == CAIRN_OK ? cairn_dump_plan(&graph->recording->plan, format, path)
+    cairn_status status = check_captured(graph, __func__);
+    return leave(graph, status == CAIRN_OK ? cairn_dump(graph->replayer.executable, format, path)
                                            : status);
 }

@@ -1,5 +1,7 @@
 #include "graph/pool.h"
 
+#include <stdlib.h>
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static cairn_graph_memory *pools;
 static _Atomic uint64_t last_number;

@@ -2,7 +2,17 @@
 #ifndef CAIRN_GRAPH_POOL_H
 #define CAIRN_GRAPH_POOL_H
 
-#include "stream/recording.h"
+#include <pthread.h>
+
+#include "cairn/graph.h"
+#include "memory/allocator.h"
+
+/* Memory for temporaries and workspace. Whoever holds the lock may use it, or replace it. */
+typedef struct cairn_arena {
+    pthread_mutex_t lock;
+    char *data;
+    _Atomic(cairn_timeline *) holder; /* whose replay has the lock, while the pager is on */
+} cairn_arena;
 
 /* It lasts while some graph uses it. */
 typedef struct cairn_graph_memory {

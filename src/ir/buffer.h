@@ -8,7 +8,12 @@
 #include "base/status.h"
 #include "cairn/private.h"
 
-typedef enum cairn_home { CAIRN_HOME_DEVICE, CAIRN_HOME_PINNED, CAIRN_HOME_CALLER } cairn_home;
+typedef enum cairn_home {
+    CAIRN_HOME_DEVICE,
+    CAIRN_HOME_PINNED,
+    CAIRN_HOME_CALLER,
+    CAIRN_HOME_ARENA /* only the placeholder for a trace's temporary */
+} cairn_home;
 
 struct cairn_buffer {
     char *data;
@@ -16,6 +21,7 @@ struct cairn_buffer {
     cairn_home home;
     atomic_int holds;                      /* one for the user, and one for each queued use */
     struct cairn_block *block;             /* the allocator's; NULL once it has gone back */
+    int slot;                              /* that it stands for, if it is a placeholder */
     int keeps;                             /* the allocator's: graphs that need the block */
     bool is_freed;                         /* the allocator's */
     struct cairn_paged *paged;             /* the pager's; NULL while that is off */

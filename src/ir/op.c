@@ -9,12 +9,6 @@ enum { FEW_ROWS = 8 };
 
 enum { MAX_SHORT_POINTS = 512, MAX_SHORT_STEPS = 8192 };
 
-int cairn_op_draw_count(const cairn_op *op) {
-    if (op->opcode == CAIRN_OP_KERNEL)
-        return op->kernel.program->draw_count;
-    return op->opcode == CAIRN_OP_ATTENTION && op->attention.dropout > 0;
-}
-
 /* Whether the largest operand is closest to contiguous along a reduced axis. */
 static bool rows_are_contiguous(const cairn_op *op) {
     const cairn_kernel_attributes *kernel = &op->kernel;
@@ -79,7 +73,7 @@ static bool is_alone_or_in_place(const cairn_op *op, int written) {
 
 int64_t cairn_op_short_points(const cairn_op *op) {
     const cairn_kernel_attributes *kernel = &op->kernel;
-    if (op->opcode != CAIRN_OP_KERNEL || kernel->reduced || !kernel->program->is_plain)
+    if (kernel->reduced || !kernel->program->is_plain)
         return 0;
     int64_t points = cairn_shape_count(kernel->rank, kernel->shape);
     if (points == 0 || points > MAX_SHORT_POINTS ||
@@ -97,24 +91,4 @@ int64_t cairn_op_short_points(const cairn_op *op) {
             return 0;
     }
     return points;
-}
-
-bool cairn_op_tolerates_overlap(const cairn_op *op, int read, int written) {
-    if (op->opcode == CAIRN_OP_HOST_CALL)
-        return true;
-    bool pointwise = (op->opcode == CAIRN_OP_KERNEL && op->kernel.reduced == 0) ||
-                     (op->opcode == CAIRN_OP_MATMUL && read == CAIRN_MATMUL_BIAS) ||
-                     op->opcode == CAIRN_OP_SCAN;
-    return pointwise &&
-           cairn_views_coincide(cairn_op_tensor(op, read), cairn_op_tensor(op, written));
-}
-
-bool cairn_has_other_effects(const cairn_op *op) {
-    if (op->opcode != CAIRN_OP_KERNEL)
-        return op->opcode == CAIRN_OP_HOST_CALL || op->opcode == CAIRN_OP_GATHER ||
-               op->opcode == CAIRN_OP_SCATTER || op->opcode == CAIRN_OP_GROUP_MATMUL;
-    for (int i = 0; i < op->kernel.program->length; i++)
-        if (op->kernel.program->instructions[i].primitive == CAIRN_P_CHECK)
-            return true;
-    return false;
 }

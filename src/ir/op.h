@@ -11,17 +11,8 @@
 #define CAIRN_UNTOUCHED ((cairn_access)0)
 
 typedef enum cairn_opcode {
-    CAIRN_OP_KERNEL,
-    CAIRN_OP_MATMUL,
-    CAIRN_OP_GROUP_MATMUL,
-    CAIRN_OP_ATTENTION,
-    CAIRN_OP_ATTENTION_BACKWARD,
-    CAIRN_OP_GATHER,
-    CAIRN_OP_SCATTER,
-    CAIRN_OP_SCAN,
-    CAIRN_OP_SORT,
-    CAIRN_OP_SEARCH,
-    CAIRN_OP_HOST_CALL,
+#define OPCODE(constant, ...) CAIRN_OP_##constant,
+#include "ir/opcodes.def"
     CAIRN_OPCODE_COUNT
 } cairn_opcode;
 
@@ -144,28 +135,12 @@ static inline bool cairn_op_has(const cairn_op *op, int operand) {
     return op->operands[operand].access != CAIRN_UNTOUCHED;
 }
 
-/* How many Philox draws the op takes from its generator. */
-int cairn_op_draw_count(const cairn_op *op);
-
-/* Whether the op may fail, or do anything else besides writing its outputs. */
-bool cairn_has_other_effects(const cairn_op *op);
-
 /* Fixes a kernel op's tree from its shape, and from its strides unless `ignore_strides` is set. */
 void cairn_op_choose_tree(cairn_op *op, bool ignore_strides);
 
 /* A short op is a plain kernel that costs less to run than to hand to another thread. Its operands
  * are single inputs, or row-major with the op's shape, and no output clobbers an input. So it is
- * valid. Gives its points, or 0 for any other op. The operands are each sound. */
+ * valid. Gives its points, or 0 for any other kernel. The operands are each sound. */
 int64_t cairn_op_short_points(const cairn_op *op);
-
-/* Whether the op gives the right result when its input `read` overlaps its output `written`. */
-bool cairn_op_tolerates_overlap(const cairn_op *op, int read, int written);
-
-/* Fails unless products and attention take this dtype. */
-cairn_status cairn_check_factor(const char *name, cairn_dtype dtype);
-
-/* Checks that operands which are each sound (cairn_check_view) fit the opcode and each other. An op
- * that passes touches nothing outside them. */
-cairn_status cairn_op_validate(const cairn_op *op);
 
 #endif

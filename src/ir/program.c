@@ -74,6 +74,9 @@ static void count_needs(cairn_program *program) {
             instruction->slot = (uint8_t)program->reduction_count++;
             raise_to(&program->pass_count, ++depth + 1);
             break;
+        case CAIRN_P_CHECK:
+            program->has_checks = true;
+            break;
         case CAIRN_P_SCALAR:
             raise_to(&program->scalar_count, instruction->slot + 1);
             break;

@@ -90,7 +90,8 @@ typedef struct cairn_program {
     int pass_count;   /* over a row: one more than the longest chain of reductions */
     int registers[3]; /* for each level */
     int point_bytes;  /* of the widest per-point value */
-    bool is_plain;    /* it has no rows, index, draw or check, and stores at every point */
+    bool has_checks;
+    bool is_plain; /* it has no rows, index, draw or check, and stores at every point */
     cairn_instruction instructions[];
 } cairn_program;
 

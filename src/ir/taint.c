@@ -14,10 +14,6 @@ static bool has(uint32_t mask, int operand) {
     return operand < MASK_BITS && (mask >> operand & 1);
 }
 
-static cairn_operand operand_at(const cairn_op *op, int i, cairn_operand_resolver resolve) {
-    return resolve ? resolve(&op->operands[i]) : op->operands[i];
-}
-
 static dependencies dependencies_of_kernel(const cairn_program *program) {
     dependencies found = {{0}, 0};
     uint32_t sources[CAIRN_MAX_INSTRUCTIONS] = {0};
@@ -37,7 +33,7 @@ static dependencies dependencies_of_kernel(const cairn_program *program) {
 }
 
 static dependencies dependencies_of(const cairn_op *op) {
-    if (op->opcode == CAIRN_OP_KERNEL)
+    if (cairn_op_is(op, CAIRN_HAS_PROGRAM))
         return dependencies_of_kernel(op->kernel.program);
     dependencies found = {{0}, 0};
     for (int i = 0; i < op->operand_count; i++)
@@ -47,10 +43,11 @@ static dependencies dependencies_of(const cairn_op *op) {
 
 /* Whether each element of the input reaches only that same element of the output. */
 static bool updates_in_place(const cairn_op *op, int input, int output) {
-    if (op->opcode == CAIRN_OP_SCATTER || op->opcode == CAIRN_OP_GROUP_MATMUL)
-        return input == output;
-    return op->opcode != CAIRN_OP_SCAN && cairn_op_tolerates_overlap(op, input, output) &&
-           cairn_op_tensor(op, input)->buffer == cairn_op_tensor(op, output)->buffer;
+    const cairn_tensor *view = cairn_op_tensor(op, output);
+    return input == output ||
+           (cairn_info_of(op)->in_place(op, input) == CAIRN_IN_PLACE_ELEMENTWISE &&
+            cairn_op_tensor(op, input)->buffer == view->buffer &&
+            cairn_views_coincide(cairn_op_tensor(op, input), view));
 }
 
 /* `partly` are those of the invalid inputs that also have valid bytes. */
@@ -71,27 +68,21 @@ static void spread(const cairn_op *op, uint32_t invalid, uint32_t partly, cairn_
     }
 }
 
-void cairn_find_taint(const cairn_op *op, cairn_operand_resolver resolve, cairn_taint *out) {
+void cairn_find_taint(const cairn_op *op, cairn_taint *out) {
     uint32_t invalid = 0;
     uint32_t partly = 0;
     out->skips = out->mutes_checks = false;
     out->spoiled = out->unchanged = 0;
     for (int i = 0; i < op->operand_count; i++) {
         const cairn_operand *operand = &op->operands[i];
-        cairn_operand resolved;
         if (!(operand->access & CAIRN_READ))
             continue;
-        if (resolve) {
-            resolved = resolve(operand);
-            operand = &resolved;
-        }
         cairn_coverage found = cairn_find_invalid(&operand->tensor, out->cause);
         out->skips |= found != CAIRN_COVERS_NONE;
         invalid |= (uint32_t)(found != CAIRN_COVERS_NONE) << i % MASK_BITS;
         partly |= (uint32_t)(found == CAIRN_COVERS_SOME) << i % MASK_BITS;
     }
-    /* Nothing is known of what a host call does, and it may have any number of operands. */
-    if (out->skips && op->opcode != CAIRN_OP_HOST_CALL)
+    if (out->skips && !cairn_op_is(op, CAIRN_IS_OPAQUE))
         spread(op, invalid, partly, out);
 }
 
@@ -105,15 +96,14 @@ static bool spoil(const cairn_operand *operand, const char *cause) {
     return buffer->home != CAIRN_HOME_DEVICE;
 }
 
-cairn_status cairn_apply_taint(const cairn_op *op, cairn_operand_resolver resolve,
-                               const cairn_taint *taint) {
-    if (!resolve && !taint->skips && !(taint->spoiled | taint->unchanged)) {
+cairn_status cairn_apply_taint(const cairn_op *op, const cairn_taint *taint) {
+    if (!taint->skips && !(taint->spoiled | taint->unchanged)) {
         cairn_mark_written(op->operands, op->operand_count);
         return CAIRN_OK;
     }
     bool on_host = false;
     for (int i = 0; i < op->operand_count; i++) {
-        cairn_operand operand = operand_at(op, i, resolve);
+        cairn_operand operand = op->operands[i];
         if (has(taint->unchanged, i))
             operand.access = CAIRN_READ_WRITE;
         if (taint->skips || has(taint->spoiled, i))
@@ -124,15 +114,14 @@ cairn_status cairn_apply_taint(const cairn_op *op, cairn_operand_resolver resolv
     return on_host ? cairn_fail_invalid_read(taint->cause) : CAIRN_OK;
 }
 
-void cairn_apply_failure(const cairn_op *op, cairn_operand_resolver resolve, cairn_status status) {
+void cairn_apply_failure(const cairn_op *op, cairn_status status) {
     uint32_t spared = 0;
     for (int i = 0; cairn_is_failed_check(op, status) && i < op->kernel.program->length; i++) {
         const cairn_instruction *instruction = &op->kernel.program->instructions[i];
         spared |= instruction->survives_checks ? 1U << instruction->slot : 0;
     }
     for (int i = 0; i < op->operand_count; i++) {
-        cairn_operand operand = operand_at(op, i, resolve);
         if (!has(spared, i))
-            spoil(&operand, cairn_last_error());
+            spoil(&op->operands[i], cairn_last_error());
     }
 }

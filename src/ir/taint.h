@@ -3,10 +3,7 @@
 #ifndef CAIRN_IR_TAINT_H
 #define CAIRN_IR_TAINT_H
 
-#include "ir/op.h"
-
-/* Gives an operand on the buffer that holds its validity, where that is not its own. */
-typedef cairn_operand (*cairn_operand_resolver)(const cairn_operand *operand);
+#include "ir/opcode.h"
 
 /* What an op's invalid inputs do to it. Bit i stands for operand i. */
 typedef struct cairn_taint {
@@ -17,21 +14,19 @@ typedef struct cairn_taint {
     char cause[CAIRN_MESSAGE_SIZE];
 } cairn_taint;
 
-/* `resolve` may be NULL in each of these. */
-void cairn_find_taint(const cairn_op *op, cairn_operand_resolver resolve, cairn_taint *out);
+void cairn_find_taint(const cairn_op *op, cairn_taint *out);
 
 /* Marks each output written or invalid. It fails if one that is spoiled is host memory: its owner
  * reads that without asking, so the stream must report an error instead. */
-cairn_status cairn_apply_taint(const cairn_op *op, cairn_operand_resolver resolve,
-                               const cairn_taint *taint);
+cairn_status cairn_apply_taint(const cairn_op *op, const cairn_taint *taint);
 
 /* Whether this is how a kernel says that a check failed. It has then still run to its end. */
 static inline bool cairn_is_failed_check(const cairn_op *op, cairn_status status) {
-    return op->opcode == CAIRN_OP_KERNEL &&
+    return cairn_op_is(op, CAIRN_HAS_PROGRAM) &&
            (status == CAIRN_BAD_VALUE || status == CAIRN_OUT_OF_RANGE);
 }
 
 /* Marks invalid what a failure with this status spoils. The cause is this thread's message. */
-void cairn_apply_failure(const cairn_op *op, cairn_operand_resolver resolve, cairn_status status);
+void cairn_apply_failure(const cairn_op *op, cairn_status status);
 
 #endif

@@ -2,30 +2,8 @@
 
 #include <string.h>
 
-#include "ir/validity.h"
-
 /* A model's ops have few names, and use the same ones close together. */
 enum { RECENT_NAMES = 32 };
-
-cairn_node *cairn_node_create(const cairn_op *op) {
-    cairn_node *node = malloc(sizeof *node + (size_t)op->operand_count * sizeof(cairn_operand));
-    if (!node)
-        return NULL;
-    *node = (cairn_node){.op = *op, .key = CAIRN_NO_KEY};
-    node->op.operands = node->operands;
-    for (int i = 0; i < op->operand_count; i++)
-        node->operands[i] = op->operands[i];
-    return node;
-}
-
-void cairn_node_free(void *node) {
-    for (cairn_node *member = node, *next = NULL; member; member = next) {
-        next = member->next;
-        free(member->own_program);
-        free(member->launch);
-        free(member);
-    }
-}
 
 static cairn_status keep_name(cairn_list *names, const char **name) {
     int found = names->count - 1;
@@ -40,38 +18,43 @@ static cairn_status keep_name(cairn_list *names, const char **name) {
     return CAIRN_OK;
 }
 
-cairn_status cairn_listing_add(cairn_listing *listing, const cairn_op *op, cairn_node **out) {
-    if (listing->nodes.count == CAIRN_MAX_LISTED_OPS)
+cairn_status cairn_trace_add_op(cairn_trace *trace, const cairn_op *op) {
+    if (trace->op_count == CAIRN_MAX_TRACED_OPS)
         return CAIRN_FAIL(CAIRN_BAD_STATE, "%s: a graph holds at most %d ops", op->name,
-                          CAIRN_MAX_LISTED_OPS);
-    const char *name = op->name;
-    CAIRN_TRY(keep_name(&listing->names, &name));
-    cairn_node *node = cairn_node_create(op);
-    CAIRN_TRY(cairn_list_adopt(&listing->nodes, node));
-    node->op.name = name;
-    *out = node;
+                          CAIRN_MAX_TRACED_OPS);
+    cairn_traced_op added = {*op, trace->operand_count, CAIRN_NO_KEY, 0};
+    added.op.operands = NULL;
+    CAIRN_TRY(keep_name(&trace->names, &added.op.name));
+    CAIRN_TRY(CAIRN_RESERVE(trace->ops, trace->op_capacity, trace->op_count + 1));
+    CAIRN_TRY(CAIRN_RESERVE(trace->operands, trace->operand_capacity,
+                            (int64_t)trace->operand_count + op->operand_count + 1));
+    trace->ops[trace->op_count++] = added;
+    for (int i = 0; i < op->operand_count; i++) {
+        cairn_traced_operand *operand = &trace->operands[trace->operand_count++];
+        *operand = (cairn_traced_operand){op->operands[i], CAIRN_NO_SLOT};
+        operand->operand.tensor.buffer = NULL;
+    }
     return CAIRN_OK;
 }
 
-cairn_status cairn_listing_add_slot(cairn_listing *listing, cairn_buffer *real, cairn_slot **out) {
-    cairn_slot *slot = malloc(sizeof *slot);
-    CAIRN_TRY(cairn_list_adopt(&listing->slots, slot));
-    *slot = (cairn_slot){.buffer = {.data = real->data, .size = real->size, .home = real->home},
-                         .number = listing->slots.count - 1,
-                         .real = real,
-                         .arena_offset = -1};
-    *out = slot;
-    return CAIRN_OK;
+void cairn_trace_remove_last_op(cairn_trace *trace) {
+    trace->operand_count = trace->ops[--trace->op_count].first_operand;
 }
 
-static void free_slot(void *item) {
-    cairn_slot *slot = item;
-    cairn_poison_free(atomic_load(&slot->buffer.poison));
-    free(slot);
+void cairn_trace_clear(cairn_trace *trace) {
+    free(trace->ops);
+    free(trace->operands);
+    free(trace->slots);
+    cairn_list_clear(&trace->names, free);
+    *trace = (cairn_trace){0};
 }
 
-void cairn_listing_clear(cairn_listing *listing) {
-    cairn_list_clear(&listing->nodes, cairn_node_free);
-    cairn_list_clear(&listing->slots, free_slot);
-    cairn_list_clear(&listing->names, free);
+cairn_buffer cairn_placeholder_for(const cairn_trace *trace, int slot) {
+    static _Alignas(CAIRN_CACHE_LINE) char anywhere[1];
+    const cairn_slot *own = &trace->slots[slot];
+    cairn_home home = own->kind == CAIRN_SLOT_TEMPORARY ? CAIRN_HOME_ARENA : CAIRN_HOME_DEVICE;
+    return (cairn_buffer){.data = anywhere,
+                          .size = own->size,
+                          .home = own->is_pinned ? CAIRN_HOME_PINNED : home,
+                          .slot = slot};
 }

@@ -1,7 +1,6 @@
-/* What each opcode asks of its operands. */
-#include <inttypes.h>
+#include "ir/validate.h"
 
-#include "ir/op.h"
+#include <inttypes.h>
 
 static cairn_status require_shape(const cairn_op *op, const char *role, int operand, int rank,
                                   const int64_t *shape) {
@@ -61,7 +60,7 @@ static cairn_status validate_transfer(const cairn_op *op, const cairn_instructio
     return CAIRN_OK;
 }
 
-static cairn_status validate_kernel(const cairn_op *op) {
+cairn_status cairn_validate_kernel(const cairn_op *op) {
     const cairn_kernel_attributes *kernel = &op->kernel;
     const cairn_program *program = kernel->program;
     CAIRN_REQUIRE(op->operand_count >= program->operand_count &&
@@ -78,7 +77,7 @@ static cairn_status validate_kernel(const cairn_op *op) {
     return CAIRN_OK;
 }
 
-static cairn_status validate_matmul(const cairn_op *op) {
+cairn_status cairn_validate_matmul(const cairn_op *op) {
     const cairn_tensor *out = cairn_op_tensor(op, CAIRN_MATMUL_OUT);
     const cairn_tensor *a = cairn_op_tensor(op, CAIRN_MATMUL_A);
     const cairn_tensor *b = cairn_op_tensor(op, CAIRN_MATMUL_B);
@@ -106,7 +105,7 @@ static cairn_status validate_matmul(const cairn_op *op) {
     return require_broadcast(op, CAIRN_MATMUL_BIAS, out->rank, out->shape);
 }
 
-static cairn_status validate_attention(const cairn_op *op) {
+cairn_status cairn_validate_attention(const cairn_op *op) {
     const cairn_tensor *query = cairn_op_tensor(op, CAIRN_ATTENTION_QUERY);
     const cairn_tensor *key = cairn_op_tensor(op, CAIRN_ATTENTION_KEY);
     const cairn_tensor *value = cairn_op_tensor(op, CAIRN_ATTENTION_VALUE);
@@ -136,7 +135,7 @@ static cairn_status validate_attention(const cairn_op *op) {
             CAIRN_TRY(cairn_check_factor(op->name, mask_dtype));
         CAIRN_TRY(require_broadcast(op, CAIRN_ATTENTION_MASK, 4, score_shape));
     }
-    bool backward = op->opcode == CAIRN_OP_ATTENTION_BACKWARD;
+    bool backward = op->operand_count > CAIRN_ATTENTION_GRAD_OUT;
     if (backward || cairn_op_has(op, CAIRN_ATTENTION_LOGSUMEXP))
         CAIRN_TRY(
             require_like(op, "logsumexp", CAIRN_ATTENTION_LOGSUMEXP, CAIRN_FLOAT32, 3, out_shape));
@@ -146,15 +145,24 @@ static cairn_status validate_attention(const cairn_op *op) {
     if (cairn_op_has(op, CAIRN_ATTENTION_STATISTICS))
         CAIRN_TRY(require_like(op, "the statistics", CAIRN_ATTENTION_STATISTICS, CAIRN_FLOAT32, 4,
                                (const int64_t[]){batch, heads, query->shape[2], 2}));
-    if (!backward)
-        return CAIRN_OK;
-    CAIRN_TRY(require_like(op, "grad_out", CAIRN_ATTENTION_GRAD_OUT, dtype, 4, out_shape));
-    CAIRN_TRY(require_like(op, "grad_query", CAIRN_ATTENTION_GRAD_QUERY, dtype, 4, query->shape));
-    CAIRN_TRY(require_like(op, "grad_key", CAIRN_ATTENTION_GRAD_KEY, dtype, 4, key_shape));
-    return require_like(op, "grad_value", CAIRN_ATTENTION_GRAD_VALUE, dtype, 4, value_shape);
+    return CAIRN_OK;
 }
 
-static cairn_status validate_indexed(const cairn_op *op) {
+static cairn_status require_gradient(const cairn_op *op, const char *role, int gradient, int of) {
+    const cairn_tensor *view = cairn_op_tensor(op, of);
+    return require_like(op, role, gradient, view->dtype, view->rank, view->shape);
+}
+
+cairn_status cairn_validate_attention_backward(const cairn_op *op) {
+    CAIRN_TRY(cairn_validate_attention(op));
+    CAIRN_TRY(require_gradient(op, "grad_out", CAIRN_ATTENTION_GRAD_OUT, CAIRN_ATTENTION_OUT));
+    CAIRN_TRY(
+        require_gradient(op, "grad_query", CAIRN_ATTENTION_GRAD_QUERY, CAIRN_ATTENTION_QUERY));
+    CAIRN_TRY(require_gradient(op, "grad_key", CAIRN_ATTENTION_GRAD_KEY, CAIRN_ATTENTION_KEY));
+    return require_gradient(op, "grad_value", CAIRN_ATTENTION_GRAD_VALUE, CAIRN_ATTENTION_VALUE);
+}
+
+cairn_status cairn_validate_indexed(const cairn_op *op) {
     const cairn_tensor *table = cairn_op_tensor(op, CAIRN_INDEXED_TABLE);
     const cairn_tensor *list = cairn_op_tensor(op, CAIRN_INDEXED_LIST);
     if (!op->indexed.accumulate || table->dtype != CAIRN_FLOAT32 ||
@@ -174,7 +182,8 @@ static cairn_status validate_indexed(const cairn_op *op) {
     return CAIRN_OK;
 }
 
-static cairn_status validate_line(const cairn_op *op) {
+/* The outputs are shaped like the input, but their lines may have other lengths. */
+static cairn_status validate_lines(const cairn_op *op, bool may_be_shorter, bool may_be_longer) {
     const cairn_tensor *input = cairn_op_tensor(op, CAIRN_LINE_INPUT);
     bool has_values = cairn_op_has(op, CAIRN_LINE_VALUES);
     const cairn_tensor *out =
@@ -183,45 +192,31 @@ static cairn_status validate_line(const cairn_op *op) {
                   "%s: the input and output need the same rank, of 1 or more", op->name);
     int last = input->rank - 1;
     cairn_tensor expected = *input;
-    if (op->opcode == CAIRN_OP_SEARCH)
+    if (out->shape[last] < input->shape[last] ? may_be_shorter : may_be_longer)
         expected.shape[last] = out->shape[last];
-    else if (op->opcode == CAIRN_OP_SORT)
-        expected.shape[last] = cairn_min(out->shape[last], input->shape[last]);
     if (has_values)
         CAIRN_TRY(require_like(op, "the output", CAIRN_LINE_VALUES, input->dtype, expected.rank,
                                expected.shape));
     if (cairn_op_has(op, CAIRN_LINE_INDICES))
         CAIRN_TRY(require_like(op, "the indices", CAIRN_LINE_INDICES, CAIRN_INT64, expected.rank,
                                expected.shape));
-    if (op->opcode == CAIRN_OP_SEARCH)
-        return require_dtype(op, "the input", CAIRN_LINE_INPUT, CAIRN_FLOAT64);
     return CAIRN_OK;
 }
 
-static cairn_status validate_outputs(const cairn_op *op) {
-    for (int i = 0; i < op->operand_count; i++)
-        if (op->operands[i].access & CAIRN_WRITE)
-            CAIRN_TRY(cairn_check_writable(op->name, cairn_op_tensor(op, i)));
-    return CAIRN_OK;
+cairn_status cairn_validate_scan(const cairn_op *op) {
+    return validate_lines(op, false, false);
 }
 
-cairn_status cairn_op_validate(const cairn_op *op) {
-    if (op->opcode == CAIRN_OP_HOST_CALL)
-        return CAIRN_OK;
-    CAIRN_TRY(validate_outputs(op));
-    switch (op->opcode) {
-    case CAIRN_OP_KERNEL:
-        return validate_kernel(op);
-    case CAIRN_OP_MATMUL:
-    case CAIRN_OP_GROUP_MATMUL:
-        return validate_matmul(op);
-    case CAIRN_OP_ATTENTION:
-    case CAIRN_OP_ATTENTION_BACKWARD:
-        return validate_attention(op);
-    case CAIRN_OP_GATHER:
-    case CAIRN_OP_SCATTER:
-        return validate_indexed(op);
-    default:
-        return validate_line(op);
-    }
+cairn_status cairn_validate_sort(const cairn_op *op) {
+    return validate_lines(op, true, false);
+}
+
+cairn_status cairn_validate_search(const cairn_op *op) {
+    CAIRN_TRY(validate_lines(op, true, true));
+    return require_dtype(op, "the input", CAIRN_LINE_INPUT, CAIRN_FLOAT64);
+}
+
+cairn_status cairn_validate_host_call(const cairn_op *op) {
+    CAIRN_REQUIRE(op->host.function, "%s: the function is NULL", op->name);
+    return CAIRN_OK;
 }

@@ -3,7 +3,7 @@
 
 #include "cairn/graph.h"
 #include "ops/recipe.h"
-#include "stream/runtime.h"
+#include "stream/startup.h"
 
 /* The caller's memory up to this size is copied aside, so that the call need not wait for the
  * stream. A full ring of such copies holds 4 MiB. */

@@ -1,9 +1,9 @@
 #include "ops/launch.h"
 
+#include "cairn/graph.h"
 #include "ir/footprint.h"
 #include "memory/pager/moves.h"
 #include "memory/pager/pager.h"
-#include "stream/queue.h"
 
 static bool is_clobbered(const cairn_op *op, int read) {
     for (int written = 0; written < op->operand_count; written++)
@@ -60,7 +60,7 @@ static bool does_nothing(const cairn_op *op) {
 cairn_status cairn_launch(cairn_stream *stream, cairn_op *op, cairn_generator *generator) {
     CAIRN_TRY(cairn_stream_check(stream));
     op->name = cairn_op_label_or(op->name);
-    if (cairn_queue_run_if_short(stream, op))
+    if (cairn_run_if_short(stream, op))
         return CAIRN_OK;
     CAIRN_TRY(cairn_op_validate(op));
     if (does_nothing(op))

@@ -3,7 +3,8 @@
 #define CAIRN_OPS_LAUNCH_H
 
 #include "base/process.h"
-#include "stream/stream.h"
+#include "ir/validate.h"
+#include "runtime/submit.h"
 
 /* Validates an op whose operands are each sound, and submits it. An input that an output would
  * clobber is copied first. The op has at most CAIRN_MAX_KERNEL_OPERANDS operands. */

@@ -1,17 +1,19 @@
-/* How ops get their keys from generators: at once, or at each replay. */
+/* A generator is a seed and an offset. Safe from any thread, and in a forked child. */
 #ifndef CAIRN_STREAM_GENERATOR_H
 #define CAIRN_STREAM_GENERATOR_H
 
-#include "stream/recording.h"
+#include "cairn/random.h"
+#include "ir/op.h"
 
-/* Takes the key for `draws` draws, and moves the generator past them. */
-cairn_status cairn_generator_draw(cairn_generator *generator, int draws, cairn_random_key *key);
+/* What one draw adds to the offset: a Philox counter gives four words, and the offset counts words.
+ */
+enum { CAIRN_OFFSET_PER_DRAW = 4 };
 
-/* Gives the node its key and counter, and moves only that counter. Needs the recorder's lock. */
-cairn_status cairn_record_draws(cairn_recording *recording, cairn_generator *generator, int draws,
-                                cairn_node *node);
+/* Gives the key as it was, and moves the offset on. */
+cairn_random_key cairn_generator_advance(cairn_generator *generator, uint64_t distance);
+void cairn_generator_assign(cairn_generator *generator, cairn_random_key key);
 
-/* Takes a key for each of the recording's sources. On failure no generator has moved. */
-cairn_status cairn_take_replay_keys(cairn_recording *recording, cairn_random_key *keys);
+/* cairn_generator_destroy drops a hold. */
+void cairn_generator_hold(cairn_generator *generator);
 
 #endif

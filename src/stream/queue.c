@@ -8,15 +8,13 @@
 #include "base/process.h"
 #include "base/spans.h"
 #include "cpu/cpu.h"
-#include "ir/validity.h"
 #include "memory/pager/pager.h"
-#include "stream/generator.h"
 
 enum {
     /* Longer than the gaps between a Python program's ops, so a busy caller never pays to wake. */
     WORKER_SPIN_NS = 50000,
-    /* A caller that finds the ring full sleeps until this many slots are free, not just one. */
-    REFILL_SLOTS = 64,
+    /* A caller that finds the ring full sleeps until this many entries are free, not just one. */
+    REFILL_ENTRIES = 64,
     /* After this long one will do, so that a caller behind long ops still gets to its signals. */
     REFILL_NS = 50000000,
     /* Tasks are sized in steps of this, so that most can be reused for the next op. */
@@ -45,7 +43,7 @@ struct cairn_queue {
     bool has_thread;
     uint64_t recycled;
     cairn_task *spare;
-    cairn_task *ring[CAIRN_RING_SLOTS]; /* ticket t is in slot t % CAIRN_RING_SLOTS */
+    cairn_task *ring[CAIRN_RING_CAPACITY]; /* ticket t is at index t % CAIRN_RING_CAPACITY */
 };
 
 static _Thread_local uint64_t queued_here; /* tasks that this thread has queued */
@@ -76,16 +74,25 @@ static bool has_tasks(cairn_queue *queue) {
     return !cairn_timeline_reached(&queue->timeline, atomic_load(&queue->timeline.issued));
 }
 
-static cairn_status run_task(cairn_queue *queue, cairn_task *task, bool is_in_ring) {
-    static const char *const names[] = {
-        [CAIRN_TASK_REPLAY] = "replay", [CAIRN_TASK_WAIT] = "wait", [CAIRN_TASK_STAMP] = "event"};
-    int64_t began = cairn_span_begin();
+bool cairn_queue_is_idle(cairn_queue *queue) {
+    return !has_tasks(queue);
+}
+
+cairn_pool *cairn_queue_workspace(cairn_queue *queue) {
+    return queue->workspace;
+}
+
+void cairn_queue_claim_spans(const cairn_queue *queue) {
     cairn_span_queue = queue->number;
-    cairn_status status =
-        cairn_task_run(task, &(cairn_runner){queue->workspace, is_in_ring ? &queue->timeline : NULL,
-                                             is_in_ring && !task->is_in_call});
-    cairn_span_end(began, CAIRN_TRACK_QUEUE,
-                   task->kind == CAIRN_TASK_OP ? task->op.name : names[task->kind]);
+}
+
+static cairn_status run_task(cairn_queue *queue, cairn_task *task, bool is_in_ring) {
+    const cairn_runner runner = {queue->workspace, is_in_ring ? &queue->timeline : NULL,
+                                 is_in_ring && !task->is_in_call};
+    int64_t began = cairn_span_begin();
+    cairn_queue_claim_spans(queue);
+    cairn_status status = task->type->run(task, &runner);
+    cairn_span_end(began, CAIRN_TRACK_QUEUE, task->name);
     return status;
 }
 
@@ -94,7 +101,7 @@ static void report(cairn_queue *queue, const cairn_task *task, cairn_status stat
         queue->call_status = status;
         snprintf(queue->call_message, sizeof queue->call_message, "%s", cairn_last_error());
     } else if (status != CAIRN_OK) {
-        cairn_stream_keep_error(task->stream, status);
+        cairn_keep_error(&task->client->errors, status);
     }
 }
 
@@ -104,9 +111,9 @@ static void try_running(cairn_queue *queue, uint64_t last, int64_t deadline) {
         return;
     uint64_t ticket = atomic_load(&queue->timeline.done) + 1;
     for (; ticket <= last && ticket <= atomic_load(&queue->timeline.issued); ticket++) {
-        cairn_task *task = queue->ring[ticket % CAIRN_RING_SLOTS];
-        if (task->kind == CAIRN_TASK_WAIT && deadline != CAIRN_NEVER &&
-            !cairn_timeline_wait_until(task->wait.timeline, task->wait.ticket, deadline))
+        cairn_task *task = queue->ring[ticket % CAIRN_RING_CAPACITY];
+        if (task->awaits.timeline && deadline != CAIRN_NEVER &&
+            !cairn_timeline_wait_until(task->awaits.timeline, task->awaits.ticket, deadline))
             break;
         report(queue, task, run_task(queue, task, true));
         cairn_timeline_finish(&queue->timeline, ticket);
@@ -175,17 +182,20 @@ cairn_status cairn_queue_check_pause(cairn_queue *queue) {
     return cairn_timeline_check_pause(&queue->timeline, 1);
 }
 
-cairn_status cairn_queue_rest(cairn_queue *queue) {
-    pthread_mutex_lock(&queue->lock);
+cairn_status cairn_queue_drain_locked(cairn_queue *queue) {
     return finish(queue, atomic_load(&queue->timeline.issued), false);
 }
 
-void cairn_queue_resume(cairn_queue *queue) {
+void cairn_queue_lock(cairn_queue *queue) {
+    pthread_mutex_lock(&queue->lock);
+}
+
+void cairn_queue_unlock(cairn_queue *queue) {
     pthread_mutex_unlock(&queue->lock);
 }
 
-static void put_by(cairn_queue *queue, cairn_task *task) {
-    cairn_task_clear(task);
+static void recycle(cairn_queue *queue, cairn_task *task) {
+    task->type->clear(task);
     task->next = queue->spare;
     queue->spare = task;
 }
@@ -193,21 +203,22 @@ static void put_by(cairn_queue *queue, cairn_task *task) {
 static cairn_status make_room(cairn_queue *queue, bool runs_here) {
     uint64_t issued = atomic_load_explicit(&queue->timeline.issued, memory_order_relaxed);
     /* Looking at the other thread's progress costs a cache miss, so it is done only when needed. */
-    if (!runs_here && queue->spare && issued - queue->recycled < CAIRN_RING_SLOTS)
+    if (!runs_here && queue->spare && issued - queue->recycled < CAIRN_RING_CAPACITY)
         return CAIRN_OK;
     if (runs_here)
         CAIRN_TRY(finish(queue, issued, false));
-    else if (issued - atomic_load(&queue->timeline.done) >= CAIRN_RING_SLOTS &&
-             !cairn_timeline_wait_until(&queue->timeline, issued - CAIRN_RING_SLOTS + REFILL_SLOTS,
+    else if (issued - atomic_load(&queue->timeline.done) >= CAIRN_RING_CAPACITY &&
+             !cairn_timeline_wait_until(&queue->timeline,
+                                        issued - CAIRN_RING_CAPACITY + REFILL_ENTRIES,
                                         cairn_os_now_ns() + REFILL_NS))
-        CAIRN_TRY(cairn_timeline_wait(&queue->timeline, issued - CAIRN_RING_SLOTS + 1));
+        CAIRN_TRY(cairn_timeline_wait(&queue->timeline, issued - CAIRN_RING_CAPACITY + 1));
     for (uint64_t done = atomic_load(&queue->timeline.done); queue->recycled < done;)
-        put_by(queue, queue->ring[++queue->recycled % CAIRN_RING_SLOTS]);
+        recycle(queue, queue->ring[++queue->recycled % CAIRN_RING_CAPACITY]);
     return CAIRN_OK;
 }
 
-static cairn_status take_task(cairn_stream *stream, size_t size, int mode, cairn_task **out) {
-    cairn_queue *queue = stream->queue;
+cairn_status cairn_queue_new_task(cairn_queue *queue, cairn_queue_client *client, size_t size,
+                                  int mode, cairn_task **out) {
     if (!queue->has_thread && (mode != 0 || cairn_pager_is_on())) {
         CAIRN_TRY(cairn_os_start_thread("cairn-queue", work, queue));
         queue->has_thread = true;
@@ -224,20 +235,21 @@ static cairn_status take_task(cairn_stream *stream, size_t size, int mode, cairn
             return CAIRN_NO_HEAP("a task");
         task->capacity = size;
     }
-    task->stream = stream;
-    task->access_plan = NULL;
+    task->client = client;
+    task->awaits.timeline = NULL;
+    task->may_pause = false;
     *out = task;
     return CAIRN_OK;
 }
 
 static uint64_t push(cairn_queue *queue, cairn_task *task, bool is_in_call) {
     uint64_t ticket = atomic_load_explicit(&queue->timeline.issued, memory_order_relaxed) + 1;
-    cairn_stream *stream = task->stream;
+    cairn_queue_client *client = task->client;
     task->is_in_call = is_in_call;
     queued_here++;
-    queue->ring[ticket % CAIRN_RING_SLOTS] = task;
+    queue->ring[ticket % CAIRN_RING_CAPACITY] = task;
     atomic_store(&queue->timeline.issued, ticket);
-    atomic_store_explicit(&stream->last_ticket, ticket, memory_order_release);
+    atomic_store_explicit(&client->last_ticket, ticket, memory_order_release);
     cairn_signal_notify(&queue->work);
     return ticket;
 }
@@ -254,154 +266,15 @@ static cairn_status push_and_wait(cairn_queue *queue, cairn_task *task) {
     return status == CAIRN_OK ? status : CAIRN_FAIL(status, "%s", queue->call_message);
 }
 
-static cairn_status dispatch(cairn_queue *queue, cairn_task *task, int mode) {
-    if (mode != 0) {
+cairn_status cairn_queue_add(cairn_queue *queue, cairn_task *task, int mode, cairn_status status) {
+    if (status == CAIRN_OK && mode != 0) {
         push(queue, task, false);
         return CAIRN_OK;
     }
-    /* What has just been waited for may have failed, and comes first. */
-    cairn_status status =
-        task->kind == CAIRN_TASK_OP ? cairn_stream_take_failure(task->stream) : CAIRN_OK;
-    if (status == CAIRN_OK && cairn_task_may_pause(task))
+    if (status == CAIRN_OK && task->may_pause)
         return push_and_wait(queue, task);
     if (status == CAIRN_OK)
         status = run_task(queue, task, false);
-    put_by(queue, task);
+    recycle(queue, task);
     return status;
-}
-
-static cairn_status add_op(cairn_stream *stream, const cairn_op *op, int mode) {
-    cairn_queue *queue = stream->queue;
-    cairn_task *task = NULL;
-    cairn_block *workspace = NULL;
-    CAIRN_TRY(take_task(stream, cairn_task_size(op), mode, &task));
-    cairn_task_set_op(task, op);
-    cairn_status status = CAIRN_OK;
-    if (cairn_pager_is_on())
-        status = cairn_task_foresee(task);
-    else if (mode != 2)
-        status = cairn_task_prepare(task, queue->workspace, true, &workspace);
-    if (status == CAIRN_OK)
-        status = dispatch(queue, task, mode);
-    else
-        put_by(queue, task);
-    if (workspace)
-        cairn_pool_give_back(workspace);
-    return status;
-}
-
-cairn_status cairn_queue_op(cairn_stream *stream, const cairn_op *op, int mode) {
-    int64_t began = cairn_span_begin();
-    pthread_mutex_lock(&stream->queue->lock);
-    cairn_status status = add_op(stream, op, mode);
-    pthread_mutex_unlock(&stream->queue->lock);
-    cairn_span_end(began, CAIRN_TRACK_CALLER, op->name);
-    return status;
-}
-
-/* Errors, damage and buffers that a recording has made are all left to the usual way. */
-static bool is_untroubled(const cairn_stream *stream, const cairn_op *op) {
-    for (int i = 0; i < op->operand_count; i++) {
-        const cairn_buffer *buffer = op->operands[i].tensor.buffer;
-        if (atomic_load(&buffer->poison) || atomic_load(&buffer->made_in))
-            return false;
-    }
-    return atomic_load(&stream->error) == CAIRN_OK && !atomic_load(&stream->waits_for_device) &&
-           !cairn_pager_is_on();
-}
-
-bool cairn_queue_run_if_short(cairn_stream *stream, const cairn_op *op) {
-    cairn_queue *queue = stream->queue;
-    int64_t points = cairn_op_short_points(op);
-    if (points == 0 || has_tasks(queue) || cairn_stream_is_capturing(stream))
-        return false;
-    pthread_mutex_lock(&queue->lock);
-    int64_t began = cairn_span_begin();
-    bool has_run =
-        !has_tasks(queue) && is_untroubled(stream, op) && cairn_cpu_run_short(op, points);
-    if (has_run)
-        cairn_mark_written(op->operands, op->operand_count);
-    if (has_run && began) {
-        cairn_span_queue = queue->number;
-        cairn_span_end(began, CAIRN_TRACK_QUEUE, op->name);
-        cairn_span_end(began, CAIRN_TRACK_CALLER, op->name);
-    }
-    pthread_mutex_unlock(&queue->lock);
-    return has_run;
-}
-
-static cairn_status add_replay(cairn_stream *stream, cairn_recording *recording,
-                               const cairn_binding *bindings, char *workspace, int mode) {
-    cairn_task *task = NULL;
-    size_t size = sizeof *task + (size_t)recording->parameter_count * sizeof *bindings +
-                  (size_t)recording->key_sources.count * sizeof(cairn_random_key);
-    CAIRN_TRY(take_task(stream, size, mode, &task));
-    task->kind = CAIRN_TASK_REPLAY;
-    task->replay.recording = recording;
-    task->replay.workspace = workspace;
-    task->replay.binding_count = recording->parameter_count;
-    for (int i = 0; i < recording->parameter_count; i++) {
-        cairn_task_bindings(task)[i] = bindings[i];
-        cairn_buffer_hold(bindings[i].buffer);
-    }
-    cairn_status status = mode == 0 ? cairn_stream_take_failure(stream) : CAIRN_OK;
-    if (status == CAIRN_OK && cairn_pager_is_on())
-        status = cairn_task_foresee(task);
-    if (status == CAIRN_OK)
-        status = cairn_take_replay_keys(recording, cairn_task_keys(task));
-    if (status != CAIRN_OK) {
-        put_by(stream->queue, task);
-        return status;
-    }
-    atomic_fetch_add(&recording->replays, 1);
-    return dispatch(stream->queue, task, mode);
-}
-
-cairn_status cairn_queue_replay(cairn_stream *stream, cairn_recording *recording,
-                                const cairn_binding *bindings, int mode) {
-    cairn_queue *queue = stream->queue;
-    cairn_block *block = NULL;
-    int64_t began = cairn_span_begin();
-    pthread_mutex_lock(&queue->lock);
-    cairn_status status =
-        recording->uses_workspace && recording->memory_size > 0 && !cairn_pager_is_on()
-            ? cairn_pool_take(queue->workspace, recording->memory_size, true, &block)
-            : CAIRN_OK;
-    if (status == CAIRN_OK)
-        status = add_replay(stream, recording, bindings, block ? block->data : NULL, mode);
-    if (block)
-        cairn_pool_give_back(block);
-    pthread_mutex_unlock(&queue->lock);
-    cairn_span_end(began, CAIRN_TRACK_CALLER, "replay");
-    return status;
-}
-
-static cairn_status add_marker(cairn_stream *stream, cairn_task marker, int mode) {
-    cairn_task *task = NULL;
-    pthread_mutex_lock(&stream->queue->lock);
-    cairn_status status = take_task(stream, sizeof *task, mode, &task);
-    if (status == CAIRN_OK) {
-        marker.capacity = task->capacity;
-        marker.stream = stream;
-        *task = marker;
-        if (task->kind == CAIRN_TASK_STAMP)
-            atomic_fetch_add(&task->stamp->holds, 1);
-        status = dispatch(stream->queue, task, mode);
-    }
-    pthread_mutex_unlock(&stream->queue->lock);
-    return status;
-}
-
-cairn_status cairn_queue_wait(cairn_stream *stream, cairn_timeline *timeline, uint64_t ticket,
-                              int mode) {
-    if (cairn_timeline_reached(timeline, ticket))
-        return CAIRN_OK;
-    /* Even on the stream's own ring this takes a ticket, so that waiting for the stream covers it.
-     */
-    return add_marker(stream, (cairn_task){.kind = CAIRN_TASK_WAIT, .wait = {timeline, ticket}},
-                      mode);
-}
-
-cairn_status cairn_queue_stamp(cairn_stream *stream, cairn_stamp *stamp, int mode) {
-    return add_marker(stream, (cairn_task){.kind = CAIRN_TASK_STAMP, .stamp = stamp}, mode);
 }

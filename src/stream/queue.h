@@ -4,7 +4,7 @@
 
 #include "stream/task.h"
 
-enum { CAIRN_RING_SLOTS = 4096 };
+enum { CAIRN_RING_CAPACITY = 4096 };
 
 /* Never freed. Its thread starts with the first task that is queued. */
 typedef struct cairn_queue cairn_queue;
@@ -12,18 +12,25 @@ typedef struct cairn_queue cairn_queue;
 cairn_status cairn_queue_create(int device, cairn_queue **out);
 cairn_timeline *cairn_queue_timeline(cairn_queue *queue);
 
-/* These add to the stream's queue, as queue mode `mode` does. In mode 0 they wait for the earlier
- * tasks and run the new one here. */
-cairn_status cairn_queue_op(cairn_stream *stream, const cairn_op *op, int mode);
-cairn_status cairn_queue_replay(cairn_stream *stream, struct cairn_recording *recording,
-                                const cairn_binding *bindings, int mode);
-cairn_status cairn_queue_wait(cairn_stream *stream, cairn_timeline *timeline, uint64_t ticket,
-                              int mode);
-cairn_status cairn_queue_stamp(cairn_stream *stream, cairn_stamp *stamp, int mode);
+/* Adding a task takes three steps, all under the queue's lock, which callers take in turn. */
+void cairn_queue_lock(cairn_queue *queue);
+void cairn_queue_unlock(cairn_queue *queue);
 
-/* Runs the op here if it is short, the queue is idle and all is well. False leaves it to be queued.
- */
-bool cairn_queue_run_if_short(cairn_stream *stream, const cairn_op *op);
+/* 1. Waits for room in the ring, or in queue mode 0 for all earlier tasks. */
+cairn_status cairn_queue_new_task(cairn_queue *queue, cairn_queue_client *client, size_t size,
+                                  int mode, cairn_task **out);
+
+/* 2. Takes any workspace that the task needs. The caller gives the block back as soon as the task
+ * has been added: the pool serves only this queue, whose tasks run one at a time. */
+cairn_pool *cairn_queue_workspace(cairn_queue *queue);
+
+/* 3. Adds the task, or in mode 0 runs it. If `status` is a failure, it drops the task instead. */
+cairn_status cairn_queue_add(cairn_queue *queue, cairn_task *task, int mode, cairn_status status);
+
+/* Makes this thread's spans those of the queue, for work that it runs in the queue's place. */
+void cairn_queue_claim_spans(const cairn_queue *queue);
+
+bool cairn_queue_is_idle(cairn_queue *queue);
 
 /* Waits until the task with this ticket has run. If the queue's thread has not started on the
  * tasks, this one runs them, which saves two wake-ups; otherwise it helps with them. It fails only
@@ -33,12 +40,10 @@ cairn_status cairn_queue_finish(cairn_queue *queue, uint64_t ticket);
 /* The same, for all its tasks so far. */
 cairn_status cairn_queue_drain(cairn_queue *queue);
 
+/* The same under the queue's lock, with no interrupt check. */
+cairn_status cairn_queue_drain_locked(cairn_queue *queue);
+
 /* Fails while its work is paused, so that a caller who polls hears of it too. */
 cairn_status cairn_queue_check_pause(cairn_queue *queue);
-
-/* Between these, the queue is empty and takes no task. If its work is paused the first fails,
- * and the second must still follow. */
-cairn_status cairn_queue_rest(cairn_queue *queue);
-void cairn_queue_resume(cairn_queue *queue);
 
 #endif

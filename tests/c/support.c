@@ -7,7 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "stream/runtime.h"
+#include "stream/startup.h"
 
 enum { GUARD_BYTES = 64, GUARD = 0xA5, MOST_KEPT = 1 << 14, SKIPPED = 77 };
 

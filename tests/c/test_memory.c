@@ -73,7 +73,7 @@ TEST(a_full_ring_peaks_where_mode_zero_does) {
         cairn_memory_reset_peaks(CAIRN_ALL_DEVICES);
         if (mode > 0)
             gate_close(&held, stream);
-        run_chain(CAIRN_RING_SLOTS - 1);
+        run_chain(CAIRN_RING_CAPACITY - 1);
         if (mode > 0)
             gate_open(&held);
         OK(cairn_synchronize());

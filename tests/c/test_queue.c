@@ -82,13 +82,13 @@ TEST(a_full_ring_blocks_the_caller) {
     gate held;
     gate_close(&held, stream);
     pthread_create(&caller.thread, NULL, launch_adds, &caller);
-    while (atomic_load(&caller.launched) < CAIRN_RING_SLOTS - 1)
+    while (atomic_load(&caller.launched) < CAIRN_RING_CAPACITY - 1)
         sched_yield();
     pause_briefly();
     int launched = atomic_load(&caller.launched);
     gate_open(&held);
     pthread_join(caller.thread, NULL);
-    assert_int_equal(launched, CAIRN_RING_SLOTS - 1); /* the gate has one slot */
+    assert_int_equal(launched, CAIRN_RING_CAPACITY - 1); /* the gate has one slot */
     assert_false(caller.failed);
     CLOSE(&caller.total, (const double[]){5000}, 0);
 }

@@ -1,5 +1,7 @@
 /* Divides a program into stages. Each instruction of a pass gets a phase: the interpreter has the
  * even ones, and each odd one is a stage. */
+#include "cpu/codegen/scheduler.h"
+
 #include <string.h>
 
 #include "cpu/codegen/emit.h"
@@ -218,6 +220,7 @@ cairn_status cairn_write_script(const cairn_op *op, bool is_epilogue, cairn_tili
     if (whole) {
         cairn_script *script = memcpy(whole + tiling_size + program_size, self.script, script_size);
         script->program = (cairn_program *)(whole + tiling_size);
+        script->source = program;
         *out = (cairn_tiling *)whole;
         (*out)->script = script;
     } else {

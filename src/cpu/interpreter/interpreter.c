@@ -3,8 +3,7 @@
 
 #include "base/os.h"
 #include "base/process.h"
-#include "cpu/cpu.h"
-#include "cpu/executor.h"
+#include "cpu/interpreter/interpreter.h"
 #include "cpu/interpreter/machine.h"
 #include "cpu/interpreter/registers.h"
 #include "cpu/interpreter/schedule.h"
@@ -271,24 +270,59 @@ static cairn_status run(const cairn_op *op, const void *launch, void *workspace)
     return cairn_status_of_failure(op, atomic_load(&shared.failure));
 }
 
-size_t cairn_cpu_prepare_chunks(const cairn_op *op, void *launch) {
-    cairn_tiling *tiling = launch;
-    cairn_tiling_choose(op, tiling);
-    tiling->split = true;
-    return cairn_tiling_partials_size(op, tiling);
+static int stride_class(int64_t stride) {
+    return stride == 0 || stride == 1 ? (int)stride : 2;
 }
 
-cairn_status cairn_cpu_run_chunks(const cairn_op *op, const void *launch, void *partials, int pass,
-                                  int64_t first, int64_t count) {
-    const cairn_tiling *tiling = launch;
-    double cost = tiling->nanoseconds * (double)count / (double)tiling->chunks;
-    int64_t tasks = cairn_thread_pool_task_count(tiling->units * count, cost);
-    job shared = {op, tiling, partials, pass, first, count, tasks, NULL};
-    uint64_t mode = cairn_os_enter_default_float_mode();
+/* Generated code depends on the sweep, and on whether each operand's innermost stride is 0 or 1. */
+static bool takes_same_code(const cairn_op *op, const cairn_tiling *a, const cairn_tiling *b) {
+    bool same = a->sweep == b->sweep && (a->across_axes == 1) == (b->across_axes == 1);
+    for (int i = 0; same && i < op->operand_count; i++)
+        same = stride_class(a->axes[0].strides[i]) == stride_class(b->axes[0].strides[i]);
+    return same;
+}
+
+static void prepare_tile(cairn_job *tile, const cairn_job *whole) {
+    const cairn_tiling *model = whole->launch;
+    const cairn_script *script = model->script;
+    cairn_tiling *tiling = tile->launch;
+    cairn_tiling_arrange(&tile->op, model->is_epilogue, tiling);
+    if (script && takes_same_code(&tile->op, model, tiling)) {
+        tiling->script = script;
+        tile->op.kernel.program = script->program;
+        tile->workspace = cairn_tiling_cut(&tile->op, tiling);
+        if (!script->whole_rows || cairn_rows_fit_tile(tiling))
+            return;
+        tiling->script = NULL;
+    }
+    if (script)
+        tile->op.kernel.program = script->source;
+    tile->workspace = cairn_tiling_cut(&tile->op, tiling);
+}
+
+/* The units are the chunks of the reduction's order. A pass that visits no points does its rows'
+ * work with the first of them. */
+static void plan_split(const cairn_job *whole, cairn_split *out) {
+    const cairn_op *op = &whole->op;
+    *out = (cairn_split){.unit = op->kernel.tree.chunk,
+                         .partials = cairn_tiling_partials_size(op, whole->launch),
+                         .sweep_count = op->kernel.program->pass_count};
+    for (int pass = 0; pass < out->sweep_count; pass++) {
+        out->sweeps[pass].operands = UINT32_MAX;
+        out->sweeps[pass].is_first_only = !cairn_pass_visits_points(op->kernel.program, pass);
+    }
+}
+
+static cairn_status run_split(const cairn_job *whole, cairn_split_range range, void *partials,
+                              void *workspace) {
+    (void)workspace;
+    cairn_tiling *tiling = whole->launch;
+    double cost = tiling->nanoseconds * (double)range.count / (double)tiling->chunks;
+    int64_t tasks = cairn_thread_pool_task_count(tiling->units * range.count, cost);
+    job shared = {&whole->op, tiling, partials, range.sweep, range.first, range.count, tasks, NULL};
+    tiling->split = true;
     cairn_thread_pool_run(tasks, run_task, &shared);
-    cairn_os_restore_float_mode(mode);
-    cairn_count_one(CAIRN_COUNT_LAUNCHES);
-    return cairn_status_of_failure(op, atomic_load(&shared.failure));
+    return cairn_status_of_failure(&whole->op, atomic_load(&shared.failure));
 }
 
 const cairn_failure *cairn_kernel_run_task(const cairn_op *op, const void *launch, int64_t task) {
@@ -335,4 +369,9 @@ bool cairn_cpu_run_short(const cairn_op *op, int64_t points) {
     return true;
 }
 
-const cairn_executor cairn_kernel_executor = {cairn_tiling_size, cairn_tiling_choose, run};
+const cairn_executor cairn_kernel_executor = {.launch_size = cairn_tiling_size,
+                                              .prepare = cairn_tiling_choose,
+                                              .run = run,
+                                              .prepare_tile = prepare_tile,
+                                              .plan_split = plan_split,
+                                              .run_split = run_split};

@@ -43,14 +43,11 @@ enum {
 
 typedef struct cairn_script {
     cairn_program *program; /* the op's, with registers only for values that leave their stage */
-    bool whole_rows;        /* one pass does everything for rows that fit a tile */
+    const cairn_program *source;          /* the op's own, for the interpreter */
+    bool whole_rows;                      /* one pass does everything for rows that fit a tile */
     int starts[CAIRN_MAX_REDUCTIONS + 2]; /* each pass's first action, and the end */
     cairn_action actions[];
 } cairn_script;
-
-/* Makes a launch for the kernel, in one block from malloc: a tiling, with a script whose routines
- * are yet to be built. It suits the op once that has the script's program. */
-cairn_status cairn_write_script(const cairn_op *op, bool is_epilogue, cairn_tiling **out);
 
 static inline int cairn_script_length(const cairn_script *script) {
     return script->starts[CAIRN_LENGTH(script->starts) - 1];

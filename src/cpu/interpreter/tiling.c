@@ -89,6 +89,7 @@ void cairn_tiling_arrange(const cairn_op *op, bool is_epilogue, cairn_tiling *ti
     const cairn_program *program = op->kernel.program;
     cairn_axis *axes = tiling->axes;
     tiling->script = NULL;
+    tiling->is_epilogue = is_epilogue;
     if (is_epilogue) {
         tiling->sweep = CAIRN_POINTWISE;
         tiling->across_axes = cairn_join_axes(axes, collect_axes(op, 2, axes), op->operand_count);

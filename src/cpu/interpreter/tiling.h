@@ -13,6 +13,7 @@ typedef enum cairn_sweep { CAIRN_POINTWISE, CAIRN_FOLD_ACROSS, CAIRN_FOLD_DOWN }
 
 typedef struct cairn_tiling {
     cairn_sweep sweep;
+    bool is_epilogue;
     int across_axes, down_axes;     /* both 0 for a short op, whose one tile lies flat in memory */
     int64_t across, down;           /* the points each way */
     int64_t tile_across, tile_down; /* the largest tile */

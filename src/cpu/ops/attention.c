@@ -73,4 +73,5 @@ static cairn_status run(const cairn_op *op, const void *launch, void *workspace)
     return CAIRN_OK;
 }
 
-const cairn_executor cairn_attention_executor = {launch_size, prepare, run};
+const cairn_executor cairn_attention_executor = {
+    .launch_size = launch_size, .prepare = prepare, .run = run};

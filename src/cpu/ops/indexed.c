@@ -3,11 +3,8 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "base/os.h"
 #include "base/pages.h"
-#include "base/process.h"
 #include "cpu/axes.h"
-#include "cpu/cpu.h"
 #include "cpu/executor.h"
 #include "cpu/simd/isa.h"
 #include "cpu/thread_pool.h"
@@ -226,7 +223,8 @@ static cairn_status status_of(const job *shared) {
 
 static cairn_status run(const cairn_op *op, const void *launch, void *workspace) {
     (void)workspace;
-    job shared = {.op = op, .plan = launch, .check_only = op->opcode == CAIRN_OP_SCATTER};
+    job shared = {
+        .op = op, .plan = launch, .check_only = cairn_op_is(op, CAIRN_FAILS_BEFORE_WRITING)};
     /* A scatter with a bad index leaves its table as it was. */
     if (shared.check_only)
         cairn_thread_pool_run(shared.plan->tasks, run_task, &shared);
@@ -241,27 +239,27 @@ static int64_t element_at(const cairn_op *op, int64_t byte) {
     return byte / cairn_dtype_bytes(table->dtype) - table->offset;
 }
 
-cairn_status cairn_cpu_find_picks(const cairn_op *op, const void *launch, int64_t base,
-                                  atomic_bool *picked) {
-    job shared = {.op = op,
-                  .plan = launch,
+static cairn_status find_pages(const cairn_job *whole, int64_t base, atomic_bool *picked) {
+    job shared = {.op = &whole->op,
+                  .plan = whole->launch,
                   .check_only = !picked,
-                  .low = element_at(op, base),
+                  .low = element_at(&whole->op, base),
                   .picked = picked};
     cairn_thread_pool_run(shared.plan->tasks, run_task, &shared);
     return status_of(&shared);
 }
 
-void cairn_cpu_run_window(const cairn_op *op, const void *launch, cairn_extent window) {
-    job shared = {.op = op,
-                  .plan = launch,
+static void run_window(const cairn_job *whole, cairn_extent window) {
+    job shared = {.op = &whole->op,
+                  .plan = whole->launch,
                   .is_windowed = true,
-                  .low = element_at(op, window.begin),
-                  .high = element_at(op, window.end)};
-    uint64_t mode = cairn_os_enter_default_float_mode();
+                  .low = element_at(&whole->op, window.begin),
+                  .high = element_at(&whole->op, window.end)};
     cairn_thread_pool_run(shared.plan->tasks, run_task, &shared);
-    cairn_os_restore_float_mode(mode);
-    cairn_count_one(CAIRN_COUNT_LAUNCHES);
 }
 
-const cairn_executor cairn_indexed_executor = {launch_size, prepare, run};
+const cairn_executor cairn_indexed_executor = {.launch_size = launch_size,
+                                               .prepare = prepare,
+                                               .run = run,
+                                               .find_pages = find_pages,
+                                               .run_window = run_window};

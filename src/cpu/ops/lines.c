@@ -15,7 +15,11 @@ typedef struct plan {
 typedef struct job {
     const cairn_op *op;
     const plan *plan;
+    void (*run_line)(const struct job *self, int64_t number, int worker);
     cairn_sort_item *workspace;
+    /* Of a scan that is split: the points in hand, and each line's total before them. */
+    int64_t begin, end;
+    cairn_word *totals;
 } job;
 
 typedef struct line {
@@ -63,15 +67,20 @@ static void write_wide(const line *to, int64_t start, int64_t count, const cairn
                                                wide ? (const void *)values : narrow, &grid);
 }
 
-static void scan_line(const line *input, const line *out, bool product) {
-    double real = product;
-    uint64_t integer = product;
-    for (int64_t start = 0; start < input->length; start += PIECE) {
+static void scan_line(const job *shared, int64_t number, int worker) {
+    (void)worker;
+    line input = line_of(shared->op, CAIRN_LINE_INPUT, number);
+    line out = line_of(shared->op, CAIRN_LINE_VALUES, number);
+    bool product = shared->op->line.fold == CAIRN_FOLD_PRODUCT;
+    bool is_float = cairn_dtype_is_float(input.dtype);
+    double real = shared->begin > 0 ? shared->totals[number].real : product;
+    uint64_t integer = shared->begin > 0 ? (uint64_t)shared->totals[number].integer : product;
+    for (int64_t start = shared->begin; start < shared->end; start += PIECE) {
         cairn_word words[PIECE];
-        int64_t count = cairn_min(PIECE, input->length - start);
-        read_wide(input, start, count, words);
+        int64_t count = cairn_min(PIECE, shared->end - start);
+        read_wide(&input, start, count, words);
         for (int64_t i = 0; i < count; i++) {
-            if (cairn_dtype_is_float(input->dtype)) {
+            if (is_float) {
                 words[i].real = real = product ? real * words[i].real : real + words[i].real;
             } else {
                 uint64_t next = (uint64_t)words[i].integer;
@@ -79,8 +88,11 @@ static void scan_line(const line *input, const line *out, bool product) {
                 words[i].integer = (int64_t)integer;
             }
         }
-        write_wide(out, start, count, words);
+        write_wide(&out, start, count, words);
     }
+    if (shared->totals)
+        shared->totals[number] =
+            is_float ? (cairn_word){.real = real} : (cairn_word){.integer = (int64_t)integer};
 }
 
 /* A number that orders as the value does, with both zeros equal and NaN above all. */
@@ -135,18 +147,32 @@ static void write_sorted(const line *input, const line *values, const line *indi
     }
 }
 
-static void search_line(const line *sorted, const line *needles, const line *counts) {
-    for (int64_t i = 0; i < needles->length; i++) {
-        double needle = *(const double *)element(needles, i);
+static void sort_line(const job *shared, int64_t number, int worker) {
+    line input = line_of(shared->op, CAIRN_LINE_INPUT, number);
+    line values = line_of(shared->op, CAIRN_LINE_VALUES, number);
+    line indices = line_of(shared->op, CAIRN_LINE_INDICES, number);
+    cairn_sort_item *items = shared->workspace + 2 * shared->plan->capacity * worker;
+    select_items(&input, shared->op->line.descending, cairn_max(values.length, indices.length),
+                 items, shared->plan->capacity);
+    write_sorted(&input, &values, &indices, items);
+}
+
+static void search_line(const job *shared, int64_t number, int worker) {
+    (void)worker;
+    line sorted = line_of(shared->op, CAIRN_LINE_INPUT, number);
+    line needles = line_of(shared->op, CAIRN_LINE_VALUES, number);
+    line counts = line_of(shared->op, CAIRN_LINE_INDICES, number);
+    for (int64_t i = 0; i < needles.length; i++) {
+        double needle = *(const double *)element(&needles, i);
         int64_t low = 0;
-        for (int64_t high = sorted->length; low < high;) {
+        for (int64_t high = sorted.length; low < high;) {
             int64_t middle = low + (high - low) / 2;
-            if (*(const double *)element(sorted, middle) <= needle)
+            if (*(const double *)element(&sorted, middle) <= needle)
                 low = middle + 1;
             else
                 high = middle;
         }
-        *(int64_t *)element(counts, i) = low;
+        *(int64_t *)element(&counts, i) = low;
     }
 }
 
@@ -155,50 +181,93 @@ static size_t launch_size(const cairn_op *op) {
     return sizeof(plan);
 }
 
-static size_t prepare(const cairn_op *op, void *launch) {
+static const cairn_tensor *output_of(const cairn_op *op) {
+    return cairn_op_tensor(op, cairn_op_has(op, CAIRN_LINE_VALUES) ? CAIRN_LINE_VALUES
+                                                                   : CAIRN_LINE_INDICES);
+}
+
+static int64_t line_length(const cairn_tensor *view) {
+    return view->shape[view->rank - 1];
+}
+
+static plan share_lines(const cairn_op *op, double nanoseconds_per_output) {
     const cairn_tensor *input = cairn_op_tensor(op, CAIRN_LINE_INPUT);
-    const cairn_tensor *out = cairn_op_tensor(
-        op, cairn_op_has(op, CAIRN_LINE_VALUES) ? CAIRN_LINE_VALUES : CAIRN_LINE_INDICES);
-    int last = input->rank - 1;
+    int64_t outputs = cairn_view_count(output_of(op));
+    int64_t lines = cairn_shape_count(input->rank - 1, input->shape);
+    double cost = 2.0 * (double)cairn_view_count(input) + nanoseconds_per_output * (double)outputs;
+    return (plan){lines, outputs > 0 ? cairn_thread_pool_task_count(lines, cost) : 0, 0};
+}
+
+static size_t prepare_scan(const cairn_op *op, void *launch) {
+    *(plan *)launch = share_lines(op, 0);
+    return 0;
+}
+
+static size_t prepare_search(const cairn_op *op, void *launch) {
+    *(plan *)launch = share_lines(op, 20);
+    return 0;
+}
+
+static size_t prepare_sort(const cairn_op *op, void *launch) {
     plan *chosen = launch;
-    *chosen = (plan){.lines = cairn_shape_count(last, input->shape)};
-    if (cairn_view_count(out) == 0)
+    *chosen = share_lines(op, 20);
+    if (chosen->tasks == 0)
         return 0;
-    double cost = 2.0 * (double)cairn_view_count(input) +
-                  (op->opcode == CAIRN_OP_SCAN ? 0 : 20.0 * (double)cairn_view_count(out));
-    chosen->tasks = cairn_thread_pool_task_count(chosen->lines, cost);
-    if (op->opcode == CAIRN_OP_SORT)
-        chosen->capacity = cairn_min(input->shape[last], 2 * (out->shape[last] + PIECE));
+    chosen->capacity = cairn_min(line_length(cairn_op_tensor(op, CAIRN_LINE_INPUT)),
+                                 2 * (line_length(output_of(op)) + PIECE));
     return 2 * (size_t)chosen->capacity * sizeof(cairn_sort_item) *
            (size_t)cairn_thread_pool_workers(chosen->tasks);
 }
 
 static void run_task(void *context, int64_t task, int worker) {
     const job *shared = context;
-    const cairn_op *op = shared->op;
     const plan *chosen = shared->plan;
     int64_t end = cairn_task_start(chosen->lines, task + 1, chosen->tasks);
-    for (int64_t i = cairn_task_start(chosen->lines, task, chosen->tasks); i < end; i++) {
-        line input = line_of(op, CAIRN_LINE_INPUT, i);
-        line values = line_of(op, CAIRN_LINE_VALUES, i);
-        line indices = line_of(op, CAIRN_LINE_INDICES, i);
-        if (op->opcode == CAIRN_OP_SCAN) {
-            scan_line(&input, &values, op->line.fold == CAIRN_FOLD_PRODUCT);
-        } else if (op->opcode == CAIRN_OP_SEARCH) {
-            search_line(&input, &values, &indices);
-        } else {
-            cairn_sort_item *items = shared->workspace + 2 * chosen->capacity * worker;
-            select_items(&input, op->line.descending, cairn_max(values.length, indices.length),
-                         items, chosen->capacity);
-            write_sorted(&input, &values, &indices, items);
-        }
-    }
+    for (int64_t i = cairn_task_start(chosen->lines, task, chosen->tasks); i < end; i++)
+        shared->run_line(shared, i, worker);
 }
 
-static cairn_status run(const cairn_op *op, const void *launch, void *workspace) {
-    job shared = {op, launch, workspace};
+static cairn_status run_lines(job shared) {
     cairn_thread_pool_run(shared.plan->tasks, run_task, &shared);
     return CAIRN_OK;
 }
 
-const cairn_executor cairn_line_executor = {launch_size, prepare, run};
+static cairn_status run_scan(const cairn_op *op, const void *launch, void *workspace) {
+    (void)workspace;
+    return run_lines((job){op, launch, scan_line, .end = line_length(output_of(op))});
+}
+
+static cairn_status run_sort(const cairn_op *op, const void *launch, void *workspace) {
+    return run_lines((job){op, launch, sort_line, .workspace = workspace});
+}
+
+static cairn_status run_search(const cairn_op *op, const void *launch, void *workspace) {
+    (void)workspace;
+    return run_lines((job){op, launch, .run_line = search_line});
+}
+
+/* A scan adds in order, so it may stop at any point and go on from each line's total. */
+static void plan_scan_split(const cairn_job *whole, cairn_split *out) {
+    size_t lines = (size_t)((const plan *)whole->launch)->lines;
+    *out = (cairn_split){.unit = 1,
+                         .partials = lines * sizeof(cairn_word),
+                         .sweep_count = 1,
+                         .sweeps = {{UINT32_MAX, false}}};
+}
+
+static cairn_status run_scan_split(const cairn_job *whole, cairn_split_range range, void *partials,
+                                   void *workspace) {
+    (void)workspace;
+    return run_lines((job){&whole->op, whole->launch, scan_line, .begin = range.first,
+                           .end = range.first + range.count, .totals = partials});
+}
+
+const cairn_executor cairn_scan_executor = {.launch_size = launch_size,
+                                            .prepare = prepare_scan,
+                                            .run = run_scan,
+                                            .plan_split = plan_scan_split,
+                                            .run_split = run_scan_split};
+const cairn_executor cairn_sort_executor = {
+    .launch_size = launch_size, .prepare = prepare_sort, .run = run_sort};
+const cairn_executor cairn_search_executor = {
+    .launch_size = launch_size, .prepare = prepare_search, .run = run_search};

@@ -3,10 +3,9 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "base/os.h"
 #include "cpu/axes.h"
-#include "cpu/cpu.h"
-#include "cpu/executor.h"
+#include "cpu/interpreter/interpreter.h"
+#include "cpu/ops/matmul.h"
 #include "cpu/simd/isa.h"
 #include "cpu/thread_pool.h"
 
@@ -39,8 +38,7 @@ typedef struct job {
     const cairn_op *op;
     const plan *plan;
     char *workspace;
-    const cairn_op *epilogue;
-    const void *epilogue_launch;
+    const cairn_job *epilogue;
     _Atomic(const cairn_failure *) failure;
 } job;
 
@@ -57,7 +55,7 @@ static void run_epilogue(void *context, int64_t top, int64_t left, int64_t rows,
     const int64_t sizes[] = {rows, columns};
     bool swapped = shared->plan->swapped;
     const cairn_failure *failure =
-        cairn_kernel_run_block(shared->epilogue, shared->epilogue_launch, starts[swapped],
+        cairn_kernel_run_block(&shared->epilogue->op, shared->epilogue->launch, starts[swapped],
                                starts[!swapped], sizes[swapped], sizes[!swapped]);
     if (failure)
         atomic_store(&shared->failure, failure);
@@ -153,26 +151,6 @@ static cairn_product choose_order(const cairn_op *op, plan *chosen) {
     return product;
 }
 
-cairn_product_order cairn_cpu_fix_product(cairn_op *op) {
-    static const int64_t blocks[] = {[CAIRN_PATH_PACKED] = CAIRN_PACKED_DEPTH,
-                                     [CAIRN_PATH_AXPY] = CAIRN_SLAB_DEPTH,
-                                     [CAIRN_PATH_DOT] = CAIRN_DOT_DEPTH};
-    plan chosen;
-    choose_order(op, &chosen);
-    op->matmul.path = (int)chosen.path + 1;
-    op->matmul.is_swapped = chosen.swapped;
-    return (cairn_product_order){blocks[chosen.path], chosen.swapped,
-                                 chosen.path != CAIRN_PATH_AXPY};
-}
-
-void cairn_cpu_finish_product(const cairn_op *op, float *sums, int64_t pitch) {
-    cairn_product product = product_of(op, 0, op->matmul.is_swapped);
-    product.depth = 1; /* the sums are one slab */
-    uint64_t mode = cairn_os_enter_default_float_mode();
-    cairn_cpu_isa->matmul->join_slabs(&product, sums, pitch);
-    cairn_os_restore_float_mode(mode);
-}
-
 static size_t launch_size(const cairn_op *op) {
     (void)op;
     return sizeof(plan);
@@ -191,7 +169,7 @@ static size_t prepare(const cairn_op *op, void *launch) {
     bool is_shared = chosen->path != CAIRN_PATH_PACKED || cost >= LEAST_SHARED_PACKED_NS;
     int64_t tasks = is_shared ? cairn_thread_pool_task_count(INT64_MAX, cost) : 1;
     cut_blocks(chosen, &product, cairn_ceil_div(tasks, chosen->batch),
-               op->opcode == CAIRN_OP_MATMUL);
+               cairn_op_is(op, CAIRN_IS_GEMM));
     int64_t blocks = block_count(chosen);
     chosen->tasks = chosen->batch * chosen->slabs == 1 ? blocks : cairn_min(blocks, tasks);
     if (chosen->slabs > 1)
@@ -244,8 +222,8 @@ static void run_task(void *context, int64_t task, int worker) {
 }
 
 cairn_status cairn_run_matmul(const cairn_op *op, const void *launch, void *workspace,
-                              const cairn_op *epilogue, const void *epilogue_launch) {
-    job shared = {op, launch, workspace, epilogue, epilogue_launch, NULL};
+                              const cairn_job *epilogue) {
+    job shared = {op, launch, workspace, epilogue, NULL};
     cairn_thread_pool_run(shared.plan->tasks, run_task, &shared);
     if (shared.plan->slabs > 1) {
         cairn_product product = product_of(op, 0, shared.plan->swapped);
@@ -257,10 +235,107 @@ cairn_status cairn_run_matmul(const cairn_op *op, const void *launch, void *work
 }
 
 static cairn_status run(const cairn_op *op, const void *launch, void *workspace) {
-    return cairn_run_matmul(op, launch, workspace, NULL, NULL);
+    return cairn_run_matmul(op, launch, workspace, NULL);
 }
 
-const cairn_executor cairn_matmul_executor = {launch_size, prepare, run};
+/* The axpy path has only a few rows, which stay together. */
+static void fix_order(cairn_op *op, cairn_iteration_space *space) {
+    plan chosen;
+    choose_order(op, &chosen);
+    op->matmul.path = (int)chosen.path + 1;
+    op->matmul.is_swapped = chosen.swapped;
+    if (chosen.path == CAIRN_PATH_AXPY)
+        space->axes[space->rank - (chosen.swapped ? 2 : 3)].kind = CAIRN_AXIS_WHOLE;
+}
+
+/* Split-K has two sweeps: one adds up blocks of K in float32, and one scales the sums, adds the
+ * bias and writes the output. */
+enum { ADDING, FINISHING, SUMS_PITCH_UNIT = 16 };
+
+static int64_t k_block(const cairn_op *op) {
+    static const int64_t blocks[] = {[CAIRN_PATH_PACKED] = CAIRN_PACKED_DEPTH,
+                                     [CAIRN_PATH_AXPY] = CAIRN_SLAB_DEPTH,
+                                     [CAIRN_PATH_DOT] = CAIRN_DOT_DEPTH};
+    return blocks[op->matmul.path - 1];
+}
+
+static void narrow(cairn_operand *operand, int axis, int64_t start, int64_t end) {
+    operand->tensor.offset += start * operand->tensor.strides[axis];
+    operand->tensor.shape[axis] = end - start;
+}
+
+/* The op that adds one block of K to the sums, which lie in rows of the product as it is computed.
+ */
+static cairn_op block_of(const cairn_op *op, int64_t block, cairn_buffer *sums,
+                         cairn_operand operands[CAIRN_MATMUL_OPERANDS]) {
+    cairn_op part = *op;
+    cairn_product product = product_of(op, 0, op->matmul.is_swapped);
+    int64_t start = block * k_block(op);
+    int64_t end = cairn_min(start + k_block(op), product.depth);
+    part.operands = memcpy(operands, op->operands, CAIRN_MATMUL_OPERANDS * sizeof *operands);
+    narrow(&operands[CAIRN_MATMUL_A], operands[CAIRN_MATMUL_A].tensor.rank - 1, start, end);
+    narrow(&operands[CAIRN_MATMUL_B], operands[CAIRN_MATMUL_B].tensor.rank - 2, start, end);
+    cairn_tensor *out = &operands[CAIRN_MATMUL_OUT].tensor;
+    out->buffer = sums;
+    out->dtype = CAIRN_FLOAT32;
+    out->offset = 0;
+    out->strides[out->rank - (op->matmul.is_swapped ? 1 : 2)] =
+        cairn_round_up(product.columns, SUMS_PITCH_UNIT);
+    out->strides[out->rank - (op->matmul.is_swapped ? 2 : 1)] = 1;
+    operands[CAIRN_MATMUL_BIAS] = (cairn_operand){*out, CAIRN_READ};
+    part.matmul.alpha = 1;
+    part.matmul.beta = block > 0 ? 1 : 0;
+    return part;
+}
+
+/* A batch is not split: it is cut into single matrices first. */
+static void plan_split(const cairn_job *whole, cairn_split *out) {
+    const cairn_op *op = &whole->op;
+    cairn_product product = product_of(op, 0, op->matmul.is_swapped);
+    bool is_batch = ((const plan *)whole->launch)->batch != 1;
+    *out = (cairn_split){
+        .unit = is_batch ? product.depth : k_block(op),
+        .partials = (size_t)(product.rows * cairn_round_up(product.columns, SUMS_PITCH_UNIT)) *
+                    sizeof(float),
+        .sweep_count = 2,
+        .sweeps = {[ADDING] = {1U << CAIRN_MATMUL_A | 1U << CAIRN_MATMUL_B, false},
+                   [FINISHING] = {1U << CAIRN_MATMUL_OUT | 1U << CAIRN_MATMUL_BIAS, true}}};
+    const int64_t first_and_last[] = {0, (product.depth - 1) / k_block(op)};
+    for (int i = 0; i < 2; i++) {
+        cairn_operand operands[CAIRN_MATMUL_OPERANDS];
+        cairn_op part = block_of(op, first_and_last[i], NULL, operands);
+        plan chosen;
+        out->workspace =
+            (size_t)cairn_max((int64_t)out->workspace, (int64_t)prepare(&part, &chosen));
+    }
+}
+
+static cairn_status run_split(const cairn_job *whole, cairn_split_range range, void *partials,
+                              void *workspace) {
+    if (range.sweep == FINISHING) {
+        cairn_product product = product_of(&whole->op, 0, whole->op.matmul.is_swapped);
+        product.depth = 1; /* the sums are one slab */
+        cairn_cpu_isa->matmul->join_slabs(&product, partials,
+                                          cairn_round_up(product.columns, SUMS_PITCH_UNIT));
+        return CAIRN_OK;
+    }
+    cairn_buffer sums = {.data = partials};
+    for (int64_t block = range.first; block < range.first + range.count; block++) {
+        cairn_operand operands[CAIRN_MATMUL_OPERANDS];
+        cairn_op part = block_of(&whole->op, block, &sums, operands);
+        plan chosen;
+        prepare(&part, &chosen);
+        CAIRN_TRY(run(&part, &chosen, workspace));
+    }
+    return CAIRN_OK;
+}
+
+const cairn_executor cairn_matmul_executor = {.launch_size = launch_size,
+                                              .prepare = prepare,
+                                              .run = run,
+                                              .fix_order = fix_order,
+                                              .plan_split = plan_split,
+                                              .run_split = run_split};
 
 /* A group's product is planned when it runs and its size is known. It takes no slabs, so that its
  * workspace has a small bound: what any path needs for all of the product, either way round. */
@@ -273,11 +348,6 @@ static size_t prepare_group(const cairn_op *op, void *launch) {
                                    (cairn_product_path)(i / 2), i % 2 ? whole.columns : whole.rows,
                                    i % 2 ? whole.rows : whole.columns, whole.depth));
     return (size_t)(most * cairn_thread_pool_size());
-}
-
-static void narrow(cairn_operand *operand, int axis, int64_t start, int64_t end) {
-    operand->tensor.offset += start * operand->tensor.strides[axis];
-    operand->tensor.shape[axis] = end - start;
 }
 
 static cairn_status run_group(const cairn_op *op, const void *launch, void *workspace) {
@@ -302,4 +372,5 @@ static cairn_status run_group(const cairn_op *op, const void *launch, void *work
     return run(&group, &chosen, workspace);
 }
 
-const cairn_executor cairn_group_matmul_executor = {launch_size, prepare_group, run_group};
+const cairn_executor cairn_group_matmul_executor = {
+    .launch_size = launch_size, .prepare = prepare_group, .run = run_group};

@@ -1,0 +1,97 @@
+#include "cpu/generate.h"
+
+#include <stdio.h>
+
+#include "cpu/codegen/emit.h"
+#include "cpu/codegen/scheduler.h"
+#include "cpu/cpu.h"
+#include "cpu/simd/isa.h"
+
+/* As for the library's own loops, none of these lets the compiler change a result. */
+#define COMPILER_FLAGS                                                                             \
+    "-O2 -w -std=gnu11 -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing " \
+    "-fno-builtin -fopenmp-simd -fpeel-loops -fno-asynchronous-unwind-tables -fno-stack-protector"
+
+static bool is_epilogue(const cairn_plan *plan, int op) {
+    return plan->ops[op].launch_length == 0 &&
+           cairn_op_is(&plan->code.ops[op - 1].op, CAIRN_IS_GEMM);
+}
+
+static const cairn_script *script_of(const cairn_job *job) {
+    return cairn_op_is(&job->op, CAIRN_HAS_PROGRAM) && job->launch
+               ? ((const cairn_tiling *)job->launch)->script
+               : NULL;
+}
+
+static cairn_status write_scripts(const cairn_plan *plan, cairn_job *jobs, cairn_list *routines) {
+    for (int i = 0; i < plan->code.op_count; i++) {
+        cairn_tiling *tiling = NULL;
+        if (!plan->ops[i].is_fused)
+            continue;
+        CAIRN_TRY(cairn_write_script(&jobs[i].op, is_epilogue(plan, i), &tiling));
+        jobs[i].launch = tiling;
+        for (int k = 0; k < cairn_script_length(tiling->script); k++)
+            if (tiling->script->actions[k].routine)
+                CAIRN_TRY(cairn_list_add(routines, tiling->script->actions[k].routine));
+    }
+    return CAIRN_OK;
+}
+
+static cairn_status generate_code(const cairn_plan *plan, cairn_job *jobs) {
+    cairn_jit_settings settings;
+    CAIRN_TRY(cairn_jit_settings_read(&settings));
+    if (!*settings.compiler)
+        return CAIRN_OK;
+    char flags[512];
+    cairn_list routines = {0};
+    snprintf(flags, sizeof flags, "%s %s", COMPILER_FLAGS, cairn_cpu_isa->compiler_flags);
+    cairn_status status = write_scripts(plan, jobs, &routines);
+    if (status == CAIRN_OK)
+        cairn_jit_build(&settings, flags, cairn_prelude, &routines);
+    cairn_list_clear(&routines, NULL);
+    return status;
+}
+
+static bool is_built(const cairn_script *script) {
+    bool any = false;
+    for (int i = 0; script && i < cairn_script_length(script); i++) {
+        if (script->actions[i].routine && !atomic_load(&script->actions[i].routine->code))
+            return false;
+        any |= script->actions[i].routine != NULL;
+    }
+    return any;
+}
+
+static cairn_status prepare_job(cairn_job *job, bool as_epilogue) {
+    if (is_built(script_of(job))) {
+        job->op.kernel.program = script_of(job)->program;
+        job->workspace = cairn_tiling_cut(&job->op, job->launch);
+        return CAIRN_OK;
+    }
+    free(job->launch);
+    job->launch = malloc(cairn_cpu_launch_size(&job->op) + 1);
+    if (!job->launch)
+        return CAIRN_NO_HEAP("a launch");
+    if (as_epilogue) {
+        cairn_tiling_arrange(&job->op, true, job->launch);
+        job->workspace = cairn_tiling_cut(&job->op, job->launch);
+    } else {
+        cairn_cpu_prepare(job);
+    }
+    return CAIRN_OK;
+}
+
+cairn_status cairn_cpu_prepare_plan(const cairn_plan *plan, cairn_job *jobs) {
+    CAIRN_TRY(generate_code(plan, jobs));
+    for (int i = 0; i < plan->code.op_count; i++)
+        CAIRN_TRY(prepare_job(&jobs[i], is_epilogue(plan, i)));
+    return CAIRN_OK;
+}
+
+const char *cairn_cpu_source(const cairn_job *job, int number) {
+    const cairn_script *script = script_of(job);
+    for (int i = 0; script && i < cairn_script_length(script); i++)
+        if (script->actions[i].routine && number-- == 0)
+            return script->actions[i].routine->text;
+    return NULL;
+}

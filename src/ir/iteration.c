@@ -1,0 +1,100 @@
+#include "ir/iteration.h"
+
+static cairn_iteration_axis *add_axis(cairn_iteration_space *space, int64_t size,
+                                      cairn_axis_kind kind) {
+    cairn_iteration_axis *axis = &space->axes[space->rank++];
+    axis->size = size;
+    axis->kind = kind;
+    for (int i = 0; i < CAIRN_MAX_KERNEL_OPERANDS; i++)
+        axis->maps[i] = (cairn_index_map){CAIRN_NO_AXIS, 1};
+    return axis;
+}
+
+/* An operand that lacks its axis `own`, or is broadcast along it, does not move. */
+static void follow(cairn_iteration_axis *axis, const cairn_op *op, int operand, int own) {
+    const cairn_tensor *view = cairn_op_tensor(op, operand);
+    bool moves = own >= 0 && own < view->rank && view->shape[own] != 1;
+    axis->maps[operand].axis = moves ? own : CAIRN_NO_AXIS;
+}
+
+/* Adds an axis for each of a shape's, to which every operand broadcasts. */
+static void add_broadcast_axes(cairn_iteration_space *space, const cairn_op *op, int rank,
+                               const int64_t *shape) {
+    for (int number = 0; number < rank; number++) {
+        cairn_iteration_axis *axis = add_axis(space, shape[number], CAIRN_AXIS_PARALLEL);
+        for (int i = 0; i < op->operand_count; i++)
+            follow(axis, op, i, number - (rank - cairn_op_tensor(op, i)->rank));
+    }
+}
+
+void cairn_iterate_as_one(const cairn_op *op, cairn_iteration_space *space) {
+    (void)op, (void)space;
+}
+
+void cairn_iterate_kernel(const cairn_op *op, cairn_iteration_space *space) {
+    const cairn_kernel_attributes *kernel = &op->kernel;
+    add_broadcast_axes(space, op, kernel->rank, kernel->shape);
+    for (int number = 0; number < kernel->rank; number++) {
+        cairn_iteration_axis *axis = &space->axes[number];
+        for (int i = 0; i < op->operand_count; i++)
+            if ((op->operands[i].access & CAIRN_WRITE) && axis->maps[i].axis == CAIRN_NO_AXIS)
+                axis->kind = CAIRN_AXIS_WHOLE;
+        if (kernel->reduced >> number & 1)
+            axis->kind = CAIRN_AXIS_REDUCED;
+    }
+}
+
+/* The batch axes, M, N and K. */
+void cairn_iterate_matmul(const cairn_op *op, cairn_iteration_space *space) {
+    const cairn_tensor *out = cairn_op_tensor(op, CAIRN_MATMUL_OUT);
+    const cairn_tensor *a = cairn_op_tensor(op, CAIRN_MATMUL_A);
+    add_broadcast_axes(space, op, out->rank, out->shape);
+    space->axes[out->rank - 2].maps[CAIRN_MATMUL_B].axis = CAIRN_NO_AXIS;
+    space->axes[out->rank - 1].maps[CAIRN_MATMUL_A].axis = CAIRN_NO_AXIS;
+    cairn_iteration_axis *k = add_axis(space, a->shape[a->rank - 1], CAIRN_AXIS_REDUCED);
+    follow(k, op, CAIRN_MATMUL_A, a->rank - 1);
+    follow(k, op, CAIRN_MATMUL_B, cairn_op_tensor(op, CAIRN_MATMUL_B)->rank - 2);
+}
+
+/* The batch and the key heads. Dropout's numbers go by a score's place in the whole op. */
+void cairn_iterate_attention(const cairn_op *op, cairn_iteration_space *space) {
+    const int64_t *shape = cairn_op_tensor(op, CAIRN_ATTENTION_KEY)->shape;
+    cairn_axis_kind kind = op->attention.dropout > 0 ? CAIRN_AXIS_WHOLE : CAIRN_AXIS_PARALLEL;
+    for (int number = 0; number < 2; number++) {
+        cairn_iteration_axis *axis = add_axis(space, shape[number], kind);
+        for (int i = 0; i < op->operand_count && axis->size > 0; i++) {
+            const cairn_tensor *view = cairn_op_tensor(op, i);
+            int own = i == CAIRN_ATTENTION_MASK ? number - (4 - view->rank) : number;
+            follow(axis, op, i, i == CAIRN_ATTENTION_RANDOM_KEY ? CAIRN_NO_AXIS : own);
+            if (axis->maps[i].axis != CAIRN_NO_AXIS)
+                axis->maps[i].stride = view->shape[own] / axis->size;
+        }
+    }
+}
+
+void cairn_iterate_gather(const cairn_op *op, cairn_iteration_space *space) {
+    const cairn_tensor *list = cairn_op_tensor(op, CAIRN_INDEXED_LIST);
+    add_broadcast_axes(space, op, list->rank, list->shape);
+    for (int axis = 0; axis < list->rank; axis++)
+        follow(&space->axes[axis], op, CAIRN_INDEXED_TABLE, op->indexed.follows[axis]);
+    space->indirect_operand = CAIRN_INDEXED_TABLE;
+}
+
+/* Points that differ only along axes which the table does not follow may land on one element. */
+void cairn_iterate_scatter(const cairn_op *op, cairn_iteration_space *space) {
+    cairn_iterate_gather(op, space);
+    for (int axis = 0; axis < space->rank; axis++)
+        if (op->indexed.follows[axis] < 0)
+            space->axes[axis].kind = CAIRN_AXIS_ORDERED;
+}
+
+void cairn_iterate_lines(const cairn_op *op, cairn_iteration_space *space) {
+    cairn_iterate_scan(op, space);
+    space->rank--;
+}
+
+void cairn_iterate_scan(const cairn_op *op, cairn_iteration_space *space) {
+    const cairn_tensor *input = cairn_op_tensor(op, CAIRN_LINE_INPUT);
+    add_broadcast_axes(space, op, input->rank, input->shape);
+    space->axes[input->rank - 1].kind = CAIRN_AXIS_REDUCED;
+}

@@ -1,0 +1,44 @@
+/* An op's iteration space: the loops that it runs, and which elements of each operand an iteration
+ * touches. It is all that the tiler needs in order to cut an op into smaller ones. */
+#ifndef CAIRN_IR_ITERATION_H
+#define CAIRN_IR_ITERATION_H
+
+#include "ir/op.h"
+
+/* A matmul has its output's axes, and K. */
+enum { CAIRN_MAX_LOOPS = CAIRN_MAX_RANK + 1, CAIRN_NO_AXIS = -1, CAIRN_NO_OPERAND = -1 };
+
+typedef enum cairn_axis_kind {
+    CAIRN_AXIS_PARALLEL, /* its iterations are independent */
+    CAIRN_AXIS_ORDERED,  /* the iterations of all such axes must run in row-major order */
+    CAIRN_AXIS_REDUCED,  /* a sum runs along it, so a cut needs partial results (cairn_split) */
+    CAIRN_AXIS_WHOLE     /* it cannot be cut */
+} cairn_axis_kind;
+
+/* Iteration i touches the operand's elements [i * stride, (i + 1) * stride) along its own `axis`.
+ * The stride is 1, except for the query heads that share one key head. */
+typedef struct cairn_index_map {
+    int axis; /* CAIRN_NO_AXIS if every iteration touches the same elements */
+    int64_t stride;
+} cairn_index_map;
+
+typedef struct cairn_iteration_axis {
+    int64_t size;
+    cairn_axis_kind kind;
+    cairn_index_map maps[CAIRN_MAX_KERNEL_OPERANDS];
+} cairn_iteration_axis;
+
+/* An operand's axis that no map names is touched whole by every iteration. */
+typedef struct cairn_iteration_space {
+    int rank;
+    int indirect_operand; /* only the values of indices say which of its elements are touched */
+    cairn_iteration_axis axes[CAIRN_MAX_LOOPS];
+} cairn_iteration_space;
+
+/* The `iterate` column of ir/opcodes.def. */
+#define OPCODE(constant, name, traits, validate, iterate, in_place, draws, same, executor)         \
+    void cairn_##iterate(const cairn_op *op,                                                       \
+                         cairn_iteration_space *space); /* NOLINT(*-redundant-declaration) */
+#include "ir/opcodes.def"
+
+#endif

@@ -1,0 +1,106 @@
+#include "ir/opcode.h"
+
+#include <string.h>
+
+#include "ir/validate.h"
+
+static cairn_in_place cairn_never_in_place(const cairn_op *op, int input) {
+    (void)op, (void)input;
+    return CAIRN_NOT_IN_PLACE;
+}
+
+static cairn_in_place cairn_in_place_if_pointwise(const cairn_op *op, int input) {
+    (void)input;
+    return op->kernel.reduced == 0 ? CAIRN_IN_PLACE_ELEMENTWISE : CAIRN_NOT_IN_PLACE;
+}
+
+static cairn_in_place cairn_in_place_bias(const cairn_op *op, int input) {
+    (void)op;
+    return input == CAIRN_MATMUL_BIAS ? CAIRN_IN_PLACE_ELEMENTWISE : CAIRN_NOT_IN_PLACE;
+}
+
+static cairn_in_place cairn_in_place_in_order(const cairn_op *op, int input) {
+    (void)op, (void)input;
+    return CAIRN_IN_PLACE_IN_ORDER;
+}
+
+static int cairn_no_draws(const cairn_op *op) {
+    (void)op;
+    return 0;
+}
+
+static int cairn_kernel_draws(const cairn_op *op) {
+    return op->kernel.program->draw_count;
+}
+
+static int cairn_dropout_draws(const cairn_op *op) {
+    return op->attention.dropout > 0;
+}
+
+static bool cairn_same_kernel(const cairn_op *a, const cairn_op *b) {
+    const cairn_kernel_attributes *x = &a->kernel;
+    const cairn_kernel_attributes *y = &b->kernel;
+    bool same = x->program == y->program && x->rank == y->rank && x->reduced == y->reduced &&
+                x->tree.lanes == y->tree.lanes && x->tree.chunk == y->tree.chunk &&
+                memcmp(x->shape, y->shape, (size_t)x->rank * sizeof(int64_t)) == 0;
+    for (int i = 0; same && i < x->program->scalar_count; i++)
+        same = x->scalars[i].integer == y->scalars[i].integer;
+    return same;
+}
+
+static bool cairn_same_matmul(const cairn_op *a, const cairn_op *b) {
+    const cairn_matmul_attributes *x = &a->matmul;
+    const cairn_matmul_attributes *y = &b->matmul;
+    return cairn_same_bits(x->alpha, y->alpha) && cairn_same_bits(x->beta, y->beta) &&
+           x->fixed_order == y->fixed_order && x->bounds_depth == y->bounds_depth;
+}
+
+static bool cairn_same_attention(const cairn_op *a, const cairn_op *b) {
+    const cairn_attention_attributes *x = &a->attention;
+    const cairn_attention_attributes *y = &b->attention;
+    return cairn_same_bits(x->scale, y->scale) && x->dropout == y->dropout &&
+           x->causal == y->causal && x->diagonal == y->diagonal && x->fixed_order == y->fixed_order;
+}
+
+static bool cairn_same_indexed(const cairn_op *a, const cairn_op *b) {
+    const cairn_indexed_attributes *x = &a->indexed;
+    const cairn_indexed_attributes *y = &b->indexed;
+    size_t axes = (size_t)cairn_op_tensor(a, CAIRN_INDEXED_LIST)->rank;
+    return x->first_axis == y->first_axis && x->wrap == y->wrap && x->accumulate == y->accumulate &&
+           memcmp(x->follows, y->follows, axes * sizeof *x->follows) == 0;
+}
+
+static bool cairn_same_line(const cairn_op *a, const cairn_op *b) {
+    return a->line.fold == b->line.fold && a->line.descending == b->line.descending;
+}
+
+static bool cairn_never_the_same(const cairn_op *a, const cairn_op *b) {
+    (void)a, (void)b;
+    return false;
+}
+
+const cairn_opcode_info cairn_opcodes[CAIRN_OPCODE_COUNT] = {
+#define OPCODE(constant, name, traits, validate, iterate, in_place, draws, same, executor)         \
+    {name,          traits,      cairn_##validate, cairn_##iterate, cairn_##in_place,              \
+     cairn_##draws, cairn_##same},
+#include "ir/opcodes.def"
+};
+
+cairn_status cairn_op_validate(const cairn_op *op) {
+    for (int i = 0; i < op->operand_count; i++)
+        if (op->operands[i].access & CAIRN_WRITE)
+            CAIRN_TRY(cairn_check_writable(op->name, cairn_op_tensor(op, i)));
+    return cairn_info_of(op)->validate(op);
+}
+
+void cairn_op_iterate(const cairn_op *op, cairn_iteration_space *out) {
+    out->rank = 0;
+    out->indirect_operand = CAIRN_NO_OPERAND;
+    cairn_info_of(op)->iterate(op, out);
+}
+
+bool cairn_op_tolerates_overlap(const cairn_op *op, int read, int written) {
+    return cairn_op_is(op, CAIRN_IS_OPAQUE) ||
+           (cairn_info_of(op)->in_place(op, read) != CAIRN_NOT_IN_PLACE &&
+            cairn_views_coincide(cairn_op_tensor(op, read), cairn_op_tensor(op, written)));
+}

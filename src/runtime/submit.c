@@ -1,0 +1,38 @@
+#include "runtime/submit.h"
+
+#include "graph/recorder.h"
+#include "stream/generator.h"
+#include "stream/op_task.h"
+#include "stream/startup.h"
+
+cairn_status cairn_stream_submit(cairn_stream *stream, cairn_op *op, cairn_generator *generator) {
+    cairn_capture *capture = cairn_recording_lock(stream);
+    if (capture)
+        return cairn_captures_unlock(cairn_recording_add(capture, stream, op, generator));
+    CAIRN_TRY(cairn_take_error(&stream->client.errors));
+    CAIRN_TRY(cairn_stream_catch_up(stream));
+    int mode = cairn_runtime_queue_mode();
+    for (int i = 0; i < op->operand_count; i++) {
+        cairn_buffer *buffer = op->operands[i].tensor.buffer;
+        if (!buffer)
+            continue;
+        if (buffer->home == CAIRN_HOME_CALLER)
+            mode = 0;
+        if (buffer->home == CAIRN_HOME_PINNED)
+            CAIRN_TRY(cairn_buffer_record_stream(buffer, stream));
+        CAIRN_TRY(cairn_note_unrecorded_use(buffer));
+    }
+    if (mode == 0)
+        CAIRN_TRY(cairn_queue_drain(stream->queue));
+    int draws = cairn_op_draw_count(op);
+    CAIRN_REQUIRE(generator || draws == 0, "the generator is NULL");
+    if (draws > 0)
+        op->random = cairn_generator_advance(generator, (uint64_t)draws * CAIRN_OFFSET_PER_DRAW);
+    return cairn_queue_op(stream, op, mode);
+}
+
+bool cairn_run_if_short(cairn_stream *stream, const cairn_op *op) {
+    int64_t points = cairn_op_is(op, CAIRN_HAS_PROGRAM) ? cairn_op_short_points(op) : 0;
+    return points > 0 && !cairn_stream_is_capturing(stream) &&
+           cairn_try_running_short(stream, op, points);
+}

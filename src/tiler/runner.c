@@ -1,0 +1,248 @@
+#include "tiler/runner.h"
+
+#include <stdio.h>
+
+#include "ir/footprint.h"
+#include "ir/taint.h"
+#include "memory/pager/pager.h"
+
+enum { LEAST_SHED = 64 << 10 };
+
+/* A small block never crosses a page. Large ones of whole pages all start on one. */
+cairn_status cairn_allocate_scratch(const cairn_tile_runner *self, size_t size,
+                                    cairn_buffer **out) {
+    *out = NULL;
+    if (size == 0)
+        return CAIRN_OK;
+    if (size > CAIRN_SMALL_BLOCK)
+        size = (size_t)cairn_pages_for(size) * CAIRN_HUGE_PAGE;
+    return cairn_pool_allocate_at_once(self->scratch, size, out);
+}
+
+static void add_buffer(cairn_working_set *set, const cairn_buffer *buffer) {
+    if (buffer)
+        cairn_working_set_add_bytes(set, buffer, (cairn_extent){0, (int64_t)buffer->size},
+                                    CAIRN_READ_WRITE);
+}
+
+static cairn_status hold(cairn_tile_runner *self, cairn_working_set *set) {
+    self->policy.may_overrun |= self->has_written && self->overwrites_data;
+    CAIRN_TRY(cairn_working_set_settle(set));
+    return cairn_hold(set, &self->policy);
+}
+
+static void shed_lent_pages(const cairn_op *op) {
+    for (int i = 0; i < op->operand_count; i++) {
+        const cairn_tensor *view = cairn_op_tensor(op, i);
+        if (!cairn_is_lent(&op->operands[i]) || cairn_view_count(view) == 0)
+            continue;
+        cairn_footprint print = cairn_footprint_of(view);
+        if (print.rank == 0 && print.run >= LEAST_SHED)
+            cairn_pages_shed_if_mapped(view->buffer->data + print.extent.begin, (size_t)print.run);
+    }
+}
+
+/* Saves what the jobs are about to overwrite from being loaded. */
+static void discard_outputs(cairn_tile_runner *self, const cairn_job *jobs, int count) {
+    for (const cairn_job *job = jobs; job < jobs + count; job++) {
+        uint32_t overwritten = job->skipped ? 0 : cairn_overwritten_operands(&job->op);
+        for (int i = 0; overwritten; i++, overwritten >>= 1) {
+            const cairn_tensor *view = cairn_op_tensor(&job->op, i);
+            if (overwritten & 1)
+                self->has_written |= cairn_discard(view->buffer, cairn_view_extent(view));
+        }
+    }
+}
+
+static cairn_status compute(const cairn_tile_runner *self, const cairn_tile *tile,
+                            void *workspace) {
+    const cairn_job *jobs = tile->kind == CAIRN_TILE_WHOLE ? tile->jobs : self->slicer->jobs;
+    if (tile->kind != CAIRN_TILE_SPLIT) {
+        cairn_status status = cairn_cpu_run(jobs, tile->job_count, workspace);
+        shed_lent_pages(&jobs->op);
+        return status;
+    }
+    CAIRN_TRY(cairn_cpu_run_split(jobs, tile->range, self->partials->data, workspace));
+    return tile->job_count > 1 && tile->writes ? cairn_cpu_run(&jobs[1], 1, NULL) : CAIRN_OK;
+}
+
+/* `is_planned` says that the access plan has the tile, and is to hear when it starts. */
+static cairn_status run_direct(cairn_tile_runner *self, cairn_tile *tile, bool *is_planned) {
+    cairn_buffer *workspace = NULL;
+    if (tile->kind == CAIRN_TILE_SPLIT && tile->range.sweep == 0 && tile->range.first == 0) {
+        cairn_buffer_free(self->partials);
+        CAIRN_TRY(cairn_allocate_scratch(self, tile->partials, &self->partials));
+    }
+    CAIRN_TRY(cairn_allocate_scratch(self, tile->workspace, &workspace));
+    add_buffer(&tile->parts, workspace);
+    add_buffer(&tile->parts, tile->kind == CAIRN_TILE_SPLIT ? self->partials : NULL);
+    cairn_status status = hold(self, &tile->parts);
+    if (status == CAIRN_OK) {
+        if (*is_planned)
+            cairn_access_plan_pass(self->plan);
+        *is_planned = false;
+        status = compute(self, tile, workspace ? workspace->data : NULL);
+        self->has_written |=
+            tile->writes &&
+            (status == CAIRN_OK || !cairn_op_is(&tile->jobs->op, CAIRN_FAILS_BEFORE_WRITING));
+        cairn_release(&tile->parts);
+    }
+    cairn_buffer_free(workspace);
+    return status;
+}
+
+static cairn_status find_pages(cairn_tile_runner *self, cairn_tile *tile, int64_t base,
+                               atomic_bool *picked) {
+    CAIRN_TRY(hold(self, &tile->parts));
+    cairn_status status = cairn_cpu_find_pages(self->slicer->jobs, base, picked);
+    cairn_release(&tile->parts);
+    return status;
+}
+
+/* `bytes` are those of the indirect operand, from the start of its first page. */
+static cairn_status run_windows(cairn_tile_runner *self, const cairn_tile *tile, cairn_extent bytes,
+                                const atomic_bool *picked, cairn_working_set *set) {
+    const int64_t size = CAIRN_HUGE_PAGE;
+    const cairn_operand *table = &self->slicer->operands[self->slicer->indirect];
+    int64_t first_byte = cairn_view_extent(&table->tensor).begin;
+    /* Each window walks all the indices, so it is as large as leaves room for prefetch. */
+    int64_t most = cairn_max(cairn_pager_room() / 2 - cairn_unpinned_pages(&tile->parts), 1);
+    for (cairn_extent window = {bytes.begin, bytes.begin}; window.end < bytes.end;) {
+        int64_t taken = 0;
+        cairn_working_set_reset(set);
+        for (window.begin = window.end; window.end < bytes.end && taken < most;
+             window.end += size) {
+            if (!atomic_load_explicit(&picked[(window.end - bytes.begin) / size],
+                                      memory_order_relaxed))
+                continue;
+            cairn_extent page = {cairn_max(window.end, first_byte),
+                                 cairn_min(window.end + size, bytes.end)};
+            cairn_working_set_add_bytes(set, table->tensor.buffer, page,
+                                        table->access | CAIRN_READ);
+            taken++;
+        }
+        if (taken == 0)
+            break;
+        cairn_add_slice(self->slicer, UINT32_MAX, set);
+        CAIRN_TRY(hold(self, set));
+        cairn_cpu_run_window(self->slicer->jobs, window);
+        self->has_written = true;
+        cairn_release(set);
+    }
+    return CAIRN_OK;
+}
+
+/* Finds the pages that the indices pick, and runs the tile once for each window of those. */
+static cairn_status run_indirect(cairn_tile_runner *self, cairn_tile *tile, bool *is_planned) {
+    const cairn_tensor *table = &self->slicer->operands[self->slicer->indirect].tensor;
+    cairn_extent bytes = cairn_view_extent(table);
+    bytes.begin -= (int64_t)((uintptr_t)(table->buffer->data + bytes.begin) % CAIRN_HUGE_PAGE);
+    atomic_bool *picked =
+        calloc((size_t)cairn_pages_for((size_t)(bytes.end - bytes.begin)), sizeof *picked);
+    if (!picked)
+        return CAIRN_NO_HEAP("a list of pages");
+    cairn_status status = find_pages(self, tile, bytes.begin, picked);
+    cairn_access_plan_pass(self->plan);
+    *is_planned = false;
+    cairn_working_set set = {0};
+    if (status == CAIRN_OK)
+        status = run_windows(self, tile, bytes, picked, &set);
+    cairn_working_set_clear(&set);
+    free(picked);
+    return status;
+}
+
+static cairn_status run_tile(cairn_tile_runner *self, cairn_tile *tile, bool *is_planned) {
+    if (tile->kind == CAIRN_TILE_WHOLE)
+        return run_direct(self, tile, is_planned);
+    cairn_slice(self->slicer, &tile->box);
+    return self->slicer->indirect == CAIRN_NO_OPERAND ? run_direct(self, tile, is_planned)
+                                                      : run_indirect(self, tile, is_planned);
+}
+
+/* Inside its own call, an op that fails before it writes must do so for all of its tiles. */
+static cairn_status check_first(cairn_tile_runner *self, cairn_tile *tiles, int count) {
+    if (count == 1 || self->policy.may_overrun ||
+        !cairn_op_is(&tiles->jobs->op, CAIRN_FAILS_BEFORE_WRITING))
+        return CAIRN_OK;
+    for (int i = 0; i < count; i++) {
+        cairn_slice(self->slicer, &tiles[i].box);
+        CAIRN_TRY(find_pages(self, &tiles[i], 0, NULL));
+    }
+    return CAIRN_OK;
+}
+
+static bool is_skipped(const cairn_tile *tile) {
+    for (int i = 0; i < tile->job_count; i++)
+        if (!tile->jobs[i].skipped)
+            return false;
+    return true;
+}
+
+/* The tiles all have the same jobs. A kernel runs every one although a check fails, just as it runs
+ * every point. */
+static cairn_status run_jobs(cairn_tile_runner *self, cairn_tile *tiles, int count) {
+    const cairn_op *op = &tiles->jobs->op;
+    bool runs = !is_skipped(tiles);
+    cairn_status status = CAIRN_OK;
+    cairn_status failed_check = CAIRN_OK;
+    char message[CAIRN_MESSAGE_SIZE];
+    if (runs && tiles->kind != CAIRN_TILE_WHOLE)
+        status = cairn_slicer_create(tiles->jobs, tiles->job_count, &self->slicer);
+    if (runs && status == CAIRN_OK)
+        status = check_first(self, tiles, count);
+    if (status == CAIRN_OK)
+        discard_outputs(self, tiles->jobs, tiles->job_count);
+    for (int i = 0; i < count; i++) {
+        bool is_planned = true;
+        if (runs && status == CAIRN_OK)
+            status = run_tile(self, &tiles[i], &is_planned);
+        if (is_planned)
+            cairn_access_plan_pass(self->plan);
+        if (cairn_is_failed_check(op, status)) {
+            snprintf(message, sizeof message, "%s", cairn_last_error());
+            failed_check = status;
+            status = CAIRN_OK;
+        }
+    }
+    cairn_buffer_free(self->partials);
+    free(self->slicer);
+    self->partials = NULL;
+    self->slicer = NULL;
+    return status == CAIRN_OK && failed_check != CAIRN_OK ? CAIRN_FAIL(failed_check, "%s", message)
+                                                          : status;
+}
+
+/* Bytes that a tier has lost spoil only the kernels that read them, and not their whole launch. */
+static cairn_status run_apart(cairn_tile_runner *self, cairn_job *jobs, int count) {
+    cairn_status status = CAIRN_OK;
+    for (cairn_job *job = jobs; job < jobs + count; job++) {
+        cairn_tile alone = {
+            .jobs = job, .job_count = 1, .writes = true, .workspace = job->workspace};
+        cairn_add_op(&job->op, &alone.parts);
+        job->status = job->skipped ? CAIRN_OK : run_direct(self, &alone, &(bool){false});
+        status = job->status == CAIRN_OK ? status : job->status;
+        cairn_working_set_clear(&alone.parts);
+    }
+    return status;
+}
+
+cairn_status cairn_run_tiles(cairn_tile_runner *self, cairn_job *jobs, int count) {
+    cairn_status result = CAIRN_OK;
+    for (cairn_job *job = jobs; job < jobs + count;) {
+        cairn_tile *tiles = &self->list->tiles[self->next];
+        int first = self->next;
+        while (self->next < self->list->count && self->list->tiles[self->next].jobs == job)
+            self->next++;
+        self->policy.name = job->op.name;
+        cairn_status status = run_jobs(self, tiles, self->next - first);
+        for (int i = 0; i < tiles->job_count; i++)
+            job[i].status = status;
+        if (status == CAIRN_INVALID_DATA && tiles->job_count > 1 &&
+            !cairn_op_is(&job->op, CAIRN_IS_GEMM))
+            status = run_apart(self, job, tiles->job_count);
+        result = status == CAIRN_OK ? result : status;
+        job += tiles->job_count;
+    }
+    return result;
+}

@@ -1,0 +1,348 @@
+/* Chooses tiles by halving an op's iteration space until each box takes few enough pages. */
+#include "tiler/tiler.h"
+
+#include "memory/pager/holds.h"
+#include "memory/pager/pager.h"
+
+enum {
+    /* A tile's pages are lost to what could otherwise stay in RAM until the next cycle. Matmuls
+     * stream a model's weights, so their tiles are small. Other ops gain more from staying whole.
+     */
+    BUDGET_PER_GEMM_TILE = 24,
+    BUDGET_PER_OTHER_TILE = 4,
+    /* Below this, starting a tile costs too much beside it. */
+    FEW_PAGES = 8,
+    /* Cuts fall at multiples of this where they can, to fill vectors and register tiles. */
+    CUT_UNIT = 64
+};
+
+typedef struct tiler {
+    cairn_tile_list *list;
+    cairn_tile tile; /* the one being measured */
+    int64_t pages;   /* that it takes */
+    int64_t budget;  /* the pages that are not pinned */
+    int64_t target;  /* pages for a tile */
+    cairn_slicer *slicer;
+    const cairn_iteration_space *space;
+    cairn_split split;
+} tiler;
+
+typedef struct cut {
+    int axis;
+    int64_t pages; /* of both halves */
+    int64_t reach; /* the bytes that they span, which settles ties */
+} cut;
+
+static int64_t lent_pages(const cairn_op *op) {
+    int64_t pages = 0;
+    for (int i = 0; i < op->operand_count; i++)
+        pages += cairn_is_lent(&op->operands[i]) ? cairn_view_pages(cairn_op_tensor(op, i)) : 0;
+    return pages;
+}
+
+static int64_t usual_target(const tiler *self, const cairn_op *op) {
+    int64_t share = self->budget /
+                    (cairn_op_is(op, CAIRN_IS_GEMM) ? BUDGET_PER_GEMM_TILE : BUDGET_PER_OTHER_TILE);
+    return cairn_max(lent_pages(op) > 0 ? 0 : share, cairn_min(FEW_PAGES, self->budget / 2));
+}
+
+static void begin_tile(tiler *self, cairn_tile_kind kind) {
+    cairn_working_set_reset(&self->tile.parts);
+    self->tile.kind = kind;
+    self->tile.writes = true;
+    self->tile.workspace = self->tile.partials = 0;
+}
+
+static cairn_status count_pages(tiler *self) {
+    cairn_tile *tile = &self->tile;
+    CAIRN_TRY(cairn_working_set_settle(&tile->parts));
+    self->pages = cairn_unpinned_pages(&tile->parts) + cairn_pages_for(tile->workspace) +
+                  cairn_pages_for(tile->partials);
+    return CAIRN_OK;
+}
+
+static cairn_status add_tile(tiler *self) {
+    cairn_tile_list *list = self->list;
+    CAIRN_TRY(CAIRN_RESERVE(list->tiles, list->capacity, list->count + 1));
+    list->tiles[list->count++] = self->tile;
+    list->most_pages = cairn_max(list->most_pages, self->pages);
+    self->tile.parts = (cairn_working_set){0};
+    return CAIRN_OK;
+}
+
+static cairn_status measure_whole(tiler *self) {
+    cairn_tile *tile = &self->tile;
+    begin_tile(self, CAIRN_TILE_WHOLE);
+    for (int i = 0; i < tile->job_count; i++) {
+        cairn_add_op(&tile->jobs[i].op, &tile->parts);
+        if (tile->jobs[i].workspace > tile->workspace)
+            tile->workspace = tile->jobs[i].workspace;
+    }
+    return count_pages(self);
+}
+
+/* A large indirect operand is fetched a window at a time, which takes at least a page. */
+static cairn_status measure_box(tiler *self, const cairn_box *box) {
+    begin_tile(self, CAIRN_TILE_BOX);
+    self->tile.box = *box;
+    self->tile.workspace = cairn_slice(self->slicer, box);
+    cairn_add_slice(self->slicer, UINT32_MAX, &self->tile.parts);
+    CAIRN_TRY(count_pages(self));
+    self->pages += self->slicer->indirect != CAIRN_NO_OPERAND;
+    return CAIRN_OK;
+}
+
+static int64_t reduced_points(const tiler *self) {
+    int64_t points = 1;
+    for (int axis = 0; axis < self->space->rank; axis++)
+        if (self->space->axes[axis].kind == CAIRN_AXIS_REDUCED)
+            points *= self->space->axes[axis].size;
+    return points;
+}
+
+/* Covers the reduced points [begin, end) with boxes, and adds what those touch. The reduced axes
+ * from `axis` on hold `length` points. */
+static void add_points(tiler *self, uint32_t operands, cairn_box box, int axis, int64_t length,
+                       int64_t begin, int64_t end) {
+    if (end - begin == length) {
+        cairn_slice_operands(self->slicer, &box);
+        cairn_add_slice(self->slicer, operands, &self->tile.parts);
+        return;
+    }
+    while (self->space->axes[axis].kind != CAIRN_AXIS_REDUCED)
+        axis++;
+    int64_t inner = length / box.size[axis];
+    while (begin < end) {
+        int64_t lead = begin % inner;
+        int64_t whole = lead == 0 ? (end - begin) / inner : 0;
+        int64_t taken = whole > 0 ? inner : cairn_min(inner - lead, end - begin);
+        box.start[axis] = begin / inner;
+        box.size[axis] = cairn_max(whole, 1);
+        add_points(self, operands, box, axis + 1, inner, lead, lead + taken);
+        begin += taken * box.size[axis];
+    }
+}
+
+static cairn_status measure_range(tiler *self, const cairn_box *box, cairn_split_range range) {
+    const cairn_split *split = &self->split;
+    const cairn_op *op = &self->tile.jobs->op;
+    uint32_t operands = split->sweeps[range.sweep].operands & ~CAIRN_EPILOGUE_OPERANDS;
+    int64_t length = reduced_points(self);
+    begin_tile(self, CAIRN_TILE_SPLIT);
+    self->tile.box = *box;
+    self->tile.range = range;
+    self->tile.workspace = split->workspace;
+    self->tile.partials = split->partials + 1;
+    self->tile.writes = false;
+    for (int i = 0; i < op->operand_count; i++)
+        self->tile.writes |= (operands >> i & 1) && (op->operands[i].access & CAIRN_WRITE);
+    /* An epilogue runs as soon as the matmul has written. */
+    add_points(self, operands | (self->tile.writes ? CAIRN_EPILOGUE_OPERANDS : 0), *box, 0, length,
+               range.first * split->unit,
+               cairn_min((range.first + range.count) * split->unit, length));
+    return count_pages(self);
+}
+
+/* Plans the box's split. Gives the pages of its thinnest tiles, or INT64_MAX if it has none. */
+static cairn_status plan_split(tiler *self, const cairn_box *box, int64_t *pages) {
+    *pages = INT64_MAX;
+    if (reduced_points(self) <= 1)
+        return CAIRN_OK;
+    cairn_slice(self->slicer, box);
+    cairn_cpu_plan_split(self->slicer->jobs, &self->split);
+    if (reduced_points(self) <= self->split.unit)
+        return CAIRN_OK;
+    *pages = 0;
+    for (int sweep = 0; sweep < self->split.sweep_count; sweep++) {
+        CAIRN_TRY(measure_range(self, box, (cairn_split_range){sweep, 0, 1}));
+        *pages = cairn_max(*pages, self->pages);
+    }
+    return CAIRN_OK;
+}
+
+static cairn_status add_ranges(tiler *self, const cairn_box *box, cairn_split_range range) {
+    CAIRN_TRY(measure_range(self, box, range));
+    if (self->pages <= self->target || range.count == 1)
+        return add_tile(self);
+    int64_t half = range.count / 2;
+    CAIRN_TRY(add_ranges(self, box, (cairn_split_range){range.sweep, range.first, half}));
+    return add_ranges(self, box,
+                      (cairn_split_range){range.sweep, range.first + half, range.count - half});
+}
+
+static cairn_status add_split(tiler *self, const cairn_box *box) {
+    int64_t units = cairn_ceil_div(reduced_points(self), self->split.unit);
+    for (int sweep = 0; sweep < self->split.sweep_count; sweep++) {
+        int64_t count = self->split.sweeps[sweep].is_first_only ? 1 : units;
+        CAIRN_TRY(add_ranges(self, box, (cairn_split_range){sweep, 0, count}));
+    }
+    return CAIRN_OK;
+}
+
+/* Whether the box's two halves along the axis, run in turn, give what it would. */
+static bool may_cut(const tiler *self, const cairn_box *box, int axis) {
+    const cairn_iteration_axis *axes = self->space->axes;
+    bool may = box->size[axis] > 1 &&
+               (axes[axis].kind == CAIRN_AXIS_PARALLEL || axes[axis].kind == CAIRN_AXIS_ORDERED);
+    for (int outer = 0; axes[axis].kind == CAIRN_AXIS_ORDERED && outer < axis; outer++)
+        may &= axes[outer].kind != CAIRN_AXIS_ORDERED || box->size[outer] == 1;
+    return may;
+}
+
+static cairn_box half_of(cairn_box box, int axis, bool is_upper) {
+    int64_t lower = box.size[axis] / 2;
+    lower -= lower > CUT_UNIT ? lower % CUT_UNIT : 0;
+    box.start[axis] += is_upper ? lower : 0;
+    box.size[axis] = is_upper ? box.size[axis] - lower : lower;
+    return box;
+}
+
+/* Whether an operand of the latest slice takes pages that no earlier operand does. */
+static bool takes_pages(const cairn_slicer *slicer, int operand) {
+    bool takes = slicer->touched >> operand & 1;
+    for (int k = 0; takes && k < operand; k++)
+        takes =
+            !(slicer->touched >> k & 1) ||
+            !cairn_views_coincide(&slicer->operands[k].tensor, &slicer->operands[operand].tensor);
+    return takes;
+}
+
+static void weigh(const tiler *self, cairn_box box, cut *into) {
+    cairn_slice_operands(self->slicer, &box);
+    for (int i = 0; i < CAIRN_SLICED_OPERANDS; i++) {
+        if (!(self->slicer->touched >> i & 1))
+            continue;
+        const cairn_tensor *view = &self->slicer->operands[i].tensor;
+        cairn_extent extent = cairn_view_extent(view);
+        into->pages += cairn_view_pages(view);
+        into->reach += extent.end - extent.begin;
+    }
+}
+
+static cut find_cut(const tiler *self, const cairn_box *box) {
+    cut best = {.axis = CAIRN_NO_AXIS};
+    for (int axis = 0; axis < self->space->rank; axis++) {
+        if (!may_cut(self, box, axis))
+            continue;
+        cut own = {.axis = axis};
+        weigh(self, half_of(*box, axis, false), &own);
+        weigh(self, half_of(*box, axis, true), &own);
+        if (best.axis == CAIRN_NO_AXIS || own.pages < best.pages ||
+            (own.pages == best.pages && own.reach < best.reach))
+            best = own;
+    }
+    return best;
+}
+
+/* A cut that leaves both halves with most of the pages only fetches them twice. It is made only if
+ * the box does not fit, and its reduced axes cannot be split instead. */
+static cairn_status add_box(tiler *self, cairn_box box) {
+    CAIRN_TRY(measure_box(self, &box));
+    int64_t pages = self->pages + lent_pages(&self->slicer->jobs->op);
+    int64_t ample = cairn_max(self->budget / 2, self->target);
+    if (pages <= self->target)
+        return add_tile(self);
+    cut uncut = {0};
+    weigh(self, box, &uncut);
+    cut best = find_cut(self, &box);
+    bool has_cut = best.axis != CAIRN_NO_AXIS;
+    if (!has_cut || 2 * best.pages >= 3 * uncut.pages) {
+        int64_t when_split = INT64_MAX;
+        if (pages <= ample)
+            return add_tile(self);
+        CAIRN_TRY(plan_split(self, &box, &when_split));
+        if (when_split <= ample || (!has_cut && when_split < pages))
+            return add_split(self, &box);
+        if (!has_cut) {
+            CAIRN_TRY(measure_box(self, &box));
+            return add_tile(self);
+        }
+    }
+    CAIRN_TRY(add_box(self, half_of(box, best.axis, false)));
+    return add_box(self, half_of(box, best.axis, true));
+}
+
+/* What the smallest box takes, wherever it lies. Aiming lower would cut the op to single points. */
+static cairn_status find_least(tiler *self, int64_t *least) {
+    const cairn_slicer *slicer = self->slicer;
+    cairn_box box = slicer->domain;
+    for (int axis = 0; axis < self->space->rank; axis++)
+        if (may_cut(self, &box, axis))
+            box.size[axis] = 1;
+    int64_t when_split = 0;
+    CAIRN_TRY(plan_split(self, &box, &when_split));
+    CAIRN_TRY(measure_box(self, &box));
+    int64_t apart = cairn_pages_for(self->tile.workspace) + (slicer->indirect != CAIRN_NO_OPERAND);
+    int64_t straddlers = 0; /* operands that may lie across the end of a page */
+    for (int i = 0; i < CAIRN_SLICED_OPERANDS; i++) {
+        bool takes = takes_pages(slicer, i);
+        apart += takes;
+        straddlers += takes && cairn_view_count(&slicer->operands[i].tensor) > 1;
+    }
+    int64_t pages = self->pages + lent_pages(&slicer->jobs->op);
+    *least = cairn_max(cairn_min(pages, when_split), apart) + straddlers;
+    return CAIRN_OK;
+}
+
+static bool has_no_iterations(const cairn_iteration_space *space) {
+    for (int axis = 0; axis < space->rank; axis++)
+        if (space->axes[axis].size == 0 && space->axes[axis].kind != CAIRN_AXIS_REDUCED)
+            return true;
+    return false;
+}
+
+static cairn_status cut_up(tiler *self) {
+    const cairn_op *op = &self->tile.jobs->op;
+    self->space = &self->slicer->spaces[0];
+    /* Even then a kernel loads the values that are the same at every point. */
+    if (has_no_iterations(self->space) && !cairn_op_is(op, CAIRN_HAS_PROGRAM)) {
+        begin_tile(self, CAIRN_TILE_WHOLE);
+        CAIRN_TRY(count_pages(self));
+        return add_tile(self);
+    }
+    CAIRN_TRY(find_least(self, &self->target));
+    self->target = cairn_max(self->target, usual_target(self, op));
+    return add_box(self, self->slicer->domain);
+}
+
+static cairn_status add_launch(tiler *self, cairn_job *jobs, int count) {
+    const cairn_op *op = &jobs->op;
+    self->tile.jobs = jobs;
+    self->tile.job_count = count;
+    if (cairn_large_indirect_operand(op) == CAIRN_NO_OPERAND) {
+        CAIRN_TRY(measure_whole(self));
+        if (cairn_op_is(op, CAIRN_IS_OPAQUE) ||
+            self->pages + lent_pages(op) <= usual_target(self, op))
+            return add_tile(self);
+    }
+    if (count > 1 && !cairn_op_is(op, CAIRN_IS_GEMM)) {
+        for (int i = 0; i < count; i++)
+            CAIRN_TRY(add_launch(self, &jobs[i], 1));
+        return CAIRN_OK;
+    }
+    CAIRN_TRY(cairn_slicer_create(jobs, count, &self->slicer));
+    cairn_status status = cut_up(self);
+    free(self->slicer);
+    return status;
+}
+
+cairn_status cairn_tile_launch(cairn_tile_list *list, cairn_job *jobs, int count) {
+    tiler self = {.list = list, .budget = cairn_pager_room()};
+    cairn_status status = add_launch(&self, jobs, count);
+    cairn_working_set_clear(&self.tile.parts);
+    return status;
+}
+
+cairn_status cairn_publish_tiles(const cairn_tile_list *list, cairn_access_plan *plan) {
+    for (int i = 0; i < list->count; i++)
+        CAIRN_TRY(cairn_access_plan_add(plan, &list->tiles[i].parts));
+    cairn_access_plan_publish(plan);
+    return CAIRN_OK;
+}
+
+void cairn_tile_list_clear(cairn_tile_list *list) {
+    for (int i = 0; i < list->count; i++)
+        cairn_working_set_clear(&list->tiles[i].parts);
+    free(list->tiles);
+    *list = (cairn_tile_list){0};
+}
