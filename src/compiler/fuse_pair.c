@@ -219,13 +219,14 @@ void cairn_move_to_domain(cairn_node *node, const cairn_domain *domain, int whic
     set_shape(&node->op, domain);
 }
 
-static cairn_status finish(weaver *self, const char *name, cairn_tree tree, cairn_node **out) {
+static cairn_status finish(weaver *self, const char *name, cairn_reduction_order tree,
+                           cairn_node **out) {
     cairn_program *program = NULL;
     CAIRN_TRY(cairn_build_finish(&self->draft.builder, &program));
     cairn_operand operands[CAIRN_MAX_KERNEL_OPERANDS];
     cairn_op op = {.opcode = CAIRN_OP_KERNEL, .name = name, .operands = operands};
     op.kernel.program = program;
-    op.kernel.tree = tree;
+    op.kernel.order = tree;
     set_shape(&op, self->domain);
     renumber(self, program, &op);
     cairn_node *node = cairn_node_create(&op);
@@ -248,17 +249,17 @@ static bool folds(const cairn_node *node) {
 }
 
 /* A row of one element is folded alike by every tree. */
-static bool choose_tree(const cairn_domain *domain, const cairn_node *first,
-                        const cairn_node *second, cairn_tree *out) {
+static bool choose_reduction_order(const cairn_domain *domain, const cairn_node *first,
+                                   const cairn_node *second, cairn_reduction_order *out) {
     const cairn_kernel_attributes *a = &first->op.kernel;
     const cairn_kernel_attributes *b = second ? &second->op.kernel : a;
     bool a_folds = folds(first) && (a->reduced || !domain->reduced);
     bool b_folds = folds(second) && (b->reduced || !domain->reduced);
-    *out = a_folds || (a->reduced && !b_folds) ? a->tree : b->tree;
+    *out = a_folds || (a->reduced && !b_folds) ? a->order : b->order;
     if (a_folds != folds(first) || b_folds != folds(second))
         return false;
     return !a_folds || !b_folds ||
-           (a->tree.lanes == b->tree.lanes && a->tree.chunk == b->tree.chunk);
+           (a->order.lanes == b->order.lanes && a->order.chunk == b->order.chunk);
 }
 
 static int count_reductions(const cairn_node *node) {
@@ -269,8 +270,8 @@ cairn_status cairn_fuse_pair(const cairn_domain *domain, const cairn_node *first
                              const cairn_node *second, cairn_is_wanted is_wanted,
                              const void *context, cairn_node **out) {
     *out = NULL;
-    cairn_tree tree;
-    if (!choose_tree(domain, first, second, &tree) ||
+    cairn_reduction_order order;
+    if (!choose_reduction_order(domain, first, second, &tree) ||
         count_reductions(first) + count_reductions(second) > CAIRN_MAX_REDUCTIONS)
         return CAIRN_OK;
     bool second_leads = second && second->key != CAIRN_NO_KEY &&

@@ -118,7 +118,7 @@ cairn_ssa cairn_draft_convert(cairn_draft *draft, cairn_ssa value, cairn_dtype d
 }
 
 /* A fold widens its values anyway. */
-cairn_ssa cairn_draft_reduce(cairn_draft *draft, cairn_fold fold, cairn_ssa value) {
+cairn_ssa cairn_draft_reduce(cairn_draft *draft, cairn_reducer fold, cairn_ssa value) {
     const cairn_instruction *maker = maker_of(draft, value);
     if (maker->primitive == CAIRN_P_TO_F64 &&
         cairn_type_of(&draft->builder, maker->arguments[0]) == CAIRN_F32)

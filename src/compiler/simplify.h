@@ -18,6 +18,6 @@ cairn_ssa cairn_draft_scalar(cairn_draft *draft, cairn_word word, cairn_type typ
 /* As their cairn_build_ twins, in the cheapest form that gives the same bits. */
 cairn_ssa cairn_draft_apply(cairn_draft *draft, cairn_primitive primitive, const cairn_ssa *given);
 cairn_ssa cairn_draft_convert(cairn_draft *draft, cairn_ssa value, cairn_dtype dtype);
-cairn_ssa cairn_draft_reduce(cairn_draft *draft, cairn_fold fold, cairn_ssa value);
+cairn_ssa cairn_draft_reduce(cairn_draft *draft, cairn_reducer fold, cairn_ssa value);
 
 #endif

@@ -17,7 +17,7 @@ static bool is_epilogue(const cairn_plan *plan, int op) {
            cairn_op_is(&plan->code.ops[op - 1].op, CAIRN_IS_GEMM);
 }
 
-static const cairn_script *script_of(const cairn_job *job) {
+static const cairn_schedule *script_of(const cairn_job *job) {
     return cairn_op_is(&job->op, CAIRN_HAS_PROGRAM) && job->launch
                ? ((const cairn_tiling *)job->launch)->script
                : NULL;
@@ -28,9 +28,9 @@ static cairn_status write_scripts(const cairn_plan *plan, cairn_job *jobs, cairn
         cairn_tiling *tiling = NULL;
         if (!plan->ops[i].is_fused)
             continue;
-        CAIRN_TRY(cairn_write_script(&jobs[i].op, is_epilogue(plan, i), &tiling));
+        CAIRN_TRY(cairn_write_schedule(&jobs[i].op, is_epilogue(plan, i), &tiling));
         jobs[i].launch = tiling;
-        for (int k = 0; k < cairn_script_length(tiling->script); k++)
+        for (int k = 0; k < cairn_schedule_length(tiling->script); k++)
             if (tiling->script->actions[k].routine)
                 CAIRN_TRY(cairn_list_add(routines, tiling->script->actions[k].routine));
     }
@@ -52,9 +52,9 @@ static cairn_status generate_code(const cairn_plan *plan, cairn_job *jobs) {
     return status;
 }
 
-static bool is_built(const cairn_script *script) {
+static bool is_built(const cairn_schedule *script) {
     bool any = false;
-    for (int i = 0; script && i < cairn_script_length(script); i++) {
+    for (int i = 0; script && i < cairn_schedule_length(script); i++) {
         if (script->actions[i].routine && !atomic_load(&script->actions[i].routine->code))
             return false;
         any |= script->actions[i].routine != NULL;
@@ -89,8 +89,8 @@ cairn_status cairn_cpu_prepare_plan(const cairn_plan *plan, cairn_job *jobs) {
 }
 
 const char *cairn_cpu_source(const cairn_job *job, int number) {
-    const cairn_script *script = script_of(job);
-    for (int i = 0; script && i < cairn_script_length(script); i++)
+    const cairn_schedule *script = script_of(job);
+    for (int i = 0; script && i < cairn_schedule_length(script); i++)
         if (script->actions[i].routine && number-- == 0)
             return script->actions[i].routine->text;
     return NULL;

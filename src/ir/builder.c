@@ -169,7 +169,7 @@ cairn_ssa cairn_build_convert(cairn_builder *builder, cairn_ssa value, cairn_dty
     return append_with_slot(builder, following(builder, CAIRN_P_NARROW, value), 0, (int)dtype);
 }
 
-cairn_ssa cairn_build_reduce(cairn_builder *builder, cairn_fold fold, cairn_ssa value) {
+cairn_ssa cairn_build_reduce(cairn_builder *builder, cairn_reducer fold, cairn_ssa value) {
     cairn_instruction instruction =
         following(builder, CAIRN_P_REDUCE, at_level(builder, value, CAIRN_PER_POINT));
     instruction.type = (uint8_t)cairn_type_widened(instruction.type);

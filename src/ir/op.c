@@ -34,20 +34,20 @@ static bool rows_are_contiguous(const cairn_op *op) {
     return reduced;
 }
 
-void cairn_op_choose_tree(cairn_op *op, bool ignore_strides) {
+void cairn_op_choose_reduction_order(cairn_op *op, bool ignore_strides) {
     cairn_kernel_attributes *kernel = &op->kernel;
-    kernel->tree = (cairn_tree){1, PLAIN_CHUNK};
+    kernel->order = (cairn_reduction_order){1, PLAIN_CHUNK};
     if (!kernel->reduced)
         return;
     int64_t length = 1;
     int64_t rows = 1;
     for (int axis = 0; axis < kernel->rank; axis++)
         *(kernel->reduced >> axis & 1 ? &length : &rows) *= kernel->shape[axis];
-    bool laned = length >= CAIRN_TREE_LANES &&
+    bool laned = length >= CAIRN_REDUCTION_LANES &&
                  (ignore_strides || rows < FEW_ROWS || rows_are_contiguous(op));
     int64_t unit = laned ? LANED_CHUNK : PLAIN_CHUNK;
-    kernel->tree.lanes = laned ? CAIRN_TREE_LANES : 1;
-    kernel->tree.chunk = cairn_round_up(cairn_max(cairn_ceil_div(length, MAX_CHUNKS), 1), unit);
+    kernel->order.lanes = laned ? CAIRN_REDUCTION_LANES : 1;
+    kernel->order.chunk = cairn_round_up(cairn_max(cairn_ceil_div(length, MAX_CHUNKS), 1), unit);
 }
 
 static bool is_flat_over(const cairn_tensor *view, const cairn_kernel_attributes *kernel) {

@@ -21,23 +21,23 @@ typedef struct cairn_random_key {
     uint64_t seed, offset;
 } cairn_random_key;
 
-enum { CAIRN_TREE_LANES = 16 };
+enum { CAIRN_REDUCTION_LANES = 16 };
 
 /* The order in which a row is folded, which every executor must keep. The row, in row-major order,
  * is cut into chunks. Within a chunk, element i goes to lane i % lanes, and each lane is folded in
  * order. Then the upper half of the lanes is folded into the lower until one is left, and the
  * chunks' results are folded in order. */
-typedef struct cairn_tree {
-    int lanes; /* 1 or CAIRN_TREE_LANES */
+typedef struct cairn_reduction_order {
+    int lanes; /* 1 or CAIRN_REDUCTION_LANES */
     int64_t chunk;
-} cairn_tree;
+} cairn_reduction_order;
 
 /* Every operand broadcasts to `shape`. */
 typedef struct cairn_kernel_attributes {
     const cairn_program *program;
     int rank;
     uint32_t reduced; /* bit i: axis i */
-    cairn_tree tree;
+    cairn_reduction_order order;
     int64_t shape[CAIRN_MAX_RANK];
     cairn_word scalars[CAIRN_MAX_SCALARS];
 } cairn_kernel_attributes;
@@ -97,7 +97,7 @@ typedef struct cairn_indexed_attributes {
 enum { CAIRN_LINE_INPUT, CAIRN_LINE_VALUES, CAIRN_LINE_INDICES, CAIRN_LINE_OPERANDS };
 
 typedef struct cairn_line_attributes {
-    cairn_fold fold;
+    cairn_reducer reducer;
     bool descending;
 } cairn_line_attributes;
 
@@ -136,7 +136,7 @@ static inline bool cairn_op_has(const cairn_op *op, int operand) {
 }
 
 /* Fixes a kernel op's tree from its shape, and from its strides unless `ignore_strides` is set. */
-void cairn_op_choose_tree(cairn_op *op, bool ignore_strides);
+void cairn_op_choose_reduction_order(cairn_op *op, bool ignore_strides);
 
 /* A short op is a plain kernel that costs less to run than to hand to another thread. Its operands
  * are single inputs, or row-major with the op's shape, and no output clobbers an input. So it is

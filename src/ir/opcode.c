@@ -41,7 +41,7 @@ static bool cairn_same_kernel(const cairn_op *a, const cairn_op *b) {
     const cairn_kernel_attributes *x = &a->kernel;
     const cairn_kernel_attributes *y = &b->kernel;
     bool same = x->program == y->program && x->rank == y->rank && x->reduced == y->reduced &&
-                x->tree.lanes == y->tree.lanes && x->tree.chunk == y->tree.chunk &&
+                x->order.lanes == y->order.lanes && x->order.chunk == y->order.chunk &&
                 memcmp(x->shape, y->shape, (size_t)x->rank * sizeof(int64_t)) == 0;
     for (int i = 0; same && i < x->program->scalar_count; i++)
         same = x->scalars[i].integer == y->scalars[i].integer;
@@ -71,7 +71,7 @@ static bool cairn_same_indexed(const cairn_op *a, const cairn_op *b) {
 }
 
 static bool cairn_same_line(const cairn_op *a, const cairn_op *b) {
-    return a->line.fold == b->line.fold && a->line.descending == b->line.descending;
+    return a->line.reducer == b->line.reducer && a->line.descending == b->line.descending;
 }
 
 static bool cairn_never_the_same(const cairn_op *a, const cairn_op *b) {

@@ -29,7 +29,7 @@ typedef enum cairn_primitive {
     CAIRN_P_RANDOM,
     CAIRN_P_NARROW, /* what storing as dtype `detail` and loading again would give */
     CAIRN_P_EXPAND, /* repeats a value of a lower level */
-    CAIRN_P_REDUCE, /* folds a row with cairn_fold `detail`; `slot` numbers the reductions */
+    CAIRN_P_REDUCE, /* folds a row with cairn_reducer `detail`; `slot` numbers the reductions */
     CAIRN_P_CHECK   /* fails the op with `failure` unless the argument is true */
 } cairn_primitive;
 
@@ -38,13 +38,13 @@ typedef enum cairn_primitive {
 typedef enum cairn_level { CAIRN_PER_OP, CAIRN_PER_ROW, CAIRN_PER_POINT } cairn_level;
 
 /* Folds accumulate in the 64-bit type of the argument's kind. */
-typedef enum cairn_fold {
-    CAIRN_FOLD_SUM,
-    CAIRN_FOLD_PRODUCT,
-    CAIRN_FOLD_MAX,
-    CAIRN_FOLD_MIN,
-    CAIRN_FOLD_COUNT
-} cairn_fold;
+typedef enum cairn_reducer {
+    CAIRN_REDUCE_SUM,
+    CAIRN_REDUCE_PRODUCT,
+    CAIRN_REDUCE_MAX,
+    CAIRN_REDUCE_MIN,
+    CAIRN_REDUCER_COUNT
+} cairn_reducer;
 
 typedef struct cairn_failure {
     cairn_status status;

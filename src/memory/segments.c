@@ -84,7 +84,7 @@ cairn_buffer *cairn_buffer_at(const void *address) {
 }
 
 static void end_tract(void *tract) {
-    cairn_list_clear(&((cairn_tract *)tract)->buffers, NULL);
+    cairn_list_clear(&((cairn_paged_segment *)tract)->buffers, NULL);
     free(tract);
 }
 
@@ -97,7 +97,7 @@ static cairn_status list_buffers(const cairn_block *lowest, cairn_list *buffers)
 
 static cairn_status list_tracts(cairn_list *tracts) {
     for (const segment *own = segments[false]; own; own = own->next) {
-        cairn_tract *tract = calloc(1, sizeof *tract);
+        cairn_paged_segment *tract = calloc(1, sizeof *tract);
         CAIRN_TRY(cairn_list_adopt(tracts, tract));
         tract->data = own->lowest->data;
         tract->size = own->size;

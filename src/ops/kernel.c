@@ -138,6 +138,6 @@ void cairn_kernel_counter(cairn_kernel *kernel, uint32_t axes) {
 cairn_status cairn_kernel_launch(cairn_kernel *kernel, cairn_stream *stream,
                                  cairn_generator *generator) {
     CAIRN_TRY(find_program(&kernel->signature, &kernel->op.kernel.program));
-    cairn_op_choose_tree(&kernel->op, !cairn_strides_may_matter());
+    cairn_op_choose_reduction_order(&kernel->op, !cairn_strides_may_matter());
     return cairn_launch(stream, &kernel->op, generator);
 }

@@ -122,12 +122,12 @@ static inline cairn_ssa sigmoid_divisor(cairn_writer *w, cairn_ssa x) {
 }
 
 /* The row's fold, in the 64-bit type of the value's kind. */
-static inline cairn_ssa fold(cairn_writer *w, cairn_fold how, cairn_ssa value) {
+static inline cairn_ssa fold(cairn_writer *w, cairn_reducer how, cairn_ssa value) {
     return cairn_build_reduce(&w->builder, how, value);
 }
 
 static inline cairn_ssa row_sum(cairn_writer *w, cairn_ssa value) {
-    return fold(w, CAIRN_FOLD_SUM, value);
+    return fold(w, CAIRN_REDUCE_SUM, value);
 }
 
 /* The sum over the real number in argument `count`, in the working type. */

@@ -11,14 +11,14 @@ static const char *const names[] = {
     [CAIRN_NORM_1] = "norm",   [CAIRN_NORM_2] = "norm",  [CAIRN_NORM_INF] = "norm"};
 
 /* The first position that holds the extreme. A NaN is the extreme whenever there is one. */
-static cairn_ssa position_of_extreme(cairn_writer *w, cairn_fold how) {
+static cairn_ssa position_of_extreme(cairn_writer *w, cairn_reducer how) {
     work_like(w, INPUT);
     cairn_ssa x = get(w, INPUT);
     cairn_ssa found = equal(w, x, working(w, fold(w, how, x)));
     if (cairn_type_is_float(w->type))
         found = either(w, found, unequal(w, x, x));
     cairn_ssa none = cairn_build_integer(&w->builder, INT64_MAX, CAIRN_I64);
-    return fold(w, CAIRN_FOLD_MIN, choose(w, found, raw(w, EXTRA), none));
+    return fold(w, CAIRN_REDUCE_MIN, choose(w, found, raw(w, EXTRA), none));
 }
 
 static cairn_ssa reduced_value(cairn_writer *w, cairn_reduction reduction) {
@@ -30,15 +30,16 @@ static cairn_ssa reduced_value(cairn_writer *w, cairn_reduction reduction) {
     case CAIRN_SUM:
         return row_sum(w, x);
     case CAIRN_PRODUCT:
-        return fold(w, CAIRN_FOLD_PRODUCT, x);
+        return fold(w, CAIRN_REDUCE_PRODUCT, x);
     case CAIRN_MEAN:
         return row_mean(w, x, COUNT);
     case CAIRN_MAX:
     case CAIRN_MIN:
-        return fold(w, reduction == CAIRN_MAX ? CAIRN_FOLD_MAX : CAIRN_FOLD_MIN, given);
+        return fold(w, reduction == CAIRN_MAX ? CAIRN_REDUCE_MAX : CAIRN_REDUCE_MIN, given);
     case CAIRN_ARGMAX:
     case CAIRN_ARGMIN:
-        return position_of_extreme(w, reduction == CAIRN_ARGMAX ? CAIRN_FOLD_MAX : CAIRN_FOLD_MIN);
+        return position_of_extreme(w,
+                                   reduction == CAIRN_ARGMAX ? CAIRN_REDUCE_MAX : CAIRN_REDUCE_MIN);
     case CAIRN_ANY:
         return truth(w, row_sum(w, truth(w, given)));
     case CAIRN_ALL:
@@ -49,7 +50,7 @@ static cairn_ssa reduced_value(cairn_writer *w, cairn_reduction reduction) {
     case CAIRN_NORM_2:
         return unary(w, CAIRN_P_SQRT, row_sum(w, times(w, x, x)));
     default:
-        return fold(w, CAIRN_FOLD_MAX, unary(w, CAIRN_P_ABS, x));
+        return fold(w, CAIRN_REDUCE_MAX, unary(w, CAIRN_P_ABS, x));
     }
 }
 
@@ -148,7 +149,8 @@ cairn_status cairn_scan(cairn_stream *stream, cairn_reduction reduction, const c
                    .name = "scan",
                    .operands = operands,
                    .operand_count = CAIRN_LINE_OPERANDS,
-                   .line.fold = reduction == CAIRN_SUM ? CAIRN_FOLD_SUM : CAIRN_FOLD_PRODUCT};
+                   .line.reducer =
+                       reduction == CAIRN_SUM ? CAIRN_REDUCE_SUM : CAIRN_REDUCE_PRODUCT};
     return launch_along(stream, &op, axis);
 }
 

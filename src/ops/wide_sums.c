@@ -167,8 +167,8 @@ static bool is_table_large(const summing *self) {
 }
 
 static bool can_sort_picks(const summing *self) {
-    return !cairn_pager_has_budget() ||
-           self->picks * SORT_BYTES_PER_KEY <= cairn_pager_room() / 2 * (int64_t)CAIRN_HUGE_PAGE;
+    return !cairn_pager_has_budget() || self->picks * SORT_BYTES_PER_KEY <=
+                                            cairn_pager_capacity() / 2 * (int64_t)CAIRN_HUGE_PAGE;
 }
 
 cairn_status cairn_launch_wide_sums(cairn_stream *stream, const cairn_op *op) {

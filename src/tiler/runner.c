@@ -106,7 +106,7 @@ static cairn_status run_windows(cairn_tile_runner *self, const cairn_tile *tile,
     const cairn_operand *table = &self->slicer->operands[self->slicer->indirect];
     int64_t first_byte = cairn_view_extent(&table->tensor).begin;
     /* Each window walks all the indices, so it is as large as leaves room for prefetch. */
-    int64_t most = cairn_max(cairn_pager_room() / 2 - cairn_unpinned_pages(&tile->parts), 1);
+    int64_t most = cairn_max(cairn_pager_capacity() / 2 - cairn_unpinned_pages(&tile->parts), 1);
     for (cairn_extent window = {bytes.begin, bytes.begin}; window.end < bytes.end;) {
         int64_t taken = 0;
         cairn_working_set_reset(set);

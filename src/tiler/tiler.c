@@ -327,7 +327,7 @@ static cairn_status add_launch(tiler *self, cairn_job *jobs, int count) {
 }
 
 cairn_status cairn_tile_launch(cairn_tile_list *list, cairn_job *jobs, int count) {
-    tiler self = {.list = list, .budget = cairn_pager_room()};
+    tiler self = {.list = list, .budget = cairn_pager_capacity()};
     cairn_status status = add_launch(&self, jobs, count);
     cairn_working_set_clear(&self.tile.parts);
     return status;

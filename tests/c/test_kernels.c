@@ -37,11 +37,12 @@ TEST(an_output_may_overlap_an_input) {
     CLOSE(&line, wanted, 0);
 }
 
-/* The order that cairn_tree describes. */
-static double sum_by_tree(const double *row, int64_t stride, int64_t length, cairn_tree tree) {
+/* The order that cairn_reduction_order describes. */
+static double sum_by_tree(const double *row, int64_t stride, int64_t length,
+                          cairn_reduction_order tree) {
     double total = 0;
     for (int64_t start = 0; start < length; start += tree.chunk) {
-        double lanes[CAIRN_TREE_LANES] = {0};
+        double lanes[CAIRN_REDUCTION_LANES] = {0};
         for (int64_t i = start; i < cairn_min(start + tree.chunk, length); i++)
             lanes[(i - start) % tree.lanes] += row[i * stride];
         for (int half = tree.lanes / 2; half > 0; half /= 2)
@@ -80,7 +81,7 @@ TEST(a_reduction_keeps_to_its_tree) {
         double *values = values_of(&x);
         double *wanted = zeros(rows);
         for (int64_t row = 0; row < rows; row++)
-            wanted[row] = sum_by_tree(values + row * length, 1, length, kernel.op.kernel.tree);
+            wanted[row] = sum_by_tree(values + row * length, 1, length, kernel.op.kernel.order);
         for (int64_t at = 0; at < rows * length; at++)
             values[at] -= wanted[at / length];
         CLOSE(&totals, wanted, 0);

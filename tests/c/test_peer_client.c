@@ -27,7 +27,7 @@ static struct {
 } server = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 static cairn_store *store;
-static cairn_room *room;
+static cairn_store_extent *room;
 static char bytes[4];
 
 #define SCRIPT(...)                                                                                \

@@ -110,7 +110,7 @@ TEST(only_a_dead_context_counts_as_lost_bytes) {
     char bytes[64] = {0};
     const cairn_slice slice = {.size = sizeof bytes, .data = bytes};
     cairn_store *store = NULL;
-    cairn_room *room = NULL;
+    cairn_store_extent *room = NULL;
     OK(cairn_open_vram_store(&store));
     OK(store->kind->reserve(store, sizeof bytes, 1, &room));
     room->store = store;

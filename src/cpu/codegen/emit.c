@@ -14,7 +14,7 @@ enum {
 };
 
 static const char *const type_names[CAIRN_TYPE_COUNT] = {"I32", "I64", "F32", "F64"};
-static const char *const fold_names[CAIRN_FOLD_COUNT] = {"sum", "product", "max", "min"};
+static const char *const fold_names[CAIRN_REDUCER_COUNT] = {"sum", "product", "max", "min"};
 
 static const char *const expressions[CAIRN_ARITHMETIC_COUNT][CAIRN_TYPE_COUNT] = {
 #define FORM(name, type, result, expression) [CAIRN_P_##name][CAIRN_##type] = #expression,
@@ -58,7 +58,7 @@ static bool uses_operand(const emitter *self, int position) {
 }
 
 static bool folds_across(const emitter *self) {
-    return self->stage->tiling->sweep == CAIRN_FOLD_ACROSS;
+    return self->stage->tiling->sweep == CAIRN_REDUCE_ACROSS;
 }
 
 static movement movement_of(const emitter *self, int position) {

@@ -30,8 +30,8 @@ typedef struct port {
 /* A row is worked on a piece at a time, and each piece is then folded into the lanes. */
 enum { LANES = 16, PIECE = 256 };
 
-/* Folds in the order that cairn_tree fixes. An extreme is exact, so its lanes keep the values' own
- * type; sums and products run in the wide one. */
+/* Folds in the order that cairn_reduction_order fixes. An extreme is exact, so its lanes keep the
+ * values' own type; sums and products run in the wide one. */
 #define DEFINE_FOLD(name, Value, Lane, Wide, identity, expression)                                 \
     typedef Value name##_value;                                                                    \
     typedef Lane name##_lane;                                                                      \

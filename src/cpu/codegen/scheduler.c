@@ -13,7 +13,7 @@ typedef struct divider {
     const cairn_tiling *tiling;
     int phases[CAIRN_MAX_INSTRUCTIONS];
     int last_phase;
-    cairn_script *script;
+    cairn_schedule *script;
     int length, capacity; /* of its actions */
 } divider;
 
@@ -121,7 +121,7 @@ static cairn_status make_room(divider *self) {
     if (self->length + 1 + CAIRN_MAX_PORTS <= self->capacity)
         return CAIRN_OK;
     int capacity = 2 * self->capacity + 1 + CAIRN_MAX_PORTS;
-    cairn_script *script =
+    cairn_schedule *script =
         realloc(self->script, sizeof *script + (size_t)capacity * sizeof(cairn_action));
     if (!script)
         return CAIRN_NO_HEAP("a kernel's script");
@@ -203,7 +203,7 @@ static cairn_status divide_and_tile(divider *self, const cairn_op *op, cairn_til
     return CAIRN_OK;
 }
 
-cairn_status cairn_write_script(const cairn_op *op, bool is_epilogue, cairn_tiling **out) {
+cairn_status cairn_write_schedule(const cairn_op *op, bool is_epilogue, cairn_tiling **out) {
     const cairn_program *program = op->kernel.program;
     size_t tiling_size = cairn_tiling_size(op);
     size_t program_size = sizeof *program + (size_t)program->length * sizeof(cairn_instruction);
@@ -214,11 +214,12 @@ cairn_status cairn_write_script(const cairn_op *op, bool is_epilogue, cairn_tili
     divider self = {.program = memcpy(block + tiling_size, program, program_size),
                     .tiling = (cairn_tiling *)block};
     cairn_status status = divide_and_tile(&self, op, (cairn_tiling *)block);
-    size_t script_size = sizeof(cairn_script) + (size_t)self.length * sizeof(cairn_action);
+    size_t script_size = sizeof(cairn_schedule) + (size_t)self.length * sizeof(cairn_action);
     char *whole =
         status == CAIRN_OK ? realloc(block, tiling_size + program_size + script_size) : NULL;
     if (whole) {
-        cairn_script *script = memcpy(whole + tiling_size + program_size, self.script, script_size);
+        cairn_schedule *script =
+            memcpy(whole + tiling_size + program_size, self.script, script_size);
         script->program = (cairn_program *)(whole + tiling_size);
         script->source = program;
         *out = (cairn_tiling *)whole;

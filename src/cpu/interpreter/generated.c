@@ -50,12 +50,12 @@ static cairn_port register_port(cairn_machine *machine, const cairn_action *acti
     int64_t down =
         instruction->level == CAIRN_PER_POINT
             ? machine->tiles[CAIRN_PER_POINT].width
-            : instruction->level == CAIRN_PER_ROW && machine->tiling->sweep == CAIRN_FOLD_ACROSS;
+            : instruction->level == CAIRN_PER_ROW && machine->tiling->sweep == CAIRN_REDUCE_ACROSS;
     return (cairn_port){values + row * down * cairn_type_bytes(instruction->type), down, 0};
 }
 
 static void run_stage(cairn_machine *machine, const cairn_action *stage,
-                      cairn_word (*lanes)[CAIRN_TREE_LANES], bool first, bool last) {
+                      cairn_word (*lanes)[CAIRN_REDUCTION_LANES], bool first, bool last) {
     const cairn_instruction *instructions = machine->op->kernel.program->instructions;
     const cairn_tile *tile = &machine->tiles[CAIRN_PER_POINT];
     cairn_stage_code code =
@@ -75,7 +75,7 @@ static void run_stage(cairn_machine *machine, const cairn_action *stage,
             else
                 ports[i] = register_port(machine, port, part.row);
         }
-        bool starts = first && (part.row == 0 || machine->tiling->sweep == CAIRN_FOLD_ACROSS);
+        bool starts = first && (part.row == 0 || machine->tiling->sweep == CAIRN_REDUCE_ACROSS);
         int failed = code(ports, part.height, tile->width, starts, last);
         if (failed)
             machine->failure = instructions[failed - 1].failure;
@@ -83,8 +83,9 @@ static void run_stage(cairn_machine *machine, const cairn_action *stage,
 }
 
 void cairn_machine_follow_script(cairn_machine *machine, int pass,
-                                 cairn_word (*lanes)[CAIRN_TREE_LANES], bool first, bool last) {
-    const cairn_script *script = machine->tiling->script;
+                                 cairn_word (*lanes)[CAIRN_REDUCTION_LANES], bool first,
+                                 bool last) {
+    const cairn_schedule *script = machine->tiling->script;
     for (int i = script->starts[pass]; i < script->starts[pass + 1];
          i += 1 + script->actions[i].port_count) {
         if (script->actions[i].kind == CAIRN_INTERPRET)

@@ -26,7 +26,7 @@ typedef struct sweep {
     const cairn_program *program;
     bool across;
     int64_t rows, length;
-    cairn_word lanes[CAIRN_MAX_REDUCTIONS][CAIRN_TREE_LANES]; /* of a row that spans tiles */
+    cairn_word lanes[CAIRN_MAX_REDUCTIONS][CAIRN_REDUCTION_LANES]; /* of a row that spans tiles */
 } sweep;
 
 static void run_tile(cairn_machine *machine, cairn_tile tile) {
@@ -116,8 +116,8 @@ static void run_short_rows(sweep *self) {
 
 /* Leaves the chunk's result for each of the pass's reductions in its spare register. */
 static void run_chunk(sweep *self, int pass, int64_t chunk) {
-    int64_t begin = chunk * self->machine.op->kernel.tree.chunk;
-    int64_t end = cairn_min(begin + self->machine.op->kernel.tree.chunk, self->length);
+    int64_t begin = chunk * self->machine.op->kernel.order.chunk;
+    int64_t end = cairn_min(begin + self->machine.op->kernel.order.chunk, self->length);
     for (int64_t start = begin; start < end; start += longest_span(self)) {
         int64_t length = cairn_min(longest_span(self), end - start);
         enter_span(self, start, length);
@@ -234,7 +234,7 @@ static void run_task(void *context, int64_t task, int worker) {
     sweep self;
     cairn_machine_start(&self.machine, shared->op, tiling, registers);
     self.program = shared->op->kernel.program;
-    self.across = tiling->sweep == CAIRN_FOLD_ACROSS;
+    self.across = tiling->sweep == CAIRN_REDUCE_ACROSS;
     self.length = self.across ? tiling->across : tiling->down;
     self.rows = 0;
     int64_t units = tiling->units * (tiling->split ? shared->chunks : 1);
@@ -284,7 +284,7 @@ static bool takes_same_code(const cairn_op *op, const cairn_tiling *a, const cai
 
 static void prepare_tile(cairn_job *tile, const cairn_job *whole) {
     const cairn_tiling *model = whole->launch;
-    const cairn_script *script = model->script;
+    const cairn_schedule *script = model->script;
     cairn_tiling *tiling = tile->launch;
     cairn_tiling_arrange(&tile->op, model->is_epilogue, tiling);
     if (script && takes_same_code(&tile->op, model, tiling)) {
@@ -304,7 +304,7 @@ static void prepare_tile(cairn_job *tile, const cairn_job *whole) {
  * work with the first of them. */
 static void plan_split(const cairn_job *whole, cairn_split *out) {
     const cairn_op *op = &whole->op;
-    *out = (cairn_split){.unit = op->kernel.tree.chunk,
+    *out = (cairn_split){.unit = op->kernel.order.chunk,
                          .partials = cairn_tiling_partials_size(op, whole->launch),
                          .sweep_count = op->kernel.program->pass_count};
     for (int pass = 0; pass < out->sweep_count; pass++) {

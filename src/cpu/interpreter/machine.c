@@ -113,7 +113,7 @@ static void expand(const cairn_machine *machine, const cairn_instruction *instru
     const cairn_instruction *source =
         &machine->op->kernel.program->instructions[instruction->arguments[0]];
     const cairn_tile *tile = &machine->tiles[instruction->level];
-    bool across = machine->tiling->sweep == CAIRN_FOLD_ACROSS;
+    bool across = machine->tiling->sweep == CAIRN_REDUCE_ACROSS;
     cairn_grid grid = {tile->height, tile->width, across, !across, tile->width};
     if (source->level == CAIRN_PER_OP)
         grid = (cairn_grid){1, tile->height * tile->width, 0, 0, 0};

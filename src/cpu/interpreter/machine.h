@@ -38,6 +38,6 @@ void cairn_machine_run_points(cairn_machine *machine);
 /* Runs one pass of the tiling's script on the current tiles. `first` and `last` say whether they
  * start and end their rows' chunk, and `lanes` carries a row's folds from tile to tile. */
 void cairn_machine_follow_script(cairn_machine *machine, int pass,
-                                 cairn_word (*lanes)[CAIRN_TREE_LANES], bool first, bool last);
+                                 cairn_word (*lanes)[CAIRN_REDUCTION_LANES], bool first, bool last);
 
 #endif

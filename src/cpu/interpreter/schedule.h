@@ -41,15 +41,15 @@ enum {
     CAIRN_MAX_PORTS = CAIRN_MAX_INSTRUCTIONS + CAIRN_MAX_REDUCTIONS + CAIRN_MAX_KERNEL_OPERANDS
 };
 
-typedef struct cairn_script {
+typedef struct cairn_schedule {
     cairn_program *program; /* the op's, with registers only for values that leave their stage */
     const cairn_program *source;          /* the op's own, for the interpreter */
     bool whole_rows;                      /* one pass does everything for rows that fit a tile */
     int starts[CAIRN_MAX_REDUCTIONS + 2]; /* each pass's first action, and the end */
     cairn_action actions[];
-} cairn_script;
+} cairn_schedule;
 
-static inline int cairn_script_length(const cairn_script *script) {
+static inline int cairn_schedule_length(const cairn_schedule *script) {
     return script->starts[CAIRN_LENGTH(script->starts) - 1];
 }
 

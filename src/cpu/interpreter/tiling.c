@@ -100,12 +100,12 @@ void cairn_tiling_arrange(const cairn_op *op, bool is_epilogue, cairn_tiling *ti
         tiling->sweep = CAIRN_POINTWISE;
         tiling->across_axes = 1;
         tiling->down_axes = count > 1 ? count - 1 : cairn_join_axes(axes + 1, 0, op->operand_count);
-    } else if (op->kernel.tree.lanes > 1) {
-        tiling->sweep = CAIRN_FOLD_ACROSS;
+    } else if (op->kernel.order.lanes > 1) {
+        tiling->sweep = CAIRN_REDUCE_ACROSS;
         tiling->across_axes = collect_reduced_axes(op, axes);
         tiling->down_axes = collect_kept_axes(op, axes + tiling->across_axes);
     } else {
-        tiling->sweep = CAIRN_FOLD_DOWN;
+        tiling->sweep = CAIRN_REDUCE_DOWN;
         tiling->across_axes = collect_kept_axes(op, axes);
         tiling->down_axes = collect_reduced_axes(op, axes + tiling->across_axes);
     }
@@ -149,22 +149,22 @@ static void size_tiles(const cairn_op *op, cairn_tiling *tiling) {
     else
         usual -= usual % TILE_UNIT;
     int64_t widest = usual;
-    if (tiling->sweep == CAIRN_FOLD_ACROSS) {
-        if (program->pass_count > 1 && tiling->across <= cairn_min(room, op->kernel.tree.chunk))
+    if (tiling->sweep == CAIRN_REDUCE_ACROSS) {
+        if (program->pass_count > 1 && tiling->across <= cairn_min(room, op->kernel.order.chunk))
             widest = tiling->across;
     } else if (is_transposed(op, tiling)) {
         widest = cairn_clamp(usual / TRANSPOSED_DOWN, TRANSPOSED_DOWN, MAX_TILE / TRANSPOSED_DOWN);
     }
-    if (tiling->sweep == CAIRN_FOLD_DOWN)
+    if (tiling->sweep == CAIRN_REDUCE_DOWN)
         widest = cairn_min(widest, cairn_min(most_rows, MAX_TILE));
     /* Lanes follow a point's place in its row, so a laned row is cut only at multiples of them. */
-    tiling->tile_across = tiling->sweep == CAIRN_FOLD_ACROSS ? cairn_min(tiling->across, widest)
-                                                             : even_piece(tiling->across, widest);
+    tiling->tile_across = tiling->sweep == CAIRN_REDUCE_ACROSS ? cairn_min(tiling->across, widest)
+                                                               : even_piece(tiling->across, widest);
     tiling->tile_down = cairn_max(cairn_min(usual / tiling->tile_across, tiling->down), 1);
     int64_t rows = 0;
-    if (tiling->sweep == CAIRN_FOLD_ACROSS)
+    if (tiling->sweep == CAIRN_REDUCE_ACROSS)
         rows = tiling->tile_down = cairn_min(tiling->tile_down, most_rows);
-    else if (tiling->sweep == CAIRN_FOLD_DOWN)
+    else if (tiling->sweep == CAIRN_REDUCE_DOWN)
         rows = tiling->tile_across;
     tiling->row_pitch = cairn_round_up(rows * 8, CAIRN_CACHE_LINE);
     tiling->point_pitch = cairn_round_up(
@@ -192,10 +192,10 @@ size_t cairn_tiling_cut(const cairn_op *op, cairn_tiling *tiling) {
     tiling->chunks = 1;
     tiling->units = tiles_across * tiles_down;
     if (tiling->sweep != CAIRN_POINTWISE) {
-        bool across = tiling->sweep == CAIRN_FOLD_ACROSS;
+        bool across = tiling->sweep == CAIRN_REDUCE_ACROSS;
         int64_t length = across ? tiling->across : tiling->down;
         tiling->units = across ? tiles_down : tiles_across;
-        tiling->chunks = cairn_max(cairn_ceil_div(length, op->kernel.tree.chunk), 1);
+        tiling->chunks = cairn_max(cairn_ceil_div(length, op->kernel.order.chunk), 1);
         tiling->split = tiling->chunks > 1 &&
                         tiling->units < 4 * (int64_t)cairn_thread_pool_size() &&
                         cairn_thread_pool_task_count(tiling->chunks, cost) > 1;

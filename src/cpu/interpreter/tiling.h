@@ -9,7 +9,7 @@
 #include "cpu/axes.h"
 #include "cpu/interpreter/registers.h"
 
-typedef enum cairn_sweep { CAIRN_POINTWISE, CAIRN_FOLD_ACROSS, CAIRN_FOLD_DOWN } cairn_sweep;
+typedef enum cairn_sweep { CAIRN_POINTWISE, CAIRN_REDUCE_ACROSS, CAIRN_REDUCE_DOWN } cairn_sweep;
 
 typedef struct cairn_tiling {
     cairn_sweep sweep;
@@ -22,9 +22,9 @@ typedef struct cairn_tiling {
     int64_t chunks;                 /* in a row */
     bool split;                     /* threads share each row, chunk by chunk */
     int64_t tasks;
-    double nanoseconds;                /* a guess at the whole op's time on one core */
-    const struct cairn_script *script; /* NULL unless generated code runs the tiles */
-    cairn_axis axes[];                 /* those across, then those down */
+    double nanoseconds;                  /* a guess at the whole op's time on one core */
+    const struct cairn_schedule *script; /* NULL unless generated code runs the tiles */
+    cairn_axis axes[];                   /* those across, then those down */
 } cairn_tiling;
 
 size_t cairn_tiling_size(const cairn_op *op);
@@ -45,8 +45,8 @@ static inline size_t cairn_tiling_partials_size(const cairn_op *op, const cairn_
 
 static inline bool cairn_rows_fit_tile(const cairn_tiling *tiling) {
     return tiling->chunks == 1 &&
-           (tiling->sweep == CAIRN_FOLD_ACROSS ? tiling->across <= tiling->tile_across
-                                               : tiling->down <= tiling->tile_down);
+           (tiling->sweep == CAIRN_REDUCE_ACROSS ? tiling->across <= tiling->tile_across
+                                                 : tiling->down <= tiling->tile_down);
 }
 
 #endif

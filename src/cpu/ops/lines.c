@@ -71,7 +71,7 @@ static void scan_line(const job *shared, int64_t number, int worker) {
     (void)worker;
     line input = line_of(shared->op, CAIRN_LINE_INPUT, number);
     line out = line_of(shared->op, CAIRN_LINE_VALUES, number);
-    bool product = shared->op->line.fold == CAIRN_FOLD_PRODUCT;
+    bool product = shared->op->line.reducer == CAIRN_REDUCE_PRODUCT;
     bool is_float = cairn_dtype_is_float(input.dtype);
     double real = shared->begin > 0 ? shared->totals[number].real : product;
     uint64_t integer = shared->begin > 0 ? (uint64_t)shared->totals[number].integer : product;

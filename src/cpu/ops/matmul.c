@@ -27,7 +27,7 @@ enum {
 };
 
 typedef struct plan {
-    cairn_product_path path;
+    cairn_gemm_path path;
     bool swapped; /* the transposed product is the one worked out */
     int64_t batch, row_blocks, column_blocks, block_rows, block_columns, tasks;
     int64_t slabs;              /* 1 unless the depth is cut too */
@@ -67,23 +67,23 @@ static cairn_matrix matrix_of(const cairn_op *op, int operand, int64_t item) {
     return cairn_matrix_in(view, out->rank, cairn_batch_offset(view, out, out->rank - 2, item));
 }
 
-static cairn_product product_of(const cairn_op *op, int64_t item, bool swapped) {
+static cairn_gemm product_of(const cairn_op *op, int64_t item, bool swapped) {
     const cairn_tensor *out = cairn_op_tensor(op, CAIRN_MATMUL_OUT);
     const cairn_tensor *a = cairn_op_tensor(op, CAIRN_MATMUL_A);
-    cairn_product product = {.rows = out->shape[out->rank - 2],
-                             .columns = out->shape[out->rank - 1],
-                             .depth = a->shape[a->rank - 1],
-                             .a = matrix_of(op, CAIRN_MATMUL_A, item),
-                             .b = matrix_of(op, CAIRN_MATMUL_B, item),
-                             .out = matrix_of(op, CAIRN_MATMUL_OUT, item),
-                             .bias = matrix_of(op, CAIRN_MATMUL_BIAS, item),
-                             .alpha = op->matmul.alpha,
-                             .beta = cairn_op_has(op, CAIRN_MATMUL_BIAS) ? op->matmul.beta : 0};
-    return swapped ? cairn_product_transposed(&product) : product;
+    cairn_gemm product = {.rows = out->shape[out->rank - 2],
+                          .columns = out->shape[out->rank - 1],
+                          .depth = a->shape[a->rank - 1],
+                          .a = matrix_of(op, CAIRN_MATMUL_A, item),
+                          .b = matrix_of(op, CAIRN_MATMUL_B, item),
+                          .out = matrix_of(op, CAIRN_MATMUL_OUT, item),
+                          .bias = matrix_of(op, CAIRN_MATMUL_BIAS, item),
+                          .alpha = op->matmul.alpha,
+                          .beta = cairn_op_has(op, CAIRN_MATMUL_BIAS) ? op->matmul.beta : 0};
+    return swapped ? cairn_gemm_transposed(&product) : product;
 }
 
 /* Vectors run along the output's columns, so few columns or a column-major output waste them. */
-static bool should_swap(const cairn_product *product) {
+static bool should_swap(const cairn_gemm *product) {
     if (product->columns < cairn_min(product->rows, cairn_cpu_isa->lanes / 2 + 1))
         return true;
     return product->out.row_stride == 1 && cairn_abs(product->out.column_stride) > 1 &&
@@ -96,7 +96,7 @@ static void cut(int64_t length, int64_t pieces, int64_t unit, int64_t *size, int
 }
 
 /* Aims for `wanted` blocks, but makes none smaller than pays unless threads would stand idle. */
-static void cut_blocks(plan *chosen, const cairn_product *product, int64_t wanted,
+static void cut_blocks(plan *chosen, const cairn_gemm *product, int64_t wanted,
                        bool may_cut_depth) {
     int64_t threads = cairn_min(wanted, cairn_ceil_div(cairn_thread_pool_size(), chosen->batch));
     int64_t across = 1;
@@ -105,7 +105,7 @@ static void cut_blocks(plan *chosen, const cairn_product *product, int64_t wante
         int64_t bytes = product->columns * product->depth * cairn_dtype_bytes(product->b.dtype);
         across = cairn_clamp(bytes / LEAST_DOT_BYTES, threads, wanted);
     } else if (chosen->path == CAIRN_PATH_AXPY) {
-        int64_t slabs = cairn_ceil_div(product->depth, CAIRN_SLAB_DEPTH);
+        int64_t slabs = cairn_ceil_div(product->depth, CAIRN_SLAB_K_BLOCK);
         across = cairn_min(product->columns / LEAST_AXPY_COLUMNS, wanted);
         if (may_cut_depth && across < threads && chosen->batch == 1 && slabs > 1 &&
             slabs * product->rows * product->columns <= MOST_SLAB_SUMS)
@@ -140,13 +140,13 @@ static int64_t slab_pitch(const plan *chosen) {
     return chosen->block_columns * chosen->column_blocks;
 }
 
-static cairn_product choose_order(const cairn_op *op, plan *chosen) {
-    cairn_product product = product_of(op, 0, false);
+static cairn_gemm choose_order(const cairn_op *op, plan *chosen) {
+    cairn_gemm product = product_of(op, 0, false);
     chosen->swapped = op->matmul.path ? op->matmul.is_swapped : should_swap(&product);
     if (chosen->swapped)
         product = product_of(op, 0, true);
     chosen->path = op->matmul.path
-                       ? (cairn_product_path)(op->matmul.path - 1)
+                       ? (cairn_gemm_path)(op->matmul.path - 1)
                        : cairn_cpu_isa->matmul->choose_path(&product, op->matmul.fixed_order);
     return product;
 }
@@ -162,7 +162,7 @@ static size_t prepare(const cairn_op *op, void *launch) {
     *chosen = (plan){.batch = cairn_shape_count(out->rank - 2, out->shape), .slabs = 1};
     if (cairn_view_count(out) == 0)
         return 0;
-    cairn_product product = choose_order(op, chosen);
+    cairn_gemm product = choose_order(op, chosen);
     /* Reading b from memory costs about as much as eight rows' arithmetic. */
     double cost = (double)chosen->batch * (double)(product.rows + 8) * (double)product.columns *
                   (double)(product.depth + 8) * 0.35 / cairn_cpu_isa->lanes;
@@ -182,11 +182,11 @@ static size_t prepare(const cairn_op *op, void *launch) {
 }
 
 /* One slab's plain sums, in the workspace. */
-static cairn_product slab_of(const job *shared, int64_t slab) {
-    cairn_product product = product_of(shared->op, 0, shared->plan->swapped);
+static cairn_gemm slab_of(const job *shared, int64_t slab) {
+    cairn_gemm product = product_of(shared->op, 0, shared->plan->swapped);
     cairn_matrix sums = {shared->workspace, CAIRN_FLOAT32, slab_pitch(shared->plan), 1};
-    int64_t k = slab * CAIRN_SLAB_DEPTH;
-    product.depth = cairn_min(CAIRN_SLAB_DEPTH, product.depth - k);
+    int64_t k = slab * CAIRN_SLAB_K_BLOCK;
+    product.depth = cairn_min(CAIRN_SLAB_K_BLOCK, product.depth - k);
     product.a = cairn_matrix_from(product.a, 0, k);
     product.b = cairn_matrix_from(product.b, k, 0);
     product.out = cairn_matrix_from(sums, slab * product.rows, 0);
@@ -202,9 +202,9 @@ static void run_task(void *context, int64_t task, int worker) {
     int64_t end = cairn_task_start(block_count(chosen), task + 1, chosen->tasks);
     for (int64_t block = cairn_task_start(block_count(chosen), task, chosen->tasks); block < end;
          block++) {
-        cairn_product product = chosen->slabs > 1
-                                    ? slab_of(shared, block / per_item)
-                                    : product_of(shared->op, block / per_item, chosen->swapped);
+        cairn_gemm product = chosen->slabs > 1
+                                 ? slab_of(shared, block / per_item)
+                                 : product_of(shared->op, block / per_item, chosen->swapped);
         int64_t top = block % per_item / chosen->column_blocks * chosen->block_rows;
         int64_t left = block % chosen->column_blocks * chosen->block_columns;
         product.rows = cairn_min(chosen->block_rows, product.rows - top);
@@ -226,7 +226,7 @@ cairn_status cairn_run_matmul(const cairn_op *op, const void *launch, void *work
     job shared = {op, launch, workspace, epilogue, NULL};
     cairn_thread_pool_run(shared.plan->tasks, run_task, &shared);
     if (shared.plan->slabs > 1) {
-        cairn_product product = product_of(op, 0, shared.plan->swapped);
+        cairn_gemm product = product_of(op, 0, shared.plan->swapped);
         product.written = epilogue ? run_epilogue : NULL;
         product.context = &(corner){&shared, 0, 0};
         cairn_cpu_isa->matmul->join_slabs(&product, workspace, slab_pitch(shared.plan));
@@ -253,9 +253,9 @@ static void fix_order(cairn_op *op, cairn_iteration_space *space) {
 enum { ADDING, FINISHING, SUMS_PITCH_UNIT = 16 };
 
 static int64_t k_block(const cairn_op *op) {
-    static const int64_t blocks[] = {[CAIRN_PATH_PACKED] = CAIRN_PACKED_DEPTH,
-                                     [CAIRN_PATH_AXPY] = CAIRN_SLAB_DEPTH,
-                                     [CAIRN_PATH_DOT] = CAIRN_DOT_DEPTH};
+    static const int64_t blocks[] = {[CAIRN_PATH_PACKED] = CAIRN_PACKED_K_BLOCK,
+                                     [CAIRN_PATH_AXPY] = CAIRN_SLAB_K_BLOCK,
+                                     [CAIRN_PATH_DOT] = CAIRN_DOT_K_BLOCK};
     return blocks[op->matmul.path - 1];
 }
 
@@ -269,7 +269,7 @@ static void narrow(cairn_operand *operand, int axis, int64_t start, int64_t end)
 static cairn_op block_of(const cairn_op *op, int64_t block, cairn_buffer *sums,
                          cairn_operand operands[CAIRN_MATMUL_OPERANDS]) {
     cairn_op part = *op;
-    cairn_product product = product_of(op, 0, op->matmul.is_swapped);
+    cairn_gemm product = product_of(op, 0, op->matmul.is_swapped);
     int64_t start = block * k_block(op);
     int64_t end = cairn_min(start + k_block(op), product.depth);
     part.operands = memcpy(operands, op->operands, CAIRN_MATMUL_OPERANDS * sizeof *operands);
@@ -291,7 +291,7 @@ static cairn_op block_of(const cairn_op *op, int64_t block, cairn_buffer *sums,
 /* A batch is not split: it is cut into single matrices first. */
 static void plan_split(const cairn_job *whole, cairn_split *out) {
     const cairn_op *op = &whole->op;
-    cairn_product product = product_of(op, 0, op->matmul.is_swapped);
+    cairn_gemm product = product_of(op, 0, op->matmul.is_swapped);
     bool is_batch = ((const plan *)whole->launch)->batch != 1;
     *out = (cairn_split){
         .unit = is_batch ? product.depth : k_block(op),
@@ -313,7 +313,7 @@ static void plan_split(const cairn_job *whole, cairn_split *out) {
 static cairn_status run_split(const cairn_job *whole, cairn_split_range range, void *partials,
                               void *workspace) {
     if (range.sweep == FINISHING) {
-        cairn_product product = product_of(&whole->op, 0, whole->op.matmul.is_swapped);
+        cairn_gemm product = product_of(&whole->op, 0, whole->op.matmul.is_swapped);
         product.depth = 1; /* the sums are one slab */
         cairn_cpu_isa->matmul->join_slabs(&product, partials,
                                           cairn_round_up(product.columns, SUMS_PITCH_UNIT));
@@ -341,11 +341,11 @@ const cairn_executor cairn_matmul_executor = {.launch_size = launch_size,
  * workspace has a small bound: what any path needs for all of the product, either way round. */
 static size_t prepare_group(const cairn_op *op, void *launch) {
     (void)launch;
-    cairn_product whole = product_of(op, 0, false);
+    cairn_gemm whole = product_of(op, 0, false);
     int64_t most = 0;
     for (int i = 0; i < 2 * CAIRN_PATH_COUNT; i++)
         most = cairn_max(most, (int64_t)cairn_cpu_isa->matmul->scratch_size(
-                                   (cairn_product_path)(i / 2), i % 2 ? whole.columns : whole.rows,
+                                   (cairn_gemm_path)(i / 2), i % 2 ? whole.columns : whole.rows,
                                    i % 2 ? whole.rows : whole.columns, whole.depth));
     return (size_t)(most * cairn_thread_pool_size());
 }

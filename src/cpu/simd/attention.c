@@ -58,7 +58,7 @@ static size_t scratch_size(const cairn_op *op) {
         int64_t sizes[] = {side, side, side};
         sizes[i % 3] = self.pitch;
         size_t size =
-            ISA(matmul).scratch_size((cairn_product_path)(i / 3), sizes[0], sizes[1], sizes[2]);
+            ISA(matmul).scratch_size((cairn_gemm_path)(i / 3), sizes[0], sizes[1], sizes[2]);
         most = size > most ? size : most;
     }
     return (size_t)self.floats * sizeof(float) + most;
@@ -100,7 +100,7 @@ static float *statistic_of(const block *self, int operand, int64_t row) {
 /* sizes: rows, columns and depth. */
 static void multiply(const block *self, cairn_matrix out, bool add, float alpha, cairn_matrix a,
                      cairn_matrix b, const int64_t sizes[3]) {
-    cairn_product product = {sizes[0], sizes[1], sizes[2], a, b, out, out, alpha, add, NULL, NULL};
+    cairn_gemm product = {sizes[0], sizes[1], sizes[2], a, b, out, out, alpha, add, NULL, NULL};
     ISA(matmul).multiply(ISA(matmul).choose_path(&product, self->op->attention.fixed_order),
                          &product, self->product_scratch);
 }

@@ -1,31 +1,31 @@
-/* Reductions over a tile, in the order that cairn_tree fixes. */
+/* Reductions over a tile, in the order that cairn_reduction_order fixes. */
 #include "cpu/simd/parts.h"
 
-enum { WIDE_LANES = VEC_LANES / 2, PARTS = CAIRN_TREE_LANES / WIDE_LANES };
+enum { WIDE_LANES = VEC_LANES / 2, PARTS = CAIRN_REDUCTION_LANES / WIDE_LANES };
 
 /* Accumulators of either kind are kept as their bits. */
 typedef int64_t wide __attribute__((vector_size(sizeof(vec))));
 typedef uint64_t wide_unsigned __attribute__((vector_size(sizeof(vec))));
 
-ALWAYS_INLINE int64_t identity(cairn_fold fold, bool real) {
-    static const cairn_word words[2][CAIRN_FOLD_COUNT] = {
+ALWAYS_INLINE int64_t identity(cairn_reducer fold, bool real) {
+    static const cairn_word words[2][CAIRN_REDUCER_COUNT] = {
         {{.integer = 0}, {.integer = 1}, {.integer = INT64_MIN}, {.integer = INT64_MAX}},
         {{.real = 0}, {.real = 1}, {.real = -__builtin_inf()}, {.real = __builtin_inf()}}};
     return words[real][fold].integer;
 }
 
-ALWAYS_INLINE wide combine(wide a, wide b, cairn_fold fold, bool real) {
+ALWAYS_INLINE wide combine(wide a, wide b, cairn_reducer fold, bool real) {
     vec_doubles x = (vec_doubles)a;
     vec_doubles y = (vec_doubles)b;
-    if (fold == CAIRN_FOLD_SUM)
+    if (fold == CAIRN_REDUCE_SUM)
         return real ? (wide)(x + y) : (wide)((wide_unsigned)a + (wide_unsigned)b);
-    if (fold == CAIRN_FOLD_PRODUCT)
+    if (fold == CAIRN_REDUCE_PRODUCT)
         return real ? (wide)(x * y) : (wide)((wide_unsigned)a * (wide_unsigned)b);
-    wide takes_b = fold == CAIRN_FOLD_MAX ? (wide)(a < b) : (wide)(a > b);
+    wide takes_b = fold == CAIRN_REDUCE_MAX ? (wide)(a < b) : (wide)(a > b);
     /* Only NaN differs from itself. */
     if (real)
-        takes_b =
-            (fold == CAIRN_FOLD_MAX ? (wide)(x < y) : (wide)(x > y)) | (wide)(y != (vec_doubles)b);
+        takes_b = (fold == CAIRN_REDUCE_MAX ? (wide)(x < y) : (wide)(x > y)) |
+                  (wide)(y != (vec_doubles)b);
     return (b & takes_b) | (a & ~takes_b);
 }
 
@@ -48,11 +48,11 @@ ALWAYS_INLINE int64_t load_one(const char *from, cairn_type type) {
     return type == CAIRN_I32 ? *(const int32_t *)from : ((const cairn_word *)from)->integer;
 }
 
-ALWAYS_INLINE int64_t combine_one(int64_t a, int64_t b, cairn_fold fold, bool real) {
+ALWAYS_INLINE int64_t combine_one(int64_t a, int64_t b, cairn_reducer fold, bool real) {
     return combine(a - (wide){0}, b - (wide){0}, fold, real)[0];
 }
 
-ALWAYS_INLINE int64_t fold_lanes(wide lanes[PARTS], cairn_fold fold, bool real) {
+ALWAYS_INLINE int64_t fold_lanes(wide lanes[PARTS], cairn_reducer fold, bool real) {
     UNROLLED for (int half = PARTS / 2; half > 0; half /= 2) {
         UNROLLED for (int i = 0; i < half; i++) lanes[i] =
             combine(lanes[i], lanes[i + half], fold, real);
@@ -67,7 +67,7 @@ ALWAYS_INLINE int64_t fold_lanes(wide lanes[PARTS], cairn_fold fold, bool real) 
 }
 
 ALWAYS_INLINE void fold_across(cairn_word *results, cairn_word *kept, bool first, const char *tile,
-                               int64_t rows, int64_t columns, cairn_fold fold, cairn_type type) {
+                               int64_t rows, int64_t columns, cairn_reducer fold, cairn_type type) {
     const bool real = cairn_type_is_float(type);
     const int64_t bytes = cairn_type_bytes(type);
     for (int64_t row = 0; row < rows; row++, tile += columns * bytes) {
@@ -76,13 +76,13 @@ ALWAYS_INLINE void fold_across(cairn_word *results, cairn_word *kept, bool first
             first ? identity(fold, real) - (wide){0}
                   : load_wide((const char *)(kept + i * WIDE_LANES), CAIRN_I64);
         int64_t done = 0;
-        for (; done + CAIRN_TREE_LANES <= columns; done += CAIRN_TREE_LANES) {
+        for (; done + CAIRN_REDUCTION_LANES <= columns; done += CAIRN_REDUCTION_LANES) {
             UNROLLED for (int64_t i = 0; i < PARTS; i++) lanes[i] = combine(
                 lanes[i], load_wide(tile + (done + i * WIDE_LANES) * bytes, type), fold, real);
         }
         if (done < columns) {
-            int64_t rest[CAIRN_TREE_LANES];
-            for (int64_t i = 0; i < CAIRN_TREE_LANES; i++)
+            int64_t rest[CAIRN_REDUCTION_LANES];
+            for (int64_t i = 0; i < CAIRN_REDUCTION_LANES; i++)
                 rest[i] = done + i < columns ? load_one(tile + (done + i) * bytes, type)
                                              : identity(fold, real);
             UNROLLED for (int64_t i = 0; i < PARTS; i++) lanes[i] = combine(
@@ -98,7 +98,7 @@ ALWAYS_INLINE void fold_across(cairn_word *results, cairn_word *kept, bool first
 }
 
 ALWAYS_INLINE void fold_down(cairn_word *results, bool first, const char *tile, int64_t rows,
-                             int64_t columns, cairn_fold fold, cairn_type type) {
+                             int64_t columns, cairn_reducer fold, cairn_type type) {
     const bool real = cairn_type_is_float(type);
     const int64_t bytes = cairn_type_bytes(type);
     for (int64_t i = 0; first && i < columns; i++)
@@ -123,17 +123,18 @@ ALWAYS_INLINE void fold_down(cairn_word *results, bool first, const char *tile, 
 #define DEFINE_FOLDS(fold, type)                                                                   \
     static void across_##fold##_##type(cairn_word *results, cairn_word *lanes, bool first,         \
                                        const void *tile, int64_t rows, int64_t columns) {          \
-        fold_across(results, lanes, first, tile, rows, columns, CAIRN_FOLD_##fold, CAIRN_##type);  \
+        fold_across(results, lanes, first, tile, rows, columns, CAIRN_REDUCE_##fold,               \
+                    CAIRN_##type);                                                                 \
     }                                                                                              \
     static void down_##fold##_##type(cairn_word *results, bool first, const void *tile,            \
                                      int64_t rows, int64_t columns) {                              \
-        fold_down(results, first, tile, rows, columns, CAIRN_FOLD_##fold, CAIRN_##type);           \
+        fold_down(results, first, tile, rows, columns, CAIRN_REDUCE_##fold, CAIRN_##type);         \
     }
 
 FOLDS(DEFINE_FOLDS)
 
 #define LIST_FOLDS(fold, type)                                                                     \
-    .across[CAIRN_FOLD_##fold][CAIRN_##type] = across_##fold##_##type,                             \
-    .down[CAIRN_FOLD_##fold][CAIRN_##type] = down_##fold##_##type,
+    .across[CAIRN_REDUCE_##fold][CAIRN_##type] = across_##fold##_##type,                           \
+    .down[CAIRN_REDUCE_##fold][CAIRN_##type] = down_##fold##_##type,
 
 const cairn_folds ISA(folds) = {FOLDS(LIST_FOLDS)};

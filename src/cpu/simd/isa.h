@@ -38,13 +38,13 @@ typedef struct cairn_transfers {
 typedef struct cairn_folds {
     /* Folds each row of a tile into its lanes, which start afresh if `first` is set. With `results`
      * the lanes are then folded together; without, the tile is one row, and they are kept. */
-    void (*across[CAIRN_FOLD_COUNT][CAIRN_TYPE_COUNT])(cairn_word *results, cairn_word *lanes,
-                                                       bool first, const void *tile, int64_t rows,
-                                                       int64_t columns);
+    void (*across[CAIRN_REDUCER_COUNT][CAIRN_TYPE_COUNT])(cairn_word *results, cairn_word *lanes,
+                                                          bool first, const void *tile,
+                                                          int64_t rows, int64_t columns);
     /* Folds each column of a tile into its result. */
-    void (*down[CAIRN_FOLD_COUNT][CAIRN_TYPE_COUNT])(cairn_word *results, bool first,
-                                                     const void *tile, int64_t rows,
-                                                     int64_t columns);
+    void (*down[CAIRN_REDUCER_COUNT][CAIRN_TYPE_COUNT])(cairn_word *results, bool first,
+                                                        const void *tile, int64_t rows,
+                                                        int64_t columns);
 } cairn_folds;
 
 typedef struct cairn_matrix {
@@ -77,17 +77,17 @@ static inline cairn_matrix cairn_matrix_in(const cairn_tensor *view, int rank, i
 
 /* out = alpha * a b + beta * bias. Each matrix is float32, bfloat16 or float16. The bias is not
  * read if beta is 0. Otherwise it has out's dtype, and may be `out` itself. */
-typedef struct cairn_product {
+typedef struct cairn_gemm {
     int64_t rows, columns, depth;
     cairn_matrix a, b, out, bias;
     float alpha, beta;
     /* NULL, or called with each block of `out` as soon as it is written. */
     void (*written)(void *context, int64_t top, int64_t left, int64_t rows, int64_t columns);
     void *context;
-} cairn_product;
+} cairn_gemm;
 
-static inline cairn_product cairn_product_transposed(const cairn_product *product) {
-    cairn_product other = *product;
+static inline cairn_gemm cairn_gemm_transposed(const cairn_gemm *product) {
+    cairn_gemm other = *product;
     other.rows = product->columns;
     other.columns = product->rows;
     other.a = cairn_transposed(product->b);
@@ -99,25 +99,25 @@ static inline cairn_product cairn_product_transposed(const cairn_product *produc
 
 /* Each path sums in its own order, which does not change with the columns that are worked out
  * together. PACKED's depends on nothing but the depth. */
-typedef enum cairn_product_path {
+typedef enum cairn_gemm_path {
     CAIRN_PATH_PACKED, /* many rows */
     CAIRN_PATH_AXPY,   /* few rows, with b read in place along its rows */
     CAIRN_PATH_DOT,    /* few rows, with b read in place along its columns */
     CAIRN_PATH_COUNT
-} cairn_product_path;
+} cairn_gemm_path;
 
 /* Each path sums so many rows of b by themselves, and then adds those sums in order, which fixes
  * its bits. A PACKED panel this deep stays in L1, and DOT's depth holds whole columns of usual
  * weights. */
-enum { CAIRN_SLAB_DEPTH = 128, CAIRN_PACKED_DEPTH = 384, CAIRN_DOT_DEPTH = 4096 };
+enum { CAIRN_SLAB_K_BLOCK = 128, CAIRN_PACKED_K_BLOCK = 384, CAIRN_DOT_K_BLOCK = 4096 };
 
 typedef struct cairn_matmul_kernels {
-    cairn_product_path (*choose_path)(const cairn_product *product, bool fixed_order);
+    cairn_gemm_path (*choose_path)(const cairn_gemm *product, bool fixed_order);
     /* Enough for any product up to this size, in whole cache lines. */
-    size_t (*scratch_size)(cairn_product_path path, int64_t rows, int64_t columns, int64_t depth);
-    void (*multiply)(cairn_product_path path, const cairn_product *product, void *scratch);
+    size_t (*scratch_size)(cairn_gemm_path path, int64_t rows, int64_t columns, int64_t depth);
+    void (*multiply)(cairn_gemm_path path, const cairn_gemm *product, void *scratch);
     /* Ends an AXPY product whose slabs were worked out apart, as sums[slab][row][pitch]. */
-    void (*join_slabs)(const cairn_product *product, float *sums, int64_t pitch);
+    void (*join_slabs)(const cairn_gemm *product, float *sums, int64_t pitch);
 } cairn_matmul_kernels;
 
 /* Enough queries to repay packing the keys, and few enough that their scores stay in L2. */

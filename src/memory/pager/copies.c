@@ -14,7 +14,7 @@
 #include <xxhash.h>
 #endif
 
-static uint64_t checksum_of(const cairn_room *room, cairn_slice slice) {
+static uint64_t checksum_of(const cairn_store_extent *room, cairn_slice slice) {
     if (room->store->kind->is_memory)
         return 0;
 #if CAIRN_HAVE_XXHASH
@@ -41,7 +41,7 @@ static cairn_status in_tier(cairn_status status, int tier) {
                                            cairn_last_error());
 }
 
-static void release_room(cairn_room *room) {
+static void release_room(cairn_store_extent *room) {
     cairn_store *store = room->store;
     cairn_muted muted = cairn_os_mute_write_signals();
     store->kind->release(room);
@@ -51,7 +51,7 @@ static void release_room(cairn_room *room) {
 
 void cairn_release_dead_rooms(void) {
     while (cairn_pager.dead_rooms || cairn_pager.releasing > 0) {
-        cairn_room *room = cairn_pager.dead_rooms;
+        cairn_store_extent *room = cairn_pager.dead_rooms;
         if (!room) {
             cairn_page_table_wait();
             continue;
@@ -72,7 +72,7 @@ bool cairn_may_have_room(const cairn_paged *record, cairn_tier tier) {
                cairn_registry_figures(cairn_pager.registry, tier).budget;
 }
 
-cairn_status cairn_room_take(cairn_paged *record, cairn_tier tier) {
+cairn_status cairn_store_extent_take(cairn_paged *record, cairn_tier tier) {
     if (record->rooms[tier]) {
         record->rooms[tier]->users++;
         return CAIRN_OK;
@@ -80,7 +80,7 @@ cairn_status cairn_room_take(cairn_paged *record, cairn_tier tier) {
     cairn_release_dead_rooms();
     cairn_page_table_unlock();
     cairn_store *store = NULL;
-    cairn_room *room = NULL;
+    cairn_store_extent *room = NULL;
     cairn_status status = cairn_take_store(tier, &store);
     if (status == CAIRN_OK)
         status =
@@ -90,7 +90,7 @@ cairn_status cairn_room_take(cairn_paged *record, cairn_tier tier) {
     cairn_page_table_lock();
     if (status != CAIRN_OK)
         return in_tier(status, tier);
-    *room = (cairn_room){.store = store};
+    *room = (cairn_store_extent){.store = store};
     if (record->rooms[tier]) { /* another thread was quicker */
         room->next = cairn_pager.dead_rooms;
         cairn_pager.dead_rooms = room;
@@ -114,7 +114,7 @@ static bool is_known_to_fail(const cairn_outage *outage, int tier, bool writes, 
             cairn_os_now_ns() - outage->failed_at < CAIRN_RETRY_NS);
 }
 
-static cairn_status transfer(cairn_room *room, int tier, cairn_slice slice, bool writes,
+static cairn_status transfer(cairn_store_extent *room, int tier, cairn_slice slice, bool writes,
                              uint64_t task, uint64_t *checksum) {
     const cairn_store_kind *kind = room->store->kind;
     cairn_outage *outage =
@@ -171,7 +171,7 @@ static cairn_status clean_into(cairn_part *part, cairn_tier tier, uint64_t task)
         return CAIRN_FAIL(
             CAIRN_OUT_OF_MEMORY, "%s: its budget of %.1f MiB is used up", cairn_tier_name(tier),
             (double)cairn_registry_figures(cairn_pager.registry, tier).budget / 0x1p20);
-    cairn_status status = cairn_room_take(part->owner, tier);
+    cairn_status status = cairn_store_extent_take(part->owner, tier);
     bool has_room = status == CAIRN_OK;
     if (has_room)
         status = cairn_write_copy(part, tier, part->data, task, &checksum);
@@ -182,7 +182,7 @@ static cairn_status clean_into(cairn_part *part, cairn_tier tier, uint64_t task)
         part->checksum = checksum;
     }
     if (has_room)
-        cairn_room_drop(part->owner, tier);
+        cairn_store_extent_drop(part->owner, tier);
     return status;
 }
 

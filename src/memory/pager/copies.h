@@ -9,7 +9,7 @@
 bool cairn_may_have_room(const cairn_paged *record, cairn_tier tier);
 
 /* Adds a user to the record's room in the tier, which is made if there is none. */
-cairn_status cairn_room_take(cairn_paged *record, cairn_tier tier);
+cairn_status cairn_store_extent_take(cairn_paged *record, cairn_tier tier);
 
 /* Gives back the rooms that have ended, and waits for any thread that is doing so. */
 void cairn_release_dead_rooms(void);

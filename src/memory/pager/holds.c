@@ -15,7 +15,7 @@ bool cairn_pager_has_budget(void) {
     return cairn_pager.frame_limit != INT64_MAX;
 }
 
-int64_t cairn_pager_room(void) {
+int64_t cairn_pager_capacity(void) {
     return cairn_pager.frame_limit - cairn_pager.pinned_pages;
 }
 
@@ -30,7 +30,7 @@ static cairn_status fail_to_fit(const char *name, int64_t pages, int64_t taken) 
 }
 
 cairn_status cairn_pager_check_fit(const char *name, int64_t pages) {
-    return pages <= cairn_pager_room() || pages == 0
+    return pages <= cairn_pager_capacity() || pages == 0
                ? CAIRN_OK
                : fail_to_fit(name, pages, cairn_pager.pinned_pages);
 }

@@ -93,7 +93,7 @@ static cairn_status copy_out(cairn_paged *record, cairn_tier tier, uint64_t asid
     uint64_t *checksums = calloc((size_t)record->part_count, sizeof *checksums);
     char *bounce = cairn_pages_map(CAIRN_HUGE_PAGE, CAIRN_MAP_DEVICE);
     cairn_status status =
-        checksums && bounce ? cairn_room_take(record, tier) : CAIRN_NO_HEAP("a move");
+        checksums && bounce ? cairn_store_extent_take(record, tier) : CAIRN_NO_HEAP("a move");
     bool has_room = status == CAIRN_OK;
     for (int64_t i = 0; status == CAIRN_OK && i < record->part_count; i++)
         status = copy_part(&record->parts[i], tier, bounce, task, &checksums[i]);
@@ -102,7 +102,7 @@ static cairn_status copy_out(cairn_paged *record, cairn_tier tier, uint64_t asid
     if (status == CAIRN_OK)
         settle_in(record, tier, checksums);
     if (has_room)
-        cairn_room_drop(record, tier);
+        cairn_store_extent_drop(record, tier);
     if (bounce)
         cairn_pages_unmap(bounce, CAIRN_HUGE_PAGE);
     free(checksums);
@@ -260,7 +260,7 @@ static cairn_status locate(cairn_paged *record, uint64_t *address) {
         return CAIRN_FAIL(CAIRN_BAD_STATE, "%s cannot be read in place", cairn_tier_name(tier));
     /* Ops may have written a copy in RAM. */
     CAIRN_TRY(move_out(record, tier, &(cairn_verdict){0}));
-    cairn_room *room = record->rooms[tier];
+    cairn_store_extent *room = record->rooms[tier];
     CAIRN_TRY(room->store->kind->locate(room, address));
     *address += (uintptr_t)record->data % CAIRN_IO_UNIT;
     return CAIRN_OK;

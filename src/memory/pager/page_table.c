@@ -105,8 +105,8 @@ void cairn_part_touch(cairn_part *part) {
     cairn_registry_touch(cairn_pager.registry, id_of(part, false), cairn_pager.clock);
 }
 
-void cairn_room_drop(cairn_paged *record, int tier) {
-    cairn_room *room = record->rooms[tier];
+void cairn_store_extent_drop(cairn_paged *record, int tier) {
+    cairn_store_extent *room = record->rooms[tier];
     if (--room->users > 0)
         return;
     record->rooms[tier] = NULL;
@@ -121,7 +121,7 @@ void cairn_part_set_copy(cairn_part *part, int tier) {
         return;
     if (part->copy != CAIRN_NO_TIER) {
         cairn_registry_remove(cairn_pager.registry, id_of(part, true));
-        cairn_room_drop(part->owner, part->copy);
+        cairn_store_extent_drop(part->owner, part->copy);
     }
     part->copy = tier;
     if (tier != CAIRN_NO_TIER) {

@@ -62,7 +62,7 @@ typedef struct cairn_paged {
     int home;       /* the tier outside RAM that it was put in by hand, until it is next used */
     bool is_pinned; /* in its home, or in RAM if it has none */
     bool is_moving;
-    cairn_room *rooms[CAIRN_TIER_COUNT];
+    cairn_store_extent *rooms[CAIRN_TIER_COUNT];
     cairn_part parts[];
 } cairn_paged;
 
@@ -79,7 +79,7 @@ typedef struct cairn_page_table {
     uint64_t clock, last_task;
     int64_t retried_at; /* when paused work last tried again; older failures no longer count */
     uint64_t given_up[CAIRN_TIER_COUNT]; /* tasks up to this one do not pause for the tier */
-    cairn_room *dead_rooms;
+    cairn_store_extent *dead_rooms;
     int releasing; /* threads that are giving those back */
     int spill_count;
     cairn_tier spill_to[CAIRN_TIER_COUNT];
@@ -142,6 +142,6 @@ void cairn_part_touch(cairn_part *part);
 void cairn_part_set_copy(cairn_part *part, int tier);
 
 /* The record's room ends with its last user, and a mover gives it back. */
-void cairn_room_drop(cairn_paged *record, int tier);
+void cairn_store_extent_drop(cairn_paged *record, int tier);
 
 #endif

@@ -41,7 +41,7 @@ void cairn_pager_forget(char *data, size_t size) {
 
 static void give_up(const cairn_list *tracts) {
     for (int i = 0; i < tracts->count; i++) {
-        const cairn_tract *tract = tracts->items[i];
+        const cairn_paged_segment *tract = tracts->items[i];
         for (int k = 0; k < tract->buffers.count; k++) {
             cairn_buffer *buffer = tract->buffers.items[k];
             if (buffer->paged)
@@ -67,7 +67,7 @@ static cairn_status adopt(cairn_buffer *buffer) {
     return CAIRN_OK;
 }
 
-static void close_unused_pages(const cairn_tract *tract) {
+static void close_unused_pages(const cairn_paged_segment *tract) {
     for (size_t at = 0, end = 0; at < tract->size; at = end + CAIRN_HUGE_PAGE) {
         for (end = at; end < tract->size && !cairn_page_at(tract->data + end, false);)
             end += CAIRN_HUGE_PAGE;
@@ -80,7 +80,7 @@ cairn_status cairn_pager_start(const cairn_list *tracts) {
     cairn_page_table_lock();
     cairn_status status = cairn_start_io_threads();
     for (int i = 0; status == CAIRN_OK && i < tracts->count; i++) {
-        const cairn_tract *tract = tracts->items[i];
+        const cairn_paged_segment *tract = tracts->items[i];
         for (int k = 0; status == CAIRN_OK && k < tract->buffers.count; k++)
             status = adopt(tract->buffers.items[k]);
     }
@@ -103,12 +103,12 @@ static bool is_plain(const cairn_paged *record) {
 static bool may_stop(const cairn_list *tracts) {
     bool may = !cairn_pager_has_budget() && cairn_pager.busy_pages == 0;
     for (int i = 0; may && i < tracts->count; i++) {
-        const cairn_tract *tract = tracts->items[i];
+        const cairn_paged_segment *tract = tracts->items[i];
         for (int k = 0; may && k < tract->buffers.count; k++)
             may = is_plain(((const cairn_buffer *)tract->buffers.items[k])->paged);
     }
     for (int i = 0; may && i < tracts->count; i++) {
-        const cairn_tract *tract = tracts->items[i];
+        const cairn_paged_segment *tract = tracts->items[i];
         may = cairn_pages_open(tract->data, tract->size);
     }
     return may;

@@ -21,7 +21,7 @@ static inline bool cairn_pager_is_on(void) {
 bool cairn_pager_has_budget(void);
 
 /* The frames that one op can count on: the budget's, less those that pins take. */
-int64_t cairn_pager_room(void);
+int64_t cairn_pager_capacity(void);
 
 /* Fails, and names the smallest budget, unless that many pages fit. */
 cairn_status cairn_pager_check_fit(const char *name, int64_t pages);
@@ -37,11 +37,11 @@ void cairn_pager_detach(cairn_buffer *buffer);
 void cairn_pager_forget(char *data, size_t size);
 
 /* A segment of device memory, with the buffers in it. */
-typedef struct cairn_tract {
+typedef struct cairn_paged_segment {
     char *data;
     size_t size;
     cairn_list buffers;
-} cairn_tract;
+} cairn_paged_segment;
 
 /* Both take every tract. Starting is all or nothing. Stopping happens only if all is in RAM, with
  * no budget and nothing placed by hand. */

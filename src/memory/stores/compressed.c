@@ -19,7 +19,7 @@ enum {
 };
 
 typedef struct packed_room {
-    cairn_room room;
+    cairn_store_extent room;
     cairn_block *block;
     uint32_t lengths[];
 } packed_room;
@@ -33,7 +33,8 @@ static size_t in_units(size_t size) {
     return (size_t)cairn_round_up((int64_t)size, CAIRN_IO_UNIT);
 }
 
-static cairn_status reserve(cairn_store *store, size_t size, int64_t parts, cairn_room **out) {
+static cairn_status reserve(cairn_store *store, size_t size, int64_t parts,
+                            cairn_store_extent **out) {
     cairn_block *block = NULL;
     size_t most = parts > 1 ? (size_t)parts * SLOT : size + (SLOT - CAIRN_HUGE_PAGE);
     CAIRN_TRY(cairn_spill_take((cairn_spill *)store, most, &block));
@@ -128,7 +129,7 @@ static void put_by(workshop *shop) {
         cairn_pages_unmap(shop, WORKSHOP_SIZE);
 }
 
-static cairn_status write_slice(cairn_room *room, cairn_slice slice) {
+static cairn_status write_slice(cairn_store_extent *room, cairn_slice slice) {
     packed_room *own = (packed_room *)room;
     workshop *shop = take_workshop();
     ZSTD_CCtx *context = ZSTD_createCCtx();
@@ -145,7 +146,7 @@ static cairn_status write_slice(cairn_room *room, cairn_slice slice) {
     return status;
 }
 
-static cairn_status read_slice(cairn_room *room, cairn_slice slice) {
+static cairn_status read_slice(cairn_store_extent *room, cairn_slice slice) {
     const packed_room *own = (packed_room *)room;
     workshop *shop = take_workshop();
     ZSTD_DCtx *context = ZSTD_createDCtx();
@@ -161,7 +162,7 @@ static cairn_status read_slice(cairn_room *room, cairn_slice slice) {
     return status;
 }
 
-static void release(cairn_room *room) {
+static void release(cairn_store_extent *room) {
     cairn_spill_give_back((cairn_spill *)room->store, ((packed_room *)room)->block);
     free(room);
 }

@@ -6,16 +6,17 @@
 #include "memory/stores/spill.h"
 
 typedef struct file_room {
-    cairn_room room;
+    cairn_store_extent room;
     cairn_block *block;
     void *mapped;
 } file_room;
 
-static cairn_spill *spill_of(const cairn_room *room) {
+static cairn_spill *spill_of(const cairn_store_extent *room) {
     return (cairn_spill *)room->store;
 }
 
-static cairn_status reserve(cairn_store *store, size_t size, int64_t parts, cairn_room **out) {
+static cairn_status reserve(cairn_store *store, size_t size, int64_t parts,
+                            cairn_store_extent **out) {
     (void)parts;
     cairn_block *block = NULL;
     CAIRN_TRY(cairn_spill_take((cairn_spill *)store, size, &block));
@@ -44,7 +45,7 @@ static cairn_status move_ragged(file_room *own, size_t offset, char *data, size_
     return CAIRN_OK;
 }
 
-static cairn_status move(cairn_room *room, cairn_slice slice, bool writes) {
+static cairn_status move(cairn_store_extent *room, cairn_slice slice, bool writes) {
     file_room *own = (file_room *)room;
     for (size_t done = 0, size = 0; done < slice.size; done += size) {
         size_t offset = slice.offset + done;
@@ -64,15 +65,15 @@ static cairn_status move(cairn_room *room, cairn_slice slice, bool writes) {
     return CAIRN_OK;
 }
 
-static cairn_status write_slice(cairn_room *room, cairn_slice slice) {
+static cairn_status write_slice(cairn_store_extent *room, cairn_slice slice) {
     return move(room, slice, true);
 }
 
-static cairn_status read_slice(cairn_room *room, cairn_slice slice) {
+static cairn_status read_slice(cairn_store_extent *room, cairn_slice slice) {
     return move(room, slice, false);
 }
 
-static void release(cairn_room *room) {
+static void release(cairn_store_extent *room) {
     file_room *own = (file_room *)room;
     if (own->mapped)
         munmap(own->mapped, own->block->size);
@@ -80,7 +81,7 @@ static void release(cairn_room *room) {
     free(own);
 }
 
-static cairn_status locate(cairn_room *room, uint64_t *address) {
+static cairn_status locate(cairn_store_extent *room, uint64_t *address) {
     file_room *own = (file_room *)room;
     if (!own->mapped)
         CAIRN_TRY(cairn_spill_map(spill_of(room), own->block, &own->mapped));

@@ -38,7 +38,7 @@ typedef struct part_keys {
 } part_keys;
 
 typedef struct peer_room {
-    cairn_room room;
+    cairn_store_extent room;
     peer_store *peer;
     uint64_t number;
     int64_t parts;
@@ -158,7 +158,8 @@ __attribute__((destructor)) static void clean_up(void) {
         sweep_all(delete_part);
 }
 
-static cairn_status reserve(cairn_store *store, size_t size, int64_t parts, cairn_room **out) {
+static cairn_status reserve(cairn_store *store, size_t size, int64_t parts,
+                            cairn_store_extent **out) {
     (void)size;
     peer_room *own = calloc(1, sizeof *own + (size_t)parts * sizeof *own->keys);
     if (!own)
@@ -176,7 +177,7 @@ static cairn_status reserve(cairn_store *store, size_t size, int64_t parts, cair
     return CAIRN_OK;
 }
 
-static cairn_status write_slice(cairn_room *room, cairn_slice slice) {
+static cairn_status write_slice(cairn_store_extent *room, cairn_slice slice) {
     peer_room *own = (peer_room *)room;
     part_keys *keys = &own->keys[slice.index];
     uint32_t version = atomic_load(&keys->latest);
@@ -223,7 +224,7 @@ static cairn_status get(const peer_room *own, cairn_slice slice, bool *is_missin
 
 /* After a failover, a replica that has not caught up may lack a key that the primary has. Only a
  * primary accepts EXPIRE, so that finds one before the bytes are called lost. */
-static cairn_status read_slice(cairn_room *room, cairn_slice slice) {
+static cairn_status read_slice(cairn_store_extent *room, cairn_slice slice) {
     const peer_room *own = (peer_room *)room;
     bool is_missing = false;
     cairn_status status = get(own, slice, &is_missing);
@@ -233,11 +234,11 @@ static cairn_status read_slice(cairn_room *room, cairn_slice slice) {
     return get(own, slice, &is_missing);
 }
 
-static cairn_outage *outages_of(cairn_room *room, int64_t index) {
+static cairn_outage *outages_of(cairn_store_extent *room, int64_t index) {
     return server_of((peer_room *)room, index)->outages;
 }
 
-static void release(cairn_room *room) {
+static void release(cairn_store_extent *room) {
     peer_room *own = (peer_room *)room;
     sweep_room(own, new_sweep(), delete_part);
     pthread_mutex_lock(&lock);

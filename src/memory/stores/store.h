@@ -11,11 +11,11 @@
 enum { CAIRN_IO_UNIT = 4096 };
 
 /* The place of one buffer in a store, which each kind extends. The pager owns these fields. */
-typedef struct cairn_room {
+typedef struct cairn_store_extent {
     struct cairn_store *store;
     int64_t users;
-    struct cairn_room *next;
-} cairn_room;
+    struct cairn_store_extent *next;
+} cairn_store_extent;
 
 /* One of a room's parts, of at most CAIRN_HUGE_PAGE bytes. It has the same place at every call, and
  * `offset` and `data` are equal modulo CAIRN_IO_UNIT. */
@@ -36,19 +36,20 @@ typedef struct cairn_outage {
 } cairn_outage;
 
 typedef struct cairn_store_kind {
-    cairn_status (*reserve)(cairn_store *store, size_t size, int64_t parts, cairn_room **out);
-    cairn_status (*write)(cairn_room *room, cairn_slice slice);
+    cairn_status (*reserve)(cairn_store *store, size_t size, int64_t parts,
+                            cairn_store_extent **out);
+    cairn_status (*write)(cairn_store_extent *room, cairn_slice slice);
     /* CAIRN_INVALID_DATA if the bytes are gone or damaged for good. After any other failure a later
      * read may succeed, and the first one after the store's return does. */
-    cairn_status (*read)(cairn_room *room, cairn_slice slice);
-    void (*release)(cairn_room *room);
+    cairn_status (*read)(cairn_store_extent *room, cairn_slice slice);
+    void (*release)(cairn_store_extent *room);
     void (*close)(cairn_store *store);
     /* The address of the room's first byte. NULL if it has none. */
-    cairn_status (*locate)(cairn_room *room, uint64_t *address);
+    cairn_status (*locate)(cairn_store_extent *room, uint64_t *address);
     /* Its owner may write it in place, so a checksum would raise false alarms. */
     bool is_memory;
     /* NULL unless one part may fail while another does not. */
-    cairn_outage *(*outages_of)(cairn_room *room, int64_t index);
+    cairn_outage *(*outages_of)(cairn_store_extent *room, int64_t index);
 } cairn_store_kind;
 
 /* Each kind extends this. It starts with one hold. */

@@ -32,7 +32,7 @@ typedef struct vram_store {
 } vram_store;
 
 typedef struct vram_room {
-    cairn_room room;
+    cairn_store_extent room;
     unsigned long long address;
 } vram_room;
 
@@ -90,7 +90,8 @@ static cairn_status leave(int error) {
     return status_of(error);
 }
 
-static cairn_status reserve(cairn_store *store, size_t size, int64_t parts, cairn_room **out) {
+static cairn_status reserve(cairn_store *store, size_t size, int64_t parts,
+                            cairn_store_extent **out) {
     (void)parts;
     vram_room *own = calloc(1, sizeof *own);
     cairn_status status = own ? enter(store) : CAIRN_NO_HEAP("a place in GPU memory");
@@ -104,7 +105,7 @@ static cairn_status reserve(cairn_store *store, size_t size, int64_t parts, cair
 }
 
 /* A copy from pageable memory may return before it has reached the GPU. */
-static cairn_status write_slice(cairn_room *room, cairn_slice slice) {
+static cairn_status write_slice(cairn_store_extent *room, cairn_slice slice) {
     CAIRN_TRY(enter(room->store));
     int error = cuda.copy_to(((vram_room *)room)->address + slice.offset, slice.data, slice.size);
     return leave(error ? error : cuda.wait_for_stream(NULL));
@@ -120,14 +121,14 @@ static bool has_lost_memory(int error) {
     return false;
 }
 
-static cairn_status read_slice(cairn_room *room, cairn_slice slice) {
+static cairn_status read_slice(cairn_store_extent *room, cairn_slice slice) {
     CAIRN_TRY(enter(room->store));
     int error = cuda.copy_from(slice.data, ((vram_room *)room)->address + slice.offset, slice.size);
     cairn_status status = leave(error);
     return has_lost_memory(error) ? CAIRN_INVALID_DATA : status;
 }
 
-static void release(cairn_room *room) {
+static void release(cairn_store_extent *room) {
     if (enter(room->store) == CAIRN_OK)
         leave(cuda.free(((vram_room *)room)->address));
     free(room);
@@ -138,7 +139,7 @@ static void close_store(cairn_store *store) {
     free(store);
 }
 
-static cairn_status locate(cairn_room *room, uint64_t *address) {
+static cairn_status locate(cairn_store_extent *room, uint64_t *address) {
     *address = ((vram_room *)room)->address;
     return CAIRN_OK;
 }

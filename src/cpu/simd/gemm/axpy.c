@@ -12,7 +12,7 @@ enum {
 #define STREAMS(rows) ((rows) == 1 ? 8 : 4)
 
 typedef struct streams {
-    const float *a; /* rows are CAIRN_SLAB_DEPTH apart */
+    const float *a; /* rows are CAIRN_SLAB_K_BLOCK apart */
     const char *b;
     int64_t b_step;  /* bytes from row to row */
     int64_t spacing; /* rows from stream to stream */
@@ -39,7 +39,7 @@ ALWAYS_INLINE void add_streams(const streams *given, int rows, int depth, cairn_
     const int64_t line = CAIRN_CACHE_LINE / float_bytes(dtype);
     vec a[TILE_ROWS][STREAMS(1)];
     UNROLLED for (int64_t i = 0; i < (int64_t)rows * depth; i++) a[i / depth][i % depth] =
-        vec_splat(from.a[i / depth * CAIRN_SLAB_DEPTH + i % depth * from.spacing]);
+        vec_splat(from.a[i / depth * CAIRN_SLAB_K_BLOCK + i % depth * from.spacing]);
     int64_t column = 0;
     for (; column + line <= from.columns; column += line) {
         UNROLLED for (int64_t step = 0; step < line; step += VEC_LANES)
@@ -63,7 +63,7 @@ ALWAYS_INLINE void add_to_rows(streams from, int64_t rows, int64_t depth, cairn_
             add_streams(&from, 2, STREAMS(2), dtype);
         else
             add_streams(&from, TILE_ROWS, STREAMS(2), dtype);
-        from.a += taken * CAIRN_SLAB_DEPTH;
+        from.a += taken * CAIRN_SLAB_K_BLOCK;
         from.sums += taken * from.pitch;
     }
 }
@@ -76,7 +76,7 @@ static int64_t strip_pitch(int64_t rows, int64_t columns) {
 int64_t ISA(axpy_floats)(int64_t rows, int64_t columns, int64_t depth) {
     (void)depth;
     return rows *
-           (CAIRN_SLAB_DEPTH + 2 * cairn_round_up(cairn_min(columns, STRIP_FLOATS), LINE_FLOATS));
+           (CAIRN_SLAB_K_BLOCK + 2 * cairn_round_up(cairn_min(columns, STRIP_FLOATS), LINE_FLOATS));
 }
 
 static void sum_slab(streams from, int64_t rows, int64_t depth, cairn_dtype dtype) {
@@ -96,27 +96,27 @@ static void add_slab(float *totals, const float *slab, int64_t count) {
         vec_store(totals + i, vec_load(totals + i) + vec_load(slab + i));
 }
 
-void ISA(join_slabs)(const cairn_product *product, float *sums, int64_t pitch) {
+void ISA(join_slabs)(const cairn_gemm *product, float *sums, int64_t pitch) {
     int64_t count = product->rows * pitch;
-    for (int64_t slab = 1; slab * CAIRN_SLAB_DEPTH < product->depth; slab++)
+    for (int64_t slab = 1; slab * CAIRN_SLAB_K_BLOCK < product->depth; slab++)
         add_slab(sums, sums + slab * count, count);
     ISA(finish_block)(product, 0, 0, sums, pitch, product->rows, product->columns);
 }
 
-void ISA(multiply_axpy)(const cairn_product *product, float *scratch) {
+void ISA(multiply_axpy)(const cairn_gemm *product, float *scratch) {
     int64_t rows = product->rows;
     int64_t pitch = strip_pitch(rows, product->columns);
     int64_t bytes = float_bytes(product->b.dtype);
-    float *totals = scratch + rows * CAIRN_SLAB_DEPTH;
+    float *totals = scratch + rows * CAIRN_SLAB_K_BLOCK;
     float *slab = totals + rows * pitch;
     for (int64_t left = 0; left < product->columns; left += pitch) {
         streams from = {.a = scratch,
                         .b_step = product->b.row_stride * bytes,
                         .pitch = pitch,
                         .columns = cairn_min(pitch, product->columns - left)};
-        for (int64_t k = 0; k < product->depth; k += CAIRN_SLAB_DEPTH) {
-            int64_t depth = cairn_min(CAIRN_SLAB_DEPTH, product->depth - k);
-            widen_block(scratch, CAIRN_SLAB_DEPTH, cairn_matrix_from(product->a, 0, k), rows,
+        for (int64_t k = 0; k < product->depth; k += CAIRN_SLAB_K_BLOCK) {
+            int64_t depth = cairn_min(CAIRN_SLAB_K_BLOCK, product->depth - k);
+            widen_block(scratch, CAIRN_SLAB_K_BLOCK, cairn_matrix_from(product->a, 0, k), rows,
                         depth);
             from.b = cairn_matrix_from(product->b, k, left).data;
             from.sums = k == 0 ? totals : slab;

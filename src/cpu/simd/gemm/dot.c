@@ -69,7 +69,7 @@ ALWAYS_INLINE void multiply_rows(const dots *tile, int64_t rows, int columns, ca
 
 /* An odd number of lines apart, so that rows do not share cache sets. */
 static int64_t a_pitch(int64_t depth) {
-    return (cairn_ceil_div(cairn_min(depth, CAIRN_DOT_DEPTH), LINE_FLOATS) | 1) * LINE_FLOATS;
+    return (cairn_ceil_div(cairn_min(depth, CAIRN_DOT_K_BLOCK), LINE_FLOATS) | 1) * LINE_FLOATS;
 }
 
 static int64_t sums_pitch(int64_t columns) {
@@ -87,7 +87,7 @@ static int64_t fetch_distance(int64_t step, int64_t run) {
     return step == run || run >= LONG_RUN ? 0 : step * cairn_ceil_div(LONG_RUN / 2, run);
 }
 
-static void add_strip(const cairn_product *product, cairn_matrix b, int64_t columns, int64_t depth,
+static void add_strip(const cairn_gemm *product, cairn_matrix b, int64_t columns, int64_t depth,
                       const float *a, float *sums) {
     int streams = product->rows <= WIDE_ROWS ? WIDE : NARROW;
     int64_t bytes = float_bytes(b.dtype);
@@ -114,16 +114,16 @@ static void add_strip(const cairn_product *product, cairn_matrix b, int64_t colu
     }
 }
 
-void ISA(multiply_dot)(const cairn_product *product, float *scratch) {
+void ISA(multiply_dot)(const cairn_gemm *product, float *scratch) {
     int64_t rows = product->rows;
     int64_t pitch = a_pitch(product->depth);
     float *sums = scratch + rows * pitch;
     for (int64_t left = 0; left < product->columns; left += STRIP) {
         int64_t columns = cairn_min(STRIP, product->columns - left);
         memset(sums, 0, (size_t)(rows * sums_pitch(product->columns)) * sizeof(float));
-        for (int64_t k = 0; k < product->depth; k += CAIRN_DOT_DEPTH) {
-            int64_t depth = cairn_min(CAIRN_DOT_DEPTH, product->depth - k);
-            if (left == 0 || product->depth > CAIRN_DOT_DEPTH) {
+        for (int64_t k = 0; k < product->depth; k += CAIRN_DOT_K_BLOCK) {
+            int64_t depth = cairn_min(CAIRN_DOT_K_BLOCK, product->depth - k);
+            if (left == 0 || product->depth > CAIRN_DOT_K_BLOCK) {
                 for (int64_t row = 0; row < rows; row++)
                     vec_store(scratch + row * pitch + (depth - 1) / VEC_LANES * VEC_LANES,
                               vec_splat(0));

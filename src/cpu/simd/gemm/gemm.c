@@ -15,7 +15,7 @@ ALWAYS_INLINE vec load_strided(const char *from, int64_t stride, int64_t count, 
     return vec_load(values);
 }
 
-ALWAYS_INLINE void finish_row(const cairn_product *product, char *out, const char *bias,
+ALWAYS_INLINE void finish_row(const cairn_gemm *product, char *out, const char *bias,
                               const float *sums, int64_t columns, cairn_dtype dtype) {
     const vec alpha = vec_splat(product->alpha);
     const vec beta = vec_splat(product->beta);
@@ -49,7 +49,7 @@ ALWAYS_INLINE void finish_row(const cairn_product *product, char *out, const cha
     }
 }
 
-void ISA(write_block)(const cairn_product *product, int64_t top, int64_t left, const float *sums,
+void ISA(write_block)(const cairn_gemm *product, int64_t top, int64_t left, const float *sums,
                       int64_t pitch, int64_t rows, int64_t columns) {
     for (int64_t row = 0; row < rows && columns > 0; row++)
         WITH_FLOAT_DTYPE(product->out.dtype, finish_row, product,
@@ -58,14 +58,14 @@ void ISA(write_block)(const cairn_product *product, int64_t top, int64_t left, c
                          columns);
 }
 
-void ISA(finish_block)(const cairn_product *product, int64_t top, int64_t left, const float *sums,
+void ISA(finish_block)(const cairn_gemm *product, int64_t top, int64_t left, const float *sums,
                        int64_t pitch, int64_t rows, int64_t columns) {
     ISA(write_block)(product, top, left, sums, pitch, rows, columns);
     if (product->written)
         product->written(product->context, top, left, rows, columns);
 }
 
-static cairn_product_path choose_path(const cairn_product *product, bool fixed_order) {
+static cairn_gemm_path choose_path(const cairn_gemm *product, bool fixed_order) {
     if (fixed_order)
         return CAIRN_PATH_PACKED;
     if (product->rows <= DOT_ROWS && product->b.row_stride == 1 &&
@@ -78,14 +78,14 @@ static cairn_product_path choose_path(const cairn_product *product, bool fixed_o
 
 static const struct {
     int64_t (*floats)(int64_t rows, int64_t columns, int64_t depth);
-    void (*multiply)(const cairn_product *product, float *scratch);
+    void (*multiply)(const cairn_gemm *product, float *scratch);
 } paths[CAIRN_PATH_COUNT] = {
     [CAIRN_PATH_PACKED] = {ISA(packed_floats), ISA(multiply_packed)},
     [CAIRN_PATH_AXPY] = {ISA(axpy_floats), ISA(multiply_axpy)},
     [CAIRN_PATH_DOT] = {ISA(dot_floats), ISA(multiply_dot)},
 };
 
-static size_t scratch_size(cairn_product_path path, int64_t rows, int64_t columns, int64_t depth) {
+static size_t scratch_size(cairn_gemm_path path, int64_t rows, int64_t columns, int64_t depth) {
     if (path != CAIRN_PATH_PACKED)
         rows = cairn_min(rows, path == CAIRN_PATH_DOT ? DOT_ROWS : AXPY_ROWS);
     int64_t floats =
@@ -93,7 +93,7 @@ static size_t scratch_size(cairn_product_path path, int64_t rows, int64_t column
     return (size_t)cairn_round_up(floats, LINE_FLOATS) * sizeof(float);
 }
 
-static void multiply(cairn_product_path path, const cairn_product *product, void *scratch) {
+static void multiply(cairn_gemm_path path, const cairn_gemm *product, void *scratch) {
     static const float zeros[VEC_LANES];
     if (product->rows == 0 || product->columns == 0)
         return;

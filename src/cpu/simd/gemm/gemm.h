@@ -16,20 +16,20 @@ static inline void widen_block(float *to, int64_t pitch, cairn_matrix from, int6
 
 /* Scales a block of sums, adds the bias and writes it at (top, left) of the output. Each row of
  * sums may be read up to a whole vector. */
-void ISA(write_block)(const cairn_product *product, int64_t top, int64_t left, const float *sums,
+void ISA(write_block)(const cairn_gemm *product, int64_t top, int64_t left, const float *sums,
                       int64_t pitch, int64_t rows, int64_t columns);
 
 /* The same, and then says that the block is written. */
-void ISA(finish_block)(const cairn_product *product, int64_t top, int64_t left, const float *sums,
+void ISA(finish_block)(const cairn_gemm *product, int64_t top, int64_t left, const float *sums,
                        int64_t pitch, int64_t rows, int64_t columns);
 
 /* Each path says how many floats of scratch it needs. The depth is at least 1. */
 int64_t ISA(packed_floats)(int64_t rows, int64_t columns, int64_t depth);
 int64_t ISA(axpy_floats)(int64_t rows, int64_t columns, int64_t depth);
 int64_t ISA(dot_floats)(int64_t rows, int64_t columns, int64_t depth);
-void ISA(multiply_packed)(const cairn_product *given, float *scratch);
-void ISA(multiply_axpy)(const cairn_product *product, float *scratch);
-void ISA(join_slabs)(const cairn_product *product, float *sums, int64_t pitch);
-void ISA(multiply_dot)(const cairn_product *product, float *scratch);
+void ISA(multiply_packed)(const cairn_gemm *given, float *scratch);
+void ISA(multiply_axpy)(const cairn_gemm *product, float *scratch);
+void ISA(join_slabs)(const cairn_gemm *product, float *sums, int64_t pitch);
+void ISA(multiply_dot)(const cairn_gemm *product, float *scratch);
 
 #endif

@@ -25,8 +25,8 @@ typedef struct fetches {
 } fetches;
 
 typedef struct block {
-    cairn_product product;       /* as it is worked out */
-    const cairn_product *turned; /* NULL, or the product as it was given */
+    cairn_gemm product;       /* as it is worked out */
+    const cairn_gemm *turned; /* NULL, or the product as it was given */
     int64_t top, left, k, rows, columns, depth, pitch;
     int64_t packed_from;    /* the columns before this one are read in place */
     int64_t direct_columns; /* tiles write so many to the output themselves */
@@ -41,12 +41,12 @@ static bool is_plain(cairn_matrix matrix) {
 
 static int64_t block_floats(void) {
     return cairn_clamp((int64_t)cairn_cpu_l2_size / 2 / (int64_t)sizeof(float),
-                       64 * (int64_t)CAIRN_PACKED_DEPTH,
-                       MAX_BLOCK_COLUMNS * (int64_t)CAIRN_PACKED_DEPTH);
+                       64 * (int64_t)CAIRN_PACKED_K_BLOCK,
+                       MAX_BLOCK_COLUMNS * (int64_t)CAIRN_PACKED_K_BLOCK);
 }
 
 static int64_t widest_block(int64_t depth) {
-    return cairn_min(block_floats() / cairn_min(depth, CAIRN_PACKED_DEPTH) / 64 * 64,
+    return cairn_min(block_floats() / cairn_min(depth, CAIRN_PACKED_K_BLOCK) / 64 * 64,
                      MAX_BLOCK_COLUMNS);
 }
 
@@ -60,7 +60,7 @@ static int64_t floats_for(int64_t rows, int64_t columns, int64_t depth, bool is_
     int64_t running = cairn_round_up(cairn_min(rows, MAX_BLOCK_ROWS), PANEL_ROWS) *
                       sums_pitch(cairn_min(columns, widest_block(depth)));
     return PANEL_FLOATS + pitch * (is_turned ? BAND_ROWS + BAND_PITCH : PANEL_ROWS) +
-           cairn_min(block_floats(), pitch * depth) + (depth > CAIRN_PACKED_DEPTH ? running : 0);
+           cairn_min(block_floats(), pitch * depth) + (depth > CAIRN_PACKED_K_BLOCK ? running : 0);
 }
 
 int64_t ISA(packed_floats)(int64_t rows, int64_t columns, int64_t depth) {
@@ -113,7 +113,7 @@ static float *sums_of(const block *self, int64_t row) {
 
 /* Fills in where the tile at (i, j) of a panel leaves its results. */
 static void aim(const block *self, tile *work, int64_t row, int64_t i, int64_t j, bool is_direct) {
-    const cairn_product *product = &self->product;
+    const cairn_gemm *product = &self->product;
     work->to = sums_of(self, row) + i * self->pitch + j;
     work->to_pitch = self->pitch;
     work->alpha = 1;
@@ -130,9 +130,9 @@ static void aim(const block *self, tile *work, int64_t row, int64_t i, int64_t j
 
 /* One panel, over one stretch of the depth that is summed by itself. */
 static void multiply_panel(block *self, int64_t row, int64_t k, int64_t direct_columns) {
-    const cairn_product *product = &self->product;
+    const cairn_gemm *product = &self->product;
     const int64_t rows = cairn_min(PANEL_ROWS, self->rows - row);
-    const int64_t depth = cairn_min(CAIRN_PACKED_DEPTH, self->depth - k);
+    const int64_t depth = cairn_min(CAIRN_PACKED_K_BLOCK, self->depth - k);
     const int64_t burst_count = cairn_ceil_div(depth, BURST_STEPS);
     const cairn_matrix a = cairn_matrix_from(product->a, self->top + row, self->k + k);
     const bool in_place =
@@ -182,13 +182,13 @@ static void finish_band(const block *self, int64_t end) {
 }
 
 static void multiply_block(block *self) {
-    const cairn_product *product = &self->product;
+    const cairn_gemm *product = &self->product;
     const bool is_last = self->k + self->depth == product->depth;
     for (int64_t row = 0; row < self->rows; row += PANEL_ROWS) {
         int64_t rows = cairn_min(PANEL_ROWS, self->rows - row);
         int64_t direct = is_last && rows % ROW_STEP == 0 ? self->direct_columns : 0;
-        for (int64_t k = 0; k < self->depth; k += CAIRN_PACKED_DEPTH)
-            multiply_panel(self, row, k, k + CAIRN_PACKED_DEPTH >= self->depth ? direct : 0);
+        for (int64_t k = 0; k < self->depth; k += CAIRN_PACKED_K_BLOCK)
+            multiply_panel(self, row, k, k + CAIRN_PACKED_K_BLOCK >= self->depth ? direct : 0);
         if (is_last && !self->turned) {
             ISA(write_block)
             (product, self->top + row, self->left + direct, sums_of(self, row) + direct,
@@ -203,7 +203,7 @@ static void multiply_block(block *self) {
 }
 
 static void enter_block(block *self, int64_t width, int64_t span) {
-    const cairn_product *product = &self->product;
+    const cairn_gemm *product = &self->product;
     self->columns = cairn_min(width, product->columns - self->left);
     self->depth = cairn_min(span, product->depth - self->k);
     int64_t whole = self->columns - (self->columns % VEC_LANES ? self->columns % TILE_COLUMNS : 0);
@@ -228,21 +228,22 @@ static void enter_block(block *self, int64_t width, int64_t span) {
 }
 
 /* Turning transposes `a` and the output in place of b. */
-static bool should_turn(const cairn_product *product) {
+static bool should_turn(const cairn_gemm *product) {
     return product->b.row_stride == 1 && product->b.column_stride != 1 &&
            product->rows >= VEC_LANES &&
            (double)product->rows * (double)(product->depth + product->columns) <
                0.8 * (double)product->columns * (double)product->depth;
 }
 
-void ISA(multiply_packed)(const cairn_product *given, float *scratch) {
+void ISA(multiply_packed)(const cairn_gemm *given, float *scratch) {
     block self;
     self.turned = should_turn(given) ? given : NULL;
-    self.product = self.turned ? cairn_product_transposed(given) : *given;
-    const cairn_product *product = &self.product;
+    self.product = self.turned ? cairn_gemm_transposed(given) : *given;
+    const cairn_gemm *product = &self.product;
     int64_t blocks = cairn_ceil_div(product->columns, widest_block(product->depth));
     int64_t width = cairn_round_up(cairn_ceil_div(product->columns, blocks), TILE_COLUMNS);
-    int64_t span = cairn_max(block_floats() / width / CAIRN_PACKED_DEPTH, 1) * CAIRN_PACKED_DEPTH;
+    int64_t span =
+        cairn_max(block_floats() / width / CAIRN_PACKED_K_BLOCK, 1) * CAIRN_PACKED_K_BLOCK;
     self.by_depth = product->a.row_stride == 1 && product->a.column_stride != 1;
     self.pitch = sums_pitch(width);
     self.panel = scratch;

@@ -13,7 +13,7 @@ enum {
     /* Two tiles high, so that packing a column-major `a` uses most of each cache line. */
     PANEL_ROWS = 2 * TILE_ROWS,
     /* A panel keeps the order that `a` has in memory, so packing it never transposes. */
-    ROW_PITCH = CAIRN_PACKED_DEPTH + LINE_FLOATS,
+    ROW_PITCH = CAIRN_PACKED_K_BLOCK + LINE_FLOATS,
     DEPTH_PITCH = (PANEL_ROWS + VEC_LANES - 1) / VEC_LANES * VEC_LANES,
     PANEL_FLOATS = DEPTH_PITCH * ROW_PITCH,
     /* A tile asks for a burst of lines once in so many steps of depth. */
