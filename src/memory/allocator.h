@@ -52,8 +52,4 @@ void cairn_buffer_let_go(cairn_buffer *buffer);
 cairn_status cairn_buffer_note_use(cairn_buffer *buffer, const cairn_pool *own_pool,
                                    cairn_timeline *timeline);
 
-/* These hand all device memory to the pager, or take it back. No work may be queued or running. */
-cairn_status cairn_memory_start_paging(void);
-cairn_status cairn_memory_stop_paging_if_idle(void);
-
 #endif

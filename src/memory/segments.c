@@ -2,7 +2,6 @@
 
 #include "base/asan.h"
 #include "base/process.h"
-#include "memory/allocator.h"
 #include "memory/gauges.h"
 #include "memory/pager/pager.h"
 

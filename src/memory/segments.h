@@ -1,14 +1,20 @@
-/* The segments that the allocator has taken from the system. All of this needs the memory lock. */
+/* The segments that the allocator has taken from the system. */
 #ifndef CAIRN_MEMORY_SEGMENTS_H
 #define CAIRN_MEMORY_SEGMENTS_H
 
 #include "base/heap.h"
+#include "base/status.h"
 
-/* Maps one, and adds it to the heap. False if there is no memory. */
+/* Maps a segment and adds it to the heap. False if there is no memory. Needs the memory lock. */
 bool cairn_segment_add(cairn_heap *heap, size_t size, bool is_pinned);
 
-/* Takes the block that cairn_heap_remove_idle gave. Unmapping frees it, and needs no lock. */
+/* Both take the block that cairn_heap_remove_idle gave. Removing needs the memory lock. Unmapping
+ * frees the block, and needs no lock. */
 void cairn_segment_remove(const cairn_block *whole, bool is_pinned);
 void cairn_segment_unmap(cairn_block *whole);
+
+/* These hand all device memory to the pager, or take it back. No work may be queued or running. */
+cairn_status cairn_memory_start_paging(void);
+cairn_status cairn_memory_stop_paging_if_idle(void);
 
 #endif

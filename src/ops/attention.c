@@ -1,5 +1,6 @@
 #include "cairn/attention.h"
 #include "cairn/private.h"
+#include "ops/checks.h"
 #include "ops/launch.h"
 
 /* `results` is the access to what forward writes and backward reads. */

@@ -1,6 +1,9 @@
 /* Batch norm with statistics that are given: a scale and a shift for each channel. */
 #include "cairn/nn.h"
+#include "ops/checks.h"
+#include "ops/launch.h"
 #include "ops/recipe.h"
+#include "ops/scratch.h"
 
 static void write_factors(cairn_writer *w) {
     enum { SCALE, SHIFT, MEAN, VARIANCE, WEIGHT, BIAS, EPSILON };

@@ -3,7 +3,9 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "ops/checks.h"
 #include "ops/draws.h"
+#include "ops/launch.h"
 
 enum { FIRST = DRAW_OWN, SECOND };
 

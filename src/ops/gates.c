@@ -1,5 +1,7 @@
 /* SwiGLU and rotary embeddings: pointwise programs over two halves of an axis. */
 #include "cairn/nn.h"
+#include "ops/checks.h"
+#include "ops/launch.h"
 #include "ops/recipe.h"
 
 static void write_swiglu(cairn_writer *w) {

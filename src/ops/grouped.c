@@ -2,7 +2,9 @@
  * with new groups, and the pager sees one group's weights at a time. */
 #include "cairn/elementwise.h"
 #include "cairn/matmul.h"
+#include "ops/checks.h"
 #include "ops/launch.h"
+#include "ops/scratch.h"
 
 /* The largest models have a few hundred experts. */
 enum { MAX_GROUPS = 1 << 16 };

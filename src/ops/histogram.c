@@ -5,7 +5,10 @@
 #include "cairn/index.h"
 #include "cairn/private.h"
 #include "cairn/reduce.h"
+#include "ops/checks.h"
+#include "ops/launch.h"
 #include "ops/recipe.h"
+#include "ops/scratch.h"
 
 enum { BIN, ELEMENT, LOW, HIGH, BIN_COUNT };
 

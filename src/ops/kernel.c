@@ -135,9 +135,8 @@ void cairn_kernel_counter(cairn_kernel *kernel, uint32_t axes) {
     cairn_kernel_index(kernel, &layout);
 }
 
-cairn_status cairn_kernel_launch(cairn_kernel *kernel, cairn_stream *stream,
-                                 cairn_generator *generator) {
+cairn_status cairn_kernel_finish(cairn_kernel *kernel) {
     CAIRN_TRY(find_program(&kernel->signature, &kernel->op.kernel.program));
     cairn_op_choose_reduction_order(&kernel->op, !cairn_strides_may_matter());
-    return cairn_launch(stream, &kernel->op, generator);
+    return CAIRN_OK;
 }

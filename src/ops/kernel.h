@@ -5,8 +5,9 @@
 #ifndef CAIRN_OPS_KERNEL_H
 #define CAIRN_OPS_KERNEL_H
 
+#include "base/process.h"
 #include "ir/builder.h"
-#include "ops/launch.h"
+#include "ir/validate.h"
 
 enum { CAIRN_MAX_ARGUMENTS = 24 };
 
@@ -68,20 +69,16 @@ static inline void cairn_kernel_integer(cairn_kernel *kernel, int64_t integer) {
     cairn_kernel_value(kernel, cairn_integer_value(integer));
 }
 
-cairn_status cairn_kernel_launch(cairn_kernel *kernel, cairn_stream *stream,
-                                 cairn_generator *generator);
+/* Completes `kernel->op`: finds or builds its program, and chooses its reduction order. */
+cairn_status cairn_kernel_finish(cairn_kernel *kernel);
+
+/* From deterministic level 2 on, the bits of a result must not depend on strides. */
+static inline bool cairn_strides_may_matter(void) {
+    return cairn_get_deterministic_level() < 2;
+}
 
 static inline double cairn_value_as_real(cairn_value number) {
     return cairn_dtype_is_float(number.dtype) ? number.real : (double)number.integer;
-}
-
-/* Checks a value's tensor, or its number's dtype. */
-static inline cairn_status cairn_check_value(const char *name, cairn_value value) {
-    if (value.tensor)
-        return cairn_check_view(name, value.tensor);
-    CAIRN_REQUIRE(cairn_dtype_is_known(value.dtype), "%s: %d is not a dtype", name,
-                  (int)value.dtype);
-    return CAIRN_OK;
 }
 
 #endif

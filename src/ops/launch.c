@@ -4,6 +4,8 @@
 #include "ir/footprint.h"
 #include "memory/pager/moves.h"
 #include "memory/pager/pager.h"
+#include "ops/copy_kernel.h"
+#include "ops/scratch.h"
 
 static bool is_clobbered(const cairn_op *op, int read) {
     for (int written = 0; written < op->operand_count; written++)
@@ -29,8 +31,36 @@ static cairn_status must_stage(cairn_stream *stream, const cairn_op *op, int rea
     return CAIRN_OK;
 }
 
-static cairn_status submit_apart(cairn_stream *stream, cairn_op *op, cairn_generator *generator,
-                                 cairn_scratch *scratch) {
+/* An empty tensor may still have 2^48 rows, which nothing should walk. */
+static bool does_nothing(const cairn_op *op) {
+    for (int i = 0; i < op->operand_count; i++)
+        if ((op->operands[i].access & CAIRN_WRITE) && cairn_view_count(cairn_op_tensor(op, i)) > 0)
+            return false;
+    return !cairn_has_other_effects(op) && cairn_op_draw_count(op) == 0;
+}
+
+/* Validates the op, unless it is short enough to run at once. *is_done if nothing is left to do. */
+static inline cairn_status begin_launch(cairn_stream *stream, cairn_op *op, bool *is_done) {
+    CAIRN_TRY(cairn_stream_check(stream));
+    op->name = cairn_op_label_or(op->name);
+    *is_done = cairn_run_if_short(stream, op);
+    if (*is_done)
+        return CAIRN_OK;
+    CAIRN_TRY(cairn_op_validate(op));
+    *is_done = does_nothing(op);
+    return CAIRN_OK;
+}
+
+/* For an op that fills a new buffer, so that none of its inputs needs a copy. */
+static cairn_status launch_without_copies(cairn_stream *stream, cairn_op *op,
+                                          cairn_generator *generator) {
+    bool is_done = false;
+    CAIRN_TRY(begin_launch(stream, op, &is_done));
+    return is_done ? CAIRN_OK : cairn_stream_submit(stream, op, generator);
+}
+
+static cairn_status submit_with_copies(cairn_stream *stream, cairn_op *op,
+                                       cairn_generator *generator, cairn_scratch *scratch) {
     for (int i = 0; i < op->operand_count; i++) {
         if (op->operands[i].access != CAIRN_READ)
             continue;
@@ -43,80 +73,24 @@ static cairn_status submit_apart(cairn_stream *stream, cairn_op *op, cairn_gener
         cairn_tensor copy;
         CAIRN_TRY(
             cairn_scratch_tensor(scratch, stream, input->dtype, input->rank, input->shape, &copy));
-        CAIRN_TRY(cairn_copy(stream, &copy, input));
+        CAIRN_TRY(cairn_copy_elements(stream, &copy, input, launch_without_copies));
         *input = copy;
     }
     return cairn_stream_submit(stream, op, generator);
 }
 
-/* An empty tensor may still have 2^48 rows, which nothing should walk. */
-static bool does_nothing(const cairn_op *op) {
-    for (int i = 0; i < op->operand_count; i++)
-        if ((op->operands[i].access & CAIRN_WRITE) && cairn_view_count(cairn_op_tensor(op, i)) > 0)
-            return false;
-    return !cairn_has_other_effects(op) && cairn_op_draw_count(op) == 0;
-}
-
 cairn_status cairn_launch(cairn_stream *stream, cairn_op *op, cairn_generator *generator) {
-    CAIRN_TRY(cairn_stream_check(stream));
-    op->name = cairn_op_label_or(op->name);
-    if (cairn_run_if_short(stream, op))
-        return CAIRN_OK;
-    CAIRN_TRY(cairn_op_validate(op));
-    if (does_nothing(op))
+    bool is_done = false;
+    CAIRN_TRY(begin_launch(stream, op, &is_done));
+    if (is_done)
         return CAIRN_OK;
     cairn_scratch scratch;
     scratch.count = 0;
-    return cairn_scratch_end(&scratch, submit_apart(stream, op, generator, &scratch));
+    return cairn_scratch_end(&scratch, submit_with_copies(stream, op, generator, &scratch));
 }
 
-cairn_status cairn_check_views(const char *name, const cairn_tensor *const *views, size_t count,
-                               bool optional) {
-    for (size_t i = 0; i < count; i++)
-        if (views[i] || !optional)
-            CAIRN_TRY(cairn_check_view(name, views[i]));
-    return CAIRN_OK;
-}
-
-cairn_status cairn_check_axis(const char *name, const cairn_tensor *view, int axis) {
-    CAIRN_REQUIRE(axis >= 0 && axis < view->rank, "%s: a tensor of shape %s has no axis %d", name,
-                  CAIRN_SHAPE_OF(view), axis);
-    return CAIRN_OK;
-}
-
-cairn_status cairn_check_float(const char *name, const cairn_tensor *view) {
-    if (view && !cairn_dtype_is_float(view->dtype))
-        return CAIRN_FAIL(CAIRN_UNSUPPORTED, "%s: takes floating tensors, not %s", name,
-                          cairn_dtype_name(view->dtype));
-    return CAIRN_OK;
-}
-
-cairn_status cairn_check_shaped(const char *name, const cairn_tensor *view, int rank,
-                                const int64_t *shape) {
-    CAIRN_REQUIRE(!view || cairn_view_has_shape(view, rank, shape),
-                  "%s: a tensor should have shape %s, not %s", name,
-                  cairn_describe_shape(rank, shape).text, CAIRN_SHAPE_OF(view));
-    return CAIRN_OK;
-}
-
-cairn_status cairn_check_alike(const char *name, const cairn_tensor *const *tensors, int count) {
-    for (int i = 0; i < count; i++) {
-        CAIRN_TRY(cairn_check_view(name, tensors[i]));
-        CAIRN_TRY(cairn_check_float(name, tensors[i]));
-        CAIRN_TRY(cairn_check_shaped(name, tensors[i], tensors[0]->rank, tensors[0]->shape));
-    }
-    return CAIRN_OK;
-}
-
-cairn_status cairn_scratch_tensor(cairn_scratch *scratch, cairn_stream *stream, cairn_dtype dtype,
-                                  int rank, const int64_t *shape, cairn_tensor *out) {
-    CAIRN_TRY(cairn_tensor_allocate(stream, dtype, rank, shape, out));
-    scratch->buffers[scratch->count++] = out->buffer;
-    return CAIRN_OK;
-}
-
-cairn_status cairn_scratch_end(cairn_scratch *scratch, cairn_status status) {
-    while (scratch->count > 0)
-        cairn_buffer_free(scratch->buffers[--scratch->count]);
-    return status;
+cairn_status cairn_kernel_launch(cairn_kernel *kernel, cairn_stream *stream,
+                                 cairn_generator *generator) {
+    CAIRN_TRY(cairn_kernel_finish(kernel));
+    return cairn_launch(stream, &kernel->op, generator);
 }

@@ -1,7 +1,10 @@
 /* Cross entropy, from logits or from log probabilities. */
 #include "cairn/index.h"
 #include "cairn/nn.h"
+#include "ops/checks.h"
+#include "ops/launch.h"
 #include "ops/recipe.h"
+#include "ops/scratch.h"
 
 enum { OUT, TARGET, IGNORED, OWN };
 enum { CLASS_AXIS = 1 };

@@ -1,7 +1,9 @@
 /* Applying an elementwise function: type promotion, broadcasting and the output's layout. */
 #include <inttypes.h>
 
+#include "ops/checks.h"
 #include "ops/functions.h"
+#include "ops/launch.h"
 #include "ops/recipe.h"
 
 enum { OUT, FIRST_INPUT };

@@ -1,5 +1,8 @@
 #include "cairn/matmul.h"
+#include "ops/checks.h"
+#include "ops/launch.h"
 #include "ops/recipe.h"
+#include "ops/scratch.h"
 
 enum { OUT, FIRST, SECOND, THIRD };
 

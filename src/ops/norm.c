@@ -1,5 +1,7 @@
 /* Layer norm, and RMS norm, which is the same without the centring. */
 #include "cairn/nn.h"
+#include "ops/checks.h"
+#include "ops/launch.h"
 #include "ops/recipe.h"
 
 /* All three programs start with the same arguments. */

@@ -1,8 +1,10 @@
 /* Finding which keys of a line are equal, by sorting them. */
-#include "cairn/index.h"
 #include "cairn/private.h"
 #include "cairn/reduce.h"
+#include "ops/checks.h"
+#include "ops/index_op.h"
 #include "ops/launch.h"
+#include "ops/scratch.h"
 
 /* Along the last axis. The sort is stable, so a key's last occurrence ends its run, and the search
  * counts the keys up to there. The order is stored from position 1, where that count finds it. */
@@ -34,7 +36,10 @@ static cairn_status find_lasts(cairn_stream *stream, const cairn_tensor *out,
                        .operands = operands,
                        .operand_count = CAIRN_LINE_OPERANDS};
     CAIRN_TRY(cairn_launch(stream, &search, NULL));
-    return cairn_gather(stream, out, &padded, axis, &counts, 0);
+    cairn_index_op gather;
+    CAIRN_TRY(cairn_index_op_begin(&gather, "gather", CAIRN_OP_GATHER, &padded, out, axis, 0));
+    CAIRN_TRY(cairn_index_op_pick_elements(&gather, &counts));
+    return cairn_launch(stream, &gather.op, NULL);
 }
 
 cairn_status cairn_last_occurrences(cairn_stream *stream, const cairn_tensor *out,

@@ -1,5 +1,7 @@
 /* Optimiser steps. What depends only on the settings is worked out in float64, once for the op. */
 #include "cairn/optim.h"
+#include "ops/checks.h"
+#include "ops/launch.h"
 #include "ops/recipe.h"
 
 /* A tensor that is updated takes two arguments: its new value, and then its old one. */

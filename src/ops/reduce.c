@@ -1,5 +1,7 @@
 /* Reductions, scans and sorts. */
 #include "cairn/reduce.h"
+#include "ops/checks.h"
+#include "ops/launch.h"
 #include "ops/recipe.h"
 
 enum { OUT, INPUT, COUNT, EXTRA };

@@ -3,7 +3,10 @@
 #include <math.h>
 
 #include "cairn/reduce.h"
+#include "ops/checks.h"
 #include "ops/draws.h"
+#include "ops/launch.h"
+#include "ops/scratch.h"
 
 enum { CATEGORY_AXIS = 1 };
 

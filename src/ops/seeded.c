@@ -1,6 +1,8 @@
 /* Draws whose seed is an element of a tensor. */
 #include "cairn/random.h"
+#include "ops/checks.h"
 #include "ops/draws.h"
+#include "ops/launch.h"
 
 enum { SEED = DRAW_OWN };
 

@@ -1,6 +1,8 @@
 #include <math.h>
 
 #include "cairn/nn.h"
+#include "ops/checks.h"
+#include "ops/launch.h"
 #include "ops/recipe.h"
 
 enum { OUT, INPUT, FORWARD_OUT };

@@ -5,6 +5,7 @@
 #include "cairn/private.h"
 #include "memory/pager/pager.h"
 #include "ops/recipe.h"
+#include "ops/scratch.h"
 
 enum { TABLE = CAIRN_INDEXED_TABLE, LIST = CAIRN_INDEXED_LIST, FIRST = CAIRN_INDEXED_FIRST_INDEX };
 

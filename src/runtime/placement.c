@@ -7,6 +7,7 @@
 #include "memory/pager/options.h"
 #include "memory/pager/pager.h"
 #include "memory/pager/setup.h"
+#include "memory/segments.h"
 #include "stream/startup.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;

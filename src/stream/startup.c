@@ -12,6 +12,7 @@
 #include "memory/allocator.h"
 #include "memory/pager/pager.h"
 #include "memory/pager/setup.h"
+#include "memory/segments.h"
 
 enum { NOT_STARTED = -1 };
 
@@ -38,7 +39,7 @@ static cairn_status start_locked(void) {
     CAIRN_TRY(cairn_cpu_start(&settings));
     cairn_watch_for_fork();
     CAIRN_TRY(cairn_start_process_profile());
-    CAIRN_TRY(cairn_setup_from_environment());
+    CAIRN_TRY(cairn_setup_from_environment(cairn_memory_start_paging));
     if (atexit(drain_at_exit) != 0)
         return CAIRN_NO_HEAP("an exit handler");
     atomic_store(&queue_mode, settings.queue_mode);

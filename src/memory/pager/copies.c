@@ -6,7 +6,7 @@
 #include "base/os.h"
 #include "base/spans.h"
 #include "base/table.h"
-#include "memory/pager/setup.h"
+#include "memory/stores/store_table.h"
 
 #if CAIRN_HAVE_XXHASH && defined(CAIRN_XXHASH_DISPATCHES)
 #include <xxh_x86dispatch.h>

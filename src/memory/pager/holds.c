@@ -1,39 +1,13 @@
 #include "memory/pager/holds.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 
 #include "base/os.h"
+#include "memory/pager/budget.h"
 #include "memory/pager/copies.h"
 #include "memory/pager/frames.h"
 #include "memory/pager/options.h"
 #include "memory/pager/prefetch_queue.h"
-
-enum { PAGE_MIB = CAIRN_HUGE_PAGE >> 20 };
-
-bool cairn_pager_has_budget(void) {
-    return cairn_pager.frame_limit != INT64_MAX;
-}
-
-int64_t cairn_pager_capacity(void) {
-    return cairn_pager.frame_limit - cairn_pager.pinned_pages;
-}
-
-static cairn_status fail_to_fit(const char *name, int64_t pages, int64_t taken) {
-    return CAIRN_FAIL(CAIRN_OUT_OF_MEMORY,
-                      "%s does not fit the RAM budget of %" PRId64 " MiB: it needs %" PRId64
-                      " MiB at once, and %" PRId64
-                      " MiB is pinned or with the host. The smallest budget that would "
-                      "do is %" PRId64 " MiB",
-                      name, cairn_pager.frame_limit * PAGE_MIB, pages * PAGE_MIB, taken * PAGE_MIB,
-                      (pages + taken) * PAGE_MIB);
-}
-
-cairn_status cairn_pager_check_fit(const char *name, int64_t pages) {
-    return pages <= cairn_pager_capacity() || pages == 0
-               ? CAIRN_OK
-               : fail_to_fit(name, pages, cairn_pager.pinned_pages);
-}
 
 int64_t cairn_unpinned_pages(const cairn_working_set *needs) {
     int64_t pages = 0;
@@ -74,7 +48,7 @@ static cairn_status wait_for_room(const cairn_working_set *needs, cairn_residenc
             return CAIRN_OK;
         if (cairn_pager.running > 0)
             continue;
-        cairn_status status = fail_to_fit(policy->name, more, cairn_pager.held_pages);
+        cairn_status status = cairn_pager_fail_to_fit(policy->name, more, cairn_pager.held_pages);
         if (!policy->may_overrun)
             return status;
         complain(policy, status);
@@ -210,14 +184,6 @@ static cairn_status pause_and_retry(const cairn_working_set *needs,
     policy->has_paused = true;
     cairn_timeline_resume(policy->timeline);
     return status;
-}
-
-void cairn_pager_give_up(unsigned tiers) {
-    cairn_page_table_lock();
-    for (int tier = 0; tier < CAIRN_TIER_COUNT; tier++)
-        if (tiers >> tier & 1)
-            cairn_pager.given_up[tier] = cairn_pager.last_task;
-    cairn_page_table_unlock();
 }
 
 cairn_status cairn_hold(const cairn_working_set *needs, cairn_residency_policy *policy) {

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "memory/pager/budget.h"
 #include "memory/pager/copies.h"
 #include "memory/pager/frames.h"
 #include "memory/pager/holds.h"

@@ -34,16 +34,16 @@ static cairn_status read_folder(char out[PATH_MAX], const char *name, const char
 }
 
 static cairn_status read_spill_dir(cairn_options *options, const char *name, char *value) {
-    return read_folder(options->spill_dir, name, value);
+    return read_folder(options->places.spill_dir, name, value);
 }
 
 static cairn_status read_disk_dir(cairn_options *options, const char *name, char *value) {
-    return read_folder(options->disk_dir, name, value);
+    return read_folder(options->places.disk_dir, name, value);
 }
 
 static cairn_status read_peer(cairn_options *options, const char *name, char *value) {
     (void)name;
-    snprintf(options->peer, sizeof options->peer, "%s", value);
+    snprintf(options->places.peer, sizeof options->places.peer, "%s", value);
     return CAIRN_OK;
 }
 
@@ -162,11 +162,11 @@ int cairn_options_spill_order(const cairn_options *options, cairn_tier out[CAIRN
         out[count] = options->spill_to[count];
     if (count > 0)
         return count;
-    if (*options->spill_dir || (!*options->disk_dir && !*options->peer))
+    if (*options->places.spill_dir || (!*options->places.disk_dir && !*options->places.peer))
         out[count++] = CAIRN_NVME_MMAP;
-    if (*options->disk_dir)
+    if (*options->places.disk_dir)
         out[count++] = CAIRN_DISK;
-    if (*options->peer)
+    if (*options->places.peer)
         out[count++] = CAIRN_NETWORK_PEER;
     return count;
 }

@@ -4,11 +4,12 @@
 
 #include "base/settings.h"
 #include "cairn/placement.h"
+#include "memory/stores/store_table.h"
 
 /* Zero is its initial state, and stands for the default of each. */
 typedef struct cairn_options {
     size_t ram;
-    char spill_dir[PATH_MAX], disk_dir[PATH_MAX], peer[CAIRN_SETTING_SIZE];
+    cairn_store_places places;
     int spill_count;
     cairn_tier spill_to[CAIRN_TIER_COUNT];
     bool has_budget[CAIRN_TIER_COUNT];

@@ -3,7 +3,6 @@
 /* Pages are found through two levels of tables, which cover 48 bits of address. */
 enum { LEAF_SIZE = 1 << 13, ROOT_SIZE = 1 << 14 };
 
-atomic_bool cairn_paging;
 cairn_page_table cairn_pager = {.lock = PTHREAD_MUTEX_INITIALIZER,
                                 .changed = PTHREAD_COND_INITIALIZER,
                                 .work = PTHREAD_COND_INITIALIZER,

@@ -5,8 +5,10 @@
 #include <pthread.h>
 
 #include "base/arith.h"
+#include "base/list.h"
+#include "base/pages.h"
 #include "cairn/placement.h"
-#include "memory/pager/pager.h"
+#include "ir/buffer.h"
 #include "memory/stores/store.h"
 
 enum { CAIRN_NO_TIER = -1, CAIRN_NO_FRAME = -1 };

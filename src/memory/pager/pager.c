@@ -1,7 +1,18 @@
-/* How buffers, segments and hosts come to the pager, and leave it. */
+#include "memory/pager/pager.h"
+
 #include "memory/pager/frames.h"
 #include "memory/pager/holds.h"
 #include "memory/pager/io_threads.h"
+
+atomic_bool cairn_paging;
+
+void cairn_pager_give_up(unsigned tiers) {
+    cairn_page_table_lock();
+    for (int tier = 0; tier < CAIRN_TIER_COUNT; tier++)
+        if (tiers >> tier & 1)
+            cairn_pager.given_up[tier] = cairn_pager.last_task;
+    cairn_page_table_unlock();
+}
 
 cairn_status cairn_pager_attach(cairn_buffer *buffer) {
     cairn_page_table_lock();
@@ -39,7 +50,7 @@ void cairn_pager_forget(char *data, size_t size) {
     cairn_page_table_unlock();
 }
 
-static void give_up(const cairn_list *tracts) {
+static void drop_records(const cairn_list *tracts) {
     for (int i = 0; i < tracts->count; i++) {
         const cairn_paged_segment *tract = tracts->items[i];
         for (int k = 0; k < tract->buffers.count; k++) {
@@ -85,7 +96,7 @@ cairn_status cairn_pager_start(const cairn_list *tracts) {
             status = adopt(tract->buffers.items[k]);
     }
     if (status != CAIRN_OK)
-        give_up(tracts);
+        drop_records(tracts);
     for (int i = 0; status == CAIRN_OK && i < tracts->count; i++)
         close_unused_pages(tracts->items[i]);
     atomic_store(&cairn_paging, status == CAIRN_OK);
@@ -117,7 +128,7 @@ static bool may_stop(const cairn_list *tracts) {
 cairn_status cairn_pager_stop_if_idle(const cairn_list *tracts) {
     cairn_page_table_lock();
     if (may_stop(tracts)) {
-        give_up(tracts);
+        drop_records(tracts);
         atomic_store(&cairn_paging, false);
     }
     cairn_page_table_unlock();

@@ -10,6 +10,7 @@
 #include "base/pages.h"
 #include "cairn/host.h"
 #include "ir/buffer.h"
+#include "memory/pager/budget.h"
 
 /* Changes only while no work is queued, and the allocator and every queue are locked. */
 extern atomic_bool cairn_paging;
@@ -17,14 +18,6 @@ extern atomic_bool cairn_paging;
 static inline bool cairn_pager_is_on(void) {
     return atomic_load_explicit(&cairn_paging, memory_order_relaxed);
 }
-
-bool cairn_pager_has_budget(void);
-
-/* The frames that one op can count on: the budget's, less those that pins take. */
-int64_t cairn_pager_capacity(void);
-
-/* Fails, and names the smallest budget, unless that many pages fit. */
-cairn_status cairn_pager_check_fit(const char *name, int64_t pages);
 
 /* Work that is queued by now no longer pauses for these tiers, each a bit: it fails instead. */
 void cairn_pager_give_up(unsigned tiers);

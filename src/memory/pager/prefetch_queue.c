@@ -76,7 +76,7 @@ void cairn_prefetch_nudge(void) {
 cairn_status cairn_access_plan_begin(cairn_access_plan **out) {
     cairn_access_plan *access_plan = calloc(1, sizeof *access_plan);
     if (!access_plan)
-        return CAIRN_NO_HEAP("a access_plan");
+        return CAIRN_NO_HEAP("an access plan");
     cairn_page_table_lock();
     access_plan->task = ++cairn_pager.last_task;
     access_plan->earlier = last;
@@ -107,7 +107,7 @@ cairn_status cairn_access_plan_add(cairn_access_plan *access_plan, const cairn_w
         int64_t capacity = 2 * access_plan->count + needs->count;
         cairn_visit *visits = realloc(access_plan->visits, (size_t)capacity * sizeof *visits);
         if (!visits)
-            return CAIRN_NO_HEAP("a access_plan");
+            return CAIRN_NO_HEAP("an access plan");
         access_plan->visits = visits;
         access_plan->capacity = capacity;
     }

@@ -3,71 +3,19 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "base/os.h"
 #include "base/process.h"
-#include "memory/pager/copies.h"
 #include "memory/pager/frames.h"
 #include "memory/pager/options.h"
 
-/* Unlike /tmp, it is rarely in RAM. */
-static const char usual_folder[] = "/var/tmp";
-
 typedef struct setup {
     cairn_options options;
-    cairn_store *stores[CAIRN_TIER_COUNT];
+    cairn_store_table table;
 } setup;
 
-/* This lock comes before the pager's. */
+/* Guards these two. It is taken before the store table's lock and the pager's. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static setup current;
+static cairn_options current;
 static bool has_looked_for_gpu;
-
-/* A folder or a list of servers. */
-static const char *place_of(const cairn_options *options, cairn_tier tier) {
-    if (tier == CAIRN_NETWORK_PEER)
-        return options->peer;
-    if (tier > CAIRN_NVME_MMAP && *options->disk_dir)
-        return options->disk_dir;
-    return !cairn_tier_is_cold(tier) ? ""
-                                     : (*options->spill_dir ? options->spill_dir : usual_folder);
-}
-
-static cairn_status open_store(setup *self, cairn_tier tier, cairn_list *warnings) {
-    const char *place = place_of(&self->options, tier);
-    cairn_store **out = &self->stores[tier];
-    if (*out)
-        return CAIRN_OK;
-    if (cairn_tier_is_gpu(tier))
-        return cairn_open_vram_store(out);
-    if (tier == CAIRN_DISK_COMPRESSED)
-        return cairn_open_compressed_store(place, warnings, out);
-    if (tier != CAIRN_NETWORK_PEER)
-        return cairn_open_file_store(place, warnings, out);
-    cairn_muted muted = cairn_os_mute_write_signals();
-    cairn_status status = cairn_open_peer_store(place, warnings, out);
-    cairn_os_unmute(&muted);
-    return status;
-}
-
-void cairn_give_warnings(cairn_list *warnings, cairn_warning_handler warn, void *context) {
-    for (int i = 0; i < warnings->count; i++) {
-        if (warn)
-            warn(warnings->items[i], context);
-        else
-            fprintf(stderr, "cairn: %s\n", (const char *)warnings->items[i]);
-    }
-    cairn_list_clear(warnings, free);
-}
-
-cairn_status cairn_take_store(cairn_tier tier, cairn_store **out) {
-    cairn_list warnings = {0};
-    pthread_mutex_lock(&lock);
-    cairn_status status = open_store(&current, tier, &warnings);
-    *out = cairn_store_hold(current.stores[tier]);
-    pthread_mutex_unlock(&lock);
-    cairn_give_warnings(&warnings, NULL, NULL);
-    return status;
-}
 
 static uint64_t budget_of(const cairn_options *options, cairn_tier tier) {
     uint64_t most = CAIRN_NO_BUDGET;
@@ -80,7 +28,7 @@ static uint64_t budget_of(const cairn_options *options, cairn_tier tier) {
 }
 
 static void enforce(void) {
-    const cairn_options *options = &current.options;
+    const cairn_options *options = &current;
     cairn_page_table_lock();
     for (cairn_tier tier = CAIRN_VRAM_HOT; tier < CAIRN_TIER_COUNT; tier++)
         cairn_registry_set_budget(cairn_pager.registry, tier, budget_of(options, tier));
@@ -101,9 +49,9 @@ void cairn_setup_find_gpu(void) {
 /* A folder or peer that was named, or that eviction will need, fails now if it is going to. */
 static cairn_status open_stores(setup *self, cairn_list *warnings) {
     const cairn_options *options = &self->options;
-    bool wanted[CAIRN_TIER_COUNT] = {[CAIRN_NVME_MMAP] = *options->spill_dir != '\0',
-                                     [CAIRN_DISK] = *options->disk_dir != '\0',
-                                     [CAIRN_NETWORK_PEER] = *options->peer != '\0'};
+    bool wanted[CAIRN_TIER_COUNT] = {[CAIRN_NVME_MMAP] = *options->places.spill_dir != '\0',
+                                     [CAIRN_DISK] = *options->places.disk_dir != '\0',
+                                     [CAIRN_NETWORK_PEER] = *options->places.peer != '\0'};
     cairn_tier order[CAIRN_TIER_COUNT];
     for (int i = cairn_options_spill_order(options, order); options->ram > 0 && i-- > 0;)
         wanted[order[i]] = true;
@@ -112,7 +60,8 @@ static cairn_status open_stores(setup *self, cairn_list *warnings) {
             cairn_setup_find_gpu();
             wanted[tier] = cairn_vram_size() > 0;
         }
-        cairn_status status = wanted[tier] ? open_store(self, tier, warnings) : CAIRN_OK;
+        cairn_status status =
+            wanted[tier] ? cairn_store_table_open(&self->table, tier, warnings) : CAIRN_OK;
         if (status != CAIRN_OK)
             return CAIRN_FAIL(status, "%s: %s", cairn_tier_name(tier), cairn_last_error());
     }
@@ -120,30 +69,36 @@ static cairn_status open_stores(setup *self, cairn_list *warnings) {
 }
 
 static void end_setup(setup *self) {
-    for (int tier = 0; tier < CAIRN_TIER_COUNT; tier++)
-        cairn_store_drop(self->stores[tier]);
+    cairn_store_table_clear(&self->table);
     free(self);
+}
+
+/* In place, as these structs are too large for a small stack. */
+static void swap_bytes(void *first, void *second, size_t size) {
+    for (size_t i = 0; i < size; i++) {
+        char byte = ((char *)first)[i];
+        ((char *)first)[i] = ((char *)second)[i];
+        ((char *)second)[i] = byte;
+    }
 }
 
 static void swap_in(setup *other) {
     pthread_mutex_lock(&lock);
-    for (size_t i = 0; i < sizeof current; i++) {
-        char byte = ((char *)&current)[i];
-        ((char *)&current)[i] = ((char *)other)[i];
-        ((char *)other)[i] = byte;
-    }
+    swap_bytes(&current, &other->options, sizeof current);
+    swap_bytes(cairn_current_stores_lock(), &other->table, sizeof other->table);
     enforce();
+    cairn_current_stores_unlock();
     pthread_mutex_unlock(&lock);
 }
 
 /* A buffer has one room in a tier, so it would keep to a folder or peer that has been replaced. */
-static void drop_replaced_copies(void) {
+static void drop_replaced_copies(const cairn_store_table *table) {
     for (int i = 0; i < cairn_pager.frames.count; i++) {
         const cairn_page *page = cairn_pager.frames.items[i];
         for (cairn_part *part = page->parts; part && !page->is_busy; part = part->next) {
             if (!part->is_resident || part->copy == CAIRN_NO_TIER || part->owner->is_moving ||
                 part->owner->is_pinned ||
-                part->owner->rooms[part->copy]->store == current.stores[part->copy])
+                part->owner->rooms[part->copy]->store == table->stores[part->copy])
                 continue;
             cairn_part_set_dirty(part, true);
             cairn_part_set_copy(part, CAIRN_NO_TIER);
@@ -152,10 +107,10 @@ static void drop_replaced_copies(void) {
 }
 
 static cairn_status shrink(void) {
-    pthread_mutex_lock(&lock);
+    const cairn_store_table *table = cairn_current_stores_lock();
     cairn_page_table_lock();
-    drop_replaced_copies();
-    pthread_mutex_unlock(&lock);
+    drop_replaced_copies(table);
+    cairn_current_stores_unlock();
     cairn_status status = CAIRN_OK;
     if (cairn_pager.pinned_pages > cairn_pager.frame_limit)
         status =
@@ -173,11 +128,8 @@ static cairn_status shrink(void) {
 
 /* Leaves in `next` whichever setup is not in force. */
 static cairn_status apply(setup *next, cairn_status (*start)(void), cairn_list *warnings) {
-    pthread_mutex_lock(&lock);
-    for (cairn_tier tier = CAIRN_VRAM_HOT; tier < CAIRN_TIER_COUNT; tier++)
-        if (strcmp(place_of(&next->options, tier), place_of(&current.options, tier)) == 0)
-            next->stores[tier] = cairn_store_hold(current.stores[tier]);
-    pthread_mutex_unlock(&lock);
+    next->table.places = next->options.places;
+    cairn_store_table_inherit(&next->table);
     CAIRN_TRY(open_stores(next, warnings));
     if (next->options.ram > 0)
         CAIRN_TRY(start());
@@ -193,7 +145,7 @@ cairn_status cairn_setup_change(const cairn_setting *settings, int count,
     setup *next = calloc(1, sizeof *next);
     if (!next)
         return CAIRN_NO_HEAP("the placement settings");
-    next->options = current.options;
+    next->options = current;
     cairn_status status = CAIRN_OK;
     for (int i = 0; status == CAIRN_OK && i < count; i++)
         status = cairn_options_set(&next->options, settings[i]);
@@ -203,11 +155,7 @@ cairn_status cairn_setup_change(const cairn_setting *settings, int count,
     return status;
 }
 
-static cairn_status start_with_no_memory(void) {
-    return cairn_pager_start(&(cairn_list){0});
-}
-
-cairn_status cairn_setup_from_environment(void) {
+cairn_status cairn_setup_from_environment(cairn_status (*start)(void)) {
     if (!cairn_pager.registry)
         CAIRN_TRY(cairn_registry_create(UINT64_MAX, (const uint64_t[CAIRN_TIER_COUNT]){0},
                                         &cairn_pager.registry));
@@ -217,7 +165,7 @@ cairn_status cairn_setup_from_environment(void) {
     cairn_list warnings = {0};
     cairn_status status = cairn_options_read_environment(&next->options);
     if (status == CAIRN_OK)
-        status = apply(next, start_with_no_memory, &warnings);
+        status = apply(next, start, &warnings);
     end_setup(next);
     cairn_give_warnings(&warnings, NULL, NULL);
     return status;
@@ -248,10 +196,10 @@ void cairn_setup_visit_info(cairn_info_visitor visit, void *context) {
     char folder[PATH_MAX];
     cairn_tier order[CAIRN_TIER_COUNT];
     pthread_mutex_lock(&lock);
-    if (current.options.ram > 0)
-        snprintf(budget, sizeof budget, "%zu MiB", current.options.ram >> 20);
-    int count = cairn_options_spill_order(&current.options, order);
-    snprintf(folder, sizeof folder, "%s", place_of(&current.options, CAIRN_NVME_MMAP));
+    if (current.ram > 0)
+        snprintf(budget, sizeof budget, "%zu MiB", current.ram >> 20);
+    int count = cairn_options_spill_order(&current, order);
+    snprintf(folder, sizeof folder, "%s", cairn_place_of(&current.places, CAIRN_NVME_MMAP));
     pthread_mutex_unlock(&lock);
     for (int i = 0; i < count; i++)
         snprintf(tiers + strlen(tiers), sizeof tiers - strlen(tiers), "%s%s", i ? ", " : "",
