@@ -1,4 +1,4 @@
-/* A registry keeps the books of where things lie in the eight memory tiers, and gives verdicts on
+/* A registry records where things lie in the eight memory tiers, and gives verdicts on
  * moves. It moves no bytes and needs no hardware: the caller supplies times and home addresses.
  *
  * Every call is safe from any thread, and takes constant time on average. A refusal changes

@@ -152,17 +152,17 @@ static void draw_label(writer *self, const cairn_trace *trace, int op) {
 }
 
 /* An arrow comes from the latest writer of each slot that the op reads. `writers` counts from 1. */
-static void draw_arrows(const writer *self, const char *prefix, int box, const cairn_trace *trace,
+static void draw_arrows(const writer *self, const char *prefix, int node, const cairn_trace *trace,
                         int op, int *writers) {
     const cairn_traced_operand *begin = cairn_operands_of(trace, op);
     const cairn_traced_operand *end = begin + trace->ops[op].op.operand_count;
     for (const cairn_traced_operand *own = begin; own < end; own++) {
         bool reads = own->slot != CAIRN_NO_SLOT && (own->operand.access & CAIRN_READ);
         int from = reads ? writers[own->slot] - 1 : -1;
-        if (from < 0 || from == box)
+        if (from < 0 || from == node)
             continue;
         int64_t offset = self->executable->plan.slots[own->slot].arena_offset;
-        fprintf(self->out, "    %s%d -> %s%d [label=\"%s %s", prefix, from, prefix, box,
+        fprintf(self->out, "    %s%d -> %s%d [label=\"%s %s", prefix, from, prefix, node,
                 cairn_dtype_name(own->operand.tensor.dtype), CAIRN_SHAPE_OF(&own->operand.tensor));
         if (offset >= 0)
             fprintf(self->out, "\\narena + %" PRId64, offset);
@@ -170,7 +170,7 @@ static void draw_arrows(const writer *self, const char *prefix, int box, const c
     }
     for (const cairn_traced_operand *own = begin; own < end; own++)
         if (own->slot != CAIRN_NO_SLOT && (own->operand.access & CAIRN_WRITE))
-            writers[own->slot] = box + 1;
+            writers[own->slot] = node + 1;
 }
 
 static void draw_trace(writer *self, const char *prefix, const cairn_trace *trace) {
@@ -179,15 +179,15 @@ static void draw_trace(writer *self, const char *prefix, const cairn_trace *trac
         self->status = CAIRN_NO_HEAP("a picture");
         return;
     }
-    for (int first = 0, end = 0, box = 0; first < trace->op_count; first = end, box++) {
+    for (int first = 0, end = 0, node = 0; first < trace->op_count; first = end, node++) {
         end = first + launch_length(self, trace, first);
-        fprintf(self->out, "    %s%d [label=\"", prefix, box);
+        fprintf(self->out, "    %s%d [label=\"", prefix, node);
         for (int op = first; op < end; op++) {
             draw_label(self, trace, op);
             fputs(op + 1 < end ? "\\n+\\n" : "\"];\n", self->out);
         }
         for (int op = first; op < end; op++)
-            draw_arrows(self, prefix, box, trace, op, writers);
+            draw_arrows(self, prefix, node, trace, op, writers);
     }
     free(writers);
 }

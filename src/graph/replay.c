@@ -94,7 +94,7 @@ static cairn_status cut_into_tiles(replay_task *self, const cairn_buffer *arena)
     return cairn_publish_tiles(&self->paged.tiles, self->paged.plan);
 }
 
-/* The tiles wait until now, which is when the temporaries get their addresses. */
+/* The tiles are chosen only now, since they depend on the temporaries' addresses. */
 static cairn_status run_paged(replay_task *self, const cairn_runner *runner) {
     static atomic_bool has_said;
     const cairn_executable *executable = self->frame->executable;

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "ir/validity.h"
+#include "ir/poison.h"
 
 cairn_status cairn_buffer_create(cairn_home home, size_t size, cairn_buffer **out) {
     cairn_buffer *buffer = malloc(sizeof *buffer);

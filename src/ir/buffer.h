@@ -26,7 +26,7 @@ struct cairn_buffer {
     bool is_freed;                         /* the allocator's */
     struct cairn_paged *paged;             /* the pager's; NULL while that is off */
     int opened;                            /* the pager's: hosts that are touching it */
-    _Atomic uint64_t made_in;              /* the number of a recording, or 0 */
+    _Atomic uint64_t made_in;              /* the capture that made it, or 0 */
     _Atomic(struct cairn_poison *) poison; /* NULL while every byte is valid */
     _Atomic uint64_t version;              /* changes with each write, in the order that ops run */
 };

@@ -169,12 +169,12 @@ cairn_ssa cairn_build_convert(cairn_builder *builder, cairn_ssa value, cairn_dty
     return append_with_slot(builder, following(builder, CAIRN_P_NARROW, value), 0, (int)dtype);
 }
 
-cairn_ssa cairn_build_reduce(cairn_builder *builder, cairn_reducer fold, cairn_ssa value) {
+cairn_ssa cairn_build_reduce(cairn_builder *builder, cairn_reducer reducer, cairn_ssa value) {
     cairn_instruction instruction =
         following(builder, CAIRN_P_REDUCE, at_level(builder, value, CAIRN_PER_POINT));
     instruction.type = (uint8_t)cairn_type_widened(instruction.type);
     instruction.level = CAIRN_PER_ROW;
-    return append_with_slot(builder, instruction, 0, (int)fold);
+    return append_with_slot(builder, instruction, 0, (int)reducer);
 }
 
 void cairn_build_check(cairn_builder *builder, cairn_ssa condition, const cairn_failure *failure) {

@@ -39,7 +39,7 @@ cairn_ssa cairn_build_cast(cairn_builder *builder, cairn_ssa value, cairn_type t
 cairn_ssa cairn_build_convert(cairn_builder *builder, cairn_ssa value, cairn_dtype dtype);
 
 /* The result has the 64-bit type of the value's kind. */
-cairn_ssa cairn_build_reduce(cairn_builder *builder, cairn_reducer fold, cairn_ssa value);
+cairn_ssa cairn_build_reduce(cairn_builder *builder, cairn_reducer reducer, cairn_ssa value);
 
 /* `failure` must be static. */
 void cairn_build_check(cairn_builder *builder, cairn_ssa condition, const cairn_failure *failure);

@@ -56,13 +56,13 @@ cairn_coverage cairn_byteset_covers(const cairn_byteset *set, const cairn_tensor
     return found.others == 0 ? CAIRN_COVERS_ALL : CAIRN_COVERS_SOME;
 }
 
-void cairn_byteset_clear(cairn_byteset *set) {
+static void clear(cairn_byteset *set) {
     free(set->bits);
     *set = (cairn_byteset){.size = set->size};
 }
 
 static void fill(cairn_byteset *set) {
-    cairn_byteset_clear(set);
+    clear(set);
     set->count = set->size;
     set->is_inverted = true;
 }
@@ -86,7 +86,7 @@ void cairn_byteset_remove(cairn_byteset *set, const cairn_tensor *view) {
     if (set->count == 0 || cairn_view_count(view) == 0)
         return;
     if (cairn_view_fills_buffer(view))
-        cairn_byteset_clear(set);
+        clear(set);
     else if (make_bitmap(set))
         set->count -= walk(set, view, REMOVE).members;
 }

@@ -23,10 +23,10 @@ typedef struct cairn_random_key {
 
 enum { CAIRN_REDUCTION_LANES = 16 };
 
-/* The order in which a row is folded, which every executor must keep. The row, in row-major order,
- * is cut into chunks. Within a chunk, element i goes to lane i % lanes, and each lane is folded in
- * order. Then the upper half of the lanes is folded into the lower until one is left, and the
- * chunks' results are folded in order. */
+/* The order in which a row is reduced, which every executor must keep. The row, in row-major order,
+ * is cut into chunks. Within a chunk, element i goes to lane i % lanes, and each lane accumulates
+ * its elements in order. Then the upper half of the lanes is combined into the lower until one is
+ * left, and the chunks' results are combined in order. */
 typedef struct cairn_reduction_order {
     int lanes; /* 1 or CAIRN_REDUCTION_LANES */
     int64_t chunk;
@@ -44,17 +44,17 @@ typedef struct cairn_kernel_attributes {
 
 enum { CAIRN_MATMUL_OUT, CAIRN_MATMUL_A, CAIRN_MATMUL_B, CAIRN_MATMUL_BIAS, CAIRN_MATMUL_OPERANDS };
 
-/* A group's product has one more: int64 [2], the start and end of the only rows that it writes, or
- * of the depth that it sums over. */
+/* A group matmul has one more operand: int64 [2], the start and end of the rows that it writes, or
+ * of the range of K that it sums over. */
 enum { CAIRN_GROUP_BOUNDS = CAIRN_MATMUL_OPERANDS, CAIRN_GROUP_OPERANDS };
 
 typedef struct cairn_matmul_attributes {
     float alpha, beta;
     bool fixed_order; /* sum in the one order that depends on neither strides nor row count */
-    /* The executor's. A piece of a product keeps the whole one's order; 0 leaves that open. */
+    /* The executor's choice of GEMM path, which a tile takes from the whole op; 0 if open. */
     int path;
     bool is_swapped;
-    bool bounds_depth; /* of a group's product */
+    bool bounds_k; /* a group matmul's bounds are on K, and not on its rows */
 } cairn_matmul_attributes;
 
 /* Forward has the operands before GRAD_OUT, and backward has all. */
@@ -135,7 +135,7 @@ static inline bool cairn_op_has(const cairn_op *op, int operand) {
     return op->operands[operand].access != CAIRN_UNTOUCHED;
 }
 
-/* Fixes a kernel op's tree from its shape, and from its strides unless `ignore_strides` is set. */
+/* Fixes a kernel's reduction order from its shape, and its strides unless `ignore_strides`. */
 void cairn_op_choose_reduction_order(cairn_op *op, bool ignore_strides);
 
 /* A short op is a plain kernel that costs less to run than to hand to another thread. Its operands

@@ -52,7 +52,7 @@ static bool cairn_same_matmul(const cairn_op *a, const cairn_op *b) {
     const cairn_matmul_attributes *x = &a->matmul;
     const cairn_matmul_attributes *y = &b->matmul;
     return cairn_same_bits(x->alpha, y->alpha) && cairn_same_bits(x->beta, y->beta) &&
-           x->fixed_order == y->fixed_order && x->bounds_depth == y->bounds_depth;
+           x->fixed_order == y->fixed_order && x->bounds_k == y->bounds_k;
 }
 
 static bool cairn_same_attention(const cairn_op *a, const cairn_op *b) {

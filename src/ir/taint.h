@@ -8,7 +8,7 @@
 /* What an op's invalid inputs do to it. Bit i stands for operand i. */
 typedef struct cairn_taint {
     bool skips;        /* every output is spoiled, so the op does not run */
-    bool mutes_checks; /* its checks read invalid data, so their failure is no news */
+    bool mutes_checks; /* its checks read invalid data, so their failure is not reported */
     uint32_t spoiled;
     uint32_t unchanged; /* written in place, element by element: the same bytes stay invalid */
     char cause[CAIRN_MESSAGE_SIZE];

@@ -8,7 +8,7 @@
     cairn_status cairn_##validate(const cairn_op *op); /* NOLINT(*-redundant-declaration) */
 #include "ir/opcodes.def"
 
-/* Fails unless products and attention take this dtype. */
+/* Fails unless matmuls and attention take this dtype. */
 cairn_status cairn_check_factor(const char *name, cairn_dtype dtype);
 
 #endif

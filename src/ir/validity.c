@@ -6,29 +6,20 @@
 
 #include "ir/footprint.h"
 
-struct cairn_poison {
-    cairn_byteset bytes;
-    char cause[CAIRN_MESSAGE_SIZE];
-};
-
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-/* Stands for a wholly invalid buffer when there is no memory for a record. */
-static cairn_poison unrecorded = {{.size = INT64_MAX, .count = INT64_MAX},
-                                  "an op failed while the host was out of memory"};
-
-static bool is_damaged(const cairn_tensor *view) {
+static bool is_poisoned(const cairn_tensor *view) {
     return view->buffer && atomic_load_explicit(&view->buffer->poison, memory_order_acquire);
 }
 
 cairn_coverage cairn_find_invalid(const cairn_tensor *view, char cause[CAIRN_MESSAGE_SIZE]) {
-    if (!is_damaged(view))
+    if (!is_poisoned(view))
         return CAIRN_COVERS_NONE;
     pthread_mutex_lock(&lock);
-    const cairn_poison *damage = atomic_load(&view->buffer->poison);
-    cairn_coverage found = damage ? cairn_byteset_covers(&damage->bytes, view) : CAIRN_COVERS_NONE;
+    const cairn_poison *poison = atomic_load(&view->buffer->poison);
+    cairn_coverage found = poison ? cairn_byteset_covers(&poison->bytes, view) : CAIRN_COVERS_NONE;
     if (found != CAIRN_COVERS_NONE)
-        snprintf(cause, CAIRN_MESSAGE_SIZE, "%s", damage->cause);
+        snprintf(cause, CAIRN_MESSAGE_SIZE, "%s", poison->cause);
     pthread_mutex_unlock(&lock);
     return found;
 }
@@ -40,15 +31,15 @@ cairn_status cairn_fail_invalid_read(const char *cause) {
                       cause);
 }
 
-static void mend(const cairn_tensor *view) {
+static void clear_poison(const cairn_tensor *view) {
     cairn_buffer *buffer = view->buffer;
     pthread_mutex_lock(&lock);
-    cairn_poison *damage = atomic_load(&buffer->poison);
-    if (damage && damage != &unrecorded)
-        cairn_byteset_remove(&damage->bytes, view);
-    if (damage && (damage->bytes.count == 0 || cairn_view_fills_buffer(view))) {
+    cairn_poison *poison = atomic_load(&buffer->poison);
+    if (poison && poison != &cairn_unrecorded_poison)
+        cairn_byteset_remove(&poison->bytes, view);
+    if (poison && (poison->bytes.count == 0 || cairn_view_fills_buffer(view))) {
         atomic_store(&buffer->poison, NULL);
-        cairn_poison_free(damage);
+        cairn_poison_free(poison);
     }
     pthread_mutex_unlock(&lock);
 }
@@ -59,8 +50,8 @@ void cairn_mark_written(const cairn_operand *operands, int count) {
         if (!(operands[i].access & CAIRN_WRITE) || cairn_view_count(view) == 0)
             continue;
         atomic_fetch_add_explicit(&view->buffer->version, 1, memory_order_relaxed);
-        if (operands[i].access == CAIRN_WRITE && is_damaged(view))
-            mend(view);
+        if (operands[i].access == CAIRN_WRITE && is_poisoned(view))
+            clear_poison(view);
     }
 }
 
@@ -69,20 +60,13 @@ void cairn_mark_invalid(const cairn_tensor *view, const char *cause) {
         return;
     atomic_fetch_add_explicit(&view->buffer->version, 1, memory_order_relaxed);
     pthread_mutex_lock(&lock);
-    cairn_poison *damage = atomic_load(&view->buffer->poison);
-    if (!damage && (damage = malloc(sizeof *damage)) != NULL)
-        damage->bytes = (cairn_byteset){.size = (int64_t)view->buffer->size};
-    if (damage && damage != &unrecorded) {
-        cairn_byteset_add(&damage->bytes, view);
-        snprintf(damage->cause, sizeof damage->cause, "%s", cause);
+    cairn_poison *poison = atomic_load(&view->buffer->poison);
+    if (!poison && (poison = malloc(sizeof *poison)) != NULL)
+        poison->bytes = (cairn_byteset){.size = (int64_t)view->buffer->size};
+    if (poison && poison != &cairn_unrecorded_poison) {
+        cairn_byteset_add(&poison->bytes, view);
+        snprintf(poison->cause, sizeof poison->cause, "%s", cause);
     }
-    atomic_store(&view->buffer->poison, damage ? damage : &unrecorded);
+    atomic_store(&view->buffer->poison, poison ? poison : &cairn_unrecorded_poison);
     pthread_mutex_unlock(&lock);
-}
-
-void cairn_poison_free(cairn_poison *damage) {
-    if (damage && damage != &unrecorded) {
-        cairn_byteset_clear(&damage->bytes);
-        free(damage);
-    }
 }

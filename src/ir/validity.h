@@ -1,12 +1,10 @@
-/* Which bytes of a buffer come from an op that failed. These run in the order that ops run. */
+/* Which bytes of a buffer come from an op that failed. Call these in the order that ops run. */
 #ifndef CAIRN_IR_VALIDITY_H
 #define CAIRN_IR_VALIDITY_H
 
 #include "base/status.h"
 #include "cairn/host.h"
 #include "ir/byteset.h"
-
-typedef struct cairn_poison cairn_poison;
 
 /* How much of the view is invalid. If any is, `cause` gets the failed op's message. */
 cairn_coverage cairn_find_invalid(const cairn_tensor *view, char cause[CAIRN_MESSAGE_SIZE]);
@@ -19,7 +17,5 @@ void cairn_mark_written(const cairn_operand *operands, int count);
 
 /* Cannot fail: with no memory for the details, the whole buffer becomes invalid. */
 void cairn_mark_invalid(const cairn_tensor *view, const char *cause);
-
-void cairn_poison_free(cairn_poison *damage);
 
 #endif

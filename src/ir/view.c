@@ -22,7 +22,7 @@ static bool is_bounded(int64_t value) {
     return value >= -CAIRN_MAX_ELEMENTS && value <= CAIRN_MAX_ELEMENTS;
 }
 
-/* Most views are sound, and have numbers too small to overflow. This passes those at a glance. */
+/* The fast path: accepts a valid view whose numbers are too small to overflow. */
 static bool is_plainly_sound(const cairn_tensor *view) {
     enum { BITS = 28 };
     if (!view || !cairn_dtype_is_known(view->dtype) || (unsigned)view->rank > CAIRN_MAX_RANK ||

@@ -51,7 +51,7 @@ static cairn_status launch_group(cairn_stream *stream, cairn_operand operands[CA
                    .matmul = {.alpha = 1,
                               .beta = 1,
                               .fixed_order = !cairn_strides_may_matter(),
-                              .bounds_depth = in_depth}};
+                              .bounds_k = in_depth}};
     return cairn_launch(stream, &op, NULL);
 }
 

@@ -7,7 +7,7 @@
 
 struct cairn_generator {
     pthread_mutex_t lock;
-    atomic_int holds; /* the user's, and one for each capture's key source that names it */
+    atomic_int holds; /* one for the user, and one for each capture that draws from it */
     cairn_random_key key;
 };
 

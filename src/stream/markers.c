@@ -54,7 +54,8 @@ static cairn_status add_marker(cairn_queue *queue, cairn_queue_client *client, c
     return status;
 }
 
-/* Even on the stream's own queue this takes a ticket, so that waiting for the stream covers it. */
+/* A point on this same queue needs no waiting. It still gets a task, so that a later wait for the
+ * stream covers that point too. */
 cairn_status cairn_queue_wait(cairn_queue *queue, cairn_queue_client *client, cairn_point point,
                               int mode) {
     return cairn_timeline_reached(point.timeline, point.ticket)

@@ -154,7 +154,7 @@ cairn_status cairn_queue_op(cairn_stream *stream, const cairn_op *op, int mode) 
     return status;
 }
 
-/* Errors, invalid data and buffers that a capture has made are all left to the usual way. */
+/* Pending errors, invalid data and buffers that a capture has made all need the queued path. */
 static bool is_untroubled(const cairn_stream *stream, const cairn_op *op) {
     for (int i = 0; i < op->operand_count; i++) {
         const cairn_buffer *buffer = op->operands[i].tensor.buffer;

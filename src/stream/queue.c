@@ -200,7 +200,7 @@ static void recycle(cairn_queue *queue, cairn_task *task) {
     queue->spare = task;
 }
 
-static cairn_status make_room(cairn_queue *queue, bool runs_here) {
+static cairn_status wait_for_entry(cairn_queue *queue, bool runs_here) {
     uint64_t issued = atomic_load_explicit(&queue->timeline.issued, memory_order_relaxed);
     /* Looking at the other thread's progress costs a cache miss, so it is done only when needed. */
     if (!runs_here && queue->spare && issued - queue->recycled < CAIRN_RING_CAPACITY)
@@ -223,7 +223,7 @@ cairn_status cairn_queue_new_task(cairn_queue *queue, cairn_queue_client *client
         CAIRN_TRY(cairn_os_start_thread("cairn-queue", work, queue));
         queue->has_thread = true;
     }
-    CAIRN_TRY(make_room(queue, mode == 0));
+    CAIRN_TRY(wait_for_entry(queue, mode == 0));
     cairn_task *task = queue->spare;
     if (task)
         queue->spare = task->next;

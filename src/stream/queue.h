@@ -16,7 +16,7 @@ cairn_timeline *cairn_queue_timeline(cairn_queue *queue);
 void cairn_queue_lock(cairn_queue *queue);
 void cairn_queue_unlock(cairn_queue *queue);
 
-/* 1. Waits for room in the ring, or in queue mode 0 for all earlier tasks. */
+/* 1. Waits for a free entry in the ring, or in queue mode 0 for all earlier tasks. */
 cairn_status cairn_queue_new_task(cairn_queue *queue, cairn_queue_client *client, size_t size,
                                   int mode, cairn_task **out);
 

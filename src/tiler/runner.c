@@ -42,7 +42,7 @@ static void shed_lent_pages(const cairn_op *op) {
     }
 }
 
-/* Saves what the jobs are about to overwrite from being loaded. */
+/* Tells the pager not to load bytes that the jobs are about to overwrite. */
 static void discard_outputs(cairn_tile_runner *self, const cairn_job *jobs, int count) {
     for (const cairn_job *job = jobs; job < jobs + count; job++) {
         uint32_t overwritten = job->skipped ? 0 : cairn_overwritten_operands(&job->op);
@@ -155,7 +155,7 @@ static cairn_status run_indirect(cairn_tile_runner *self, cairn_tile *tile, bool
 static cairn_status run_tile(cairn_tile_runner *self, cairn_tile *tile, bool *is_planned) {
     if (tile->kind == CAIRN_TILE_WHOLE)
         return run_direct(self, tile, is_planned);
-    cairn_slice(self->slicer, &tile->box);
+    cairn_slice(self->slicer, &tile->region);
     return self->slicer->indirect == CAIRN_NO_OPERAND ? run_direct(self, tile, is_planned)
                                                       : run_indirect(self, tile, is_planned);
 }
@@ -166,7 +166,7 @@ static cairn_status check_first(cairn_tile_runner *self, cairn_tile *tiles, int 
         !cairn_op_is(&tiles->jobs->op, CAIRN_FAILS_BEFORE_WRITING))
         return CAIRN_OK;
     for (int i = 0; i < count; i++) {
-        cairn_slice(self->slicer, &tiles[i].box);
+        cairn_slice(self->slicer, &tiles[i].region);
         CAIRN_TRY(find_pages(self, &tiles[i], 0, NULL));
     }
     return CAIRN_OK;

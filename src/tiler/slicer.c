@@ -39,7 +39,7 @@ static int large_indirect_operand(const cairn_op *op, const cairn_iteration_spac
 
 int cairn_large_indirect_operand(const cairn_op *op) {
     cairn_iteration_space space;
-    /* Following indices can fail, so no other op has such an operand. */
+    /* Only an op that can fail, on a bad index, has an indirect operand. */
     if (!cairn_op_is(op, CAIRN_MAY_FAIL))
         return CAIRN_NO_OPERAND;
     cairn_op_iterate(op, &space);
@@ -114,17 +114,17 @@ static void narrow(cairn_op *op, const cairn_op *whole, const cairn_iteration_sp
         op->kernel.shape[axis] = sizes[axis];
 }
 
-void cairn_slice_operands(cairn_slicer *self, const cairn_box *box) {
+void cairn_slice_operands(cairn_slicer *self, const cairn_region *region) {
     for (int k = 0; k < self->count; k++) {
         int first_axis = k > 0 ? self->spaces[0].rank - 3 : 0;
-        narrow(&self->jobs[k].op, &self->whole[k].op, &self->spaces[k], box->start + first_axis,
-               box->size + first_axis);
+        narrow(&self->jobs[k].op, &self->whole[k].op, &self->spaces[k], region->start + first_axis,
+               region->size + first_axis);
     }
 }
 
-size_t cairn_slice(cairn_slicer *self, const cairn_box *box) {
+size_t cairn_slice(cairn_slicer *self, const cairn_region *region) {
     size_t workspace = 0;
-    cairn_slice_operands(self, box);
+    cairn_slice_operands(self, region);
     for (int k = 0; k < self->count; k++) {
         cairn_cpu_prepare_tile(&self->jobs[k], &self->whole[k]);
         workspace = (size_t)cairn_max((int64_t)workspace, (int64_t)self->jobs[k].workspace);

@@ -1,5 +1,5 @@
-/* Narrows a launch to a box of its iteration space, which gives a smaller launch of the same kind.
- * The launch is one op, or a matmul and its epilogue, whose axes are the matmul's M and N. */
+/* Narrows a launch to a region of its iteration space, which gives a smaller launch of the same
+ * kind. The launch is one op, or a matmul and its epilogue, whose axes are the matmul's M and N. */
 #ifndef CAIRN_TILER_SLICER_H
 #define CAIRN_TILER_SLICER_H
 
@@ -7,9 +7,9 @@
 #include "memory/pager/working_set.h"
 
 /* A range along each iteration axis. */
-typedef struct cairn_box {
+typedef struct cairn_region {
     int64_t start[CAIRN_MAX_LOOPS], size[CAIRN_MAX_LOOPS];
-} cairn_box;
+} cairn_region;
 
 /* Here the operands of both ops are numbered together, the epilogue's from this number on. A mask
  * has a bit for each. */
@@ -23,7 +23,7 @@ typedef struct cairn_slicer {
     const cairn_job *whole;
     int count;
     cairn_iteration_space spaces[2];
-    cairn_box domain;     /* all of the first op's space */
+    cairn_region domain;  /* all of the first op's space */
     uint32_t touched;     /* the operands in paged or lent memory, less the indirect one */
     uint32_t overwritten; /* as cairn_overwritten_operands gives */
     int indirect;         /* an operand too large to hold whole, or CAIRN_NO_OPERAND */
@@ -37,10 +37,10 @@ typedef struct cairn_slicer {
 cairn_status cairn_slicer_create(const cairn_job *jobs, int count, cairn_slicer **out);
 
 /* Narrows the operands alone, which is enough for finding their pages. */
-void cairn_slice_operands(cairn_slicer *self, const cairn_box *box);
+void cairn_slice_operands(cairn_slicer *self, const cairn_region *region);
 
 /* Also prepares the jobs, and gives the workspace that they need. */
-size_t cairn_slice(cairn_slicer *self, const cairn_box *box);
+size_t cairn_slice(cairn_slicer *self, const cairn_region *region);
 
 /* Adds the parts that these operands of the latest slice touch. */
 void cairn_add_slice(const cairn_slicer *self, uint32_t operands, cairn_working_set *set);

@@ -1,4 +1,4 @@
-/* Chooses tiles by halving an op's iteration space until each box takes few enough pages. */
+/* Chooses tiles by halving an op's iteration space until each region takes few enough pages. */
 #include "tiler/tiler.h"
 
 #include "memory/pager/holds.h"
@@ -82,10 +82,10 @@ static cairn_status measure_whole(tiler *self) {
 }
 
 /* A large indirect operand is fetched a window at a time, which takes at least a page. */
-static cairn_status measure_box(tiler *self, const cairn_box *box) {
-    begin_tile(self, CAIRN_TILE_BOX);
-    self->tile.box = *box;
-    self->tile.workspace = cairn_slice(self->slicer, box);
+static cairn_status measure_region(tiler *self, const cairn_region *region) {
+    begin_tile(self, CAIRN_TILE_SLICE);
+    self->tile.region = *region;
+    self->tile.workspace = cairn_slice(self->slicer, region);
     cairn_add_slice(self->slicer, UINT32_MAX, &self->tile.parts);
     CAIRN_TRY(count_pages(self));
     self->pages += self->slicer->indirect != CAIRN_NO_OPERAND;
@@ -100,36 +100,37 @@ static int64_t reduced_points(const tiler *self) {
     return points;
 }
 
-/* Covers the reduced points [begin, end) with boxes, and adds what those touch. The reduced axes
+/* Covers the reduced points [begin, end) with regions, and adds what those touch. The reduced axes
  * from `axis` on hold `length` points. */
-static void add_points(tiler *self, uint32_t operands, cairn_box box, int axis, int64_t length,
-                       int64_t begin, int64_t end) {
+static void add_points(tiler *self, uint32_t operands, cairn_region region, int axis,
+                       int64_t length, int64_t begin, int64_t end) {
     if (end - begin == length) {
-        cairn_slice_operands(self->slicer, &box);
+        cairn_slice_operands(self->slicer, &region);
         cairn_add_slice(self->slicer, operands, &self->tile.parts);
         return;
     }
     while (self->space->axes[axis].kind != CAIRN_AXIS_REDUCED)
         axis++;
-    int64_t inner = length / box.size[axis];
+    int64_t inner = length / region.size[axis];
     while (begin < end) {
         int64_t lead = begin % inner;
         int64_t whole = lead == 0 ? (end - begin) / inner : 0;
         int64_t taken = whole > 0 ? inner : cairn_min(inner - lead, end - begin);
-        box.start[axis] = begin / inner;
-        box.size[axis] = cairn_max(whole, 1);
-        add_points(self, operands, box, axis + 1, inner, lead, lead + taken);
-        begin += taken * box.size[axis];
+        region.start[axis] = begin / inner;
+        region.size[axis] = cairn_max(whole, 1);
+        add_points(self, operands, region, axis + 1, inner, lead, lead + taken);
+        begin += taken * region.size[axis];
     }
 }
 
-static cairn_status measure_range(tiler *self, const cairn_box *box, cairn_split_range range) {
+static cairn_status measure_range(tiler *self, const cairn_region *region,
+                                  cairn_split_range range) {
     const cairn_split *split = &self->split;
     const cairn_op *op = &self->tile.jobs->op;
     uint32_t operands = split->sweeps[range.sweep].operands & ~CAIRN_EPILOGUE_OPERANDS;
     int64_t length = reduced_points(self);
     begin_tile(self, CAIRN_TILE_SPLIT);
-    self->tile.box = *box;
+    self->tile.region = *region;
     self->tile.range = range;
     self->tile.workspace = split->workspace;
     self->tile.partials = split->partials + 1;
@@ -137,64 +138,64 @@ static cairn_status measure_range(tiler *self, const cairn_box *box, cairn_split
     for (int i = 0; i < op->operand_count; i++)
         self->tile.writes |= (operands >> i & 1) && (op->operands[i].access & CAIRN_WRITE);
     /* An epilogue runs as soon as the matmul has written. */
-    add_points(self, operands | (self->tile.writes ? CAIRN_EPILOGUE_OPERANDS : 0), *box, 0, length,
-               range.first * split->unit,
+    add_points(self, operands | (self->tile.writes ? CAIRN_EPILOGUE_OPERANDS : 0), *region, 0,
+               length, range.first * split->unit,
                cairn_min((range.first + range.count) * split->unit, length));
     return count_pages(self);
 }
 
-/* Plans the box's split. Gives the pages of its thinnest tiles, or INT64_MAX if it has none. */
-static cairn_status plan_split(tiler *self, const cairn_box *box, int64_t *pages) {
+/* Plans the region's split. Gives the pages of its thinnest tiles, or INT64_MAX if it has none. */
+static cairn_status plan_split(tiler *self, const cairn_region *region, int64_t *pages) {
     *pages = INT64_MAX;
     if (reduced_points(self) <= 1)
         return CAIRN_OK;
-    cairn_slice(self->slicer, box);
+    cairn_slice(self->slicer, region);
     cairn_cpu_plan_split(self->slicer->jobs, &self->split);
     if (reduced_points(self) <= self->split.unit)
         return CAIRN_OK;
     *pages = 0;
     for (int sweep = 0; sweep < self->split.sweep_count; sweep++) {
-        CAIRN_TRY(measure_range(self, box, (cairn_split_range){sweep, 0, 1}));
+        CAIRN_TRY(measure_range(self, region, (cairn_split_range){sweep, 0, 1}));
         *pages = cairn_max(*pages, self->pages);
     }
     return CAIRN_OK;
 }
 
-static cairn_status add_ranges(tiler *self, const cairn_box *box, cairn_split_range range) {
-    CAIRN_TRY(measure_range(self, box, range));
+static cairn_status add_ranges(tiler *self, const cairn_region *region, cairn_split_range range) {
+    CAIRN_TRY(measure_range(self, region, range));
     if (self->pages <= self->target || range.count == 1)
         return add_tile(self);
     int64_t half = range.count / 2;
-    CAIRN_TRY(add_ranges(self, box, (cairn_split_range){range.sweep, range.first, half}));
-    return add_ranges(self, box,
+    CAIRN_TRY(add_ranges(self, region, (cairn_split_range){range.sweep, range.first, half}));
+    return add_ranges(self, region,
                       (cairn_split_range){range.sweep, range.first + half, range.count - half});
 }
 
-static cairn_status add_split(tiler *self, const cairn_box *box) {
+static cairn_status add_split(tiler *self, const cairn_region *region) {
     int64_t units = cairn_ceil_div(reduced_points(self), self->split.unit);
     for (int sweep = 0; sweep < self->split.sweep_count; sweep++) {
         int64_t count = self->split.sweeps[sweep].is_first_only ? 1 : units;
-        CAIRN_TRY(add_ranges(self, box, (cairn_split_range){sweep, 0, count}));
+        CAIRN_TRY(add_ranges(self, region, (cairn_split_range){sweep, 0, count}));
     }
     return CAIRN_OK;
 }
 
-/* Whether the box's two halves along the axis, run in turn, give what it would. */
-static bool may_cut(const tiler *self, const cairn_box *box, int axis) {
+/* Whether the region's two halves along the axis, run in turn, give what it would. */
+static bool may_cut(const tiler *self, const cairn_region *region, int axis) {
     const cairn_iteration_axis *axes = self->space->axes;
-    bool may = box->size[axis] > 1 &&
+    bool may = region->size[axis] > 1 &&
                (axes[axis].kind == CAIRN_AXIS_PARALLEL || axes[axis].kind == CAIRN_AXIS_ORDERED);
     for (int outer = 0; axes[axis].kind == CAIRN_AXIS_ORDERED && outer < axis; outer++)
-        may &= axes[outer].kind != CAIRN_AXIS_ORDERED || box->size[outer] == 1;
+        may &= axes[outer].kind != CAIRN_AXIS_ORDERED || region->size[outer] == 1;
     return may;
 }
 
-static cairn_box half_of(cairn_box box, int axis, bool is_upper) {
-    int64_t lower = box.size[axis] / 2;
+static cairn_region half_of(cairn_region region, int axis, bool is_upper) {
+    int64_t lower = region.size[axis] / 2;
     lower -= lower > CUT_UNIT ? lower % CUT_UNIT : 0;
-    box.start[axis] += is_upper ? lower : 0;
-    box.size[axis] = is_upper ? box.size[axis] - lower : lower;
-    return box;
+    region.start[axis] += is_upper ? lower : 0;
+    region.size[axis] = is_upper ? region.size[axis] - lower : lower;
+    return region;
 }
 
 /* Whether an operand of the latest slice takes pages that no earlier operand does. */
@@ -207,8 +208,8 @@ static bool takes_pages(const cairn_slicer *slicer, int operand) {
     return takes;
 }
 
-static void weigh(const tiler *self, cairn_box box, cut *into) {
-    cairn_slice_operands(self->slicer, &box);
+static void weigh(const tiler *self, cairn_region region, cut *into) {
+    cairn_slice_operands(self->slicer, &region);
     for (int i = 0; i < CAIRN_SLICED_OPERANDS; i++) {
         if (!(self->slicer->touched >> i & 1))
             continue;
@@ -219,14 +220,14 @@ static void weigh(const tiler *self, cairn_box box, cut *into) {
     }
 }
 
-static cut find_cut(const tiler *self, const cairn_box *box) {
+static cut find_cut(const tiler *self, const cairn_region *region) {
     cut best = {.axis = CAIRN_NO_AXIS};
     for (int axis = 0; axis < self->space->rank; axis++) {
-        if (!may_cut(self, box, axis))
+        if (!may_cut(self, region, axis))
             continue;
         cut own = {.axis = axis};
-        weigh(self, half_of(*box, axis, false), &own);
-        weigh(self, half_of(*box, axis, true), &own);
+        weigh(self, half_of(*region, axis, false), &own);
+        weigh(self, half_of(*region, axis, true), &own);
         if (best.axis == CAIRN_NO_AXIS || own.pages < best.pages ||
             (own.pages == best.pages && own.reach < best.reach))
             best = own;
@@ -235,43 +236,44 @@ static cut find_cut(const tiler *self, const cairn_box *box) {
 }
 
 /* A cut that leaves both halves with most of the pages only fetches them twice. It is made only if
- * the box does not fit, and its reduced axes cannot be split instead. */
-static cairn_status add_box(tiler *self, cairn_box box) {
-    CAIRN_TRY(measure_box(self, &box));
+ * the region does not fit, and its reduced axes cannot be split instead. */
+static cairn_status add_region(tiler *self, cairn_region region) {
+    CAIRN_TRY(measure_region(self, &region));
     int64_t pages = self->pages + lent_pages(&self->slicer->jobs->op);
     int64_t ample = cairn_max(self->budget / 2, self->target);
     if (pages <= self->target)
         return add_tile(self);
     cut uncut = {0};
-    weigh(self, box, &uncut);
-    cut best = find_cut(self, &box);
+    weigh(self, region, &uncut);
+    cut best = find_cut(self, &region);
     bool has_cut = best.axis != CAIRN_NO_AXIS;
     if (!has_cut || 2 * best.pages >= 3 * uncut.pages) {
         int64_t when_split = INT64_MAX;
         if (pages <= ample)
             return add_tile(self);
-        CAIRN_TRY(plan_split(self, &box, &when_split));
+        CAIRN_TRY(plan_split(self, &region, &when_split));
         if (when_split <= ample || (!has_cut && when_split < pages))
-            return add_split(self, &box);
+            return add_split(self, &region);
         if (!has_cut) {
-            CAIRN_TRY(measure_box(self, &box));
+            CAIRN_TRY(measure_region(self, &region));
             return add_tile(self);
         }
     }
-    CAIRN_TRY(add_box(self, half_of(box, best.axis, false)));
-    return add_box(self, half_of(box, best.axis, true));
+    CAIRN_TRY(add_region(self, half_of(region, best.axis, false)));
+    return add_region(self, half_of(region, best.axis, true));
 }
 
-/* What the smallest box takes, wherever it lies. Aiming lower would cut the op to single points. */
+/* What the smallest region takes, wherever it lies. Aiming lower would cut the op to single points.
+ */
 static cairn_status find_least(tiler *self, int64_t *least) {
     const cairn_slicer *slicer = self->slicer;
-    cairn_box box = slicer->domain;
+    cairn_region region = slicer->domain;
     for (int axis = 0; axis < self->space->rank; axis++)
-        if (may_cut(self, &box, axis))
-            box.size[axis] = 1;
+        if (may_cut(self, &region, axis))
+            region.size[axis] = 1;
     int64_t when_split = 0;
-    CAIRN_TRY(plan_split(self, &box, &when_split));
-    CAIRN_TRY(measure_box(self, &box));
+    CAIRN_TRY(plan_split(self, &region, &when_split));
+    CAIRN_TRY(measure_region(self, &region));
     int64_t apart = cairn_pages_for(self->tile.workspace) + (slicer->indirect != CAIRN_NO_OPERAND);
     int64_t straddlers = 0; /* operands that may lie across the end of a page */
     for (int i = 0; i < CAIRN_SLICED_OPERANDS; i++) {
@@ -302,7 +304,7 @@ static cairn_status cut_up(tiler *self) {
     }
     CAIRN_TRY(find_least(self, &self->target));
     self->target = cairn_max(self->target, usual_target(self, op));
-    return add_box(self, self->slicer->domain);
+    return add_region(self, self->slicer->domain);
 }
 
 static cairn_status add_launch(tiler *self, cairn_job *jobs, int count) {

@@ -10,15 +10,16 @@
 
 typedef enum cairn_tile_kind {
     CAIRN_TILE_WHOLE, /* the jobs as they are */
-    CAIRN_TILE_BOX,
-    CAIRN_TILE_SPLIT /* a range of a box's reduced axes; the box's other ranges are beside it */
+    CAIRN_TILE_SLICE,
+    CAIRN_TILE_SPLIT /* a range of a region's reduced axes; the region's other ranges are beside it
+                      */
 } cairn_tile_kind;
 
 typedef struct cairn_tile {
     cairn_job *jobs;
     int job_count;
     cairn_tile_kind kind;
-    cairn_box box;
+    cairn_region region;
     cairn_split_range range;
     bool writes;                /* some output, and not just partial results */
     size_t workspace, partials; /* bytes */

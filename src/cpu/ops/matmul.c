@@ -354,7 +354,7 @@ static cairn_status run_group(const cairn_op *op, const void *launch, void *work
     (void)launch;
     const int64_t *bounds =
         (const int64_t *)cairn_view_data(cairn_op_tensor(op, CAIRN_GROUP_BOUNDS));
-    bool in_depth = op->matmul.bounds_depth;
+    bool in_depth = op->matmul.bounds_k;
     int64_t length = cairn_op_tensor(op, CAIRN_MATMUL_A)->shape[in_depth];
     if (bounds[0] < 0 || bounds[0] > bounds[1] || bounds[1] > length)
         return CAIRN_FAIL(CAIRN_OUT_OF_RANGE,
