@@ -1,4 +1,4 @@
-/* A compilation in progress, and its passes. Each keeps every bit of every result. */
+/* A compilation in progress, and its passes. No pass changes a bit of any result. */
 #ifndef CAIRN_COMPILER_COMPILATION_H
 #define CAIRN_COMPILER_COMPILATION_H
 
@@ -10,10 +10,11 @@ typedef struct cairn_compilation {
     cairn_plan *plan;           /* the passes fill in its slots and its arena's size */
     cairn_buffer *placeholders; /* one for each slot */
     cairn_origin *origins;      /* one for each of the source's ops */
-    cairn_list steps;           /* each is the first node of one launch */
+    cairn_list steps;           /* of cairn_node: the first node of each launch */
 } cairn_compilation;
 
-/* In the order in which they run. Until epilogues are attached, each step is one node. */
+/* The passes, in the order in which they run. Each step is one node until epilogues are
+ * attached. */
 cairn_status cairn_eliminate_common_ops(cairn_compilation *work);
 cairn_status cairn_eliminate_dead_ops(cairn_compilation *work);
 cairn_status cairn_fuse_kernels(cairn_compilation *work);

@@ -1,10 +1,11 @@
-/* Common subexpressions: an op that repeats an earlier one reads that one's results instead. */
+/* Common subexpression elimination: an op that repeats an earlier one is dropped, and its readers
+ * use the earlier op's results. */
 #include <string.h>
 
 #include "base/table.h"
 #include "compiler/compilation.h"
 
-/* Sharing keeps the earlier results alive. Large ones are kept across this many ops at most, so
+/* Reusing a result keeps it alive for longer. A large one is kept across this many ops at most, so
  * that what activation checkpointing recomputes on purpose is still recomputed. */
 enum { NEAR_OPS = 16, SMALL_BYTES = 4096 };
 
@@ -14,13 +15,13 @@ typedef struct history {
     int last_write; /* one past the position of the latest write so far; 0 for none */
 } history;
 
-typedef struct sharer {
+typedef struct eliminator {
     cairn_compilation *work;
     history *slots;
     cairn_table seen;
-} sharer;
+} eliminator;
 
-static history *history_of(const sharer *self, const cairn_operand *operand) {
+static history *history_of(const eliminator *self, const cairn_operand *operand) {
     return &self->slots[cairn_slot_of(operand)];
 }
 
@@ -29,7 +30,7 @@ static bool same_layout(const cairn_tensor *a, const cairn_tensor *b) {
            memcmp(a->strides, b->strides, (size_t)a->rank * sizeof(int64_t)) == 0;
 }
 
-static bool same_work(const void *item, const void *key) {
+static bool same_computation(const void *item, const void *key) {
     const cairn_node *a = item;
     const cairn_node *b = key;
     if (a->op.opcode != b->op.opcode || a->op.operand_count != b->op.operand_count ||
@@ -62,10 +63,10 @@ static uint64_t hash_of(const cairn_node *node) {
     return hash;
 }
 
-/* Each of its outputs holds nothing but this op's result, from here to the end. */
-static bool is_shareable(const sharer *self, const cairn_op *op) {
+/* An op can be reused or replaced only if nothing else in the trace writes its outputs. */
+static bool is_shareable(const eliminator *self, const cairn_op *op) {
     if (cairn_op_is(op, CAIRN_IS_OPAQUE) ||
-        (cairn_op_is(op, CAIRN_HAS_PROGRAM) && !cairn_is_workable_kernel(op)))
+        (cairn_op_is(op, CAIRN_HAS_PROGRAM) && !cairn_is_rewritable_kernel(op)))
         return false;
     for (int i = 0; i < op->operand_count; i++) {
         const cairn_operand *output = &op->operands[i];
@@ -79,7 +80,7 @@ static bool is_shareable(const sharer *self, const cairn_op *op) {
     return true;
 }
 
-static bool may_stand_in(const sharer *self, const cairn_node *earlier, const cairn_node *node) {
+static bool may_replace(const eliminator *self, const cairn_node *earlier, const cairn_node *node) {
     int position = node->origins->number;
     for (int i = 0; i < node->op.operand_count; i++) {
         const cairn_operand *own = &node->operands[i];
@@ -97,7 +98,7 @@ static bool may_stand_in(const sharer *self, const cairn_node *earlier, const ca
     return true;
 }
 
-static cairn_status visit(sharer *self, void **step) {
+static cairn_status visit(eliminator *self, void **step) {
     cairn_node *node = *step;
     cairn_planned_slot *slots = self->work->plan->slots;
     for (int i = 0; i < node->op.operand_count; i++) {
@@ -108,8 +109,8 @@ static cairn_status visit(sharer *self, void **step) {
     }
     if (is_shareable(self, &node->op)) {
         uint64_t hash = hash_of(node);
-        const cairn_node *earlier = cairn_table_find(&self->seen, hash, same_work, node);
-        if (earlier && may_stand_in(self, earlier, node)) {
+        const cairn_node *earlier = cairn_table_find(&self->seen, hash, same_computation, node);
+        if (earlier && may_replace(self, earlier, node)) {
             for (int i = 0; i < node->op.operand_count; i++)
                 if (node->operands[i].access == CAIRN_WRITE)
                     slots[cairn_slot_of(&node->operands[i])].replacement =
@@ -118,7 +119,7 @@ static cairn_status visit(sharer *self, void **step) {
             *step = NULL;
             return CAIRN_OK;
         }
-        CAIRN_TRY(cairn_table_put(&self->seen, hash, same_work, node, node));
+        CAIRN_TRY(cairn_table_put(&self->seen, hash, same_computation, node, node));
     }
     for (int i = 0; i < node->op.operand_count; i++)
         if ((node->operands[i].access & CAIRN_WRITE) && cairn_has_slot(&node->operands[i]))
@@ -127,7 +128,7 @@ static cairn_status visit(sharer *self, void **step) {
 }
 
 cairn_status cairn_eliminate_common_ops(cairn_compilation *work) {
-    sharer self = {work, cairn_for_slots(work, sizeof(history)), {0}};
+    eliminator self = {work, cairn_for_slots(work, sizeof(history)), {0}};
     if (!self.slots)
         return CAIRN_NO_HEAP("the compiler");
     for (int position = 0; position < work->steps.count; position++) {

@@ -1,25 +1,26 @@
 #include "compiler/domain.h"
 
-/* Two shapes can cut each other into this many pieces. */
-enum { MAX_PIECES = 2 * CAIRN_MAX_RANK };
+/* The most axes that a common refinement of two shapes can have. */
+enum { MAX_FACTORS = 2 * CAIRN_MAX_RANK };
 
-typedef struct piece {
+typedef struct factor {
     int64_t size;
     cairn_axis_source sources[2];
-} piece;
+} factor;
 
 static bool is_reduced(uint32_t reduced, int axis) {
     return axis >= 0 && (reduced >> axis & 1);
 }
 
-/* Random bits come cheaply only in the order of their index. Otherwise an output decides. */
+/* The operand whose memory order sets the order of the loops. It is a random index if one comes
+ * first, as random bits are cheap only in index order, and otherwise an output. */
 static const cairn_tensor *leading_operand(const cairn_op *op) {
     const cairn_program *program = op->kernel.program;
     int leader = 0;
     for (int i = program->length - 1; i >= 0; i--) {
         const cairn_instruction *instruction = &program->instructions[i];
         if (instruction->primitive == CAIRN_P_STORE || instruction->primitive == CAIRN_P_RANDOM)
-            leader = instruction->slot;
+            leader = instruction->number;
     }
     return op->operand_count > 0 ? cairn_op_tensor(op, leader) : NULL;
 }
@@ -32,7 +33,7 @@ static bool goes_outside(const cairn_op *op, const cairn_tensor *leader, int axi
                          cairn_abs(cairn_broadcast_stride(leader, kernel->rank, other));
 }
 
-static bool walk_as_one(const cairn_op *op, int outer, int inner) {
+static bool can_merge(const cairn_op *op, int outer, int inner) {
     const cairn_kernel_attributes *kernel = &op->kernel;
     bool joins = is_reduced(kernel->reduced, outer) == is_reduced(kernel->reduced, inner);
     for (int i = 0; joins && i < op->operand_count; i++) {
@@ -58,7 +59,7 @@ cairn_domain cairn_domain_of(const cairn_op *op) {
     }
     cairn_domain domain = {0};
     for (int i = 0, last = -1; i < count; i++) {
-        if (i == 0 || !walk_as_one(op, axes[i - 1], axes[i]))
+        if (i == 0 || !can_merge(op, axes[i - 1], axes[i]))
             domain.shape[++last] = 1;
         domain.rank = last + 1;
         domain.shape[last] *= kernel->shape[axes[i]];
@@ -73,7 +74,8 @@ static int64_t link_stride(const cairn_walk *walk, int axis) {
     return cairn_broadcast_stride(walk->link, walk->rank, axis);
 }
 
-/* The axes along which the link moves, by rising stride, or else the others, the last first. */
+/* Lists the axes on which the link's stride is not 0, by rising stride. Without `moving`, it lists
+ * the broadcast axes instead, the last first. */
 static int list_axes(const cairn_walk *walk, bool moving, int *axes) {
     int count = 0;
     for (int axis = walk->rank - 1; axis >= 0; axis--) {
@@ -88,16 +90,16 @@ static int list_axes(const cairn_walk *walk, bool moving, int *axes) {
     return count;
 }
 
-/* Cuts one kind of axis in both walks into pieces that pair off. Axes along which only one link
- * stays put need no partner: the other op is simply repeated along them. */
-static bool pair_axes(const cairn_walk walks[2], bool moving, piece *pieces, int *count) {
+/* Splits the moving axes, or the broadcast axes, of both ops into factors of equal size and stride.
+ * If only one op has broadcast axes, the other op is repeated along them. */
+static bool pair_axes(const cairn_walk walks[2], bool moving, factor *factors, int *count) {
     int axes[2][CAIRN_MAX_RANK];
     const int ends[2] = {list_axes(&walks[0], moving, axes[0]),
                          list_axes(&walks[1], moving, axes[1])};
     int next[2] = {0, 0};
     int64_t steps[2] = {1, 1};
     while (next[0] < ends[0] || next[1] < ends[1]) {
-        piece made = {INT64_MAX, {{-1, 0}, {-1, 0}}};
+        factor made = {INT64_MAX, {{-1, 0}, {-1, 0}}};
         int64_t left[2] = {0, 0};
         int64_t strides[2] = {0, 0};
         for (int side = 0; side < 2; side++) {
@@ -118,7 +120,7 @@ static bool pair_axes(const cairn_walk walks[2], bool moving, piece *pieces, int
             next[side] += left[side] == made.size;
             steps[side] = left[side] > made.size ? steps[side] * made.size : 1;
         }
-        pieces[(*count)++] = made;
+        factors[(*count)++] = made;
     }
     return true;
 }
@@ -127,7 +129,7 @@ static bool comes_before(cairn_axis_source a, cairn_axis_source b) {
     return a.axis != b.axis ? a.axis < b.axis : a.steps > b.steps;
 }
 
-/* An op with rows must see each of them once, whole and in order. */
+/* An op that reduces must still see each of its rows once, whole and in order. */
 static bool keeps_rows(const cairn_domain *domain, int side, uint32_t reduced) {
     const cairn_axis_source *previous = NULL;
     for (int axis = 0; reduced && axis < domain->rank; axis++) {
@@ -143,25 +145,25 @@ static bool keeps_rows(const cairn_domain *domain, int side, uint32_t reduced) {
 
 bool cairn_find_shared_domain(cairn_walk first, cairn_walk second, cairn_domain *out) {
     const cairn_walk walks[2] = {first, second};
-    piece pieces[MAX_PIECES];
+    factor factors[MAX_FACTORS];
     int count = 0;
     if (first.link->dtype != second.link->dtype || first.link->offset != second.link->offset ||
-        !pair_axes(walks, true, pieces, &count) || !pair_axes(walks, false, pieces, &count) ||
+        !pair_axes(walks, true, factors, &count) || !pair_axes(walks, false, factors, &count) ||
         count > CAIRN_MAX_RANK)
         return false;
     int leader = second.reduced != 0;
     for (int i = 1; i < count; i++) {
-        piece moved = pieces[i];
+        factor moved = factors[i];
         int at = i;
-        for (; at > 0 && comes_before(moved.sources[leader], pieces[at - 1].sources[leader]); at--)
-            pieces[at] = pieces[at - 1];
-        pieces[at] = moved;
+        for (; at > 0 && comes_before(moved.sources[leader], factors[at - 1].sources[leader]); at--)
+            factors[at] = factors[at - 1];
+        factors[at] = moved;
     }
     *out = (cairn_domain){.rank = count};
     for (int axis = 0; axis < count; axis++) {
-        out->shape[axis] = pieces[axis].size;
-        out->sources[0][axis] = pieces[axis].sources[0];
-        out->sources[1][axis] = pieces[axis].sources[1];
+        out->shape[axis] = factors[axis].size;
+        out->sources[0][axis] = factors[axis].sources[0];
+        out->sources[1][axis] = factors[axis].sources[1];
         out->reduced |= (uint32_t)is_reduced(walks[leader].reduced, out->sources[leader][axis].axis)
                         << axis;
     }

@@ -1,17 +1,17 @@
-/* Finding one shape that two ops can both walk, whatever views they were recorded with. */
+/* Finds one loop nest, a domain, that two ops can share, whatever views they were recorded with. */
 #ifndef CAIRN_COMPILER_DOMAIN_H
 #define CAIRN_COMPILER_DOMAIN_H
 
 #include "ir/op.h"
 
-/* One step along a domain's axis is `steps` along the op's own `axis`. With -1, the op stays put.
- */
+/* One step along an axis of the domain is `steps` steps along the op's own `axis`. An axis of -1
+ * means that the op is broadcast along it. */
 typedef struct cairn_axis_source {
     int axis;
     int64_t steps;
 } cairn_axis_source;
 
-/* A shape with no axis of size 1, and how each of up to two ops follows it. */
+/* A shape with no axis of size 1, and how its axes map to those of up to two ops. */
 typedef struct cairn_domain {
     int rank;
     uint32_t reduced;
@@ -19,7 +19,7 @@ typedef struct cairn_domain {
     cairn_axis_source sources[2][CAIRN_MAX_RANK];
 } cairn_domain;
 
-/* An op's shape, and one of its operands. */
+/* An op's shape, and its link: the operand through which it shares data with the other op. */
 typedef struct cairn_walk {
     int rank;
     const int64_t *shape;
@@ -32,15 +32,15 @@ static inline cairn_walk cairn_kernel_walk(const cairn_op *op, int operand) {
                         cairn_op_tensor(op, operand)};
 }
 
-/* The kernel's own shape, with as few axes as its operands allow, in the order of memory. */
+/* The kernel's own shape, with its axes in memory order and merged wherever its operands allow. */
 cairn_domain cairn_domain_of(const cairn_op *op);
 
-/* Looks for a domain on which both links name the same element at every point, and in which each
- * op's rows keep their members and their order. */
+/* Looks for a domain on which both links address the same element at every point, and in which each
+ * op's reductions keep their elements and their order. */
 bool cairn_find_shared_domain(cairn_walk first, cairn_walk second, cairn_domain *out);
 
-/* An operand of op `which`, whose shape has `rank` axes, with the domain's rank. It has size 1 and
- * stride 0 on the axes along which it stays put. */
+/* Rewrites an operand of op `which`, whose shape has `rank` axes, in the domain's axes. It has size
+ * 1 and stride 0 on the axes along which it is broadcast. */
 cairn_tensor cairn_view_in_domain(const cairn_domain *domain, int which, int rank,
                                   const cairn_tensor *view);
 

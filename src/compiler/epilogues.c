@@ -5,14 +5,16 @@
 #include "ir/footprint.h"
 
 enum {
-    /* An epilogue's vectors run along the product's rows, and shorter ones would not fill them. */
+    /* An epilogue is vectorised along the output's rows, and shorter rows would not fill a
+     * vector. */
     LEAST_EPILOGUE_COLUMNS = 32,
     MAX_TRIES = 32
 };
 
-/* The kernel's shape as the product's rows and columns, if it walks the product's output. */
-static bool walks_output(const cairn_node *product, const cairn_node *kernel, cairn_domain *out) {
-    const cairn_tensor *result = cairn_op_tensor(&product->op, CAIRN_MATMUL_OUT);
+/* If the kernel reads the matmul's output element by element, gives its domain as that output's
+ * rows and columns. */
+static bool reads_output(const cairn_node *matmul, const cairn_node *kernel, cairn_domain *out) {
+    const cairn_tensor *result = cairn_op_tensor(&matmul->op, CAIRN_MATMUL_OUT);
     cairn_walk walk = {result->rank, result->shape, 0, result};
     int first = result->rank - 2;
     cairn_domain shared;
@@ -35,14 +37,15 @@ static bool walks_output(const cairn_node *product, const cairn_node *kernel, ca
     return true;
 }
 
-/* The kernel runs on each finished block while the product is still at work on the others. */
-static bool keeps_out_of_the_way(const cairn_node *product, const cairn_node *kernel,
-                                 const cairn_domain *domain) {
+/* The kernel runs on finished blocks while the matmul still computes others. So neither may write
+ * what the other touches, except the very same elements of the matmul's output. */
+static bool has_no_hazard(const cairn_node *matmul, const cairn_node *kernel,
+                          const cairn_domain *domain) {
     for (int i = 0; i < kernel->op.operand_count; i++) {
         const cairn_operand *own = &kernel->operands[i];
         cairn_tensor view = cairn_view_in_domain(domain, 1, kernel->op.kernel.rank, &own->tensor);
         for (int j = 0; j < CAIRN_MATMUL_OPERANDS; j++) {
-            const cairn_operand *other = &product->operands[j];
+            const cairn_operand *other = &matmul->operands[j];
             if (((own->access | other->access) & CAIRN_WRITE) &&
                 cairn_views_may_meet(&view, &other->tensor) &&
                 !(j == CAIRN_MATMUL_OUT && cairn_views_coincide(&view, &other->tensor)))
@@ -52,7 +55,7 @@ static bool keeps_out_of_the_way(const cairn_node *product, const cairn_node *ke
     return true;
 }
 
-static cairn_status find_product(cairn_order *order, void *unused) {
+static cairn_status find_matmul(cairn_order *order, void *unused) {
     (void)unused;
     cairn_node *kernel = cairn_step_at(order, order->position);
     if (!cairn_may_share_launch(kernel) || kernel->op.kernel.reduced ||
@@ -60,23 +63,22 @@ static cairn_status find_product(cairn_order *order, void *unused) {
         return CAIRN_OK;
     for (int i = 0; i < cairn_min(order->before_count, MAX_TRIES); i++) {
         int earlier = order->before[i];
-        cairn_node *product = cairn_step_at(order, earlier);
+        cairn_node *matmul = cairn_step_at(order, earlier);
         bool hoists = cairn_may_hoist(order, earlier);
         cairn_domain domain;
-        if (!cairn_op_is(&product->op, CAIRN_IS_GEMM) || product->next ||
+        if (!cairn_op_is(&matmul->op, CAIRN_IS_GEMM) || matmul->next ||
             !(hoists || cairn_may_sink(order, earlier)) ||
-            cairn_view_count(cairn_op_tensor(&product->op, CAIRN_MATMUL_OUT)) == 0 ||
-            !walks_output(product, kernel, &domain) ||
-            !keeps_out_of_the_way(product, kernel, &domain))
+            cairn_view_count(cairn_op_tensor(&matmul->op, CAIRN_MATMUL_OUT)) == 0 ||
+            !reads_output(matmul, kernel, &domain) || !has_no_hazard(matmul, kernel, &domain))
             continue;
         cairn_move_to_domain(kernel, &domain, 1);
-        product->next = kernel;
-        (hoists ? cairn_hoist : cairn_sink)(order, earlier, product);
+        matmul->next = kernel;
+        (hoists ? cairn_hoist : cairn_sink)(order, earlier, matmul);
         break;
     }
     return CAIRN_OK;
 }
 
 cairn_status cairn_attach_epilogues(cairn_compilation *work) {
-    return cairn_walk_in_order(work, find_product, NULL);
+    return cairn_walk_in_order(work, find_matmul, NULL);
 }

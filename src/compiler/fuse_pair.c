@@ -10,21 +10,21 @@ enum { MAX_STORES = 2 * CAIRN_MAX_KERNEL_OPERANDS, MAX_DRAW = UINT8_MAX, DRAW_ST
 typedef struct store {
     cairn_tensor view;
     cairn_ssa value;
-    unsigned guards; /* bit k: a failed check of kernel k makes the value meaningless */
+    unsigned guards; /* bit k: the value is invalid if a check of kernel k fails */
 } store;
 
-typedef struct weaver {
+typedef struct fuser {
     const cairn_domain *domain;
     cairn_draft draft;
     bool refused;
     unsigned checkers; /* bit k: kernel k has checks */
-    unsigned guards;   /* of the instruction that is being copied */
+    unsigned guards;   /* as in `store`, for the instruction being copied */
     int key;
     uint64_t counter;
     int operand_count, store_count;
     cairn_operand operands[CAIRN_MAX_KERNEL_OPERANDS]; /* as the draft numbers them */
     store stores[MAX_STORES];
-} weaver;
+} fuser;
 
 static bool coincide(const cairn_tensor *a, const cairn_tensor *b) {
     return a->buffer == b->buffer && a->dtype == b->dtype && a->offset == b->offset &&
@@ -38,11 +38,11 @@ static uint32_t moving_axes(const cairn_tensor *view) {
     return axes;
 }
 
-static uint32_t all_axes(const weaver *self) {
+static uint32_t all_axes(const fuser *self) {
     return (1U << self->domain->rank) - 1;
 }
 
-static int operand_for(weaver *self, const cairn_tensor *view, cairn_access access) {
+static int operand_for(fuser *self, const cairn_tensor *view, cairn_access access) {
     for (int i = 0; i < self->operand_count; i++)
         if (self->operands[i].access == access && coincide(&self->operands[i].tensor, view))
             return i;
@@ -54,8 +54,8 @@ static int operand_for(weaver *self, const cairn_tensor *view, cairn_access acce
     return self->operand_count++;
 }
 
-/* The pending store of exactly these elements. Any other that shares bytes with them is fatal. */
-static store *find_store(weaver *self, const cairn_tensor *view) {
+/* Finds the pending store of exactly these elements. Any other overlap prevents the fusion. */
+static store *find_store(fuser *self, const cairn_tensor *view) {
     store *found = NULL;
     for (int i = 0; i < self->store_count; i++) {
         if (coincide(&self->stores[i].view, view))
@@ -66,7 +66,7 @@ static store *find_store(weaver *self, const cairn_tensor *view) {
     return found;
 }
 
-static cairn_ssa load(weaver *self, const cairn_tensor *view) {
+static cairn_ssa load(fuser *self, const cairn_tensor *view) {
     const store *earlier = find_store(self, view);
     if (earlier) {
         self->guards = earlier->guards;
@@ -79,23 +79,23 @@ static cairn_ssa load(weaver *self, const cairn_tensor *view) {
                             moving ? level : CAIRN_PER_OP);
 }
 
-/* A program's stores come last, so none of its own loads can find them. */
-static void add_store(weaver *self, const cairn_tensor *view, cairn_ssa value) {
+/* A program's stores come last, so they are never forwarded to its own loads. */
+static void add_store(fuser *self, const cairn_tensor *view, cairn_ssa value) {
     store *place = find_store(self, view);
     *(place ? place : &self->stores[self->store_count++]) = (store){*view, value, self->guards};
 }
 
-static cairn_ssa draw(weaver *self, const cairn_node *node, const cairn_tensor *index, int own) {
+static cairn_ssa draw(fuser *self, const cairn_node *node, const cairn_tensor *index, int own) {
     uint64_t number = (node->counter - self->counter) / DRAW_STEP + (uint64_t)own;
     self->refused |= node->key != self->key || number > MAX_DRAW;
     return cairn_build_random(&self->draft.builder, operand_for(self, index, CAIRN_UNTOUCHED),
                               (int)(number & MAX_DRAW));
 }
 
-static cairn_ssa copy_transfer(weaver *self, const cairn_node *node, int which,
+static cairn_ssa copy_transfer(fuser *self, const cairn_node *node, int which,
                                const cairn_instruction *instruction, cairn_ssa argument) {
     cairn_tensor view = cairn_view_in_domain(self->domain, which, node->op.kernel.rank,
-                                             cairn_op_tensor(&node->op, instruction->slot));
+                                             cairn_op_tensor(&node->op, instruction->number));
     if (instruction->primitive == CAIRN_P_LOAD)
         return load(self, &view);
     if (instruction->primitive == CAIRN_P_RANDOM && instruction->arity > 0)
@@ -110,8 +110,8 @@ static cairn_ssa copy_transfer(weaver *self, const cairn_node *node, int which,
     return 0;
 }
 
-/* Levels are worked out afresh from the operands, so the old program's expansions are dropped. */
-static cairn_ssa copy_instruction(weaver *self, const cairn_node *node, int which,
+/* The builder infers each value's level again, so the old program's EXPANDs are dropped. */
+static cairn_ssa copy_instruction(fuser *self, const cairn_node *node, int which,
                                   const cairn_instruction *instruction, const cairn_ssa *given) {
     cairn_builder *builder = &self->draft.builder;
     switch (instruction->primitive) {
@@ -120,7 +120,7 @@ static cairn_ssa copy_instruction(weaver *self, const cairn_node *node, int whic
                    ? cairn_build_real(builder, instruction->constant.real, instruction->type)
                    : cairn_build_integer(builder, instruction->constant.integer, instruction->type);
     case CAIRN_P_SCALAR:
-        return cairn_draft_scalar(&self->draft, node->op.kernel.scalars[instruction->slot],
+        return cairn_draft_scalar(&self->draft, node->op.kernel.scalars[instruction->number],
                                   instruction->type);
     case CAIRN_P_LOAD:
     case CAIRN_P_STORE:
@@ -142,11 +142,11 @@ static cairn_ssa copy_instruction(weaver *self, const cairn_node *node, int whic
     }
 }
 
-static bool is_sound(const weaver *self) {
+static bool is_sound(const fuser *self) {
     return !self->refused && !self->draft.builder.mistake;
 }
 
-static void copy_program(weaver *self, const cairn_node *node, int which) {
+static void copy_program(fuser *self, const cairn_node *node, int which) {
     const cairn_program *program = node->op.kernel.program;
     cairn_ssa values[CAIRN_MAX_INSTRUCTIONS] = {0};
     unsigned guards[CAIRN_MAX_INSTRUCTIONS] = {0};
@@ -162,8 +162,9 @@ static void copy_program(weaver *self, const cairn_node *node, int which) {
     }
 }
 
-/* Only a point's own load is sure to come before its store. */
-static void write_store(weaver *self, const store *pending) {
+/* A store may overlap another operand only element for element, since only the loads of the same
+ * point are sure to come before it. */
+static void write_store(fuser *self, const store *pending) {
     const cairn_tensor *view = &pending->view;
     uint32_t moving = moving_axes(view);
     bool per_point = moving == all_axes(self);
@@ -182,23 +183,23 @@ static void write_store(weaver *self, const store *pending) {
 }
 
 /* Gives the op only the operands and scalars that the program still uses, the outputs first. */
-static void renumber(const weaver *self, cairn_program *program, cairn_op *op) {
+static void renumber(const fuser *self, cairn_program *program, cairn_op *op) {
     int places[CAIRN_MAX_KERNEL_OPERANDS] = {0}; /* each one more than the new number */
     int scalars = 0;
     for (int round = 0; round < 2; round++) {
         for (int i = 0; i < program->length; i++) {
             cairn_instruction *instruction = &program->instructions[i];
-            int old = instruction->slot;
+            int old = instruction->number;
             if (round == 0 && instruction->primitive == CAIRN_P_SCALAR) {
                 op->kernel.scalars[scalars] = self->draft.scalars[old];
-                instruction->slot = (uint8_t)scalars++;
+                instruction->number = (uint8_t)scalars++;
             } else if (cairn_names_operand(instruction) &&
                        (instruction->primitive == CAIRN_P_STORE) == (round == 0)) {
                 if (!places[old]) {
                     op->operands[op->operand_count] = self->operands[old];
                     places[old] = ++op->operand_count;
                 }
-                instruction->slot = (uint8_t)(places[old] - 1);
+                instruction->number = (uint8_t)(places[old] - 1);
             }
         }
     }
@@ -219,14 +220,14 @@ void cairn_move_to_domain(cairn_node *node, const cairn_domain *domain, int whic
     set_shape(&node->op, domain);
 }
 
-static cairn_status finish(weaver *self, const char *name, cairn_reduction_order tree,
+static cairn_status finish(fuser *self, const char *name, cairn_reduction_order order,
                            cairn_node **out) {
     cairn_program *program = NULL;
     CAIRN_TRY(cairn_build_finish(&self->draft.builder, &program));
     cairn_operand operands[CAIRN_MAX_KERNEL_OPERANDS];
     cairn_op op = {.opcode = CAIRN_OP_KERNEL, .name = name, .operands = operands};
     op.kernel.program = program;
-    op.kernel.order = tree;
+    op.kernel.order = order;
     set_shape(&op, self->domain);
     renumber(self, program, &op);
     cairn_node *node = cairn_node_create(&op);
@@ -244,21 +245,22 @@ static cairn_status finish(weaver *self, const char *name, cairn_reduction_order
     return CAIRN_OK;
 }
 
-static bool folds(const cairn_node *node) {
+static bool reduces(const cairn_node *node) {
     return node && node->op.kernel.program->reduction_count > 0;
 }
 
-/* A row of one element is folded alike by every tree. */
+/* Fails if the two kernels need different orders. A reduction over one element gives the same
+ * result in every order. */
 static bool choose_reduction_order(const cairn_domain *domain, const cairn_node *first,
                                    const cairn_node *second, cairn_reduction_order *out) {
     const cairn_kernel_attributes *a = &first->op.kernel;
     const cairn_kernel_attributes *b = second ? &second->op.kernel : a;
-    bool a_folds = folds(first) && (a->reduced || !domain->reduced);
-    bool b_folds = folds(second) && (b->reduced || !domain->reduced);
-    *out = a_folds || (a->reduced && !b_folds) ? a->order : b->order;
-    if (a_folds != folds(first) || b_folds != folds(second))
+    bool a_reduces = reduces(first) && (a->reduced || !domain->reduced);
+    bool b_reduces = reduces(second) && (b->reduced || !domain->reduced);
+    *out = a_reduces || (a->reduced && !b_reduces) ? a->order : b->order;
+    if (a_reduces != reduces(first) || b_reduces != reduces(second))
         return false;
-    return !a_folds || !b_folds ||
+    return !a_reduces || !b_reduces ||
            (a->order.lanes == b->order.lanes && a->order.chunk == b->order.chunk);
 }
 
@@ -267,31 +269,31 @@ static int count_reductions(const cairn_node *node) {
 }
 
 cairn_status cairn_fuse_pair(const cairn_domain *domain, const cairn_node *first,
-                             const cairn_node *second, cairn_is_wanted is_wanted,
-                             const void *context, cairn_node **out) {
+                             const cairn_node *second, cairn_is_live is_live, const void *context,
+                             cairn_node **out) {
     *out = NULL;
     cairn_reduction_order order;
-    if (!choose_reduction_order(domain, first, second, &tree) ||
+    if (!choose_reduction_order(domain, first, second, &order) ||
         count_reductions(first) + count_reductions(second) > CAIRN_MAX_REDUCTIONS)
         return CAIRN_OK;
     bool second_leads = second && second->key != CAIRN_NO_KEY &&
                         (first->key == CAIRN_NO_KEY || second->counter < first->counter);
     const cairn_node *drawer = second_leads ? second : first;
-    weaver self = {.domain = domain, .key = drawer->key, .counter = drawer->counter};
+    fuser self = {.domain = domain, .key = drawer->key, .counter = drawer->counter};
     copy_program(&self, first, 0);
     if (second)
         copy_program(&self, second, 1);
     for (int i = 0; i < self.store_count && is_sound(&self); i++)
-        if (is_wanted(context, self.stores[i].view.buffer))
+        if (is_live(context, self.stores[i].view.buffer))
             write_store(&self, &self.stores[i]);
-    return is_sound(&self) ? finish(&self, first->op.name, tree, out) : CAIRN_OK;
+    return is_sound(&self) ? finish(&self, first->op.name, order, out) : CAIRN_OK;
 }
 
-cairn_status cairn_rewrite_kernel(void **step, cairn_is_wanted is_wanted, const void *context) {
+cairn_status cairn_rewrite_kernel(void **step, cairn_is_live is_live, const void *context) {
     cairn_node *node = *step;
     cairn_node *rewritten = NULL;
     cairn_domain domain = cairn_domain_of(&node->op);
-    CAIRN_TRY(cairn_fuse_pair(&domain, node, NULL, is_wanted, context, &rewritten));
+    CAIRN_TRY(cairn_fuse_pair(&domain, node, NULL, is_live, context, &rewritten));
     if (rewritten) {
         rewritten->origins = node->origins;
         rewritten->last_origin = node->last_origin;

@@ -1,12 +1,13 @@
-/* Joins each kernel with those whose results it uses, wherever they can walk one shape. */
+/* Vertical fusion: fuses each kernel with the kernels that produce its inputs, wherever they can
+ * share one loop nest. */
 #include "compiler/fuse_pair.h"
 #include "compiler/order.h"
 
 enum {
-    /* A step that conflicts with thousands of others is tried with the latest few. */
+    /* A step may depend on thousands of others, so only the latest few are tried. */
     MAX_TRIES = 32,
-    /* A kernel that is worked out again for each element that it is broadcast to must be cheaper
-     * than the launch that this saves. */
+    /* A producer whose result is broadcast is recomputed for each element. That must cost less than
+     * the launch that fusion saves. */
     MAX_REPEATED_INSTRUCTIONS = 8
 };
 
@@ -17,7 +18,7 @@ static void count_loads(int *loads, const cairn_op *op, int sign) {
             loads[cairn_slot_of(&op->operands[i])] += sign;
 }
 
-/* The pair's own loads are not counted while it is woven. */
+/* The loads of the two kernels being fused are left out of the counts. */
 static bool is_read_elsewhere(const void *context, const cairn_buffer *placeholder) {
     return placeholder->home != CAIRN_HOME_ARENA || ((const int *)context)[placeholder->slot] > 0;
 }
@@ -36,8 +37,8 @@ static bool is_cheap_to_repeat(const cairn_program *program) {
     return cost <= MAX_REPEATED_INSTRUCTIONS;
 }
 
-/* Along a row, a repeated op is still worked out only once. */
-static bool is_worth_joining(const cairn_domain *domain, const cairn_node *first) {
+/* A producer that is broadcast only along reduced axes is still computed once for each row. */
+static bool is_worth_fusing(const cairn_domain *domain, const cairn_node *first) {
     for (int axis = 0; axis < domain->rank; axis++)
         if (domain->sources[0][axis].axis < 0 && !(domain->reduced >> axis & 1))
             return is_cheap_to_repeat(first->op.kernel.program);
@@ -52,13 +53,14 @@ static bool find_domain(const cairn_node *first, const cairn_node *second, cairn
                 cairn_slot_of(&second->operands[j]) == cairn_slot_of(&first->operands[i]) &&
                 cairn_find_shared_domain(cairn_kernel_walk(&first->op, i),
                                          cairn_kernel_walk(&second->op, j), domain))
-                return is_worth_joining(domain, first);
+                return is_worth_fusing(domain, first);
     }
     return false;
 }
 
-/* On success with a node, the two that it replaces are freed. */
-static cairn_status join(int *loads, cairn_node *first, cairn_node *second, cairn_node **out) {
+/* If this gives a fused node, it frees the two that it replaces. */
+static cairn_status try_to_fuse(int *loads, cairn_node *first, cairn_node *second,
+                                cairn_node **out) {
     cairn_domain domain;
     *out = NULL;
     if (!first->is_fusible || !find_domain(first, second, &domain))
@@ -66,18 +68,18 @@ static cairn_status join(int *loads, cairn_node *first, cairn_node *second, cair
     count_loads(loads, &first->op, -1);
     count_loads(loads, &second->op, -1);
     cairn_status status = cairn_fuse_pair(&domain, first, second, is_read_elsewhere, loads, out);
-    cairn_node *joined = *out;
-    if (!joined) {
+    cairn_node *fused = *out;
+    if (!fused) {
         count_loads(loads, &first->op, 1);
         count_loads(loads, &second->op, 1);
         return status;
     }
-    count_loads(loads, &joined->op, 1);
+    count_loads(loads, &fused->op, 1);
     if (cairn_has_other_effects(&second->op) && !cairn_has_other_effects(&first->op))
-        joined->op.name = second->op.name;
+        fused->op.name = second->op.name;
     first->last_origin->next = second->origins;
-    joined->origins = first->origins;
-    joined->last_origin = second->last_origin;
+    fused->origins = first->origins;
+    fused->last_origin = second->last_origin;
     cairn_node_free(first);
     cairn_node_free(second);
     return CAIRN_OK;
@@ -92,27 +94,28 @@ static cairn_status simplify(int *loads, void **step) {
 
 static cairn_status visit(cairn_order *order, void *loads) {
     int position = order->position;
-    if (!cairn_is_workable_kernel(&cairn_step_at(order, position)->op))
+    if (!cairn_is_rewritable_kernel(&cairn_step_at(order, position)->op))
         return CAIRN_OK;
     CAIRN_TRY(simplify(loads, &order->work->steps.items[position]));
     if (!cairn_step_at(order, position)->is_fusible)
         return CAIRN_OK;
-    cairn_node *joined = NULL;
-    for (int i = 0; i < cairn_min(order->before_count, MAX_TRIES); i += !joined) {
+    cairn_node *fused = NULL;
+    for (int i = 0; i < cairn_min(order->before_count, MAX_TRIES); i += !fused) {
         int earlier = order->before[i];
-        joined = NULL;
+        fused = NULL;
         if (cairn_may_sink(order, earlier))
-            CAIRN_TRY(join(loads, cairn_step_at(order, earlier), cairn_step_at(order, position),
-                           &joined));
-        if (joined)
-            cairn_sink(order, earlier, joined);
+            CAIRN_TRY(try_to_fuse(loads, cairn_step_at(order, earlier),
+                                  cairn_step_at(order, position), &fused));
+        if (fused)
+            cairn_sink(order, earlier, fused);
     }
     int latest = order->before_count > 0 ? order->before[0] : CAIRN_NOWHERE;
     if (latest == CAIRN_NOWHERE || !cairn_may_hoist(order, latest))
         return CAIRN_OK;
-    CAIRN_TRY(join(loads, cairn_step_at(order, latest), cairn_step_at(order, position), &joined));
-    if (joined)
-        cairn_hoist(order, latest, joined);
+    CAIRN_TRY(
+        try_to_fuse(loads, cairn_step_at(order, latest), cairn_step_at(order, position), &fused));
+    if (fused)
+        cairn_hoist(order, latest, fused);
     return CAIRN_OK;
 }
 

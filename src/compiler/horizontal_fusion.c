@@ -5,7 +5,7 @@
 enum {
     /* A larger kernel keeps every thread busy by itself. */
     MAX_POINTS = 1 << 17,
-    /* How many steps back a kernel looks for a launch to join. */
+    /* How many of the latest groups a kernel tries to join. */
     REACH = 8,
     MAX_KERNELS = 1024
 };

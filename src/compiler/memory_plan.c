@@ -1,44 +1,46 @@
-/* Gives each temporary a place in the arena, for the steps from its first use to its last. */
+/* Memory planning: gives each temporary an offset in the arena, from its first use to its last. */
 #include <string.h>
 
 #include "base/heap.h"
 #include "compiler/compilation.h"
 #include "ir/footprint.h"
 
-/* The heap never touches its memory, so it can deal out offsets from an address that is made up. */
+/* The heap allocator never touches its memory, so it can hand out offsets from a made-up
+ * address. */
 #define BASE ((uintptr_t)CAIRN_CACHE_LINE)
-#define ROOM ((size_t)1 << 61)
+#define ADDRESS_SPACE ((size_t)1 << 61)
 
 typedef struct lifetime {
     int last_step;
-    int last_uses; /* the nodes of that step that name it */
+    int last_uses; /* how many nodes of that step use it */
     const cairn_node *last_node;
     cairn_block *block;
 } lifetime;
 
-typedef struct placer {
+typedef struct planner {
     cairn_compilation *work;
     lifetime *lifetimes;
     cairn_heap heap;
-} placer;
+} planner;
 
-static lifetime *lifetime_of(const placer *self, const cairn_operand *operand) {
+static lifetime *lifetime_of(const planner *self, const cairn_operand *operand) {
     return &self->lifetimes[cairn_slot_of(operand)];
 }
 
-static void find_lifetimes(placer *self) {
+static void find_lifetimes(planner *self) {
     for (int step = 0; step < self->work->steps.count; step++) {
         for (const cairn_node *node = self->work->steps.items[step]; node; node = node->next) {
             for (int i = 0; i < node->op.operand_count; i++) {
                 if (!cairn_is_temporary(&node->operands[i]))
                     continue;
                 lifetime *life = lifetime_of(self, &node->operands[i]);
-                /* An epilogue follows its product block by block, so the two count as one. */
-                bool product = cairn_op_is(&node->op, CAIRN_IS_GEMM) &&
-                               node->operands[i].access == CAIRN_WRITE;
+                /* An epilogue runs on each block as its matmul writes it, so the two are one
+                 * use. */
+                bool matmul = cairn_op_is(&node->op, CAIRN_IS_GEMM) &&
+                              node->operands[i].access == CAIRN_WRITE;
                 if (life->last_step != step)
                     life->last_uses = 0;
-                if (!product) {
+                if (!matmul) {
                     life->last_uses += life->last_node != node;
                     life->last_node = node;
                 }
@@ -54,10 +56,10 @@ static bool is_laid_out_like(const cairn_tensor *a, const cairn_tensor *b) {
            memcmp(a->strides, b->strides, (size_t)a->rank * sizeof(int64_t)) == 0;
 }
 
-/* An input that dies here, and that each point reads just where it writes `output`. Taking its
- * place saves memory, and writes to lines that are already in the cache. */
-static lifetime *find_dying_twin(const placer *self, const cairn_node *node, int step,
-                                 const cairn_operand *output) {
+/* Finds an input whose memory `output` can take: this is its last use, and each point reads it just
+ * where it writes `output`. That saves memory, and writes to lines already in the cache. */
+static lifetime *find_reusable_input(const planner *self, const cairn_node *node, int step,
+                                     const cairn_operand *output) {
     const cairn_op *op = &node->op;
     if (!node->is_fusible || output->access != CAIRN_WRITE ||
         !cairn_view_fills_buffer(&output->tensor) ||
@@ -78,17 +80,17 @@ static lifetime *find_dying_twin(const placer *self, const cairn_node *node, int
     return NULL;
 }
 
-static cairn_status place(placer *self, const cairn_node *node, int step,
+static cairn_status place(planner *self, const cairn_node *node, int step,
                           const cairn_operand *operand) {
     cairn_plan *plan = self->work->plan;
     cairn_planned_slot *slot = &plan->slots[cairn_slot_of(operand)];
     lifetime *life = lifetime_of(self, operand);
-    lifetime *twin = find_dying_twin(self, node, step, operand);
+    lifetime *reused = find_reusable_input(self, node, step, operand);
     size_t size = (size_t)cairn_round_up(cairn_max((int64_t)operand->tensor.buffer->size, 1),
                                          CAIRN_CACHE_LINE);
-    life->block = twin ? twin->block : cairn_heap_take(&self->heap, size);
-    if (twin)
-        twin->block = NULL;
+    life->block = reused ? reused->block : cairn_heap_take(&self->heap, size);
+    if (reused)
+        reused->block = NULL;
     if (!life->block)
         return CAIRN_NO_HEAP("the compiler");
     slot->arena_offset = (int64_t)((uintptr_t)life->block->data - BASE);
@@ -103,7 +105,7 @@ static void end_lifetime(lifetime *life) {
     life->block = NULL;
 }
 
-static cairn_status place_step(placer *self, int step) {
+static cairn_status place_step(planner *self, int step) {
     const cairn_node *first = self->work->steps.items[step];
     for (const cairn_node *node = first; node; node = node->next)
         for (int i = 0; i < node->op.operand_count; i++)
@@ -119,9 +121,9 @@ static cairn_status place_step(placer *self, int step) {
 }
 
 cairn_status cairn_plan_memory(cairn_compilation *work) {
-    placer self = {.work = work, .lifetimes = cairn_for_slots(work, sizeof(lifetime))};
+    planner self = {.work = work, .lifetimes = cairn_for_slots(work, sizeof(lifetime))};
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    if (!self.lifetimes || !cairn_heap_add_segment(&self.heap, (char *)BASE, ROOM)) {
+    if (!self.lifetimes || !cairn_heap_add_segment(&self.heap, (char *)BASE, ADDRESS_SPACE)) {
         free(self.lifetimes);
         return CAIRN_NO_HEAP("the compiler");
     }

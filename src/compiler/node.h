@@ -1,12 +1,12 @@
 /* A node is an op while it is being compiled. Its operands point at placeholder buffers, one for
- * each slot, so that the usual questions about views apply to them. */
+ * each slot, so that the usual overlap and layout tests work on them. */
 #ifndef CAIRN_COMPILER_NODE_H
 #define CAIRN_COMPILER_NODE_H
 
 #include "ir/opcode.h"
 #include "ir/trace.h"
 
-/* Numbers one of the traced ops that a node does the work of. */
+/* The position in the source trace of one op whose work a node does. */
 typedef struct cairn_origin {
     int number;
     struct cairn_origin *next;
@@ -36,8 +36,8 @@ static inline bool cairn_is_temporary(const cairn_operand *operand) {
     return operand->tensor.buffer && operand->tensor.buffer->home == CAIRN_HOME_ARENA;
 }
 
-/* A kernel with no points stays exactly as it was recorded. */
-static inline bool cairn_is_workable_kernel(const cairn_op *op) {
+/* Whether passes may rewrite the op. An empty kernel stays exactly as it was recorded. */
+static inline bool cairn_is_rewritable_kernel(const cairn_op *op) {
     return cairn_op_is(op, CAIRN_HAS_PROGRAM) &&
            cairn_shape_count(op->kernel.rank, op->kernel.shape) > 0;
 }

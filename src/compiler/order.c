@@ -1,16 +1,16 @@
 #include "compiler/order.h"
 
-/* A step may move past this many others, or with this many bytes, whatever it keeps alive. */
+/* A move this short, or one that keeps this few extra bytes alive, is always allowed. */
 enum { NEAR_STEPS = 24, SMALL_BYTES = 4096 };
 
 typedef struct cairn_place {
     int moved_to; /* its own position while the step is still there */
-    int obstacle; /* no step after this one, and before its own, conflicts with it */
-    int listed;   /* one past the position whose `before` list last took it */
+    int obstacle; /* the latest earlier step that it may conflict with */
+    int listed;   /* one past the last position whose `before` list holds it */
     bool blocked; /* a later step conflicts with it */
 } place;
 
-/* Both count from 1, so that 0 means none. */
+/* The steps that have used a slot. Both fields count from 1, so that 0 means none. */
 typedef struct cairn_users {
     int writer, first_reader; /* the latest write, and the reads since */
 } users;
@@ -52,7 +52,7 @@ static int latest_first(const void *a, const void *b) {
     return *(const int *)b - *(const int *)a;
 }
 
-static void take_in_hand(cairn_order *order, int position) {
+static void begin_visit(cairn_order *order, int position) {
     order->position = position;
     order->before_count = 0;
     order->inherited = CAIRN_NOWHERE;
@@ -68,7 +68,7 @@ int cairn_latest_obstacle(const cairn_order *order) {
     return (int)cairn_max(order->before_count ? order->before[0] : CAIRN_NOWHERE, order->inherited);
 }
 
-static void put_down(cairn_order *order) {
+static void end_visit(cairn_order *order) {
     int position = current_position(order, order->position);
     place *own = &order->places[position];
     own->obstacle =
@@ -98,7 +98,7 @@ bool cairn_may_hoist(const cairn_order *order, int earlier) {
     if (earlier < cairn_latest_obstacle(order))
         return false;
     const cairn_node *node = cairn_step_at(order, order->position);
-    /* What it reads may well be needed later, so only what it writes counts. */
+    /* Its inputs may be needed later anyway, so only its outputs count as kept alive. */
     int64_t written = 0;
     for (int i = 0; i < node->op.operand_count; i++)
         if (cairn_is_temporary(&node->operands[i]) && node->operands[i].access == CAIRN_WRITE)
@@ -144,9 +144,9 @@ cairn_status cairn_walk_in_order(cairn_compilation *work,
                               ? CAIRN_OK
                               : CAIRN_NO_HEAP("the compiler");
     for (int i = 0; i < work->steps.count && status == CAIRN_OK; i++) {
-        take_in_hand(&order, i);
+        begin_visit(&order, i);
         status = visit(&order, context);
-        put_down(&order);
+        end_visit(&order);
     }
     cairn_list_compact(&work->steps);
     free(order.before);

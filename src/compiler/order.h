@@ -1,5 +1,6 @@
-/* Which steps must stay in order, for passes that walk forwards and join each step to earlier ones.
- * Two steps conflict if one writes a buffer that the other touches. */
+/* Dependencies between steps, for passes that walk forwards and merge each step with earlier ones.
+ * Two steps conflict if one writes a buffer that the other reads or writes. To sink is to move an
+ * earlier step down to the current one, and to hoist is to move the current step up. */
 #ifndef CAIRN_COMPILER_ORDER_H
 #define CAIRN_COMPILER_ORDER_H
 
@@ -9,7 +10,7 @@ enum { CAIRN_NOWHERE = -1 };
 
 typedef struct cairn_order {
     cairn_compilation *work;
-    int position; /* of the step in hand */
+    int position; /* of the current step */
     /* The earlier steps that it conflicts with, the latest first. */
     int *before, before_count;
     int inherited; /* the latest step that any step sunk into it conflicts with */
@@ -21,7 +22,7 @@ typedef struct cairn_order {
 } cairn_order;
 
 /* Calls `visit` for each step. It may sink earlier steps into that one, and may then hoist that one
- * into an earlier step. It puts the joined nodes in the steps' list itself. */
+ * into an earlier step. */
 cairn_status cairn_walk_in_order(cairn_compilation *work,
                                  cairn_status (*visit)(cairn_order *order, void *context),
                                  void *context);
@@ -30,15 +31,15 @@ static inline cairn_node *cairn_step_at(const cairn_order *order, int position) 
     return order->work->steps.items[position];
 }
 
-/* Both refuse a long move that would keep more temporaries alive. */
+/* Both refuse a move past a conflict, and a long move that would keep more temporaries alive. */
 bool cairn_may_sink(const cairn_order *order, int earlier);
 bool cairn_may_hoist(const cairn_order *order, int earlier);
 
-/* The latest step that the one in hand cannot pass, or CAIRN_NOWHERE. */
+/* The latest step that the current one cannot be moved before, or CAIRN_NOWHERE. */
 int cairn_latest_obstacle(const cairn_order *order);
 
-/* Each takes `earlier` off the `before` list, puts `joined` in the place of both steps, and frees
- * nothing. */
+/* Each replaces the current step and `earlier` with `joined`, and takes `earlier` off the `before`
+ * list. Neither frees a node. */
 void cairn_sink(cairn_order *order, int earlier, cairn_node *joined);
 void cairn_hoist(cairn_order *order, int earlier, cairn_node *joined);
 

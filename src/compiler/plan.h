@@ -18,7 +18,7 @@ typedef struct cairn_planned_slot {
     int alignment;
     bool is_written;
     int64_t arena_offset; /* of a temporary; -1 if the plan does not need it */
-    int replacement;      /* the slot that is read in its place if its op was a repeat, or itself */
+    int replacement;      /* the slot that CSE reads in its place, or itself */
 } cairn_planned_slot;
 
 /* Zero is its initial state. */
@@ -27,7 +27,7 @@ typedef struct cairn_plan {
     cairn_planned_op *ops;     /* one for each of those */
     cairn_planned_slot *slots; /* one for each slot */
     int *origins;              /* the source's ops whose work each planned op does */
-    cairn_list programs;       /* that the compiler wrote */
+    cairn_list programs;       /* the fused programs, which the plan owns */
     size_t arena_size;
 } cairn_plan;
 

@@ -10,11 +10,11 @@ cairn_ssa cairn_draft_scalar(cairn_draft *draft, cairn_word word, cairn_type typ
     return cairn_build_scalar(&draft->builder, draft->scalar_count++, type);
 }
 
-static const cairn_instruction *maker_of(const cairn_draft *draft, cairn_ssa value) {
-    const cairn_instruction *maker = &draft->builder.instructions[value];
-    while (maker->primitive == CAIRN_P_EXPAND)
-        maker = &draft->builder.instructions[maker->arguments[0]];
-    return maker;
+static const cairn_instruction *definition_of(const cairn_draft *draft, cairn_ssa value) {
+    const cairn_instruction *definition = &draft->builder.instructions[value];
+    while (definition->primitive == CAIRN_P_EXPAND)
+        definition = &draft->builder.instructions[definition->arguments[0]];
+    return definition;
 }
 
 static bool is_power_of_two(double value, int least, int most) {
@@ -22,28 +22,30 @@ static bool is_power_of_two(double value, int least, int most) {
     return fabs(frexp(value, &exponent)) == 0.5 && exponent - 1 >= least && exponent - 1 <= most;
 }
 
-/* Whether the value is a number that is known now. Only numbers that its casts leave exactly as
- * they are count, so no rounding has to be imitated. */
+/* Whether the value is known at compile time. A cast counts only if it cannot change the number, so
+ * no rounding has to be imitated. */
 static bool is_known(const cairn_draft *draft, cairn_ssa value, double *out) {
-    const cairn_instruction *maker = maker_of(draft, value);
-    if (maker->primitive == CAIRN_P_CONSTANT || maker->primitive == CAIRN_P_SCALAR) {
-        cairn_word word =
-            maker->primitive == CAIRN_P_SCALAR ? draft->scalars[maker->slot] : maker->constant;
-        bool real = cairn_type_is_float(maker->type);
+    const cairn_instruction *definition = definition_of(draft, value);
+    if (definition->primitive == CAIRN_P_CONSTANT || definition->primitive == CAIRN_P_SCALAR) {
+        cairn_word word = definition->primitive == CAIRN_P_SCALAR
+                              ? draft->scalars[definition->number]
+                              : definition->constant;
+        bool real = cairn_type_is_float(definition->type);
         *out = real ? word.real : (double)word.integer;
         if (!real)
             return cairn_dtype_holds_range(CAIRN_INT32, word.integer, word.integer);
     } else {
-        bool casts = (maker->primitive >= CAIRN_P_TO_I32 && maker->primitive <= CAIRN_P_TO_F64) ||
-                     maker->primitive == CAIRN_P_NARROW;
-        if (!casts || !is_known(draft, maker->arguments[0], out))
+        bool casts =
+            (definition->primitive >= CAIRN_P_TO_I32 && definition->primitive <= CAIRN_P_TO_F64) ||
+            definition->primitive == CAIRN_P_NARROW;
+        if (!casts || !is_known(draft, definition->arguments[0], out))
             return false;
     }
-    if (!cairn_type_is_float(maker->type))
+    if (!cairn_type_is_float(definition->type))
         return !signbit(*out) && (*out == 0 || *out == 1);
-    if (maker->primitive == CAIRN_P_NARROW && maker->detail == CAIRN_FLOAT16)
+    if (definition->primitive == CAIRN_P_NARROW && definition->detail == CAIRN_FLOAT16)
         return *out == 0 || is_power_of_two(*out, -14, 15);
-    return *out == 0 || maker->type == CAIRN_F64 || is_power_of_two(*out, -126, 127);
+    return *out == 0 || definition->type == CAIRN_F64 || is_power_of_two(*out, -126, 127);
 }
 
 static bool is_number(const cairn_draft *draft, cairn_ssa value, double number) {
@@ -72,7 +74,7 @@ static cairn_ssa divide(cairn_draft *draft, cairn_ssa a, cairn_ssa b) {
 }
 
 cairn_ssa cairn_draft_apply(cairn_draft *draft, cairn_primitive primitive, const cairn_ssa *given) {
-    const cairn_instruction *first = maker_of(draft, given[0]);
+    const cairn_instruction *first = definition_of(draft, given[0]);
     cairn_ssa a = given[0];
     cairn_ssa b = given[1];
     switch (primitive) {
@@ -98,7 +100,7 @@ cairn_ssa cairn_draft_apply(cairn_draft *draft, cairn_primitive primitive, const
             return first->arguments[0];
         break;
     case CAIRN_P_TO_F32:
-    case CAIRN_P_TO_I32: /* there and back again */
+    case CAIRN_P_TO_I32: /* a widening cast and its inverse cancel */
         if (first->primitive == (primitive == CAIRN_P_TO_F32 ? CAIRN_P_TO_F64 : CAIRN_P_TO_I64) &&
             cairn_type_of(&draft->builder, first->arguments[0]) ==
                 (primitive == CAIRN_P_TO_F32 ? CAIRN_F32 : CAIRN_I32))
@@ -111,17 +113,17 @@ cairn_ssa cairn_draft_apply(cairn_draft *draft, cairn_primitive primitive, const
 }
 
 cairn_ssa cairn_draft_convert(cairn_draft *draft, cairn_ssa value, cairn_dtype dtype) {
-    const cairn_instruction *maker = maker_of(draft, value);
-    if (maker->primitive == CAIRN_P_NARROW && maker->detail == dtype)
+    const cairn_instruction *definition = definition_of(draft, value);
+    if (definition->primitive == CAIRN_P_NARROW && definition->detail == dtype)
         return value;
     return cairn_build_convert(&draft->builder, value, dtype);
 }
 
-/* A fold widens its values anyway. */
-cairn_ssa cairn_draft_reduce(cairn_draft *draft, cairn_reducer fold, cairn_ssa value) {
-    const cairn_instruction *maker = maker_of(draft, value);
-    if (maker->primitive == CAIRN_P_TO_F64 &&
-        cairn_type_of(&draft->builder, maker->arguments[0]) == CAIRN_F32)
-        value = maker->arguments[0];
-    return cairn_build_reduce(&draft->builder, fold, value);
+/* A reduction accumulates in 64 bits anyway, so a cast to float64 before it is dropped. */
+cairn_ssa cairn_draft_reduce(cairn_draft *draft, cairn_reducer reducer, cairn_ssa value) {
+    const cairn_instruction *definition = definition_of(draft, value);
+    if (definition->primitive == CAIRN_P_TO_F64 &&
+        cairn_type_of(&draft->builder, definition->arguments[0]) == CAIRN_F32)
+        value = definition->arguments[0];
+    return cairn_build_reduce(&draft->builder, reducer, value);
 }

@@ -9,8 +9,8 @@ typedef struct cairn_axis {
     int64_t strides[CAIRN_MAX_KERNEL_OPERANDS];
 } cairn_axis;
 
-/* Joins neighbours that every operand walks as one, keeping the order of points. It leaves at least
- * one axis, so `axes` needs room for one. Returns how many are left. */
+/* Merges neighbouring axes that are contiguous with each other in every operand, keeping the order
+ * of points. It leaves at least one axis, so `axes` must hold one. Returns how many are left. */
 static inline int cairn_join_axes(cairn_axis *axes, int count, int operands) {
     if (count == 0) {
         axes[0].size = 1;

@@ -4,8 +4,8 @@
 
 #include "base/os.h"
 #include "base/process.h"
+#include "cpu/interpreter/blocking.h"
 #include "cpu/interpreter/kernel_group.h"
-#include "cpu/interpreter/tiling.h"
 #include "cpu/ops/matmul.h"
 #include "cpu/thread_pool.h"
 
@@ -27,7 +27,8 @@ void cairn_cpu_prepare(cairn_job *job) {
 }
 
 static bool is_generated(const cairn_job *job) {
-    return cairn_op_is(&job->op, CAIRN_HAS_PROGRAM) && ((const cairn_tiling *)job->launch)->script;
+    return cairn_op_is(&job->op, CAIRN_HAS_PROGRAM) &&
+           ((const cairn_blocking *)job->launch)->schedule;
 }
 
 /* Kernels run in the default rounding and denormal mode, whatever the caller's is. */
@@ -113,17 +114,17 @@ void cairn_cpu_run_window(const cairn_job *job, cairn_extent window) {
     end_launch(mode, CAIRN_OK);
 }
 
-typedef struct loan {
+typedef struct helping_wait {
     cairn_point point;
     int64_t deadline;
-} loan;
+} helping_wait;
 
 static bool is_over(void *context) {
-    const loan *self = context;
+    const helping_wait *self = context;
     return cairn_timeline_reached(self->point.timeline, self->point.ticket) ||
            cairn_has_passed(self->deadline);
 }
 
 void cairn_cpu_help_until(cairn_point point, int64_t deadline) {
-    cairn_thread_pool_stand_in(is_over, &(loan){point, deadline});
+    cairn_thread_pool_help_until(is_over, &(helping_wait){point, deadline});
 }

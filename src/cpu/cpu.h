@@ -6,10 +6,10 @@
 #include "cpu/executor.h"
 #include "ir/timeline.h"
 
-/* The bytes of a valid op's launch. */
+/* The size of cairn_job.launch for a valid op. */
 size_t cairn_cpu_launch_size(const cairn_op *op);
 
-/* Fills in the launch that the job points to, and its workspace. */
+/* Fills in the launch that the job points to, and the size of its workspace. */
 void cairn_cpu_prepare(cairn_job *job);
 
 /* Runs the jobs that are not skipped, as one launch. Several are either a matmul and its epilogue,
@@ -28,8 +28,9 @@ cairn_status cairn_cpu_run_split(const cairn_job *job, cairn_split_range range, 
 cairn_status cairn_cpu_find_pages(const cairn_job *job, int64_t base, atomic_bool *picked);
 void cairn_cpu_run_window(const cairn_job *job, cairn_extent window);
 
-/* Lends a thread that is about to wait for `point` to the ops that are running. It already has a
- * core, where a worker that wakes beside it may not get one for milliseconds. May return early. */
+/* Lets a thread that is about to wait for `point` work on the ops that are running. It already has
+ * a core, whereas a pool thread that wakes up may not get one for milliseconds. May return
+ * early. */
 void cairn_cpu_help_until(cairn_point point, int64_t deadline);
 
 #endif

@@ -1,4 +1,5 @@
-/* What the CPU has for each opcode, which is the last column of ir/opcodes.def. */
+/* An executor is the set of functions that run one opcode on the CPU. The last column of
+ * ir/opcodes.def names it. */
 #ifndef CAIRN_CPU_EXECUTOR_H
 #define CAIRN_CPU_EXECUTOR_H
 
@@ -7,27 +8,28 @@
 /* An op that is ready to run. */
 typedef struct cairn_job {
     cairn_op op;
-    /* The choice of kernel and of how threads share it. It holds no address of a tensor, and is
-     * aligned for int64_t. */
+    /* The launch configuration: which kernel runs, and how threads share the work. It holds no
+     * address of a tensor, and is aligned for int64_t. */
     void *launch;
-    size_t workspace; /* bytes, which carry nothing from op to op */
+    size_t workspace; /* bytes of scratch memory, not kept between ops */
 
-    /* In this run. */
-    bool skipped, mutes_checks; /* as its cairn_taint says */
+    /* The fields below belong to the current run. */
+    bool skipped, mutes_checks; /* because of earlier failures; see cairn_taint */
     cairn_status status;        /* set only when its launch has failed */
 } cairn_job;
 
 enum { CAIRN_MAX_SWEEPS = CAIRN_MAX_REDUCTIONS + 1 };
 
-/* How an op runs when its reduced axes are cut. Their points, in row-major order, fall into units
- * at which the order of summing has a boundary anyway, so no cut between units changes a bit. The
- * op makes one or more sweeps over the units, and keeps partial results in between. */
+/* How an op runs when it is tiled along its reduced axes, as in split-K. The points along those
+ * axes, in row-major order, fall into units that the kernel accumulates separately anyway, so a
+ * split between units changes no bit. The op makes one or more sweeps over the units, and keeps
+ * partial results in between. */
 typedef struct cairn_split {
     int64_t unit; /* points */
     size_t partials, workspace;
     int sweep_count;
     struct {
-        uint32_t operands;  /* a bit for each that it touches */
+        uint32_t operands;  /* a bit for each operand that the sweep touches */
         bool is_first_only; /* it needs only the first unit, as it just finishes the results */
     } sweeps[CAIRN_MAX_SWEEPS];
 } cairn_split;
@@ -40,13 +42,13 @@ typedef struct cairn_split_range {
 
 typedef struct cairn_executor {
     size_t (*launch_size)(const cairn_op *op);
-    size_t (*prepare)(const cairn_op *op, void *launch); /* gives the workspace */
+    size_t (*prepare)(const cairn_op *op, void *launch); /* returns the workspace's size */
     cairn_status (*run)(const cairn_op *op, const void *launch, void *workspace);
 
     /* The rest serves the tiler, and may be NULL. */
 
-    /* Fixes in the op whatever of its order of summing depends on its sizes, so that tiles which
-     * are copied from it keep that order. It may forbid cuts along an axis. */
+    /* Records in the op the parts of its reduction order that depend on its sizes, so that tiles
+     * copied from it keep that order. It may forbid tiling along an axis. */
     void (*fix_order)(cairn_op *op, cairn_iteration_space *space);
     /* Takes the place of `prepare`, for a tile that can reuse the whole op's generated code. */
     void (*prepare_tile)(cairn_job *tile, const cairn_job *whole);
@@ -56,9 +58,10 @@ typedef struct cairn_executor {
     cairn_status (*run_split)(const cairn_job *job, cairn_split_range range, void *partials,
                               void *workspace);
 
-    /* Only for an op with an indirect operand. The first checks the indices and, given flags, sets
-     * one for each huge page that they pick, counting from byte `base` of the operand's buffer. The
-     * second runs the op for just the elements in those bytes of that buffer. */
+    /* Only for an op with an indirect operand, such as a gather's table. `find_pages` checks the
+     * indices and, if `picked` is given, sets a flag for each huge page that they select, counting
+     * from byte `base` of the operand's buffer. `run_window` runs the op for just the elements in
+     * that byte range of the buffer. */
     cairn_status (*find_pages)(const cairn_job *job, int64_t base, atomic_bool *picked);
     void (*run_window)(const cairn_job *job, cairn_extent window);
 } cairn_executor;

@@ -17,22 +17,22 @@ static bool is_epilogue(const cairn_plan *plan, int op) {
            cairn_op_is(&plan->code.ops[op - 1].op, CAIRN_IS_GEMM);
 }
 
-static const cairn_schedule *script_of(const cairn_job *job) {
+static const cairn_schedule *schedule_of(const cairn_job *job) {
     return cairn_op_is(&job->op, CAIRN_HAS_PROGRAM) && job->launch
-               ? ((const cairn_tiling *)job->launch)->script
+               ? ((const cairn_blocking *)job->launch)->schedule
                : NULL;
 }
 
-static cairn_status write_scripts(const cairn_plan *plan, cairn_job *jobs, cairn_list *routines) {
+static cairn_status write_schedules(const cairn_plan *plan, cairn_job *jobs, cairn_list *routines) {
     for (int i = 0; i < plan->code.op_count; i++) {
-        cairn_tiling *tiling = NULL;
+        cairn_blocking *blocking = NULL;
         if (!plan->ops[i].is_fused)
             continue;
-        CAIRN_TRY(cairn_write_schedule(&jobs[i].op, is_epilogue(plan, i), &tiling));
-        jobs[i].launch = tiling;
-        for (int k = 0; k < cairn_schedule_length(tiling->script); k++)
-            if (tiling->script->actions[k].routine)
-                CAIRN_TRY(cairn_list_add(routines, tiling->script->actions[k].routine));
+        CAIRN_TRY(cairn_write_schedule(&jobs[i].op, is_epilogue(plan, i), &blocking));
+        jobs[i].launch = blocking;
+        for (int k = 0; k < cairn_schedule_length(blocking->schedule); k++)
+            if (blocking->schedule->actions[k].routine)
+                CAIRN_TRY(cairn_list_add(routines, blocking->schedule->actions[k].routine));
     }
     return CAIRN_OK;
 }
@@ -45,27 +45,27 @@ static cairn_status generate_code(const cairn_plan *plan, cairn_job *jobs) {
     char flags[512];
     cairn_list routines = {0};
     snprintf(flags, sizeof flags, "%s %s", COMPILER_FLAGS, cairn_cpu_isa->compiler_flags);
-    cairn_status status = write_scripts(plan, jobs, &routines);
+    cairn_status status = write_schedules(plan, jobs, &routines);
     if (status == CAIRN_OK)
         cairn_jit_build(&settings, flags, cairn_prelude, &routines);
     cairn_list_clear(&routines, NULL);
     return status;
 }
 
-static bool is_built(const cairn_schedule *script) {
+static bool is_built(const cairn_schedule *schedule) {
     bool any = false;
-    for (int i = 0; script && i < cairn_schedule_length(script); i++) {
-        if (script->actions[i].routine && !atomic_load(&script->actions[i].routine->code))
+    for (int i = 0; schedule && i < cairn_schedule_length(schedule); i++) {
+        if (schedule->actions[i].routine && !atomic_load(&schedule->actions[i].routine->code))
             return false;
-        any |= script->actions[i].routine != NULL;
+        any |= schedule->actions[i].routine != NULL;
     }
     return any;
 }
 
 static cairn_status prepare_job(cairn_job *job, bool as_epilogue) {
-    if (is_built(script_of(job))) {
-        job->op.kernel.program = script_of(job)->program;
-        job->workspace = cairn_tiling_cut(&job->op, job->launch);
+    if (is_built(schedule_of(job))) {
+        job->op.kernel.program = schedule_of(job)->program;
+        job->workspace = cairn_blocking_cut(&job->op, job->launch);
         return CAIRN_OK;
     }
     free(job->launch);
@@ -73,8 +73,8 @@ static cairn_status prepare_job(cairn_job *job, bool as_epilogue) {
     if (!job->launch)
         return CAIRN_NO_HEAP("a launch");
     if (as_epilogue) {
-        cairn_tiling_arrange(&job->op, true, job->launch);
-        job->workspace = cairn_tiling_cut(&job->op, job->launch);
+        cairn_blocking_arrange(&job->op, true, job->launch);
+        job->workspace = cairn_blocking_cut(&job->op, job->launch);
     } else {
         cairn_cpu_prepare(job);
     }
@@ -89,9 +89,9 @@ cairn_status cairn_cpu_prepare_plan(const cairn_plan *plan, cairn_job *jobs) {
 }
 
 const char *cairn_cpu_source(const cairn_job *job, int number) {
-    const cairn_schedule *script = script_of(job);
-    for (int i = 0; script && i < cairn_schedule_length(script); i++)
-        if (script->actions[i].routine && number-- == 0)
-            return script->actions[i].routine->text;
+    const cairn_schedule *schedule = schedule_of(job);
+    for (int i = 0; schedule && i < cairn_schedule_length(schedule); i++)
+        if (schedule->actions[i].routine && number-- == 0)
+            return schedule->actions[i].routine->text;
     return NULL;
 }

@@ -1,4 +1,4 @@
-/* Preparing a plan's ops, with generated code wherever that can be had. */
+/* Prepares a plan's ops to run, with generated code wherever it can be compiled. */
 #ifndef CAIRN_CPU_GENERATE_H
 #define CAIRN_CPU_GENERATE_H
 
@@ -9,8 +9,7 @@
  * malloc, which the caller frees even after a failure. */
 cairn_status cairn_cpu_prepare_plan(const cairn_plan *plan, cairn_job *jobs);
 
-/* One of the functions that were generated for a job, from its parameters on; NULL past the last.
- */
+/* The source of a job's generated loop `number`, from its parameter list on; NULL past the last. */
 const char *cairn_cpu_source(const cairn_job *job, int number);
 
 #endif

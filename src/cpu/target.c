@@ -1,4 +1,5 @@
-/* What cairn_cpu_start has chosen. It is apart from that, as the kernels read it. */
+/* What cairn_cpu_start has chosen. It has its own file so that kernels need not depend on
+ * startup.c. */
 #include "cpu/simd/isa.h"
 
 const cairn_isa *cairn_cpu_isa;

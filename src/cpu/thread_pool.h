@@ -1,4 +1,5 @@
-/* The threads that share one op's work. */
+/* The threads that share one op's work. The workers of a run are the calling thread, which is
+ * worker 0, and the helpers that join it. */
 #ifndef CAIRN_CPU_THREAD_POOL_H
 #define CAIRN_CPU_THREAD_POOL_H
 
@@ -27,10 +28,11 @@ static inline int64_t cairn_task_start(int64_t units, int64_t task, int64_t coun
 }
 
 /* Runs tasks 0 to count - 1 and waits for them. The caller takes part, and does them all if the
- * team is busy or late. `count` is below 2^31. */
+ * pool is busy or late. `count` is below 2^31. */
 void cairn_thread_pool_run(int64_t count, cairn_thread_pool_task task, void *context);
 
-/* Takes a helper's place, if one is free, until `done` says so or the team falls idle. */
-void cairn_thread_pool_stand_in(bool (*done)(void *), void *context);
+/* Makes this thread a helper, unless the pool has all that it may, until `done` returns true or the
+ * pool falls idle. */
+void cairn_thread_pool_help_until(bool (*done)(void *), void *context);
 
 #endif

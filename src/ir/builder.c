@@ -13,7 +13,7 @@ static cairn_ssa note_mistake(cairn_builder *builder, const char *mistake) {
 
 static bool same_instruction(const cairn_instruction *a, const cairn_instruction *b) {
     return a->primitive == b->primitive && a->type == b->type && a->level == b->level &&
-           a->slot == b->slot && a->detail == b->detail &&
+           a->number == b->number && a->detail == b->detail &&
            a->constant.integer == b->constant.integer &&
            memcmp(a->arguments, b->arguments, sizeof a->arguments) == 0;
 }
@@ -44,13 +44,13 @@ static cairn_instruction following(const cairn_builder *builder, cairn_primitive
     return instruction;
 }
 
-static cairn_ssa append_with_slot(cairn_builder *builder, cairn_instruction instruction, int slot,
-                                  int detail) {
+static cairn_ssa append_numbered(cairn_builder *builder, cairn_instruction instruction, int number,
+                                 int detail) {
     int limit =
         instruction.primitive == CAIRN_P_SCALAR ? CAIRN_MAX_SCALARS : CAIRN_MAX_KERNEL_OPERANDS;
-    if (slot < 0 || slot >= limit)
+    if (number < 0 || number >= limit)
         return note_mistake(builder, "it has too many operands or scalars");
-    instruction.slot = (uint8_t)slot;
+    instruction.number = (uint8_t)number;
     instruction.detail = (uint8_t)detail;
     return append(builder, instruction);
 }
@@ -83,13 +83,14 @@ cairn_ssa cairn_build_integer(cairn_builder *builder, int64_t value, cairn_type 
     return constant(builder, (cairn_word){.integer = value}, type);
 }
 
-cairn_ssa cairn_build_scalar(cairn_builder *builder, int slot, cairn_type type) {
-    return append_with_slot(builder, source(CAIRN_P_SCALAR, type, CAIRN_PER_OP), slot, 0);
+cairn_ssa cairn_build_scalar(cairn_builder *builder, int number, cairn_type type) {
+    return append_numbered(builder, source(CAIRN_P_SCALAR, type, CAIRN_PER_OP), number, 0);
 }
 
-cairn_ssa cairn_build_load(cairn_builder *builder, int slot, cairn_dtype dtype, cairn_level level) {
-    return append_with_slot(builder, source(CAIRN_P_LOAD, cairn_dtype_type(dtype), level), slot,
-                            (int)dtype);
+cairn_ssa cairn_build_load(cairn_builder *builder, int number, cairn_dtype dtype,
+                           cairn_level level) {
+    return append_numbered(builder, source(CAIRN_P_LOAD, cairn_dtype_type(dtype), level), number,
+                           (int)dtype);
 }
 
 /* Into the type that holds the dtype, but not yet rounded or wrapped to it. */
@@ -105,30 +106,30 @@ static cairn_ssa held_as(cairn_builder *builder, cairn_ssa value, cairn_dtype dt
     return cairn_build_cast(builder, value, cairn_dtype_type(dtype));
 }
 
-cairn_ssa cairn_build_store(cairn_builder *builder, int slot, cairn_dtype dtype, cairn_level level,
-                            cairn_ssa value) {
+cairn_ssa cairn_build_store(cairn_builder *builder, int number, cairn_dtype dtype,
+                            cairn_level level, cairn_ssa value) {
     if (level == CAIRN_PER_OP)
         note_mistake(builder, "it stores once for the op, not for each row or point");
     value = at_level(builder, held_as(builder, value, dtype), level);
-    return append_with_slot(builder, following(builder, CAIRN_P_STORE, value), slot, (int)dtype);
+    return append_numbered(builder, following(builder, CAIRN_P_STORE, value), number, (int)dtype);
 }
 
-cairn_ssa cairn_build_index(cairn_builder *builder, int slot) {
-    return append_with_slot(builder, source(CAIRN_P_INDEX, CAIRN_I64, CAIRN_PER_POINT), slot, 0);
+cairn_ssa cairn_build_index(cairn_builder *builder, int number) {
+    return append_numbered(builder, source(CAIRN_P_INDEX, CAIRN_I64, CAIRN_PER_POINT), number, 0);
 }
 
-cairn_ssa cairn_build_random(cairn_builder *builder, int slot, int draw) {
-    return append_with_slot(builder, source(CAIRN_P_RANDOM, CAIRN_I32, CAIRN_PER_POINT), slot,
-                            draw);
+cairn_ssa cairn_build_random(cairn_builder *builder, int number, int draw) {
+    return append_numbered(builder, source(CAIRN_P_RANDOM, CAIRN_I32, CAIRN_PER_POINT), number,
+                           draw);
 }
 
-cairn_ssa cairn_build_seeded(cairn_builder *builder, int slot, int draw, cairn_ssa seed) {
+cairn_ssa cairn_build_seeded(cairn_builder *builder, int number, int draw, cairn_ssa seed) {
     cairn_instruction instruction = following(builder, CAIRN_P_RANDOM, seed);
     if (instruction.type != CAIRN_I64 || instruction.level != CAIRN_PER_OP)
         return note_mistake(builder, "it seeds a draw with something other than one int64");
     instruction.type = CAIRN_I32;
     instruction.level = CAIRN_PER_POINT;
-    return append_with_slot(builder, instruction, slot, draw);
+    return append_numbered(builder, instruction, number, draw);
 }
 
 cairn_ssa cairn_build_apply(cairn_builder *builder, cairn_primitive primitive, cairn_ssa a,
@@ -166,7 +167,7 @@ cairn_ssa cairn_build_convert(cairn_builder *builder, cairn_ssa value, cairn_dty
     value = held_as(builder, value, dtype);
     if (dtype == CAIRN_BOOL || cairn_dtype_bytes(dtype) >= 4)
         return value;
-    return append_with_slot(builder, following(builder, CAIRN_P_NARROW, value), 0, (int)dtype);
+    return append_numbered(builder, following(builder, CAIRN_P_NARROW, value), 0, (int)dtype);
 }
 
 cairn_ssa cairn_build_reduce(cairn_builder *builder, cairn_reducer reducer, cairn_ssa value) {
@@ -174,7 +175,7 @@ cairn_ssa cairn_build_reduce(cairn_builder *builder, cairn_reducer reducer, cair
         following(builder, CAIRN_P_REDUCE, at_level(builder, value, CAIRN_PER_POINT));
     instruction.type = (uint8_t)cairn_type_widened(instruction.type);
     instruction.level = CAIRN_PER_ROW;
-    return append_with_slot(builder, instruction, 0, (int)reducer);
+    return append_numbered(builder, instruction, 0, (int)reducer);
 }
 
 void cairn_build_check(cairn_builder *builder, cairn_ssa condition, const cairn_failure *failure) {
@@ -198,7 +199,7 @@ cairn_status cairn_build_finish(const cairn_builder *builder, cairn_program **ou
         return CAIRN_NO_HEAP("a kernel program");
     program->length = builder->length;
     memcpy(program->instructions, builder->instructions, size);
-    cairn_schedule(program);
+    cairn_analyze_program(program);
     *out = program;
     return CAIRN_OK;
 }

@@ -19,16 +19,17 @@ cairn_ssa cairn_build_real(cairn_builder *builder, double value, cairn_type type
 cairn_ssa cairn_build_integer(cairn_builder *builder, int64_t value, cairn_type type);
 
 /* `type` is F64 or I64, as the op's word holds it. */
-cairn_ssa cairn_build_scalar(cairn_builder *builder, int slot, cairn_type type);
+cairn_ssa cairn_build_scalar(cairn_builder *builder, int number, cairn_type type);
 
 /* The operand must not vary along the axes that `level` leaves out. */
-cairn_ssa cairn_build_load(cairn_builder *builder, int slot, cairn_dtype dtype, cairn_level level);
-cairn_ssa cairn_build_store(cairn_builder *builder, int slot, cairn_dtype dtype, cairn_level level,
-                            cairn_ssa value);
+cairn_ssa cairn_build_load(cairn_builder *builder, int number, cairn_dtype dtype,
+                           cairn_level level);
+cairn_ssa cairn_build_store(cairn_builder *builder, int number, cairn_dtype dtype,
+                            cairn_level level, cairn_ssa value);
 
-cairn_ssa cairn_build_index(cairn_builder *builder, int slot);
-cairn_ssa cairn_build_random(cairn_builder *builder, int slot, int draw);
-cairn_ssa cairn_build_seeded(cairn_builder *builder, int slot, int draw, cairn_ssa seed);
+cairn_ssa cairn_build_index(cairn_builder *builder, int number);
+cairn_ssa cairn_build_random(cairn_builder *builder, int number, int draw);
+cairn_ssa cairn_build_seeded(cairn_builder *builder, int number, int draw, cairn_ssa seed);
 
 /* Arguments past the primitive's arity are ignored. The rest must agree in type. */
 cairn_ssa cairn_build_apply(cairn_builder *builder, cairn_primitive primitive, cairn_ssa a,

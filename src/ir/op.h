@@ -53,7 +53,7 @@ typedef struct cairn_matmul_attributes {
     bool fixed_order; /* sum in the one order that depends on neither strides nor row count */
     /* The executor's choice of GEMM path, which a tile takes from the whole op; 0 if open. */
     int path;
-    bool is_swapped;
+    bool is_transposed;
     bool bounds_k; /* a group matmul's bounds are on K, and not on its rows */
 } cairn_matmul_attributes;
 

@@ -62,7 +62,7 @@ static void raise_to(int *count, int value) {
 }
 
 static void count_needs(cairn_program *program) {
-    program->pass_count = 1;
+    program->sweep_count = 1;
     program->point_bytes = 4;
     for (int i = 0; i < program->length; i++) {
         cairn_instruction *instruction = &program->instructions[i];
@@ -71,14 +71,14 @@ static void count_needs(cairn_program *program) {
             raise_to(&depth, program->instructions[instruction->arguments[k]].depth);
         switch (instruction->primitive) {
         case CAIRN_P_REDUCE:
-            instruction->slot = (uint8_t)program->reduction_count++;
-            raise_to(&program->pass_count, ++depth + 1);
+            instruction->number = (uint8_t)program->reduction_count++;
+            raise_to(&program->sweep_count, ++depth + 1);
             break;
         case CAIRN_P_CHECK:
             program->has_checks = true;
             break;
         case CAIRN_P_SCALAR:
-            raise_to(&program->scalar_count, instruction->slot + 1);
+            raise_to(&program->scalar_count, instruction->number + 1);
             break;
         case CAIRN_P_RANDOM:
             program->random_count++;
@@ -87,7 +87,7 @@ static void count_needs(cairn_program *program) {
         case CAIRN_P_LOAD:
         case CAIRN_P_STORE:
         case CAIRN_P_INDEX:
-            raise_to(&program->operand_count, instruction->slot + 1);
+            raise_to(&program->operand_count, instruction->number + 1);
             break;
         default:
             break;
@@ -98,33 +98,33 @@ static void count_needs(cairn_program *program) {
     }
 }
 
-/* Stores wait for the last pass that loads, and for the reductions that they need. */
-static int storing_pass(const cairn_program *program) {
-    int pass = (int)cairn_max(program->pass_count - 2, 0);
+/* Stores wait for the last sweep that loads, and for the reductions that they need. */
+static int storing_sweep(const cairn_program *program) {
+    int sweep = (int)cairn_max(program->sweep_count - 2, 0);
     for (int i = 0; i < program->length; i++) {
         const cairn_instruction *instruction = &program->instructions[i];
         if (has_effect(instruction) && instruction->level == CAIRN_PER_POINT)
-            raise_to(&pass, instruction->depth);
+            raise_to(&sweep, instruction->depth);
     }
-    return pass;
+    return sweep;
 }
 
 /* A row too long for the registers is read once for each depth of reduction, and perhaps once more
  * to store. */
-static void assign_passes(cairn_program *program) {
-    int last = storing_pass(program);
+static void assign_sweeps(cairn_program *program) {
+    int last = storing_sweep(program);
     for (int i = program->length - 1; i >= 0; i--) {
         cairn_instruction *instruction = &program->instructions[i];
         if (instruction->primitive == CAIRN_P_REDUCE)
-            instruction->passes = (uint16_t)(1U << (instruction->depth - 1));
+            instruction->sweeps = (uint16_t)(1U << (instruction->depth - 1));
         else if (instruction->level != CAIRN_PER_POINT)
             continue;
         else if (has_effect(instruction))
-            instruction->passes = (uint16_t)(1U << last);
+            instruction->sweeps = (uint16_t)(1U << last);
         for (int k = 0; k < instruction->arity; k++) {
             cairn_instruction *argument = &program->instructions[instruction->arguments[k]];
             if (argument->level == CAIRN_PER_POINT)
-                argument->passes |= instruction->passes;
+                argument->sweeps |= instruction->sweeps;
         }
     }
 }
@@ -195,11 +195,11 @@ static bool is_plain(const cairn_program *program) {
     return true;
 }
 
-void cairn_schedule(cairn_program *program) {
+void cairn_analyze_program(cairn_program *program) {
     int last_use[CAIRN_MAX_INSTRUCTIONS] = {0};
     drop_unused(program);
     count_needs(program);
-    assign_passes(program);
+    assign_sweeps(program);
     find_last_uses(program, last_use);
     allow_in_place(program, last_use);
     assign_registers(program, last_use);

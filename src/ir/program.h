@@ -20,16 +20,16 @@ typedef enum cairn_primitive {
 #include "ir/primitives.def"
     CAIRN_ARITHMETIC_COUNT,
     CAIRN_P_CONSTANT = CAIRN_ARITHMETIC_COUNT,
-    CAIRN_P_SCALAR, /* the op's scalar `slot` */
-    CAIRN_P_LOAD,   /* from operand `slot` */
+    CAIRN_P_SCALAR, /* the op's scalar `number` */
+    CAIRN_P_LOAD,   /* from operand `number` */
     CAIRN_P_STORE,
-    CAIRN_P_INDEX, /* operand `slot` has no buffer: its offset and strides give an I64 */
-    /* 32 bits of Philox draw `detail`, for the index that operand `slot` gives. The key is the
+    CAIRN_P_INDEX, /* operand `number` has no buffer: its offset and strides give an I64 */
+    /* 32 bits of Philox draw `detail`, for the index that operand `number` gives. The key is the
      * op's, unless a per-op argument gives a seed. */
     CAIRN_P_RANDOM,
     CAIRN_P_NARROW, /* what storing as dtype `detail` and loading again would give */
     CAIRN_P_EXPAND, /* repeats a value of a lower level */
-    CAIRN_P_REDUCE, /* folds a row with cairn_reducer `detail`; `slot` numbers the reductions */
+    CAIRN_P_REDUCE, /* reduces a row with cairn_reducer `detail`; `number` counts the reductions */
     CAIRN_P_CHECK   /* fails the op with `failure` unless the argument is true */
 } cairn_primitive;
 
@@ -37,7 +37,7 @@ typedef enum cairn_primitive {
  * REDUCE and RANDOM. */
 typedef enum cairn_level { CAIRN_PER_OP, CAIRN_PER_ROW, CAIRN_PER_POINT } cairn_level;
 
-/* Folds accumulate in the 64-bit type of the argument's kind. */
+/* Reductions accumulate in the 64-bit type of the argument's kind. */
 typedef enum cairn_reducer {
     CAIRN_REDUCE_SUM,
     CAIRN_REDUCE_PRODUCT,
@@ -60,16 +60,16 @@ typedef struct cairn_instruction {
     uint8_t level;     /* a cairn_level */
     uint8_t arity;
     uint8_t arguments[3];
-    uint8_t slot;
+    uint8_t number;
     uint8_t detail;       /* for LOAD and STORE, the operand's dtype */
     bool survives_checks; /* a STORE that is right even if a check fails; only fusion makes one */
 
-    /* The schedule, which cairn_schedule works out. */
+    /* How it runs, which cairn_analyze_program works out. */
     uint8_t depth;   /* the reductions in a chain before this value is known */
     uint8_t reg;     /* among the registers of its level */
     bool in_place;   /* a LOAD that may be read where it lies; a STORE that its maker may write */
-    bool invariant;  /* repeats a per-op value, so it is the same in every tile */
-    uint16_t passes; /* bit p: a long row's pass p needs this per-point instruction */
+    bool invariant;  /* repeats a per-op value, so it is the same in every block */
+    uint16_t sweeps; /* bit p: a long row's sweep p needs this per-point instruction */
 
     union {
         cairn_word constant;
@@ -87,7 +87,7 @@ typedef struct cairn_program {
     int operand_count, scalar_count, reduction_count;
     int draw_count;   /* from the op's key */
     int random_count; /* of RANDOM instructions */
-    int pass_count;   /* over a row: one more than the longest chain of reductions */
+    int sweep_count;  /* over a row: one more than the longest chain of reductions */
     int registers[3]; /* for each level */
     int point_bytes;  /* of the widest per-point value */
     bool has_checks;
@@ -95,9 +95,9 @@ typedef struct cairn_program {
     cairn_instruction instructions[];
 } cairn_program;
 
-static inline bool cairn_pass_visits_points(const cairn_program *program, int pass) {
+static inline bool cairn_sweep_visits_points(const cairn_program *program, int sweep) {
     for (int i = 0; i < program->length; i++)
-        if (program->instructions[i].passes >> pass & 1)
+        if (program->instructions[i].sweeps >> sweep & 1)
             return true;
     return false;
 }
@@ -106,7 +106,7 @@ static inline bool cairn_pass_visits_points(const cairn_program *program, int pa
 bool cairn_primitive_result(cairn_primitive primitive, cairn_type type, cairn_type *result);
 int cairn_primitive_arity(cairn_primitive primitive);
 
-/* Drops unused instructions, then fills in the counts and each instruction's schedule. */
-void cairn_schedule(cairn_program *program);
+/* Drops unused instructions, then fills in the counts and how each instruction runs. */
+void cairn_analyze_program(cairn_program *program);
 
 #endif

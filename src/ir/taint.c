@@ -19,14 +19,14 @@ static dependencies dependencies_of_kernel(const cairn_program *program) {
     uint32_t sources[CAIRN_MAX_INSTRUCTIONS] = {0};
     for (int i = 0; i < program->length; i++) {
         const cairn_instruction *instruction = &program->instructions[i];
-        sources[i] = instruction->primitive == CAIRN_P_LOAD ? 1U << instruction->slot : 0;
+        sources[i] = instruction->primitive == CAIRN_P_LOAD ? 1U << instruction->number : 0;
         for (int k = 0; k < instruction->arity; k++)
             sources[i] |= sources[instruction->arguments[k]];
         if (instruction->primitive == CAIRN_P_CHECK)
             found.of_checks |= sources[i];
         /* The stores come after every check. */
         if (instruction->primitive == CAIRN_P_STORE)
-            found.of_output[instruction->slot] |=
+            found.of_output[instruction->number] |=
                 sources[i] | (instruction->survives_checks ? 0 : found.of_checks);
     }
     return found;
@@ -118,7 +118,7 @@ void cairn_apply_failure(const cairn_op *op, cairn_status status) {
     uint32_t spared = 0;
     for (int i = 0; cairn_is_failed_check(op, status) && i < op->kernel.program->length; i++) {
         const cairn_instruction *instruction = &op->kernel.program->instructions[i];
-        spared |= instruction->survives_checks ? 1U << instruction->slot : 0;
+        spared |= instruction->survives_checks ? 1U << instruction->number : 0;
     }
     for (int i = 0; i < op->operand_count; i++) {
         if (!has(spared, i))

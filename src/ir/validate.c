@@ -42,18 +42,18 @@ cairn_status cairn_check_factor(const char *name, cairn_dtype dtype) {
 
 static cairn_status validate_transfer(const cairn_op *op, const cairn_instruction *instruction) {
     const cairn_kernel_attributes *kernel = &op->kernel;
-    const cairn_tensor *view = cairn_op_tensor(op, instruction->slot);
+    const cairn_tensor *view = cairn_op_tensor(op, instruction->number);
     bool stores = instruction->primitive == CAIRN_P_STORE;
-    CAIRN_REQUIRE(op->operands[instruction->slot].access & (stores ? CAIRN_WRITE : CAIRN_READ),
+    CAIRN_REQUIRE(op->operands[instruction->number].access & (stores ? CAIRN_WRITE : CAIRN_READ),
                   "%s: a tensor is missing", op->name);
-    CAIRN_TRY(require_dtype(op, "a tensor", instruction->slot, instruction->detail));
+    CAIRN_TRY(require_dtype(op, "a tensor", instruction->number, instruction->detail));
     int64_t shape[CAIRN_MAX_RANK];
     for (int axis = 0; axis < kernel->rank; axis++) {
         bool varies = instruction->level == CAIRN_PER_POINT ||
                       (instruction->level == CAIRN_PER_ROW && !(kernel->reduced >> axis & 1));
         shape[axis] = varies ? kernel->shape[axis] : 1;
     }
-    CAIRN_TRY(require_broadcast(op, instruction->slot, kernel->rank, shape));
+    CAIRN_TRY(require_broadcast(op, instruction->number, kernel->rank, shape));
     CAIRN_REQUIRE(!stores || cairn_view_count(view) == cairn_shape_count(kernel->rank, shape),
                   "%s: an output should have shape %s, not %s", op->name,
                   cairn_describe_shape(kernel->rank, shape).text, CAIRN_SHAPE_OF(view));
@@ -72,7 +72,7 @@ cairn_status cairn_validate_kernel(const cairn_op *op) {
             CAIRN_TRY(validate_transfer(op, instruction));
         else if (instruction->primitive == CAIRN_P_INDEX ||
                  instruction->primitive == CAIRN_P_RANDOM)
-            CAIRN_TRY(require_broadcast(op, instruction->slot, kernel->rank, kernel->shape));
+            CAIRN_TRY(require_broadcast(op, instruction->number, kernel->rank, kernel->shape));
     }
     return CAIRN_OK;
 }

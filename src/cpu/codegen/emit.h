@@ -1,27 +1,28 @@
-/* The emitter: C source for one stage. It writes only its own words and numbers, never a name. */
+/* The emitter writes the C source of one generated loop. No text from a caller, such as an op's
+ * name, ever goes into that source. */
 #ifndef CAIRN_CPU_CODEGEN_EMIT_H
 #define CAIRN_CPU_CODEGEN_EMIT_H
 
 #include "cpu/interpreter/schedule.h"
 
-/* What a stage does about each of the program's instructions. */
-typedef enum cairn_duty {
-    CAIRN_DUTY_NONE,
-    CAIRN_DUTY_READ, /* takes the value from its register */
-    CAIRN_DUTY_COMPUTE,
-    CAIRN_DUTY_KEEP /* computes the value, and leaves it in its register */
-} cairn_duty;
+/* What a loop does with each of the program's instructions. */
+typedef enum cairn_role {
+    CAIRN_ROLE_NONE,
+    CAIRN_ROLE_READ, /* takes the value from its register */
+    CAIRN_ROLE_COMPUTE,
+    CAIRN_ROLE_KEEP /* computes the value, and leaves it in its register */
+} cairn_role;
 
-typedef struct cairn_stage {
+typedef struct cairn_loop {
     const cairn_program *program;
-    const cairn_tiling *tiling; /* with its axes arranged */
-    cairn_duty duties[CAIRN_MAX_INSTRUCTIONS];
-} cairn_stage;
+    const cairn_blocking *blocking; /* with its axes arranged */
+    cairn_role roles[CAIRN_MAX_INSTRUCTIONS];
+} cairn_loop;
 
-/* The text that all stages' source must follow. */
+/* The definitions that come before every loop's source. */
 extern const char cairn_prelude[];
 
-/* Fills in the action that runs the stage, and after it one for each port. */
-cairn_status cairn_emit_stage(const cairn_stage *stage, cairn_action *actions);
+/* Fills in the action that runs the loop, and after it one for each of the loop's arguments. */
+cairn_status cairn_emit_loop(const cairn_loop *loop, cairn_action *actions);
 
 #endif

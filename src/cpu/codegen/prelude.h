@@ -1,5 +1,5 @@
-/* The start of all generated source. The build embeds this file, with maths.h in the place of its
- * name, so that generated source includes nothing. */
+/* The start of all generated source. The build embeds this file, with the text of maths.h in place
+ * of its #include, so that generated source includes nothing. */
 typedef __INT8_TYPE__ int8_t;
 typedef __INT16_TYPE__ int16_t;
 typedef __INT32_TYPE__ int32_t;
@@ -19,20 +19,20 @@ typedef int64_t I64;
 typedef float F32;
 typedef double F64;
 
-/* As cairn_port. */
-typedef struct port {
+/* The same layout as cairn_loop_argument. */
+typedef struct arg {
     char *at;
     I64 down, across;
-} port;
+} arg;
 
 #define SIMD _Pragma("omp simd")
 
-/* A row is worked on a piece at a time, and each piece is then folded into the lanes. */
-enum { LANES = 16, PIECE = 256 };
+/* A row is computed a strip at a time, and each strip is then reduced into the lanes. */
+enum { LANES = 16, STRIP = 256 };
 
-/* Folds in the order that cairn_reduction_order fixes. An extreme is exact, so its lanes keep the
- * values' own type; sums and products run in the wide one. */
-#define DEFINE_FOLD(name, Value, Lane, Wide, identity, expression)                                 \
+/* Reduces in the order that cairn_reduction_order fixes. A maximum or minimum is exact, so its
+ * lanes keep the values' own type; sums and products accumulate in the wide one. */
+#define DEFINE_REDUCTION(name, Value, Lane, Wide, identity, expression)                            \
     typedef Value name##_value;                                                                    \
     typedef Lane name##_lane;                                                                      \
     ALWAYS_INLINE Wide name##_identity(void) {                                                     \
@@ -54,13 +54,13 @@ enum { LANES = 16, PIECE = 256 };
                 lanes[i] = (Lane)kept[i];                                                          \
         }                                                                                          \
     }                                                                                              \
-    ALWAYS_INLINE void name##_add(Lane lanes[LANES], Value piece[PIECE], I64 count) {              \
+    ALWAYS_INLINE void name##_add(Lane lanes[LANES], Value strip[STRIP], I64 count) {              \
         for (I64 i = count; i % LANES != 0; i++)                                                   \
-            piece[i] = identity;                                                                   \
+            strip[i] = identity;                                                                   \
         for (I64 done = 0; done < count; done += LANES) {                                          \
             SIMD                                                                                   \
             for (int i = 0; i < LANES; i++)                                                        \
-                lanes[i] = name##_join(lanes[i], piece[done + i]);                                 \
+                lanes[i] = name##_join(lanes[i], strip[done + i]);                                 \
         }                                                                                          \
     }                                                                                              \
     ALWAYS_INLINE void name##_end(Lane lanes[LANES], Wide kept[LANES], Wide result[1], int last) { \
@@ -80,19 +80,20 @@ enum { LANES = 16, PIECE = 256 };
         *result = name##_join(name##_join(four[0], four[2]), name##_join(four[1], four[3]));       \
     }
 
-#define DEFINE_FLOAT_FOLDS(Value)                                                                  \
-    DEFINE_FOLD(sum_##Value, Value, F64, F64, 0, a + b)                                            \
-    DEFINE_FOLD(product_##Value, Value, F64, F64, 1, a *b)                                         \
-    DEFINE_FOLD(max_##Value, Value, Value, F64, -__builtin_inff(), ((a < b) | (b != b)) ? b : a)   \
-    DEFINE_FOLD(min_##Value, Value, Value, F64, __builtin_inff(), ((a > b) | (b != b)) ? b : a)
+#define DEFINE_FLOAT_REDUCTIONS(Value)                                                             \
+    DEFINE_REDUCTION(sum_##Value, Value, F64, F64, 0, a + b)                                       \
+    DEFINE_REDUCTION(product_##Value, Value, F64, F64, 1, a *b)                                    \
+    DEFINE_REDUCTION(max_##Value, Value, Value, F64, -__builtin_inff(),                            \
+                     ((a < b) | (b != b)) ? b : a)                                                 \
+    DEFINE_REDUCTION(min_##Value, Value, Value, F64, __builtin_inff(), ((a > b) | (b != b)) ? b : a)
 
-#define DEFINE_INTEGER_FOLDS(Value, most)                                                          \
-    DEFINE_FOLD(sum_##Value, Value, I64, I64, 0, (uint64_t)a + (uint64_t)b)                        \
-    DEFINE_FOLD(product_##Value, Value, I64, I64, 1, (uint64_t)a *(uint64_t)b)                     \
-    DEFINE_FOLD(max_##Value, Value, Value, I64, -(most)-1, a < b ? b : a)                          \
-    DEFINE_FOLD(min_##Value, Value, Value, I64, most, a > b ? b : a)
+#define DEFINE_INTEGER_REDUCTIONS(Value, most)                                                     \
+    DEFINE_REDUCTION(sum_##Value, Value, I64, I64, 0, (uint64_t)a + (uint64_t)b)                   \
+    DEFINE_REDUCTION(product_##Value, Value, I64, I64, 1, (uint64_t)a *(uint64_t)b)                \
+    DEFINE_REDUCTION(max_##Value, Value, Value, I64, -(most)-1, a < b ? b : a)                     \
+    DEFINE_REDUCTION(min_##Value, Value, Value, I64, most, a > b ? b : a)
 
-DEFINE_FLOAT_FOLDS(F32)
-DEFINE_FLOAT_FOLDS(F64)
-DEFINE_INTEGER_FOLDS(I32, INT32_MAX)
-DEFINE_INTEGER_FOLDS(I64, INT64_MAX)
+DEFINE_FLOAT_REDUCTIONS(F32)
+DEFINE_FLOAT_REDUCTIONS(F64)
+DEFINE_INTEGER_REDUCTIONS(I32, INT32_MAX)
+DEFINE_INTEGER_REDUCTIONS(I64, INT64_MAX)

@@ -1,21 +1,21 @@
-/* Divides a program into stages. Each instruction of a pass gets a phase: the interpreter has the
- * even ones, and each odd one is a stage. */
+/* Divides a program into generated loops. Each instruction of a sweep is put in a phase: the
+ * interpreter runs the even phases, and each odd phase becomes one loop. */
 #include "cpu/codegen/scheduler.h"
 
 #include <string.h>
 
 #include "cpu/codegen/emit.h"
 
-enum { ABSENT = -1, EVERY_PASS = -1 };
+enum { ABSENT = -1, EVERY_SWEEP = -1 };
 
-typedef struct divider {
+typedef struct scheduler {
     cairn_program *program;
-    const cairn_tiling *tiling;
+    const cairn_blocking *blocking;
     int phases[CAIRN_MAX_INSTRUCTIONS];
     int last_phase;
-    cairn_schedule *script;
+    cairn_schedule *schedule;
     int length, capacity; /* of its actions */
-} divider;
+} scheduler;
 
 static bool is_from_library(const cairn_program *program, const cairn_instruction *instruction) {
     static const bool listed[CAIRN_ARITHMETIC_COUNT][CAIRN_TYPE_COUNT] = {
@@ -26,48 +26,49 @@ static bool is_from_library(const cairn_program *program, const cairn_instructio
            listed[instruction->primitive][program->instructions[instruction->arguments[0]].type];
 }
 
-/* A stage's columns follow one axis. Where they do not, the interpreter moves the elements. */
-static bool is_generated(const divider *self, int position) {
+/* A generated loop has one stride across. If several axes lie across, the interpreter does the
+ * loads and stores. */
+static bool is_generated(const scheduler *self, int position) {
     const cairn_instruction *instruction = &self->program->instructions[position];
     if (instruction->level != CAIRN_PER_POINT)
         return instruction->primitive == CAIRN_P_REDUCE;
     if (cairn_names_operand(instruction))
-        return self->tiling->across_axes == 1 && instruction->primitive != CAIRN_P_RANDOM;
+        return self->blocking->across_axes == 1 && instruction->primitive != CAIRN_P_RANDOM;
     return !is_from_library(self->program, instruction);
 }
 
-/* Costs no more to make again than to keep, so each stage that needs it makes its own. */
-static bool is_free(const divider *self, int position) {
+/* Recomputing these costs no more than keeping them, so each loop that needs one recomputes it. */
+static bool is_free(const scheduler *self, int position) {
     int primitive = self->program->instructions[position].primitive;
     return is_generated(self, position) &&
            (primitive == CAIRN_P_LOAD || primitive == CAIRN_P_INDEX || primitive == CAIRN_P_EXPAND);
 }
 
-static bool is_in_pass(const cairn_instruction *instruction, int pass) {
-    return pass == EVERY_PASS ? instruction->level != CAIRN_PER_OP
-                              : instruction->passes >> pass & 1;
+static bool is_in_sweep(const cairn_instruction *instruction, int sweep) {
+    return sweep == EVERY_SWEEP ? instruction->level != CAIRN_PER_OP
+                                : instruction->sweeps >> sweep & 1;
 }
 
-static void find_earliest_phases(divider *self, int pass) {
+static void find_earliest_phases(scheduler *self, int sweep) {
     self->last_phase = 0;
     for (int i = 0; i < self->program->length; i++) {
         const cairn_instruction *instruction = &self->program->instructions[i];
         int phase = 0;
         for (int k = 0; k < instruction->arity; k++) {
             int argument = instruction->arguments[k];
-            /* A fold is known only once its stage has ended. */
-            bool is_fold = self->program->instructions[argument].primitive == CAIRN_P_REDUCE;
-            phase = (int)cairn_max(phase, self->phases[argument] + is_fold);
+            /* A reduction's result is known only once its loop has ended. */
+            bool is_reduction = self->program->instructions[argument].primitive == CAIRN_P_REDUCE;
+            phase = (int)cairn_max(phase, self->phases[argument] + is_reduction);
         }
         phase += phase % 2 != is_generated(self, i);
-        self->phases[i] = is_in_pass(instruction, pass) ? phase : ABSENT;
+        self->phases[i] = is_in_sweep(instruction, sweep) ? phase : ABSENT;
         self->last_phase = (int)cairn_max(self->last_phase, self->phases[i]);
     }
 }
 
-/* Stores follow every load. Other per-point work waits for its first user, which saves registers.
- */
-static void put_off(divider *self) {
+/* Moves stores after every load, and other per-point work to the phase of its first user, which
+ * saves registers. */
+static void delay_instructions(scheduler *self) {
     int needed[CAIRN_MAX_INSTRUCTIONS];
     for (int i = 0; i < CAIRN_MAX_INSTRUCTIONS; i++)
         needed[i] = self->last_phase;
@@ -87,52 +88,52 @@ static void put_off(divider *self) {
     }
 }
 
-/* Registers are counted from 1 until the script is done, so that 0 can mean none. */
-static void give_register(divider *self, int position) {
+/* Registers are counted from 1 until the schedule is done, so that 0 can mean none. */
+static void give_register(scheduler *self, int position) {
     cairn_instruction *instruction = &self->program->instructions[position];
     if (instruction->level == CAIRN_PER_POINT && instruction->reg == 0 &&
         instruction->primitive != CAIRN_P_STORE)
         instruction->reg = (uint8_t)++self->program->registers[CAIRN_PER_POINT];
 }
 
-static void find_duties(divider *self, int phase, cairn_duty *duties) {
+static void find_roles(scheduler *self, int phase, cairn_role *roles) {
     const cairn_program *program = self->program;
     bool used_here[CAIRN_MAX_INSTRUCTIONS] = {false};
     bool used_later[CAIRN_MAX_INSTRUCTIONS] = {false};
     for (int i = program->length - 1; i >= 0; i--) {
         const cairn_instruction *instruction = &program->instructions[i];
-        duties[i] = used_here[i] ? CAIRN_DUTY_READ : CAIRN_DUTY_NONE;
+        roles[i] = used_here[i] ? CAIRN_ROLE_READ : CAIRN_ROLE_NONE;
         if (self->phases[i] == phase || (used_here[i] && is_free(self, i)))
-            duties[i] = CAIRN_DUTY_COMPUTE;
+            roles[i] = CAIRN_ROLE_COMPUTE;
         if (self->phases[i] == phase && used_later[i] && instruction->level == CAIRN_PER_POINT) {
-            duties[i] = CAIRN_DUTY_KEEP;
+            roles[i] = CAIRN_ROLE_KEEP;
             give_register(self, i);
         }
         for (int k = 0; k < instruction->arity; k++) {
             int argument = instruction->arguments[k];
-            used_here[argument] |= duties[i] >= CAIRN_DUTY_COMPUTE;
+            used_here[argument] |= roles[i] >= CAIRN_ROLE_COMPUTE;
             used_later[argument] |=
                 self->phases[i] > phase && !(is_generated(self, i) && is_free(self, argument));
         }
     }
 }
 
-static cairn_status make_room(divider *self) {
-    if (self->length + 1 + CAIRN_MAX_PORTS <= self->capacity)
+static cairn_status reserve_actions(scheduler *self) {
+    if (self->length + 1 + CAIRN_MAX_LOOP_ARGUMENTS <= self->capacity)
         return CAIRN_OK;
-    int capacity = 2 * self->capacity + 1 + CAIRN_MAX_PORTS;
-    cairn_schedule *script =
-        realloc(self->script, sizeof *script + (size_t)capacity * sizeof(cairn_action));
-    if (!script)
-        return CAIRN_NO_HEAP("a kernel's script");
-    self->script = script;
+    int capacity = 2 * self->capacity + 1 + CAIRN_MAX_LOOP_ARGUMENTS;
+    cairn_schedule *schedule =
+        realloc(self->schedule, sizeof *schedule + (size_t)capacity * sizeof(cairn_action));
+    if (!schedule)
+        return CAIRN_NO_HEAP("a kernel's schedule");
+    self->schedule = schedule;
     self->capacity = capacity;
     return CAIRN_OK;
 }
 
-static cairn_status add_phase(divider *self, int phase) {
-    CAIRN_TRY(make_room(self));
-    cairn_action *actions = self->script->actions;
+static cairn_status add_phase(scheduler *self, int phase) {
+    CAIRN_TRY(reserve_actions(self));
+    cairn_action *actions = self->schedule->actions;
     bool any = false;
     for (int i = 0; i < self->program->length; i++) {
         any |= self->phases[i] == phase;
@@ -143,14 +144,14 @@ static cairn_status add_phase(divider *self, int phase) {
     }
     if (!any || phase % 2 == 0)
         return CAIRN_OK;
-    cairn_stage stage = {.program = self->program, .tiling = self->tiling};
-    find_duties(self, phase, stage.duties);
-    CAIRN_TRY(cairn_emit_stage(&stage, &actions[self->length]));
-    self->length += 1 + actions[self->length].port_count;
+    cairn_loop loop = {.program = self->program, .blocking = self->blocking};
+    find_roles(self, phase, loop.roles);
+    CAIRN_TRY(cairn_emit_loop(&loop, &actions[self->length]));
+    self->length += 1 + actions[self->length].arg_count;
     return CAIRN_OK;
 }
 
-static cairn_status divide(divider *self, bool whole_rows) {
+static cairn_status divide(scheduler *self, bool whole_rows) {
     cairn_program *program = self->program;
     program->registers[CAIRN_PER_POINT] = 0;
     for (int i = 0; i < program->length; i++) {
@@ -159,14 +160,14 @@ static cairn_status divide(divider *self, bool whole_rows) {
         instruction->reg = instruction->level == CAIRN_PER_POINT ? 0 : instruction->reg;
     }
     self->length = 0;
-    CAIRN_TRY(make_room(self));
-    self->script->whole_rows = whole_rows;
-    for (int pass = 0; pass < CAIRN_LENGTH(self->script->starts); pass++) {
-        self->script->starts[pass] = self->length;
-        if (pass >= (whole_rows ? 1 : program->pass_count))
+    CAIRN_TRY(reserve_actions(self));
+    self->schedule->whole_rows = whole_rows;
+    for (int sweep = 0; sweep < CAIRN_LENGTH(self->schedule->starts); sweep++) {
+        self->schedule->starts[sweep] = self->length;
+        if (sweep >= (whole_rows ? 1 : program->sweep_count))
             continue;
-        find_earliest_phases(self, whole_rows ? EVERY_PASS : pass);
-        put_off(self);
+        find_earliest_phases(self, whole_rows ? EVERY_SWEEP : sweep);
+        delay_instructions(self);
         for (int phase = 0; phase <= self->last_phase; phase++)
             CAIRN_TRY(add_phase(self, phase));
     }
@@ -184,49 +185,50 @@ static cairn_status divide(divider *self, bool whole_rows) {
 
 static bool reads_rows_again(const cairn_program *program) {
     for (int i = 0; i < program->length; i++)
-        if (program->instructions[i].passes > 1)
+        if (program->instructions[i].sweeps > 1)
             return true;
     return false;
 }
 
-/* Keeping values from pass to pass is best, where the rows then still fit a tile. */
-static cairn_status divide_and_tile(divider *self, const cairn_op *op, cairn_tiling *tiling) {
-    cairn_op scripted = *op;
-    scripted.kernel.program = self->program;
+/* Prefers one sweep that keeps a whole row's values in registers, if the rows then fit a block. */
+static cairn_status divide_and_block(scheduler *self, const cairn_op *op,
+                                     cairn_blocking *blocking) {
+    cairn_op scheduled = *op;
+    scheduled.kernel.program = self->program;
     for (int whole_rows = reads_rows_again(self->program); whole_rows >= 0; whole_rows--) {
         CAIRN_TRY(divide(self, whole_rows));
-        tiling->script = self->script;
-        cairn_tiling_cut(&scripted, tiling);
-        if (cairn_rows_fit_tile(tiling))
+        blocking->schedule = self->schedule;
+        cairn_blocking_cut(&scheduled, blocking);
+        if (cairn_rows_fit_block(blocking))
             break;
     }
     return CAIRN_OK;
 }
 
-cairn_status cairn_write_schedule(const cairn_op *op, bool is_epilogue, cairn_tiling **out) {
+cairn_status cairn_write_schedule(const cairn_op *op, bool is_epilogue, cairn_blocking **out) {
     const cairn_program *program = op->kernel.program;
-    size_t tiling_size = cairn_tiling_size(op);
+    size_t blocking_size = cairn_blocking_size(op);
     size_t program_size = sizeof *program + (size_t)program->length * sizeof(cairn_instruction);
-    char *block = malloc(tiling_size + program_size);
-    if (!block)
-        return CAIRN_NO_HEAP("a kernel's script");
-    cairn_tiling_arrange(op, is_epilogue, (cairn_tiling *)block);
-    divider self = {.program = memcpy(block + tiling_size, program, program_size),
-                    .tiling = (cairn_tiling *)block};
-    cairn_status status = divide_and_tile(&self, op, (cairn_tiling *)block);
-    size_t script_size = sizeof(cairn_schedule) + (size_t)self.length * sizeof(cairn_action);
+    char *memory = malloc(blocking_size + program_size);
+    if (!memory)
+        return CAIRN_NO_HEAP("a kernel's schedule");
+    cairn_blocking_arrange(op, is_epilogue, (cairn_blocking *)memory);
+    scheduler self = {.program = memcpy(memory + blocking_size, program, program_size),
+                      .blocking = (cairn_blocking *)memory};
+    cairn_status status = divide_and_block(&self, op, (cairn_blocking *)memory);
+    size_t schedule_size = sizeof(cairn_schedule) + (size_t)self.length * sizeof(cairn_action);
     char *whole =
-        status == CAIRN_OK ? realloc(block, tiling_size + program_size + script_size) : NULL;
+        status == CAIRN_OK ? realloc(memory, blocking_size + program_size + schedule_size) : NULL;
     if (whole) {
-        cairn_schedule *script =
-            memcpy(whole + tiling_size + program_size, self.script, script_size);
-        script->program = (cairn_program *)(whole + tiling_size);
-        script->source = program;
-        *out = (cairn_tiling *)whole;
-        (*out)->script = script;
+        cairn_schedule *schedule =
+            memcpy(whole + blocking_size + program_size, self.schedule, schedule_size);
+        schedule->program = (cairn_program *)(whole + blocking_size);
+        schedule->source = program;
+        *out = (cairn_blocking *)whole;
+        (*out)->schedule = schedule;
     } else {
-        free(block);
+        free(memory);
     }
-    free(self.script);
-    return whole ? CAIRN_OK : CAIRN_NO_HEAP("a kernel's script");
+    free(self.schedule);
+    return whole ? CAIRN_OK : CAIRN_NO_HEAP("a kernel's schedule");
 }

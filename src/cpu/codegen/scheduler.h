@@ -4,8 +4,8 @@
 
 #include "cpu/interpreter/schedule.h"
 
-/* Makes a launch for the kernel, in one block from malloc: a tiling, with a script whose routines
- * are yet to be built. It suits the op once that has the script's program. */
-cairn_status cairn_write_schedule(const cairn_op *op, bool is_epilogue, cairn_tiling **out);
+/* Makes the kernel's launch, in one allocation from malloc: a blocking, with a schedule whose
+ * routines are not compiled yet. To run it, set the op's program to the schedule's. */
+cairn_status cairn_write_schedule(const cairn_op *op, bool is_epilogue, cairn_blocking **out);
 
 #endif

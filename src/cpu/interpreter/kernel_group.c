@@ -1,13 +1,13 @@
 #include "cpu/interpreter/kernel_group.h"
 
+#include "cpu/interpreter/blocking.h"
 #include "cpu/interpreter/interpreter.h"
-#include "cpu/interpreter/tiling.h"
 #include "cpu/thread_pool.h"
 
-/* What starting on a kernel costs, however small it is. */
+/* The fixed cost of starting a kernel, however small it is. */
 enum { KERNEL_START_NS = 200 };
 
-/* The kernels' tasks are laid end to end by cost, and that line is cut into equal shares. */
+/* The tasks of all the kernels, in order, are divided into shares of equal estimated cost. */
 typedef struct group {
     const cairn_job *first, *end;
     int64_t cost, shares;
@@ -15,14 +15,14 @@ typedef struct group {
 } group;
 
 static int64_t task_cost(const cairn_job *job) {
-    const cairn_tiling *tiling = job->launch;
-    return (int64_t)tiling->nanoseconds / tiling->tasks + KERNEL_START_NS;
+    const cairn_blocking *blocking = job->launch;
+    return (int64_t)blocking->nanoseconds / blocking->tasks + KERNEL_START_NS;
 }
 
-/* A kernel whose threads share rows must wait for them after each pass, so it runs by itself. */
+/* A kernel with split rows needs a barrier after each sweep, so it runs by itself. */
 static int64_t shared_tasks(const cairn_job *job) {
-    const cairn_tiling *tiling = job->launch;
-    return job->skipped || tiling->split ? 0 : tiling->tasks;
+    const cairn_blocking *blocking = job->launch;
+    return job->skipped || blocking->split ? 0 : blocking->tasks;
 }
 
 static void run_share(void *context, int64_t share, int worker) {

@@ -1,4 +1,4 @@
-/* Running independent kernels as one launch of the thread pool. */
+/* Runs horizontally fused kernels, which are independent, as one launch of the thread pool. */
 #ifndef CAIRN_CPU_INTERPRETER_KERNEL_GROUP_H
 #define CAIRN_CPU_INTERPRETER_KERNEL_GROUP_H
 

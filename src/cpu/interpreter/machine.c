@@ -2,30 +2,30 @@
 
 #include "cpu/simd/isa.h"
 
-/* The part of a tile that lies along one innermost axis each way. */
+/* A rectangle within a block that has one row stride and one column stride in the operand. */
 typedef struct patch {
     int64_t offset; /* in the operand */
     int64_t place;  /* in the register */
     cairn_grid grid;
 } patch;
 
-static patch find_patch(const cairn_tiling *tiling, const cairn_tile *tile, int slot, int64_t row,
-                        int64_t column) {
-    const cairn_axis *down = &tiling->axes[tiling->across_axes];
+static patch find_patch(const cairn_blocking *blocking, const cairn_kernel_block *block,
+                        int operand, int64_t row, int64_t column) {
+    const cairn_axis *down = &blocking->axes[blocking->across_axes];
     int64_t height = 0;
     int64_t width = 0;
     int64_t offset =
-        cairn_locate(down, tiling->down_axes, slot, tile->top + row, &height) +
-        cairn_locate(tiling->axes, tiling->across_axes, slot, tile->left + column, &width);
+        cairn_locate(down, blocking->down_axes, operand, block->top + row, &height) +
+        cairn_locate(blocking->axes, blocking->across_axes, operand, block->left + column, &width);
     /* An empty row still has its one per-row value. */
     return (patch){offset,
-                   row * tile->width + column,
-                   {cairn_clamp(height, 1, tile->height - row),
-                    cairn_clamp(width, 1, tile->width - column), down->strides[slot],
-                    tiling->axes[0].strides[slot], tile->width}};
+                   row * block->width + column,
+                   {cairn_clamp(height, 1, block->height - row),
+                    cairn_clamp(width, 1, block->width - column), down->strides[operand],
+                    blocking->axes[0].strides[operand], block->width}};
 }
 
-/* Where both sides allow it, one long run is cheaper than many short ones. */
+/* Merges the rows into one run if memory and the register both allow it, which is cheaper. */
 static void flatten(cairn_grid *grid) {
     if (grid->pitch != grid->columns)
         return;
@@ -37,18 +37,18 @@ static void flatten(cairn_grid *grid) {
     }
 }
 
-/* The tile's address in the operand, if it lies there exactly as it would in a register. */
+/* The block's address in the operand, if it lies there exactly as it would in a register. */
 static void *address_in_place(const cairn_machine *machine, const cairn_instruction *transfer) {
-    const cairn_tile *tile = &machine->tiles[CAIRN_PER_POINT];
+    const cairn_kernel_block *block = &machine->blocks[CAIRN_PER_POINT];
     if (transfer->detail != cairn_type_dtype(transfer->type))
         return NULL;
-    if (machine->tiling->across_axes == 0)
-        return machine->data[transfer->slot];
-    patch whole = find_patch(machine->tiling, tile, transfer->slot, 0, 0);
+    if (machine->blocking->across_axes == 0)
+        return machine->data[transfer->number];
+    patch whole = find_patch(machine->blocking, block, transfer->number, 0, 0);
     flatten(&whole.grid);
-    if (whole.grid.columns != tile->height * tile->width || whole.grid.column_stride != 1)
+    if (whole.grid.columns != block->height * block->width || whole.grid.column_stride != 1)
         return NULL;
-    return machine->data[transfer->slot] + whole.offset * cairn_type_bytes(transfer->type);
+    return machine->data[transfer->number] + whole.offset * cairn_type_bytes(transfer->type);
 }
 
 static void count_up(int64_t *out, int64_t start, const cairn_grid *grid) {
@@ -71,7 +71,7 @@ static void transfer_patch(const cairn_machine *machine, const cairn_instruction
                            char *values, const patch *part) {
     const cairn_op *op = machine->op;
     void *at = values + part->place * cairn_type_bytes(instruction->type);
-    int64_t index = cairn_op_tensor(op, instruction->slot)->offset + part->offset;
+    int64_t index = cairn_op_tensor(op, instruction->number)->offset + part->offset;
     if (instruction->primitive == CAIRN_P_INDEX) {
         count_up(at, index, &part->grid);
     } else if (instruction->primitive == CAIRN_P_RANDOM) {
@@ -83,7 +83,7 @@ static void transfer_patch(const cairn_machine *machine, const cairn_instruction
         draw_bits(at, key, index, &part->grid);
     } else {
         cairn_dtype dtype = instruction->detail;
-        char *memory = machine->data[instruction->slot] + part->offset * cairn_dtype_bytes(dtype);
+        char *memory = machine->data[instruction->number] + part->offset * cairn_dtype_bytes(dtype);
         if (instruction->primitive == CAIRN_P_LOAD)
             cairn_cpu_isa->transfers->load[dtype](at, memory, &part->grid);
         else
@@ -93,14 +93,14 @@ static void transfer_patch(const cairn_machine *machine, const cairn_instruction
 
 static void transfer(const cairn_machine *machine, const cairn_instruction *instruction,
                      char *values) {
-    const cairn_tile *tile = &machine->tiles[instruction->level];
-    if (machine->tiling->across_axes == 0) {
-        transfer_patch(machine, instruction, values, &(patch){0, 0, cairn_run_of(tile->width, 1)});
+    const cairn_kernel_block *block = &machine->blocks[instruction->level];
+    if (machine->blocking->across_axes == 0) {
+        transfer_patch(machine, instruction, values, &(patch){0, 0, cairn_run_of(block->width, 1)});
         return;
     }
-    for (int64_t row = 0, height = 1; row < tile->height; row += height) {
-        for (int64_t column = 0, width = 1; column < tile->width; column += width) {
-            patch part = find_patch(machine->tiling, tile, instruction->slot, row, column);
+    for (int64_t row = 0, height = 1; row < block->height; row += height) {
+        for (int64_t column = 0, width = 1; column < block->width; column += width) {
+            patch part = find_patch(machine->blocking, block, instruction->number, row, column);
             height = part.grid.rows;
             width = part.grid.columns;
             flatten(&part.grid);
@@ -112,11 +112,11 @@ static void transfer(const cairn_machine *machine, const cairn_instruction *inst
 static void expand(const cairn_machine *machine, const cairn_instruction *instruction, void *out) {
     const cairn_instruction *source =
         &machine->op->kernel.program->instructions[instruction->arguments[0]];
-    const cairn_tile *tile = &machine->tiles[instruction->level];
-    bool across = machine->tiling->sweep == CAIRN_REDUCE_ACROSS;
-    cairn_grid grid = {tile->height, tile->width, across, !across, tile->width};
+    const cairn_kernel_block *block = &machine->blocks[instruction->level];
+    bool across = machine->blocking->traversal == CAIRN_REDUCE_ACROSS;
+    cairn_grid grid = {block->height, block->width, across, !across, block->width};
     if (source->level == CAIRN_PER_OP)
-        grid = (cairn_grid){1, tile->height * tile->width, 0, 0, 0};
+        grid = (cairn_grid){1, block->height * block->width, 0, 0, 0};
     if (grid.columns > 0)
         cairn_cpu_isa->transfers->load[cairn_type_dtype(instruction->type)](
             out, machine->values[instruction->arguments[0]], &grid);
@@ -134,10 +134,10 @@ static void set_scalar(void *out, cairn_type type, cairn_word word) {
 }
 
 static void narrow(void *out, const void *values, cairn_dtype dtype, int64_t count) {
-    enum { PIECE = 256 };
-    uint16_t stored[PIECE];
-    for (int64_t done = 0; done < count; done += PIECE) {
-        cairn_grid grid = cairn_run_of(cairn_min(PIECE, count - done), 1);
+    enum { STRIP = 256 };
+    uint16_t stored[STRIP];
+    for (int64_t done = 0; done < count; done += STRIP) {
+        cairn_grid grid = cairn_run_of(cairn_min(STRIP, count - done), 1);
         cairn_cpu_isa->transfers->store[dtype](stored, (const int32_t *)values + done, &grid);
         cairn_cpu_isa->transfers->load[dtype]((int32_t *)out + done, stored, &grid);
     }
@@ -150,7 +150,7 @@ static bool all_true(const int32_t *values, int64_t count) {
     return !failed;
 }
 
-/* The last result before the stores goes straight to its operand where it can. */
+/* The last value computed before the stores is written straight to its output where it can be. */
 static void *destination(const cairn_machine *machine, int position, void *own) {
     const cairn_program *program = machine->op->kernel.program;
     for (int i = position + 1;
@@ -168,8 +168,8 @@ __attribute__((always_inline)) static inline void step(cairn_machine *machine, i
     const cairn_instruction *instructions = machine->op->kernel.program->instructions;
     const cairn_instruction *instruction = &instructions[position];
     const uint8_t *arguments = instruction->arguments;
-    const cairn_tile *tile = &machine->tiles[instruction->level];
-    int64_t count = tile->height * tile->width;
+    const cairn_kernel_block *block = &machine->blocks[instruction->level];
+    int64_t count = block->height * block->width;
     void **values = machine->values;
     void *out = cairn_register(machine, instruction->level, instruction->reg);
     void *memory = NULL;
@@ -178,7 +178,7 @@ __attribute__((always_inline)) static inline void step(cairn_machine *machine, i
         set_scalar(out, instruction->type, instruction->constant);
         break;
     case CAIRN_P_SCALAR:
-        set_scalar(out, instruction->type, machine->op->kernel.scalars[instruction->slot]);
+        set_scalar(out, instruction->type, machine->op->kernel.scalars[instruction->number]);
         break;
     case CAIRN_P_LOAD:
         memory = instruction->in_place && count > 0 ? address_in_place(machine, instruction) : NULL;
@@ -228,15 +228,15 @@ void cairn_machine_run_points(cairn_machine *machine) {
             step(machine, i);
 }
 
-void cairn_machine_start(cairn_machine *machine, const cairn_op *op, const cairn_tiling *tiling,
+void cairn_machine_start(cairn_machine *machine, const cairn_op *op, const cairn_blocking *blocking,
                          char *registers) {
     const cairn_program *program = op->kernel.program;
     machine->op = op;
-    machine->tiling = tiling;
+    machine->blocking = blocking;
     machine->failure = NULL;
-    machine->values[0] = NULL; /* what unused arguments name */
-    machine->pitches[CAIRN_PER_POINT] = tiling->point_pitch;
-    machine->pitches[CAIRN_PER_ROW] = tiling->row_pitch;
+    machine->values[0] = NULL; /* unused arguments refer to value 0 */
+    machine->pitches[CAIRN_PER_POINT] = blocking->point_pitch;
+    machine->pitches[CAIRN_PER_ROW] = blocking->row_pitch;
     machine->pitches[CAIRN_PER_OP] = sizeof(cairn_word);
     for (int level = CAIRN_PER_POINT; level >= CAIRN_PER_OP; level--) {
         int spare = level == CAIRN_PER_ROW ? program->reduction_count : 0;
@@ -245,8 +245,9 @@ void cairn_machine_start(cairn_machine *machine, const cairn_op *op, const cairn
     }
     for (int i = 0; i < op->operand_count; i++)
         machine->data[i] = cairn_view_data(cairn_op_tensor(op, i));
-    machine->tiles[CAIRN_PER_OP] = (cairn_tile){0, 1, 0, 1};
-    machine->tiles[CAIRN_PER_POINT] = (cairn_tile){0, tiling->tile_down, 0, tiling->tile_across};
+    machine->blocks[CAIRN_PER_OP] = (cairn_kernel_block){0, 1, 0, 1};
+    machine->blocks[CAIRN_PER_POINT] =
+        (cairn_kernel_block){0, blocking->block_down, 0, blocking->block_across};
     for (int i = 0; program->registers[CAIRN_PER_OP] > 0 && i < program->length; i++)
         if (program->instructions[i].level == CAIRN_PER_OP || program->instructions[i].invariant)
             cairn_machine_step(machine, i);

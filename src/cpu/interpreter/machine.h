@@ -1,18 +1,18 @@
-/* Running a program's instructions on one tile. */
+/* The interpreter's register machine, which runs a program's instructions on one block. */
 #ifndef CAIRN_CPU_INTERPRETER_MACHINE_H
 #define CAIRN_CPU_INTERPRETER_MACHINE_H
 
-#include "cpu/interpreter/tiling.h"
+#include "cpu/interpreter/blocking.h"
 
-typedef struct cairn_tile {
+typedef struct cairn_kernel_block {
     int64_t top, height, left, width;
-} cairn_tile;
+} cairn_kernel_block;
 
-/* One thread's state. A per-point register holds a tile in row-major order, with no gaps. */
+/* One thread's state. A per-point register holds a block in row-major order, with no gaps. */
 typedef struct cairn_machine {
     const cairn_op *op;
-    const cairn_tiling *tiling;
-    cairn_tile tiles[3]; /* for each level */
+    const cairn_blocking *blocking;
+    cairn_kernel_block blocks[3]; /* for each level */
     const cairn_failure *failure;
     char *banks[3];
     int64_t pitches[3];
@@ -20,24 +20,19 @@ typedef struct cairn_machine {
     void *values[CAIRN_MAX_INSTRUCTIONS]; /* where each value is now: a register, or memory */
 } cairn_machine;
 
-/* Lays out the registers, which hold CAIRN_REGISTER_BYTES, and works out all that is the same in
- * every tile. */
-void cairn_machine_start(cairn_machine *machine, const cairn_op *op, const cairn_tiling *tiling,
+/* Lays out the registers, which hold CAIRN_REGISTER_BYTES, and computes the values that are the
+ * same in every block. */
+void cairn_machine_start(cairn_machine *machine, const cairn_op *op, const cairn_blocking *blocking,
                          char *registers);
 
 static inline void *cairn_register(const cairn_machine *machine, cairn_level level, int reg) {
     return machine->banks[level] + reg * machine->pitches[level];
 }
 
-/* Runs any instruction but REDUCE on the current tile of its level. */
+/* Runs any instruction but REDUCE on the current block of its level. */
 void cairn_machine_step(cairn_machine *machine, int position);
 
-/* Interprets a program with no reduction on the current tile. */
+/* Interprets a program with no reduction on the current block. */
 void cairn_machine_run_points(cairn_machine *machine);
-
-/* Runs one pass of the tiling's script on the current tiles. `first` and `last` say whether they
- * start and end their rows' chunk, and `lanes` carries a row's folds from tile to tile. */
-void cairn_machine_follow_script(cairn_machine *machine, int pass,
-                                 cairn_word (*lanes)[CAIRN_REDUCTION_LANES], bool first, bool last);
 
 #endif

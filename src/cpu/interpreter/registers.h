@@ -1,4 +1,4 @@
-/* The interpreter's registers for one tile. Each thread has its own, on the heap: callers run ops
+/* The interpreter's registers for one block. Each thread has its own, on the heap: callers run ops
  * too, and their stacks may be small. */
 #ifndef CAIRN_CPU_INTERPRETER_REGISTERS_H
 #define CAIRN_CPU_INTERPRETER_REGISTERS_H

@@ -1,6 +1,6 @@
-/* A bundle's name is the hash of its texts, and its key is the context and that name. It holds the
- * object, the texts, and the object's size. Hashes only lead to a bundle: what counts is that its
- * whole context, and one of its texts, are the ones asked for. */
+/* A bundle's name is the hash of its routines' source texts, and its cache key is the context
+ * followed by that name. It holds the shared object, the texts, and the object's size. Hashes only
+ * find a bundle: it is used only if its whole context, and one of its texts, match exactly. */
 #include "cpu/jit/bundle.h"
 
 #include <stdlib.h>

@@ -10,10 +10,11 @@ typedef struct cairn_bundle {
     cairn_bytes texts; /* of its routines, in order, each with its terminating zero */
 } cairn_bundle;
 
-/* `context` is all that decides the code apart from the texts. A failure only loses the entry. */
+/* `context` is everything but the texts that affects the code: the prelude, the compiler and its
+ * flags. A failure only loses the entry. */
 void cairn_bundle_add(const cairn_cache *cache, cairn_bytes context, cairn_bundle bundle);
 
-/* Gives the bundle that should hold the text. The caller frees its object's data, and no more. */
+/* Gives the bundle that should hold the text. The caller frees `object.data`, and nothing else. */
 bool cairn_bundle_find(const cairn_cache *cache, cairn_bytes context, const char *text,
                        cairn_bundle *out);
 

@@ -21,7 +21,7 @@
 /* A work folder this old belongs to a process that died. */
 enum { ABANDONED_SECONDS = 24 * 60 * 60, NAME_SIZE = 32 };
 
-/* What the smallest file takes. */
+/* The disk space that even the smallest file takes. */
 enum { DISK_BLOCK = 4096 };
 
 typedef struct entry {

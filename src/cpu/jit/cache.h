@@ -6,7 +6,7 @@
 #include "base/files.h"
 #include "base/settings.h"
 
-/* Far above what one batch of routines comes to. */
+/* Far more than one batch of routines compiles to. */
 #define CAIRN_MAX_OBJECT_BYTES ((size_t)256 << 20)
 
 typedef struct cairn_cache {
@@ -16,7 +16,7 @@ typedef struct cairn_cache {
     const cairn_jit_settings *settings;
 } cairn_cache;
 
-/* False if there is nowhere to work at all. The settings must last until it is closed. */
+/* False if no work folder can be made. The settings must last until the cache is closed. */
 bool cairn_cache_open(cairn_cache *cache, const cairn_jit_settings *settings);
 
 /* Removes the work folder, and the entries used longest ago if the cache is over its limit. */

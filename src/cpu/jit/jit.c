@@ -15,7 +15,8 @@
 #include "cpu/jit/toolchain.h"
 
 enum {
-    /* Starting and linking cost as much as two or three routines, so fewer share no compiler. */
+    /* Starting a compiler and linking cost as much as two or three routines, so a smaller batch is
+     * not worth a process of its own. */
     LEAST_BATCH = 12,
     /* Bounds one compiler's time and memory. */
     MOST_BATCH = 256,
@@ -33,7 +34,7 @@ typedef struct build {
     cairn_toolchain toolchain;
     cairn_cache cache;
     const char *flags, *prelude;
-    cairn_bytes context; /* all that decides the code, apart from the routines' texts */
+    cairn_bytes context; /* everything but the routines' texts that affects the code */
     cairn_list missing;
     int batch_count;
     bool has_compiled;
@@ -44,7 +45,7 @@ typedef struct batch {
     int number;
     cairn_bytes texts; /* as in a bundle */
     bool is_compiling;
-    cairn_compilation compilation;
+    cairn_compiler_process compiler;
 } batch;
 
 static bool has_text(const void *routine, const void *text) {
@@ -118,7 +119,7 @@ static cairn_status save(const char *path, cairn_bytes bytes) {
     return CAIRN_OK;
 }
 
-/* Every routine of the bundle gets its code, wanted now or not, so no bundle is loaded twice. */
+/* Every routine of the bundle gets its code, needed now or not, so no bundle is loaded twice. */
 static cairn_status load(const build *self, cairn_bundle bundle) {
     void *library = NULL;
     const char *text = bundle.texts.data;
@@ -168,7 +169,7 @@ static cairn_status start(build *self, batch *part) {
     free(code.data);
     CAIRN_TRY(status);
     CAIRN_TRY(
-        cairn_compilation_start(&self->toolchain, self->flags, source, object, &part->compilation));
+        cairn_toolchain_start(&self->toolchain, self->flags, source, object, &part->compiler));
     part->is_compiling = true;
     return CAIRN_OK;
 }
@@ -177,7 +178,7 @@ static cairn_status finish(build *self, const batch *part) {
     char path[PATH_MAX];
     cairn_bundle bundle = {.texts = part->texts};
     path_of(self, part, ".so", path);
-    CAIRN_TRY(cairn_compilation_finish(&self->toolchain, part->compilation, path));
+    CAIRN_TRY(cairn_toolchain_finish(&self->toolchain, part->compiler, path));
     if (!cairn_read_file(path, CAIRN_MAX_OBJECT_BYTES, &bundle.object))
         return CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "cannot load %s: %s", path, strerror(errno));
     cairn_status status = load(self, bundle);

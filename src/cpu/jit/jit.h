@@ -13,15 +13,15 @@ typedef void (*cairn_code)(void);
 
 typedef struct cairn_routine {
     _Atomic(cairn_code) code; /* NULL until it is built */
-    int batch;                /* the latest build that took it on */
+    int batch;                /* the number of the latest build that included it */
     char text[];              /* a function that returns int, from its parameter list on */
 } cairn_routine;
 
-/* The one routine that has this text. */
+/* Interns a function's source: equal texts give the same routine. */
 cairn_status cairn_jit_routine(const char *text, cairn_routine **out);
 
-/* Builds those of the routines that have no code, each after `prelude`. `flags` are separated by
- * spaces. Whatever goes wrong leaves them without code, and is said once on standard error. */
+/* Compiles those of the routines that have no code, each after `prelude`. `flags` are separated by
+ * spaces. A failure leaves them without code, and is reported once on standard error. */
 void cairn_jit_build(const cairn_jit_settings *settings, const char *flags, const char *prelude,
                      const cairn_list *routines);
 

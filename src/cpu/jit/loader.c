@@ -9,7 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-/* Linux 6.3 has this, and may need it for code. An older one refuses it. */
+/* Linux 6.3 and later may require this flag for executable memory. Older kernels reject it. */
 #ifndef MFD_EXEC
 #define MFD_EXEC 0x10U
 #endif
@@ -43,7 +43,8 @@ static cairn_status load_from_folder(const char *folder, cairn_bytes object, voi
     return open_library(path, out);
 }
 
-/* Descriptors are used again, so the path spells the load's number in binary, as "./" and ".//". */
+/* File descriptors are reused, so the path is made unique by spelling the load's number in binary,
+ * as "./" and ".//". */
 static bool load_from_memory(cairn_bytes object, void **out) {
     int file = memfd_create("cairn-kernels", MFD_CLOEXEC | MFD_EXEC);
     if (file < 0)

@@ -16,7 +16,7 @@
 #include "base/os.h"
 
 /* A batch takes seconds, and a machine under heavy load may need many times that. */
-enum { PATIENCE_SECONDS = 120, POLL_MS = 20, MAX_ARGUMENTS = 48, FLAGS_SIZE = 1024 };
+enum { TIMEOUT_SECONDS = 120, POLL_MS = 20, MAX_ARGUMENTS = 48, FLAGS_SIZE = 1024 };
 
 static bool identify(const char *path, cairn_toolchain *out) {
     char resolved[PATH_MAX];
@@ -24,7 +24,7 @@ static bool identify(const char *path, cairn_toolchain *out) {
     if (access(path, X_OK) != 0 || !realpath(path, resolved) || stat(resolved, &facts) != 0 ||
         !S_ISREG(facts.st_mode))
         return false;
-    /* It runs by the name that was found, which wrappers such as ccache go by. */
+    /* Run it by the name that was found, as wrappers such as ccache depend on that name. */
     snprintf(out->path, sizeof out->path, "%s", path);
     snprintf(out->identity, sizeof out->identity, "%s %lld %lld", resolved,
              (long long)facts.st_size, (long long)facts.st_mtime);
@@ -47,8 +47,9 @@ cairn_status cairn_toolchain_find(const char *name, cairn_toolchain *out) {
     return CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "there is no C compiler named \"%s\"", name);
 }
 
-/* It gets a process group, so that its own children can be ended with it. It does not inherit
- * an ignored SIGCHLD, with which it could not wait for them, nor OpenMP's binding to one core. */
+/* The compiler gets a process group, so that its own children can be killed with it. It does not
+ * inherit an ignored SIGCHLD, with which it could not wait for them, nor OpenMP's binding to one
+ * core. */
 static int spawn(char *const *arguments, int output, pid_t *process) {
     posix_spawn_file_actions_t actions;
     posix_spawnattr_t attributes;
@@ -78,9 +79,9 @@ static int spawn(char *const *arguments, int output, pid_t *process) {
     return error;
 }
 
-cairn_status cairn_compilation_start(const cairn_toolchain *toolchain, const char *flags,
-                                     const char *source, const char *object,
-                                     cairn_compilation *out) {
+cairn_status cairn_toolchain_start(const cairn_toolchain *toolchain, const char *flags,
+                                   const char *source, const char *object,
+                                   cairn_compiler_process *out) {
     char words[FLAGS_SIZE];
     const char *arguments[MAX_ARGUMENTS] = {toolchain->path, "-shared", "-fPIC", "-pipe", "-o",
                                             object,          source,    "-lm"};
@@ -105,39 +106,39 @@ cairn_status cairn_compilation_start(const cairn_toolchain *toolchain, const cha
 
 /* Waits a moment for output, and keeps what fits. False once the pipe has closed. */
 static bool read_some(int output, char *text, size_t size) {
-    char piece[4096];
+    char buffer[4096];
     struct pollfd watched = {output, POLLIN, 0};
     if (poll(&watched, 1, POLL_MS) <= 0)
         return true;
-    ssize_t got = read(output, piece, sizeof piece);
+    ssize_t got = read(output, buffer, sizeof buffer);
     size_t used = strlen(text);
     if (got > 0)
-        snprintf(text + used, size - used, "%.*s", (int)got, piece);
+        snprintf(text + used, size - used, "%.*s", (int)got, buffer);
     return got != 0;
 }
 
-cairn_status cairn_compilation_finish(const cairn_toolchain *toolchain,
-                                      cairn_compilation compilation, const char *object) {
+cairn_status cairn_toolchain_finish(const cairn_toolchain *toolchain,
+                                    cairn_compiler_process compiler, const char *object) {
     char text[240] = "";
-    int64_t deadline = cairn_os_now_ns() + PATIENCE_SECONDS * INT64_C(1000000000);
+    int64_t deadline = cairn_os_now_ns() + TIMEOUT_SECONDS * INT64_C(1000000000);
     int state = 0;
     bool ended = false;
     while (!ended && cairn_os_now_ns() < deadline) {
-        if (!read_some(compilation.output, text, sizeof text))
+        if (!read_some(compiler.output, text, sizeof text))
             poll(NULL, 0, 1);
-        pid_t reaped = waitpid(compilation.process, &state, WNOHANG);
+        pid_t reaped = waitpid(compiler.process, &state, WNOHANG);
         ended = reaped > 0 || (reaped < 0 && errno != EINTR);
-        /* A host that ignores SIGCHLD or reaps every child leaves no status, so the object decides.
-         */
+        /* A host that ignores SIGCHLD or reaps every child leaves no exit status, so success means
+         * that the object file exists. */
         if (ended && reaped < 0)
             state = access(object, F_OK);
     }
-    close(compilation.output);
+    close(compiler.output);
     if (!ended) {
-        kill(-compilation.process, SIGKILL);
-        waitpid(compilation.process, &state, 0);
+        kill(-compiler.process, SIGKILL);
+        waitpid(compiler.process, &state, 0);
         return CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "\"%s\" did not finish in %d s", toolchain->path,
-                          PATIENCE_SECONDS);
+                          TIMEOUT_SECONDS);
     }
     if (state == 0)
         return CAIRN_OK;

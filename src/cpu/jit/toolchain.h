@@ -15,17 +15,18 @@ typedef struct cairn_toolchain {
 /* `name` is a path, or a program to look for along PATH. */
 cairn_status cairn_toolchain_find(const char *name, cairn_toolchain *out);
 
-typedef struct cairn_compilation {
+typedef struct cairn_compiler_process {
     pid_t process;
     int output; /* the end of a pipe that takes all that it prints */
-} cairn_compilation;
+} cairn_compiler_process;
 
-cairn_status cairn_compilation_start(const cairn_toolchain *toolchain, const char *flags,
-                                     const char *source, const char *object,
-                                     cairn_compilation *out);
+cairn_status cairn_toolchain_start(const cairn_toolchain *toolchain, const char *flags,
+                                   const char *source, const char *object,
+                                   cairn_compiler_process *out);
 
-/* Ends a compiler that takes absurdly long. A failure's message has the start of its output. */
-cairn_status cairn_compilation_finish(const cairn_toolchain *toolchain,
-                                      cairn_compilation compilation, const char *object);
+/* Waits for the compiler, and kills it after a timeout. A failure's message has the start of its
+ * output. */
+cairn_status cairn_toolchain_finish(const cairn_toolchain *toolchain,
+                                    cairn_compiler_process compiler, const char *object);
 
 #endif

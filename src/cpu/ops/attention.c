@@ -1,25 +1,25 @@
-/* Shares attention among the team. Forward, a unit is a block of one head's queries. Backward, it
- * is a group of heads, so that one thread owns each key's gradient and adds to it in a fixed order.
- */
+/* Shares attention among the thread pool. Forward, a unit of work is a block of one head's queries.
+ * Backward, it is the query heads that share a key head, so that one thread owns each key's
+ * gradient and adds to it in a fixed order. */
 #include "cpu/executor.h"
 #include "cpu/simd/isa.h"
 #include "cpu/thread_pool.h"
 
-typedef struct plan {
+typedef struct config {
     int64_t units, tasks;
     size_t scratch;
-} plan;
+} config;
 
 typedef struct job {
     const cairn_op *op;
-    const plan *plan;
+    const config *config;
     char *workspace;
     cairn_random_key key;
 } job;
 
 static size_t launch_size(const cairn_op *op) {
     (void)op;
-    return sizeof(plan);
+    return sizeof(config);
 }
 
 static int64_t query_blocks(const cairn_op *op) {
@@ -29,7 +29,7 @@ static int64_t query_blocks(const cairn_op *op) {
 static size_t prepare(const cairn_op *op, void *launch) {
     const int64_t *query = cairn_op_tensor(op, CAIRN_ATTENTION_QUERY)->shape;
     const int64_t *value = cairn_op_tensor(op, CAIRN_ATTENTION_VALUE)->shape;
-    plan *chosen = launch;
+    config *chosen = launch;
     bool forward = op->opcode == CAIRN_OP_ATTENTION;
     chosen->units = query[0] * (forward ? query[1] * query_blocks(op) : value[1]);
     double cost = (double)(query[0] * query[1]) * (double)(query[2] + 8) * (double)value[2] *
@@ -43,12 +43,12 @@ static void run_task(void *context, int64_t task, int worker) {
     const job *shared = context;
     const cairn_op *op = shared->op;
     const cairn_attention_kernels *kernels = cairn_cpu_isa->attention;
-    char *scratch = shared->workspace + (size_t)worker * shared->plan->scratch;
+    char *scratch = shared->workspace + (size_t)worker * shared->config->scratch;
     int64_t heads = cairn_op_tensor(op, CAIRN_ATTENTION_QUERY)->shape[1];
     int64_t groups = cairn_op_tensor(op, CAIRN_ATTENTION_KEY)->shape[1];
     int64_t blocks = query_blocks(op);
-    int64_t end = cairn_task_start(shared->plan->units, task + 1, shared->plan->tasks);
-    for (int64_t unit = cairn_task_start(shared->plan->units, task, shared->plan->tasks);
+    int64_t end = cairn_task_start(shared->config->units, task + 1, shared->config->tasks);
+    for (int64_t unit = cairn_task_start(shared->config->units, task, shared->config->tasks);
          unit < end; unit++) {
         if (op->opcode == CAIRN_OP_ATTENTION)
             kernels->forward(op, shared->key, unit / blocks / heads, unit / blocks % heads,
@@ -69,7 +69,7 @@ static cairn_status run(const cairn_op *op, const void *launch, void *workspace)
         }
         shared.key = (cairn_random_key){words[0], words[saved->strides[0]]};
     }
-    cairn_thread_pool_run(shared.plan->tasks, run_task, &shared);
+    cairn_thread_pool_run(shared.config->tasks, run_task, &shared);
     return CAIRN_OK;
 }
 

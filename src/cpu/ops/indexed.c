@@ -1,5 +1,6 @@
-/* Gather and scatter. A scatter is shared only along an axis that the table follows too, so each of
- * the table's elements has one writer, which goes in row-major order. */
+/* Gather and scatter. The table is the tensor that is indexed, and the list is the dense one.
+ * Threads divide a scatter only along an axis that the table has too, so each of the table's
+ * elements has one writer, which goes in row-major order. */
 #include <inttypes.h>
 #include <string.h>
 
@@ -11,31 +12,31 @@
 
 enum { TABLE = CAIRN_INDEXED_TABLE, LIST = CAIRN_INDEXED_LIST, FIRST = CAIRN_INDEXED_FIRST_INDEX };
 
-/* Points whose table offsets are worked out together, and the least of a line worth a task. */
-enum { PIECE = 256 };
+/* How many table offsets are computed together, which is also the shortest line worth a task. */
+enum { STRIP = 256 };
 
-typedef struct plan {
+typedef struct config {
     int axis_count, shared_axis;
     bool whole_lines; /* no index changes along the innermost axis */
     int64_t tasks;
     cairn_axis axes[];
-} plan;
+} config;
 
 typedef struct job {
     const cairn_op *op;
-    const plan *plan;
+    const config *config;
     bool check_only;
     bool is_windowed;
     int64_t low, high; /* the window, in elements from the table's first */
     atomic_bool
-        *picked; /* NULL, or a flag for each page from `low` on, to set in place of moving */
+        *picked; /* if not NULL, nothing moves: each page's flag, from `low` on, is set instead */
     atomic_bool failed;
     int bad_axis; /* both set by whoever set `failed` */
     int64_t bad_index;
 } job;
 
 static size_t launch_size(const cairn_op *op) {
-    return sizeof(plan) + (size_t)(cairn_op_tensor(op, LIST)->rank + 1) * sizeof(cairn_axis);
+    return sizeof(config) + (size_t)(cairn_op_tensor(op, LIST)->rank + 1) * sizeof(cairn_axis);
 }
 
 static int collect_axes(const cairn_op *op, cairn_axis *axes) {
@@ -57,7 +58,7 @@ static int collect_axes(const cairn_op *op, cairn_axis *axes) {
 }
 
 static size_t prepare(const cairn_op *op, void *launch) {
-    plan *chosen = launch;
+    config *chosen = launch;
     chosen->axis_count = collect_axes(op, chosen->axes);
     chosen->whole_lines = true;
     for (int i = FIRST; i < op->operand_count; i++)
@@ -69,7 +70,7 @@ static size_t prepare(const cairn_op *op, void *launch) {
     for (int axis = chosen->axis_count - 1; axis >= 0 && points > 0; axis--) {
         const cairn_axis *along = &chosen->axes[axis];
         int64_t tasks =
-            cairn_thread_pool_task_count(axis == 0 ? along->size / PIECE : along->size, cost);
+            cairn_thread_pool_task_count(axis == 0 ? along->size / STRIP : along->size, cost);
         if (tasks > chosen->tasks && (op->opcode == CAIRN_OP_GATHER || along->strides[TABLE])) {
             chosen->shared_axis = axis;
             chosen->tasks = tasks;
@@ -78,7 +79,8 @@ static size_t prepare(const cairn_op *op, void *launch) {
     return 0;
 }
 
-/* Adds what index operand `operand` picks to `count` table offsets. */
+/* Adds the indices in `operand`, times the table's stride, to `count` table offsets. False if one
+ * is out of bounds. */
 static bool add_picks(job *shared, int operand, int64_t start, int64_t count, int64_t *offsets) {
     const cairn_op *op = shared->op;
     const cairn_tensor *index = cairn_op_tensor(op, operand);
@@ -86,7 +88,7 @@ static bool add_picks(job *shared, int operand, int64_t start, int64_t count, in
     int axis = op->indexed.first_axis + operand - FIRST;
     int64_t size = cairn_op_tensor(op, TABLE)->shape[axis];
     int64_t stride = cairn_op_tensor(op, TABLE)->strides[axis];
-    int64_t step = shared->plan->axes[0].strides[operand];
+    int64_t step = shared->config->axes[0].strides[operand];
     for (int64_t i = 0, at = start; i < count; i++, at += step) {
         int64_t given =
             index->dtype == CAIRN_INT64 ? ((const int64_t *)data)[at] : ((const int32_t *)data)[at];
@@ -155,11 +157,11 @@ static void move_points(const job *shared, char *table, char *list, int64_t list
 
 static bool run_line(job *shared, const int64_t *starts, int64_t length) {
     const cairn_op *op = shared->op;
-    const int64_t *strides = shared->plan->axes[0].strides;
+    const int64_t *strides = shared->config->axes[0].strides;
     int64_t bytes = bytes_of(op, LIST);
     char *table = cairn_view_data(cairn_op_tensor(op, TABLE));
     char *list = cairn_view_data(cairn_op_tensor(op, LIST)) + starts[LIST] * bytes;
-    bool whole = shared->plan->whole_lines;
+    bool whole = shared->config->whole_lines;
     int64_t base = starts[TABLE];
     for (int i = FIRST; whole && i < op->operand_count; i++)
         if (!add_picks(shared, i, starts[i], 1, &base))
@@ -170,9 +172,9 @@ static bool run_line(job *shared, const int64_t *starts, int64_t length) {
         move_run(shared, table, base, list, length);
         return true;
     }
-    for (int64_t done = 0; done < length; done += PIECE) {
-        int64_t offsets[PIECE];
-        int64_t count = cairn_min(PIECE, length - done);
+    for (int64_t done = 0; done < length; done += STRIP) {
+        int64_t offsets[STRIP];
+        int64_t count = cairn_min(STRIP, length - done);
         for (int64_t i = 0; i < count; i++)
             offsets[i] = base + (done + i) * strides[TABLE];
         for (int i = FIRST; !whole && i < op->operand_count; i++)
@@ -188,7 +190,7 @@ static bool run_line(job *shared, const int64_t *starts, int64_t length) {
 static void run_task(void *context, int64_t task, int worker) {
     (void)worker;
     job *shared = context;
-    const plan *chosen = shared->plan;
+    const config *chosen = shared->config;
     int operands = shared->op->operand_count;
     int64_t sizes[CAIRN_MAX_RANK] = {0};
     int64_t places[CAIRN_MAX_RANK] = {0};
@@ -224,13 +226,13 @@ static cairn_status status_of(const job *shared) {
 static cairn_status run(const cairn_op *op, const void *launch, void *workspace) {
     (void)workspace;
     job shared = {
-        .op = op, .plan = launch, .check_only = cairn_op_is(op, CAIRN_FAILS_BEFORE_WRITING)};
+        .op = op, .config = launch, .check_only = cairn_op_is(op, CAIRN_FAILS_BEFORE_WRITING)};
     /* A scatter with a bad index leaves its table as it was. */
     if (shared.check_only)
-        cairn_thread_pool_run(shared.plan->tasks, run_task, &shared);
+        cairn_thread_pool_run(shared.config->tasks, run_task, &shared);
     shared.check_only = false;
     if (!shared.failed)
-        cairn_thread_pool_run(shared.plan->tasks, run_task, &shared);
+        cairn_thread_pool_run(shared.config->tasks, run_task, &shared);
     return status_of(&shared);
 }
 
@@ -241,21 +243,21 @@ static int64_t element_at(const cairn_op *op, int64_t byte) {
 
 static cairn_status find_pages(const cairn_job *whole, int64_t base, atomic_bool *picked) {
     job shared = {.op = &whole->op,
-                  .plan = whole->launch,
+                  .config = whole->launch,
                   .check_only = !picked,
                   .low = element_at(&whole->op, base),
                   .picked = picked};
-    cairn_thread_pool_run(shared.plan->tasks, run_task, &shared);
+    cairn_thread_pool_run(shared.config->tasks, run_task, &shared);
     return status_of(&shared);
 }
 
 static void run_window(const cairn_job *whole, cairn_extent window) {
     job shared = {.op = &whole->op,
-                  .plan = whole->launch,
+                  .config = whole->launch,
                   .is_windowed = true,
                   .low = element_at(&whole->op, window.begin),
                   .high = element_at(&whole->op, window.end)};
-    cairn_thread_pool_run(shared.plan->tasks, run_task, &shared);
+    cairn_thread_pool_run(shared.config->tasks, run_task, &shared);
 }
 
 const cairn_executor cairn_indexed_executor = {.launch_size = launch_size,

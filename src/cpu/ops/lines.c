@@ -5,19 +5,19 @@
 #include "cpu/simd/isa.h"
 #include "cpu/thread_pool.h"
 
-enum { PIECE = 256 };
+enum { STRIP = 256 };
 
-typedef struct plan {
+typedef struct config {
     int64_t lines, tasks;
     int64_t capacity; /* the items that a sort holds at once */
-} plan;
+} config;
 
 typedef struct job {
     const cairn_op *op;
-    const plan *plan;
+    const config *config;
     void (*run_line)(const struct job *self, int64_t number, int worker);
     cairn_sort_item *workspace;
-    /* Of a scan that is split: the points in hand, and each line's total before them. */
+    /* For a split scan: the range of points to run now, and each line's total before them. */
     int64_t begin, end;
     cairn_word *totals;
 } job;
@@ -42,11 +42,11 @@ static char *element(const line *of, int64_t position) {
     return of->data + position * of->stride * cairn_dtype_bytes(of->dtype);
 }
 
-/* Reads up to a PIECE as the 64-bit type of the line's kind. */
+/* Reads up to a STRIP of elements, as int64 or as double. */
 static void read_wide(const line *from, int64_t start, int64_t count, cairn_word *out) {
     cairn_type type = cairn_dtype_type(from->dtype);
     cairn_grid grid = cairn_run_of(count, from->stride);
-    int32_t narrow[PIECE];
+    int32_t narrow[STRIP];
     bool wide = cairn_type_bytes(type) == 8;
     cairn_cpu_isa->transfers->load[from->dtype](wide ? (void *)out : narrow, element(from, start),
                                                 &grid);
@@ -58,7 +58,7 @@ static void read_wide(const line *from, int64_t start, int64_t count, cairn_word
 static void write_wide(const line *to, int64_t start, int64_t count, const cairn_word *values) {
     cairn_type type = cairn_dtype_type(to->dtype);
     cairn_grid grid = cairn_run_of(count, to->stride);
-    int32_t narrow[PIECE];
+    int32_t narrow[STRIP];
     bool wide = cairn_type_bytes(type) == 8;
     if (!wide)
         cairn_cpu_isa->loops->of[type == CAIRN_F32 ? CAIRN_P_TO_F32 : CAIRN_P_TO_I32]
@@ -75,9 +75,9 @@ static void scan_line(const job *shared, int64_t number, int worker) {
     bool is_float = cairn_dtype_is_float(input.dtype);
     double real = shared->begin > 0 ? shared->totals[number].real : product;
     uint64_t integer = shared->begin > 0 ? (uint64_t)shared->totals[number].integer : product;
-    for (int64_t start = shared->begin; start < shared->end; start += PIECE) {
-        cairn_word words[PIECE];
-        int64_t count = cairn_min(PIECE, shared->end - start);
+    for (int64_t start = shared->begin; start < shared->end; start += STRIP) {
+        cairn_word words[STRIP];
+        int64_t count = cairn_min(STRIP, shared->end - start);
         read_wide(&input, start, count, words);
         for (int64_t i = 0; i < count; i++) {
             if (is_float) {
@@ -106,16 +106,16 @@ static uint64_t key_of(cairn_word word, bool is_float) {
     return word.integer < 0 ? top - magnitude : top + magnitude;
 }
 
-/* Sorts the first `wanted` of the line into `items`. Whenever they fill up, only the best are kept,
- * and from then on only an item that beats the worst of those gets in. */
+/* Leaves the line's `wanted` best items, sorted, in `items`. Whenever that array fills up, only the
+ * best are kept, and from then on an item is added only if it beats the worst of those. */
 static void select_items(const line *input, bool descending, int64_t wanted, cairn_sort_item *items,
                          int64_t capacity) {
     int64_t held = 0;
     bool bounded = false;
     uint64_t bound = 0;
-    for (int64_t start = 0; start < input->length; start += PIECE) {
-        cairn_word words[PIECE];
-        int64_t count = cairn_min(PIECE, input->length - start);
+    for (int64_t start = 0; start < input->length; start += STRIP) {
+        cairn_word words[STRIP];
+        int64_t count = cairn_min(STRIP, input->length - start);
         read_wide(input, start, count, words);
         if (held + count > capacity) {
             cairn_sort_items(items, items + capacity, held);
@@ -137,9 +137,9 @@ static void write_sorted(const line *input, const line *values, const line *indi
                          const cairn_sort_item *items) {
     for (int64_t i = 0; i < indices->length; i++)
         *(int64_t *)element(indices, i) = items[i].position;
-    for (int64_t start = 0; start < values->length; start += PIECE) {
-        int64_t offsets[PIECE];
-        int64_t count = cairn_min(PIECE, values->length - start);
+    for (int64_t start = 0; start < values->length; start += STRIP) {
+        int64_t offsets[STRIP];
+        int64_t count = cairn_min(STRIP, values->length - start);
         for (int64_t i = 0; i < count; i++)
             offsets[i] = items[start + i].position * input->stride;
         cairn_cpu_isa->transfers->gather[input->dtype](input->data, offsets, element(values, start),
@@ -151,9 +151,9 @@ static void sort_line(const job *shared, int64_t number, int worker) {
     line input = line_of(shared->op, CAIRN_LINE_INPUT, number);
     line values = line_of(shared->op, CAIRN_LINE_VALUES, number);
     line indices = line_of(shared->op, CAIRN_LINE_INDICES, number);
-    cairn_sort_item *items = shared->workspace + 2 * shared->plan->capacity * worker;
+    cairn_sort_item *items = shared->workspace + 2 * shared->config->capacity * worker;
     select_items(&input, shared->op->line.descending, cairn_max(values.length, indices.length),
-                 items, shared->plan->capacity);
+                 items, shared->config->capacity);
     write_sorted(&input, &values, &indices, items);
 }
 
@@ -178,7 +178,7 @@ static void search_line(const job *shared, int64_t number, int worker) {
 
 static size_t launch_size(const cairn_op *op) {
     (void)op;
-    return sizeof(plan);
+    return sizeof(config);
 }
 
 static const cairn_tensor *output_of(const cairn_op *op) {
@@ -190,45 +190,45 @@ static int64_t line_length(const cairn_tensor *view) {
     return view->shape[view->rank - 1];
 }
 
-static plan share_lines(const cairn_op *op, double nanoseconds_per_output) {
+static config share_lines(const cairn_op *op, double nanoseconds_per_output) {
     const cairn_tensor *input = cairn_op_tensor(op, CAIRN_LINE_INPUT);
     int64_t outputs = cairn_view_count(output_of(op));
     int64_t lines = cairn_shape_count(input->rank - 1, input->shape);
     double cost = 2.0 * (double)cairn_view_count(input) + nanoseconds_per_output * (double)outputs;
-    return (plan){lines, outputs > 0 ? cairn_thread_pool_task_count(lines, cost) : 0, 0};
+    return (config){lines, outputs > 0 ? cairn_thread_pool_task_count(lines, cost) : 0, 0};
 }
 
 static size_t prepare_scan(const cairn_op *op, void *launch) {
-    *(plan *)launch = share_lines(op, 0);
+    *(config *)launch = share_lines(op, 0);
     return 0;
 }
 
 static size_t prepare_search(const cairn_op *op, void *launch) {
-    *(plan *)launch = share_lines(op, 20);
+    *(config *)launch = share_lines(op, 20);
     return 0;
 }
 
 static size_t prepare_sort(const cairn_op *op, void *launch) {
-    plan *chosen = launch;
+    config *chosen = launch;
     *chosen = share_lines(op, 20);
     if (chosen->tasks == 0)
         return 0;
     chosen->capacity = cairn_min(line_length(cairn_op_tensor(op, CAIRN_LINE_INPUT)),
-                                 2 * (line_length(output_of(op)) + PIECE));
+                                 2 * (line_length(output_of(op)) + STRIP));
     return 2 * (size_t)chosen->capacity * sizeof(cairn_sort_item) *
            (size_t)cairn_thread_pool_workers(chosen->tasks);
 }
 
 static void run_task(void *context, int64_t task, int worker) {
     const job *shared = context;
-    const plan *chosen = shared->plan;
+    const config *chosen = shared->config;
     int64_t end = cairn_task_start(chosen->lines, task + 1, chosen->tasks);
     for (int64_t i = cairn_task_start(chosen->lines, task, chosen->tasks); i < end; i++)
         shared->run_line(shared, i, worker);
 }
 
 static cairn_status run_lines(job shared) {
-    cairn_thread_pool_run(shared.plan->tasks, run_task, &shared);
+    cairn_thread_pool_run(shared.config->tasks, run_task, &shared);
     return CAIRN_OK;
 }
 
@@ -248,7 +248,7 @@ static cairn_status run_search(const cairn_op *op, const void *launch, void *wor
 
 /* A scan adds in order, so it may stop at any point and go on from each line's total. */
 static void plan_scan_split(const cairn_job *whole, cairn_split *out) {
-    size_t lines = (size_t)((const plan *)whole->launch)->lines;
+    size_t lines = (size_t)((const config *)whole->launch)->lines;
     *out = (cairn_split){.unit = 1,
                          .partials = lines * sizeof(cairn_word),
                          .sweep_count = 1,

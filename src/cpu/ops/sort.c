@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-/* Below this, counting digits costs more than inserting. */
+/* Up to FEW_ITEMS, insertion sort beats radix sort. */
 enum { FEW_ITEMS = 64, DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS };
 
 static void insertion_sort(cairn_sort_item *items, int64_t count) {
@@ -33,7 +33,7 @@ void cairn_sort_items(cairn_sort_item *items, cairn_sort_item *spare, int64_t co
         insertion_sort(items, count);
         return;
     }
-    /* Keys from narrow dtypes agree in most bits, which need no pass. */
+    /* Keys from narrow dtypes agree in most bits, and the radix sort skips those. */
     uint64_t varying = 0;
     for (int64_t i = 1; i < count; i++)
         varying |= items[i].key ^ items[0].key;

@@ -1,9 +1,9 @@
-/* One thread's part of attention. Scores exist only for one block of queries and keys at a time:
- * forward keeps a running maximum and sum for each query, and backward works the scores out again.
- */
+/* One thread's part of flash attention. Scores exist only for one block of queries and keys at a
+ * time: forward keeps a running maximum and sum for each query, and backward recomputes the
+ * scores. */
 #include <float.h>
 
-#include "cpu/simd/gemm/gemm.h"
+#include "cpu/simd/gemm/blocks.h"
 
 enum { KEY_BLOCK = 512 };
 
@@ -13,14 +13,14 @@ typedef struct block {
     cairn_random_key key;
     int64_t batch, head, group;
     int64_t top, rows;     /* the queries */
-    int64_t left, columns; /* the keys in hand */
+    int64_t left, columns; /* the current block of keys */
     int64_t end;           /* of the keys that a causal block may see */
     int64_t keys, width, value_width;
     int64_t pitch; /* of scores and gradients */
     float *scores, *gradients, *row, *sums, *key_sums, *value_sums;
     uint32_t *bits;
-    void *product_scratch;
-    int64_t floats; /* before product_scratch */
+    void *gemm_scratch;
+    int64_t floats; /* before gemm_scratch */
 } block;
 
 static float *reserve(block *self, float *scratch, int64_t count) {
@@ -45,7 +45,7 @@ static block lay_out(const cairn_op *op, bool backward, float *scratch) {
         self.key_sums = reserve(&self, scratch, self.keys * self.width);
         self.value_sums = reserve(&self, scratch, self.keys * self.value_width);
     }
-    self.product_scratch = reserve(&self, scratch, 0);
+    self.gemm_scratch = reserve(&self, scratch, 0);
     return self;
 }
 
@@ -53,12 +53,12 @@ static size_t scratch_size(const cairn_op *op) {
     block self = lay_out(op, op->opcode == CAIRN_OP_ATTENTION_BACKWARD, NULL);
     int64_t side = cairn_max(cairn_max(self.width, self.value_width), self.rows);
     size_t most = 0;
-    /* The keys are one of each product's three axes. */
+    /* In each GEMM, the block of keys is one of the three dimensions. */
     for (int i = 0; i < 3 * CAIRN_PATH_COUNT; i++) {
         int64_t sizes[] = {side, side, side};
         sizes[i % 3] = self.pitch;
         size_t size =
-            ISA(matmul).scratch_size((cairn_gemm_path)(i / 3), sizes[0], sizes[1], sizes[2]);
+            ISA(gemm).scratch_size((cairn_gemm_path)(i / 3), sizes[0], sizes[1], sizes[2]);
         most = size > most ? size : most;
     }
     return (size_t)self.floats * sizeof(float) + most;
@@ -97,12 +97,12 @@ static float *statistic_of(const block *self, int operand, int64_t row) {
            self->head * view->strides[1] + (self->top + row) * view->strides[2];
 }
 
-/* sizes: rows, columns and depth. */
+/* out = alpha * a b, plus out if `add` is set. The sizes are rows, columns and K. */
 static void multiply(const block *self, cairn_matrix out, bool add, float alpha, cairn_matrix a,
                      cairn_matrix b, const int64_t sizes[3]) {
-    cairn_gemm product = {sizes[0], sizes[1], sizes[2], a, b, out, out, alpha, add, NULL, NULL};
-    ISA(matmul).multiply(ISA(matmul).choose_path(&product, self->op->attention.fixed_order),
-                         &product, self->product_scratch);
+    cairn_gemm gemm = {sizes[0], sizes[1], sizes[2], a, b, out, out, alpha, add, NULL, NULL};
+    ISA(gemm).multiply(ISA(gemm).choose_path(&gemm, self->op->attention.fixed_order), &gemm,
+                       self->gemm_scratch);
 }
 
 /* How many keys the block's query `row` may see. */
@@ -125,8 +125,8 @@ static void apply_mask(const block *self, int64_t row, float *scores, int64_t co
     }
 }
 
-/* The end of the last of these keys that the mask leaves to the query, or `begin` if it leaves
- * none. */
+/* One past the last key in [begin, end) that the mask lets the query see, or `begin` if it hides
+ * them all. */
 static int64_t end_of_kept(const block *self, int64_t row, int64_t begin, int64_t end) {
     cairn_matrix mask = queries_of(self, CAIRN_ATTENTION_MASK);
     const uint32_t hidden = mask.dtype == CAIRN_BOOL ? 0 : maths_bits(-__builtin_inff());
@@ -145,7 +145,7 @@ static int64_t end_of_kept(const block *self, int64_t row, int64_t begin, int64_
     return begin;
 }
 
-/* The same for any of the block's queries. */
+/* The same, for the last key that any of the block's queries sees. */
 static int64_t end_of_seen(const block *self, int64_t begin, int64_t end) {
     if (!cairn_op_has(self->op, CAIRN_ATTENTION_MASK))
         return end;
@@ -183,7 +183,7 @@ static void exponentiate(float *scores, int64_t count, float shift) {
         scores[i] = maths_exp(scores[i] - shift);
 }
 
-/* Passes NaN over, which the exponentials then bring into the sum. */
+/* Ignores NaN, which still reaches the sum through the exponentials. */
 static float largest(const float *scores, int64_t count, float start) {
     vec most = vec_splat(start);
     for (int64_t i = 0; i < count; i += VEC_LANES)
@@ -241,9 +241,9 @@ static void enter_queries(block *self, int64_t head, int64_t top) {
     self->left = -KEY_BLOCK;
 }
 
-/* Passes over keys that the mask hides, such as the unused end of a static cache. Blocks start
- * where they otherwise would, so in the fixed order a query's sums do not depend on what its
- * neighbours see. */
+/* Moves to the next block of keys, skipping those that the mask hides, such as the unused end of a
+ * static cache. Blocks keep their usual starts, so in the fixed order a query's sums do not depend
+ * on what its neighbours see. */
 static bool next_keys(block *self) {
     for (self->left += KEY_BLOCK; self->left < self->end; self->left += KEY_BLOCK) {
         self->columns =
@@ -255,7 +255,8 @@ static bool next_keys(block *self) {
     return false;
 }
 
-/* Turns a row of scores into weights, and rescales what the row has summed so far to match. */
+/* One step of the online softmax: turns a row of scores into weights, and rescales what the row has
+ * summed so far to match. */
 static void weigh_row(const block *self, int64_t row, float *peak, float *total) {
     float *scores = self->scores + row * self->pitch;
     float before = *peak;
@@ -325,7 +326,8 @@ static float weighted_gradient(const block *self, int64_t row) {
     return sum_of(out, self->value_width);
 }
 
-/* Scores become the weights that forward used, and their gradients become the scores'. */
+/* Turns the scores into the weights that forward used, and the weights' gradients into the scores'
+ * gradients. */
 static void differentiate_row(const block *self, int64_t row, float weighted) {
     float *weights = self->scores + row * self->pitch;
     float *gradients = self->gradients + row * self->pitch;

@@ -1,4 +1,4 @@
-/* How each dtype is loaded and stored, for every executor of programs. */
+/* How each dtype is loaded and stored, for both the interpreter and generated code. */
 #ifndef CAIRN_CPU_SIMD_DTYPES_H
 #define CAIRN_CPU_SIMD_DTYPES_H
 

@@ -1,16 +1,18 @@
 /* The kernels that one instruction set provides. This folder is compiled once for each set, and
- * nothing in it starts threads or fails. */
+ * nothing in it starts threads or fails. A "register" here is the interpreter's: an array in L1. */
 #ifndef CAIRN_CPU_SIMD_ISA_H
 #define CAIRN_CPU_SIMD_ISA_H
 
 #include "ir/op.h"
 
 /* One arithmetic primitive over `count` values. `out` may be exactly one of the arguments. */
-typedef void (*cairn_loop)(void *out, const void *a, const void *b, const void *c, int64_t count);
+typedef void (*cairn_primitive_loop)(void *out, const void *a, const void *b, const void *c,
+                                     int64_t count);
 
-typedef struct cairn_loops {
-    cairn_loop of[CAIRN_ARITHMETIC_COUNT][CAIRN_TYPE_COUNT]; /* by the first argument's type */
-} cairn_loops;
+typedef struct cairn_primitive_loops {
+    cairn_primitive_loop of[CAIRN_ARITHMETIC_COUNT]
+                           [CAIRN_TYPE_COUNT]; /* by the first argument's type */
+} cairn_primitive_loops;
 
 /* A rectangle that is strided in memory, and has rows `pitch` apart in a register. */
 typedef struct cairn_grid {
@@ -23,7 +25,8 @@ static inline cairn_grid cairn_run_of(int64_t count, int64_t stride) {
 
 typedef void (*cairn_transfer)(void *to, const void *from, const cairn_grid *grid);
 
-/* Between table[offsets[i]] and list[i * stride]. NULL offsets mean that both are contiguous. */
+/* Moves elements between table[offsets[i]] and list[i * stride]. NULL offsets mean that both are
+ * contiguous. */
 typedef void (*cairn_indexed_move)(void *table, const int64_t *offsets, void *list, int64_t stride,
                                    int64_t count);
 
@@ -35,17 +38,17 @@ typedef struct cairn_transfers {
     cairn_indexed_move add_to_float32[CAIRN_DTYPE_COUNT]; /* from a list of 16-bit floats */
 } cairn_transfers;
 
-typedef struct cairn_folds {
-    /* Folds each row of a tile into its lanes, which start afresh if `first` is set. With `results`
-     * the lanes are then folded together; without, the tile is one row, and they are kept. */
+typedef struct cairn_reductions {
+    /* Reduces each row of a block into its lanes, which start afresh if `first` is set. With
+     * `results` the lanes are then combined; without, the block is one row, and they are kept. */
     void (*across[CAIRN_REDUCER_COUNT][CAIRN_TYPE_COUNT])(cairn_word *results, cairn_word *lanes,
-                                                          bool first, const void *tile,
+                                                          bool first, const void *block,
                                                           int64_t rows, int64_t columns);
-    /* Folds each column of a tile into its result. */
+    /* Reduces each column of a block into its result. */
     void (*down[CAIRN_REDUCER_COUNT][CAIRN_TYPE_COUNT])(cairn_word *results, bool first,
-                                                        const void *tile, int64_t rows,
+                                                        const void *block, int64_t rows,
                                                         int64_t columns);
-} cairn_folds;
+} cairn_reductions;
 
 typedef struct cairn_matrix {
     char *data;
@@ -64,7 +67,7 @@ static inline cairn_matrix cairn_matrix_from(cairn_matrix matrix, int64_t row, i
 }
 
 /* The matrix at `offset` elements into a view that broadcasts to `rank` axes. A view that is empty
- * or left out gives one that goes nowhere, so it too may be offset. */
+ * or left out gives a dummy with strides of 0, which is safe to pass to cairn_matrix_from. */
 static inline cairn_matrix cairn_matrix_in(const cairn_tensor *view, int rank, int64_t offset) {
     static float nowhere;
     char *data = cairn_view_data(view);
@@ -78,7 +81,7 @@ static inline cairn_matrix cairn_matrix_in(const cairn_tensor *view, int rank, i
 /* out = alpha * a b + beta * bias. Each matrix is float32, bfloat16 or float16. The bias is not
  * read if beta is 0. Otherwise it has out's dtype, and may be `out` itself. */
 typedef struct cairn_gemm {
-    int64_t rows, columns, depth;
+    int64_t rows, columns, k_size;
     cairn_matrix a, b, out, bias;
     float alpha, beta;
     /* NULL, or called with each block of `out` as soon as it is written. */
@@ -86,19 +89,19 @@ typedef struct cairn_gemm {
     void *context;
 } cairn_gemm;
 
-static inline cairn_gemm cairn_gemm_transposed(const cairn_gemm *product) {
-    cairn_gemm other = *product;
-    other.rows = product->columns;
-    other.columns = product->rows;
-    other.a = cairn_transposed(product->b);
-    other.b = cairn_transposed(product->a);
-    other.out = cairn_transposed(product->out);
-    other.bias = cairn_transposed(product->bias);
+static inline cairn_gemm cairn_gemm_transposed(const cairn_gemm *gemm) {
+    cairn_gemm other = *gemm;
+    other.rows = gemm->columns;
+    other.columns = gemm->rows;
+    other.a = cairn_transposed(gemm->b);
+    other.b = cairn_transposed(gemm->a);
+    other.out = cairn_transposed(gemm->out);
+    other.bias = cairn_transposed(gemm->bias);
     return other;
 }
 
-/* Each path sums in its own order, which does not change with the columns that are worked out
- * together. PACKED's depends on nothing but the depth. */
+/* Each path sums in its own order, which does not depend on which columns are computed together.
+ * PACKED's depends only on K. */
 typedef enum cairn_gemm_path {
     CAIRN_PATH_PACKED, /* many rows */
     CAIRN_PATH_AXPY,   /* few rows, with b read in place along its rows */
@@ -106,19 +109,19 @@ typedef enum cairn_gemm_path {
     CAIRN_PATH_COUNT
 } cairn_gemm_path;
 
-/* Each path sums so many rows of b by themselves, and then adds those sums in order, which fixes
- * its bits. A PACKED panel this deep stays in L1, and DOT's depth holds whole columns of usual
+/* Each path sums K in blocks of this size and then adds the blocks' sums in order, which fixes its
+ * bits. A PACKED panel of one block stays in L1, and a DOT block holds whole columns of usual
  * weights. */
-enum { CAIRN_SLAB_K_BLOCK = 128, CAIRN_PACKED_K_BLOCK = 384, CAIRN_DOT_K_BLOCK = 4096 };
+enum { CAIRN_AXPY_K_BLOCK = 128, CAIRN_PACKED_K_BLOCK = 384, CAIRN_DOT_K_BLOCK = 4096 };
 
-typedef struct cairn_matmul_kernels {
-    cairn_gemm_path (*choose_path)(const cairn_gemm *product, bool fixed_order);
-    /* Enough for any product up to this size, in whole cache lines. */
-    size_t (*scratch_size)(cairn_gemm_path path, int64_t rows, int64_t columns, int64_t depth);
-    void (*multiply)(cairn_gemm_path path, const cairn_gemm *product, void *scratch);
-    /* Ends an AXPY product whose slabs were worked out apart, as sums[slab][row][pitch]. */
-    void (*join_slabs)(const cairn_gemm *product, float *sums, int64_t pitch);
-} cairn_matmul_kernels;
+typedef struct cairn_gemm_kernels {
+    cairn_gemm_path (*choose_path)(const cairn_gemm *gemm, bool fixed_order);
+    /* Enough for any GEMM up to this size, in whole cache lines. */
+    size_t (*scratch_size)(cairn_gemm_path path, int64_t rows, int64_t columns, int64_t k_size);
+    void (*multiply)(cairn_gemm_path path, const cairn_gemm *gemm, void *scratch);
+    /* Finishes an AXPY GEMM whose K blocks were computed separately, as sums[block][row][pitch]. */
+    void (*sum_k_blocks)(const cairn_gemm *gemm, float *sums, int64_t pitch);
+} cairn_gemm_kernels;
 
 /* Enough queries to repay packing the keys, and few enough that their scores stay in L2. */
 enum { CAIRN_QUERY_BLOCK = 96 };
@@ -135,10 +138,10 @@ typedef struct cairn_isa {
     const char *name, *maths_library;
     const char *compiler_flags; /* for generated code */
     int lanes;                  /* floats in a vector */
-    const cairn_loops *loops;
+    const cairn_primitive_loops *loops;
     const cairn_transfers *transfers;
-    const cairn_folds *folds;
-    const cairn_matmul_kernels *matmul;
+    const cairn_reductions *reductions;
+    const cairn_gemm_kernels *gemm;
     const cairn_attention_kernels *attention;
     /* Two whole groups of 64 words, laid out as philox.c describes. */
     void (*philox)(uint32_t *out, uint64_t seed, uint64_t high_words, uint64_t first_group);

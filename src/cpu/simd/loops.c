@@ -78,7 +78,7 @@ ALWAYS_INLINE void copy_vector(void *to, const void *from, size_t bytes) {
 
 #include "ir/primitives.def"
 
-const cairn_loops ISA(loops) = {{
+const cairn_primitive_loops ISA(loops) = {{
 #define FORM(name, type, result, expression) [CAIRN_P_##name][CAIRN_##type] = name##_##type,
 #define LIBRARY(name, type, arity, function) [CAIRN_P_##name][CAIRN_##type] = name##_##type,
 #include "ir/primitives.def"

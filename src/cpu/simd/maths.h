@@ -188,7 +188,7 @@ ALWAYS_INLINE uint16_t maths_to_bf16(float value) {
     return (uint16_t)(value != value ? 0x7FC0 : rounded);
 }
 
-/* Both of those in turn, with no 16-bit value between them to narrow the vectors. */
+/* Rounds to bfloat16 and back, with no 16-bit value in between to narrow the vectors. */
 ALWAYS_INLINE float maths_round_to_bf16(float value) {
     uint32_t bits = maths_bits(value);
     return maths_choose(value != value, maths_float(0x7FC00000),
@@ -206,7 +206,8 @@ ALWAYS_INLINE uint16_t maths_to_f16(float value) {
     float size = __builtin_fabsf(value);
     uint32_t bits = maths_bits(size);
     uint32_t normal = (bits - (112U << 23) + 0xFFF + (bits >> 13 & 1)) >> 13;
-    /* Beside 0.5, a float's last place is a half's smallest step. */
+    /* A float near 0.5 has the spacing of float16's subnormals, so the addition does the
+     * rounding. */
     uint32_t subnormal = maths_bits(size + 0.5F) - maths_bits(0.5F);
     uint32_t finite = size < 0x1p-14F ? subnormal : normal;
     uint32_t large = value != value ? 0x7E00 : 0x7C00;

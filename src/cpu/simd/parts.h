@@ -1,4 +1,4 @@
-/* What this folder's files offer each other. Each name gets the instruction set's as a suffix. */
+/* What this folder's files offer each other. ISA() adds the instruction set's suffix to a name. */
 #ifndef CAIRN_CPU_SIMD_PARTS_H
 #define CAIRN_CPU_SIMD_PARTS_H
 
@@ -13,10 +13,10 @@
 #define USE_SLEEF 1
 #endif
 
-extern const cairn_loops ISA(loops);
+extern const cairn_primitive_loops ISA(loops);
 extern const cairn_transfers ISA(transfers);
-extern const cairn_folds ISA(folds);
-extern const cairn_matmul_kernels ISA(matmul);
+extern const cairn_reductions ISA(reductions);
+extern const cairn_gemm_kernels ISA(gemm);
 extern const cairn_attention_kernels ISA(attention);
 
 void ISA(philox)(uint32_t *out, uint64_t seed, uint64_t high_words, uint64_t first_group);

@@ -1,4 +1,4 @@
-/* Moving elements between memory and registers, and through offsets. */
+/* Loads and stores between memory and the interpreter's registers, and gathers and scatters. */
 #include "cpu/simd/dtypes.h"
 #include "cpu/simd/parts.h"
 
@@ -17,7 +17,7 @@ ALWAYS_INLINE int64_t store_vectors(void *to, const void *from, int64_t count, c
     return done;
 }
 
-/* A grid whose columns are contiguous moves a square at a time. Returns the rows done. */
+/* A grid whose columns are contiguous is transposed a square at a time. Returns the rows done. */
 ALWAYS_INLINE int64_t load_squares(float *to, const char *from, cairn_grid g, cairn_dtype dtype) {
     if (cairn_dtype_type(dtype) != CAIRN_F32 || g.row_stride != 1 || g.columns < VEC_LANES ||
         cairn_abs(g.column_stride) <= 1)

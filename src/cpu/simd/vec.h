@@ -77,8 +77,8 @@ ALWAYS_INLINE vec_doubles vec_load_doubled(const void *from) {
 #endif
 }
 
-/* Asks for a line to be brought into L2. The address may lie outside any buffer. */
-ALWAYS_INLINE void vec_fetch(const void *base, int64_t bytes) {
+/* Prefetches a cache line into L2. The address may lie outside any buffer. */
+ALWAYS_INLINE void vec_prefetch(const void *base, int64_t bytes) {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave the buffer
     __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)bytes), 0, 2);
 }
@@ -113,7 +113,7 @@ ALWAYS_INLINE int64_t opaque(int64_t value) {
     return value;
 }
 
-/* `b` wherever either is NaN. */
+/* Gives `b` in each lane where either is NaN. */
 ALWAYS_INLINE vec vec_max(vec a, vec b) {
 #if defined(CAIRN_FOR_AVX512)
     return _mm512_max_ps(a, b);

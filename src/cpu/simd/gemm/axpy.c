@@ -1,6 +1,7 @@
-/* Few rows, with each row of b contiguous. Several streams, each through its own part of a slab of
- * b, pass sums that stay in L1. */
-#include "cpu/simd/gemm/gemm.h"
+/* The GEMM for few rows of `a`, with each row of b contiguous. Several rows of b, spread over one K
+ * block, are read as parallel streams and added to sums that stay in L1. */
+#include "cpu/simd/gemm/blocks.h"
+#include "cpu/simd/gemm/paths.h"
 
 enum {
     TILE_ROWS = VEC_REGISTERS == 32 ? 4 : 2,
@@ -8,11 +9,11 @@ enum {
     LEAST_STRIP = 1024   /* columns: shorter runs of b do not stream */
 };
 
-/* More rows of b at once mean fewer passes over the sums, but each needs registers for `a`. */
+/* More rows of b at once mean fewer sweeps over the sums, but each needs registers for `a`. */
 #define STREAMS(rows) ((rows) == 1 ? 8 : 4)
 
 typedef struct streams {
-    const float *a; /* rows are CAIRN_SLAB_K_BLOCK apart */
+    const float *a; /* rows are CAIRN_AXPY_K_BLOCK apart */
     const char *b;
     int64_t b_step;  /* bytes from row to row */
     int64_t spacing; /* rows from stream to stream */
@@ -21,11 +22,11 @@ typedef struct streams {
 } streams;
 
 ALWAYS_INLINE void add_vector(const streams *from, vec a[TILE_ROWS][STREAMS(1)], int64_t column,
-                              int64_t count, int rows, int depth, cairn_dtype dtype) {
+                              int64_t count, int rows, int k_size, cairn_dtype dtype) {
     vec sums[TILE_ROWS];
     UNROLLED for (int i = 0; i < rows; i++) sums[i] =
         vec_load(from->sums + i * from->pitch + column);
-    UNROLLED for (int k = 0; k < depth; k++) {
+    UNROLLED for (int k = 0; k < k_size; k++) {
         vec b = vec_load_some(
             from->b + k * from->spacing * from->b_step + column * float_bytes(dtype), count, dtype);
         UNROLLED for (int i = 0; i < rows; i++) sums[i] = vec_fma(a[i][k], b, sums[i]);
@@ -34,26 +35,26 @@ ALWAYS_INLINE void add_vector(const streams *from, vec a[TILE_ROWS][STREAMS(1)],
         vec_store(from->sums + i * from->pitch + column, sums[i]);
 }
 
-ALWAYS_INLINE void add_streams(const streams *given, int rows, int depth, cairn_dtype dtype) {
+ALWAYS_INLINE void add_streams(const streams *given, int rows, int k_size, cairn_dtype dtype) {
     const streams from = *given;
     const int64_t line = CAIRN_CACHE_LINE / float_bytes(dtype);
     vec a[TILE_ROWS][STREAMS(1)];
-    UNROLLED for (int64_t i = 0; i < (int64_t)rows * depth; i++) a[i / depth][i % depth] =
-        vec_splat(from.a[i / depth * CAIRN_SLAB_K_BLOCK + i % depth * from.spacing]);
+    UNROLLED for (int64_t i = 0; i < (int64_t)rows * k_size; i++) a[i / k_size][i % k_size] =
+        vec_splat(from.a[i / k_size * CAIRN_AXPY_K_BLOCK + i % k_size * from.spacing]);
     int64_t column = 0;
     for (; column + line <= from.columns; column += line) {
         UNROLLED for (int64_t step = 0; step < line; step += VEC_LANES)
-            add_vector(&from, a, column + step, VEC_LANES, rows, depth, dtype);
+            add_vector(&from, a, column + step, VEC_LANES, rows, k_size, dtype);
     }
     for (; column < from.columns; column += VEC_LANES)
-        add_vector(&from, a, column, from.columns - column, rows, depth, dtype);
+        add_vector(&from, a, column, from.columns - column, rows, k_size, dtype);
 }
 
-/* Adds `depth` rows of b, which is 1 or STREAMS(rows), to every row of sums. */
-ALWAYS_INLINE void add_to_rows(streams from, int64_t rows, int64_t depth, cairn_dtype dtype) {
+/* Adds `k_size` rows of b, which is 1 or STREAMS(rows), to every row of sums. */
+ALWAYS_INLINE void add_to_rows(streams from, int64_t rows, int64_t k_size, cairn_dtype dtype) {
     for (int64_t left = rows, taken = 0; left > 0; left -= taken) {
-        taken = depth == 1 || left == 1 ? 1 : (left >= TILE_ROWS ? TILE_ROWS : 2);
-        if (depth == 1)
+        taken = k_size == 1 || left == 1 ? 1 : (left >= TILE_ROWS ? TILE_ROWS : 2);
+        if (k_size == 1)
             add_streams(&from, 1, 1, dtype);
         else if (rows == 1)
             add_streams(&from, 1, STREAMS(1), dtype);
@@ -63,7 +64,7 @@ ALWAYS_INLINE void add_to_rows(streams from, int64_t rows, int64_t depth, cairn_
             add_streams(&from, 2, STREAMS(2), dtype);
         else
             add_streams(&from, TILE_ROWS, STREAMS(2), dtype);
-        from.a += taken * CAIRN_SLAB_K_BLOCK;
+        from.a += taken * CAIRN_AXPY_K_BLOCK;
         from.sums += taken * from.pitch;
     }
 }
@@ -73,16 +74,16 @@ static int64_t strip_pitch(int64_t rows, int64_t columns) {
     return cairn_round_up(cairn_ceil_div(columns, strips), LINE_FLOATS);
 }
 
-int64_t ISA(axpy_floats)(int64_t rows, int64_t columns, int64_t depth) {
-    (void)depth;
+int64_t ISA(axpy_floats)(int64_t rows, int64_t columns, int64_t k_size) {
+    (void)k_size;
     return rows *
-           (CAIRN_SLAB_K_BLOCK + 2 * cairn_round_up(cairn_min(columns, STRIP_FLOATS), LINE_FLOATS));
+           (CAIRN_AXPY_K_BLOCK + 2 * cairn_round_up(cairn_min(columns, STRIP_FLOATS), LINE_FLOATS));
 }
 
-static void sum_slab(streams from, int64_t rows, int64_t depth, cairn_dtype dtype) {
+static void multiply_k_block(streams from, int64_t rows, int64_t k_size, cairn_dtype dtype) {
     memset(from.sums, 0, (size_t)(rows * from.pitch) * sizeof(float));
-    from.spacing = depth / STREAMS(rows);
-    for (int64_t k = 0; k < depth; k++) {
+    from.spacing = k_size / STREAMS(rows);
+    for (int64_t k = 0; k < k_size; k++) {
         streams at = from;
         at.a += k;
         at.b += k * from.b_step;
@@ -91,39 +92,39 @@ static void sum_slab(streams from, int64_t rows, int64_t depth, cairn_dtype dtyp
     }
 }
 
-static void add_slab(float *totals, const float *slab, int64_t count) {
+static void add_partial_sums(float *totals, const float *k_block, int64_t count) {
     for (int64_t i = 0; i < count; i += VEC_LANES)
-        vec_store(totals + i, vec_load(totals + i) + vec_load(slab + i));
+        vec_store(totals + i, vec_load(totals + i) + vec_load(k_block + i));
 }
 
-void ISA(join_slabs)(const cairn_gemm *product, float *sums, int64_t pitch) {
-    int64_t count = product->rows * pitch;
-    for (int64_t slab = 1; slab * CAIRN_SLAB_K_BLOCK < product->depth; slab++)
-        add_slab(sums, sums + slab * count, count);
-    ISA(finish_block)(product, 0, 0, sums, pitch, product->rows, product->columns);
+void ISA(sum_k_blocks)(const cairn_gemm *gemm, float *sums, int64_t pitch) {
+    int64_t count = gemm->rows * pitch;
+    for (int64_t k_block = 1; k_block * CAIRN_AXPY_K_BLOCK < gemm->k_size; k_block++)
+        add_partial_sums(sums, sums + k_block * count, count);
+    ISA(finish_block)(gemm, 0, 0, sums, pitch, gemm->rows, gemm->columns);
 }
 
-void ISA(multiply_axpy)(const cairn_gemm *product, float *scratch) {
-    int64_t rows = product->rows;
-    int64_t pitch = strip_pitch(rows, product->columns);
-    int64_t bytes = float_bytes(product->b.dtype);
-    float *totals = scratch + rows * CAIRN_SLAB_K_BLOCK;
-    float *slab = totals + rows * pitch;
-    for (int64_t left = 0; left < product->columns; left += pitch) {
+void ISA(multiply_axpy)(const cairn_gemm *gemm, float *scratch) {
+    int64_t rows = gemm->rows;
+    int64_t pitch = strip_pitch(rows, gemm->columns);
+    int64_t bytes = float_bytes(gemm->b.dtype);
+    float *totals = scratch + rows * CAIRN_AXPY_K_BLOCK;
+    float *k_block = totals + rows * pitch;
+    for (int64_t left = 0; left < gemm->columns; left += pitch) {
         streams from = {.a = scratch,
-                        .b_step = product->b.row_stride * bytes,
+                        .b_step = gemm->b.row_stride * bytes,
                         .pitch = pitch,
-                        .columns = cairn_min(pitch, product->columns - left)};
-        for (int64_t k = 0; k < product->depth; k += CAIRN_SLAB_K_BLOCK) {
-            int64_t depth = cairn_min(CAIRN_SLAB_K_BLOCK, product->depth - k);
-            widen_block(scratch, CAIRN_SLAB_K_BLOCK, cairn_matrix_from(product->a, 0, k), rows,
-                        depth);
-            from.b = cairn_matrix_from(product->b, k, left).data;
-            from.sums = k == 0 ? totals : slab;
-            sum_slab(from, rows, depth, product->b.dtype);
+                        .columns = cairn_min(pitch, gemm->columns - left)};
+        for (int64_t k = 0; k < gemm->k_size; k += CAIRN_AXPY_K_BLOCK) {
+            int64_t k_size = cairn_min(CAIRN_AXPY_K_BLOCK, gemm->k_size - k);
+            widen_block(scratch, CAIRN_AXPY_K_BLOCK, cairn_matrix_from(gemm->a, 0, k), rows,
+                        k_size);
+            from.b = cairn_matrix_from(gemm->b, k, left).data;
+            from.sums = k == 0 ? totals : k_block;
+            multiply_k_block(from, rows, k_size, gemm->b.dtype);
             if (k > 0)
-                add_slab(totals, slab, rows * pitch);
+                add_partial_sums(totals, k_block, rows * pitch);
         }
-        ISA(finish_block)(product, 0, left, totals, pitch, rows, from.columns);
+        ISA(finish_block)(gemm, 0, left, totals, pitch, rows, from.columns);
     }
 }

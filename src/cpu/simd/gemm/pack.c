@@ -1,18 +1,17 @@
-/* Copies the factors into the order in which tiles read them, and widens 16-bit floats. */
-#include "cpu/simd/gemm/tile.h"
+#include "cpu/simd/gemm/pack.h"
 
-ALWAYS_INLINE void pack_b_rows(float *packed, cairn_matrix b, int64_t depth, int64_t columns,
+ALWAYS_INLINE void pack_b_rows(float *packed, cairn_matrix b, int64_t k_size, int64_t columns,
                                cairn_dtype dtype) {
     enum { ROWS_AHEAD = 12 };
     const int64_t bytes = float_bytes(dtype);
-    for (int64_t k = 0; k < depth; k++) {
+    for (int64_t k = 0; k < k_size; k++) {
         const char *row = b.data + k * b.row_stride * bytes;
         float *out = packed + k * TILE_COLUMNS;
         int64_t j = 0;
-        for (; j + TILE_COLUMNS <= columns; j += TILE_COLUMNS, out += depth * TILE_COLUMNS) {
+        for (; j + TILE_COLUMNS <= columns; j += TILE_COLUMNS, out += k_size * TILE_COLUMNS) {
             UNROLLED for (int i = 0; i < TILE_COLUMNS; i += VEC_LANES) {
                 if (i * bytes % CAIRN_CACHE_LINE == 0)
-                    vec_fetch(row, (ROWS_AHEAD * b.row_stride + j + i) * bytes);
+                    vec_prefetch(row, (ROWS_AHEAD * b.row_stride + j + i) * bytes);
                 vec_store(out + i, vec_load_as(row + (j + i) * bytes, dtype));
             }
         }
@@ -21,12 +20,13 @@ ALWAYS_INLINE void pack_b_rows(float *packed, cairn_matrix b, int64_t depth, int
     }
 }
 
-/* A square of `count` steps of depth. Columns past the last repeat it. */
+/* Transposes `count` steps of K for one vector's width of columns. Columns past the last repeat
+ * it. */
 ALWAYS_INLINE void pack_square(float *out, const char *from, int64_t step, int64_t columns,
                                int64_t count, cairn_dtype dtype) {
     vec square[VEC_LANES];
     UNROLLED for (int i = 0; i < VEC_LANES; i++, from += i < columns ? step : 0) {
-        vec_fetch(from, VEC_LANES * step);
+        vec_prefetch(from, VEC_LANES * step);
         square[i] = vec_load_some(from, count, dtype);
     }
     vec_transpose(square);
@@ -36,56 +36,57 @@ ALWAYS_INLINE void pack_square(float *out, const char *from, int64_t step, int64
     }
 }
 
-ALWAYS_INLINE void pack_b_columns(float *packed, cairn_matrix b, int64_t depth, int64_t columns,
+ALWAYS_INLINE void pack_b_columns(float *packed, cairn_matrix b, int64_t k_size, int64_t columns,
                                   cairn_dtype dtype) {
     const int64_t bytes = float_bytes(dtype);
     const int64_t step = b.column_stride * bytes;
     for (int64_t j = 0; j < columns; j += VEC_LANES) {
-        float *out = packed + (j - j % TILE_COLUMNS) * depth + j % TILE_COLUMNS;
+        float *out = packed + (j - j % TILE_COLUMNS) * k_size + j % TILE_COLUMNS;
         const char *from = b.data + j * step;
         int64_t k = 0;
-        for (; j + VEC_LANES <= columns && k + VEC_LANES <= depth; k += VEC_LANES)
+        for (; j + VEC_LANES <= columns && k + VEC_LANES <= k_size; k += VEC_LANES)
             pack_square(out + k * TILE_COLUMNS, from + k * bytes, step, VEC_LANES, VEC_LANES,
                         dtype);
-        for (; k < depth; k += VEC_LANES)
-            pack_square(out + k * TILE_COLUMNS, from + k * bytes, step, columns - j, depth - k,
+        for (; k < k_size; k += VEC_LANES)
+            pack_square(out + k * TILE_COLUMNS, from + k * bytes, step, columns - j, k_size - k,
                         dtype);
     }
 }
 
-void ISA(pack_b)(float *packed, cairn_matrix b, int64_t depth, int64_t columns) {
+void ISA(pack_b)(float *packed, cairn_matrix b, int64_t k_size, int64_t columns) {
     if (b.column_stride == 1) {
-        WITH_FLOAT_DTYPE(b.dtype, pack_b_rows, packed, b, depth, columns);
+        WITH_FLOAT_DTYPE(b.dtype, pack_b_rows, packed, b, k_size, columns);
     } else if (b.row_stride == 1) {
-        WITH_FLOAT_DTYPE(b.dtype, pack_b_columns, packed, b, depth, columns);
+        WITH_FLOAT_DTYPE(b.dtype, pack_b_columns, packed, b, k_size, columns);
     } else {
-        memset(packed, 0, (size_t)(cairn_round_up(columns, TILE_COLUMNS) * depth) * sizeof(float));
+        memset(packed, 0, (size_t)(cairn_round_up(columns, TILE_COLUMNS) * k_size) * sizeof(float));
         for (int64_t j = 0; j < columns; j += TILE_COLUMNS)
-            widen_block(packed + j * depth, TILE_COLUMNS, cairn_matrix_from(b, 0, j), depth,
+            widen_block(packed + j * k_size, TILE_COLUMNS, cairn_matrix_from(b, 0, j), k_size,
                         cairn_min(TILE_COLUMNS, columns - j));
     }
 }
 
-ALWAYS_INLINE void pack_a_by_depth(float *panel, cairn_matrix a, int64_t readable, int64_t depth,
-                                   cairn_dtype dtype) {
-    for (int64_t k = 0; k < depth; k++) {
-        UNROLLED for (int i = 0; i < DEPTH_PITCH; i += VEC_LANES)
-            vec_store(panel + k * DEPTH_PITCH + i,
+ALWAYS_INLINE void pack_a_columns(float *panel, cairn_matrix a, int64_t readable, int64_t k_size,
+                                  cairn_dtype dtype) {
+    for (int64_t k = 0; k < k_size; k++) {
+        UNROLLED for (int i = 0; i < COLUMN_PITCH; i += VEC_LANES)
+            vec_store(panel + k * COLUMN_PITCH + i,
                       vec_load_some(a.data + (k * a.column_stride + i) * float_bytes(dtype),
                                     readable - i, dtype));
     }
 }
 
-void ISA(pack_a)(float *panel, cairn_matrix a, int64_t readable, int64_t depth, bool by_depth) {
-    if (by_depth) {
-        if (readable >= DEPTH_PITCH)
-            WITH_FLOAT_DTYPE(a.dtype, pack_a_by_depth, panel, a, DEPTH_PITCH, depth);
+void ISA(pack_a)(float *panel, cairn_matrix a, int64_t readable, int64_t k_size,
+                 bool column_major) {
+    if (column_major) {
+        if (readable >= COLUMN_PITCH)
+            WITH_FLOAT_DTYPE(a.dtype, pack_a_columns, panel, a, COLUMN_PITCH, k_size);
         else
-            WITH_FLOAT_DTYPE(a.dtype, pack_a_by_depth, panel, a, readable, depth);
+            WITH_FLOAT_DTYPE(a.dtype, pack_a_columns, panel, a, readable, k_size);
         return;
     }
     int64_t rows = cairn_min(readable, PANEL_ROWS);
-    widen_block(panel, ROW_PITCH, a, rows, depth);
+    widen_block(panel, ROW_PITCH, a, rows, k_size);
     for (int64_t row = rows; row % ROW_STEP != 0; row++)
-        memset(panel + row * ROW_PITCH, 0, (size_t)depth * sizeof(float));
+        memset(panel + row * ROW_PITCH, 0, (size_t)k_size * sizeof(float));
 }

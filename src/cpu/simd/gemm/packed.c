@@ -1,12 +1,13 @@
-/* Many rows. A block of b is packed to stay in L2, and one panel of `a` after another passes over
- * it. Where packing b would transpose much more than `a`, the product is turned: its transpose is
- * worked out, which reads b in place. That changes no bit. */
-#include "cpu/simd/gemm/tile.h"
+/* The GEMM for many rows. A block of b is packed to stay in L2, and is multiplied by one panel of
+ * `a` after another. Where packing b would transpose much more data than `a` has, the output's
+ * transpose is computed instead, which reads b in place and changes no bit. */
+#include "cpu/simd/gemm/pack.h"
+#include "cpu/simd/gemm/paths.h"
 
 enum {
     MAX_BLOCK_ROWS = 2112, /* bounds the running sums; b is packed again for each such block */
     MAX_BLOCK_COLUMNS = 512,
-    /* The rows of a turned product that are written out together. */
+    /* The rows of a transposed GEMM that are written out together. */
     BAND_ROWS = 8 * PANEL_ROWS,
     BAND_PITCH = BAND_ROWS + LINE_FLOATS,
     /* Up to this many rows read b so few times that packing it costs more than it saves. */
@@ -17,22 +18,23 @@ enum {
 
 _Static_assert(MAX_BLOCK_ROWS % BAND_ROWS == 0, "a band lies in one block");
 
-/* A rectangle of lines to fetch, which tiles take a piece each of. A burst runs across it. */
-typedef struct fetches {
+/* A rectangle of cache lines to prefetch. Each microkernel call takes a part, and a burst runs
+ * across. */
+typedef struct prefetches {
     const char *start;
     int64_t across, gap, down, step;
     int64_t done_across, done_down;
-} fetches;
+} prefetches;
 
 typedef struct block {
-    cairn_gemm product;       /* as it is worked out */
-    const cairn_gemm *turned; /* NULL, or the product as it was given */
-    int64_t top, left, k, rows, columns, depth, pitch;
+    cairn_gemm gemm;                /* as it is computed, which may be transposed */
+    const cairn_gemm *untransposed; /* as it was given, if it is transposed; otherwise NULL */
+    int64_t top, left, k, rows, columns, k_size, pitch;
     int64_t packed_from;    /* the columns before this one are read in place */
-    int64_t direct_columns; /* tiles write so many to the output themselves */
-    bool by_depth;
+    int64_t direct_columns; /* the microkernel writes so many straight to the output */
+    bool column_major;
     float *panel, *strip, *band, *packed, *running;
-    fetches next_a, next_b;
+    prefetches next_a, next_b;
 } block;
 
 static bool is_plain(cairn_matrix matrix) {
@@ -45,8 +47,8 @@ static int64_t block_floats(void) {
                        MAX_BLOCK_COLUMNS * (int64_t)CAIRN_PACKED_K_BLOCK);
 }
 
-static int64_t widest_block(int64_t depth) {
-    return cairn_min(block_floats() / cairn_min(depth, CAIRN_PACKED_K_BLOCK) / 64 * 64,
+static int64_t widest_block(int64_t k_size) {
+    return cairn_min(block_floats() / cairn_min(k_size, CAIRN_PACKED_K_BLOCK) / 64 * 64,
                      MAX_BLOCK_COLUMNS);
 }
 
@@ -55,43 +57,44 @@ static int64_t sums_pitch(int64_t width) {
     return cairn_round_up(width, cairn_max(TILE_COLUMNS, LINE_FLOATS)) + LINE_FLOATS;
 }
 
-static int64_t floats_for(int64_t rows, int64_t columns, int64_t depth, bool is_turned) {
+static int64_t floats_for(int64_t rows, int64_t columns, int64_t k_size, bool is_transposed) {
     int64_t pitch = sums_pitch(cairn_min(columns, MAX_BLOCK_COLUMNS));
     int64_t running = cairn_round_up(cairn_min(rows, MAX_BLOCK_ROWS), PANEL_ROWS) *
-                      sums_pitch(cairn_min(columns, widest_block(depth)));
-    return PANEL_FLOATS + pitch * (is_turned ? BAND_ROWS + BAND_PITCH : PANEL_ROWS) +
-           cairn_min(block_floats(), pitch * depth) + (depth > CAIRN_PACKED_K_BLOCK ? running : 0);
+                      sums_pitch(cairn_min(columns, widest_block(k_size)));
+    return PANEL_FLOATS + pitch * (is_transposed ? BAND_ROWS + BAND_PITCH : PANEL_ROWS) +
+           cairn_min(block_floats(), pitch * k_size) +
+           (k_size > CAIRN_PACKED_K_BLOCK ? running : 0);
 }
 
-int64_t ISA(packed_floats)(int64_t rows, int64_t columns, int64_t depth) {
-    return cairn_max(floats_for(rows, columns, depth, false),
-                     floats_for(columns, cairn_min(rows, columns), depth, true));
+int64_t ISA(packed_floats)(int64_t rows, int64_t columns, int64_t k_size) {
+    return cairn_max(floats_for(rows, columns, k_size, false),
+                     floats_for(columns, cairn_min(rows, columns), k_size, true));
 }
 
-/* The lines of a matrix's corner, if it has contiguous rows or columns. */
-static fetches lines_of(cairn_matrix matrix, int64_t rows, int64_t columns) {
+/* The cache lines of a matrix's top left corner, if it has contiguous rows or columns. */
+static prefetches lines_of(cairn_matrix matrix, int64_t rows, int64_t columns) {
     bool along_rows = matrix.column_stride == 1;
     if (rows <= 0 || (!along_rows && matrix.row_stride != 1))
-        return (fetches){0};
+        return (prefetches){0};
     int64_t bytes = float_bytes(matrix.dtype);
     int64_t runs = along_rows ? rows : columns;
     int64_t stride = (along_rows ? matrix.row_stride : matrix.column_stride) * bytes;
     int64_t skew = (int64_t)((uintptr_t)matrix.data % CAIRN_CACHE_LINE);
     int64_t lines = cairn_ceil_div(skew + (along_rows ? columns : rows) * bytes, CAIRN_CACHE_LINE);
     if (lines <= 2) /* a panel of a column-major `a`: its first line came with the panel before */
-        return (fetches){matrix.data + (lines - 1) * CAIRN_CACHE_LINE - skew,
-                         1,
-                         stride,
-                         cairn_ceil_div(runs, BURST_LINES),
-                         BURST_LINES * stride,
-                         0,
-                         0};
+        return (prefetches){matrix.data + (lines - 1) * CAIRN_CACHE_LINE - skew,
+                            1,
+                            stride,
+                            cairn_ceil_div(runs, BURST_LINES),
+                            BURST_LINES * stride,
+                            0,
+                            0};
     if (runs <= PANEL_ROWS)
-        return (fetches){matrix.data, runs, stride, lines, CAIRN_CACHE_LINE, 0, 0};
-    return (fetches){matrix.data, lines, CAIRN_CACHE_LINE, runs, stride, 0, 0};
+        return (prefetches){matrix.data, runs, stride, lines, CAIRN_CACHE_LINE, 0, 0};
+    return (prefetches){matrix.data, lines, CAIRN_CACHE_LINE, runs, stride, 0, 0};
 }
 
-static bool take_bursts(fetches *from, int64_t most, bursts *out) {
+static bool take_bursts(prefetches *from, int64_t most, bursts *out) {
     if (from->done_down >= from->down)
         return false;
     *out = (bursts){from->start + from->done_across * from->gap + from->done_down * from->step,
@@ -104,16 +107,18 @@ static bool take_bursts(fetches *from, int64_t most, bursts *out) {
     return true;
 }
 
-/* A panel's sums: those of all of the block's rows are kept only if more depth is to come. */
+/* Where a panel's sums go. Those of all of the block's rows are kept only if K takes several
+ * blocks. */
 static float *sums_of(const block *self, int64_t row) {
-    if (self->depth < self->product.depth)
+    if (self->k_size < self->gemm.k_size)
         return self->running + row * self->pitch;
-    return self->strip + (self->turned ? row % BAND_ROWS * self->pitch : 0);
+    return self->strip + (self->untransposed ? row % BAND_ROWS * self->pitch : 0);
 }
 
-/* Fills in where the tile at (i, j) of a panel leaves its results. */
-static void aim(const block *self, tile *work, int64_t row, int64_t i, int64_t j, bool is_direct) {
-    const cairn_gemm *product = &self->product;
+/* Sets where the register tile at (i, j) of a panel writes its results. */
+static void set_destination(const block *self, register_tile *work, int64_t row, int64_t i,
+                            int64_t j, bool is_direct) {
+    const cairn_gemm *gemm = &self->gemm;
     work->to = sums_of(self, row) + i * self->pitch + j;
     work->to_pitch = self->pitch;
     work->alpha = 1;
@@ -121,54 +126,53 @@ static void aim(const block *self, tile *work, int64_t row, int64_t i, int64_t j
     if (!is_direct)
         return;
     int64_t top = self->top + row + i;
-    work->to_pitch = product->out.row_stride;
-    work->to = (float *)product->out.data + top * work->to_pitch + self->left + j;
-    work->alpha = product->alpha;
-    if (product->beta != 0)
-        work->bias = (const float *)product->bias.data + top * work->bias_pitch + self->left + j;
+    work->to_pitch = gemm->out.row_stride;
+    work->to = (float *)gemm->out.data + top * work->to_pitch + self->left + j;
+    work->alpha = gemm->alpha;
+    if (gemm->beta != 0)
+        work->bias = (const float *)gemm->bias.data + top * work->bias_pitch + self->left + j;
 }
 
-/* One panel, over one stretch of the depth that is summed by itself. */
+/* Multiplies one panel over one K block, which is summed by itself. */
 static void multiply_panel(block *self, int64_t row, int64_t k, int64_t direct_columns) {
-    const cairn_gemm *product = &self->product;
+    const cairn_gemm *gemm = &self->gemm;
     const int64_t rows = cairn_min(PANEL_ROWS, self->rows - row);
-    const int64_t depth = cairn_min(CAIRN_PACKED_K_BLOCK, self->depth - k);
-    const int64_t burst_count = cairn_ceil_div(depth, BURST_STEPS);
-    const cairn_matrix a = cairn_matrix_from(product->a, self->top + row, self->k + k);
+    const int64_t k_size = cairn_min(CAIRN_PACKED_K_BLOCK, self->k_size - k);
+    const int64_t burst_count = cairn_ceil_div(k_size, BURST_STEPS);
+    const cairn_matrix a = cairn_matrix_from(gemm->a, self->top + row, self->k + k);
     const bool in_place =
         is_plain(a) && rows % ROW_STEP == 0 &&
         (a.row_stride % L1_WAY_FLOATS != 0 || self->columns <= 2 * (int64_t)TILE_COLUMNS);
     if (!in_place)
-        ISA(pack_a)(self->panel, a, product->rows - self->top - row, depth, self->by_depth);
+        ISA(pack_a)(self->panel, a, gemm->rows - self->top - row, k_size, self->column_major);
     self->next_a = row + rows < self->rows
                        ? lines_of(cairn_matrix_from(a, rows, 0),
-                                  cairn_min(PANEL_ROWS, self->rows - row - rows), depth)
-                       : (fetches){0};
+                                  cairn_min(PANEL_ROWS, self->rows - row - rows), k_size)
+                       : (prefetches){0};
     /* Fetched any sooner, the next block would push this one out of the cache. */
-    const bool fetches_b = self->rows - row <= 3 * (int64_t)PANEL_ROWS;
-    tile work = {.a_pitch = in_place ? a.row_stride : ROW_PITCH,
-                 .depth = depth,
-                 .earlier_pitch = self->pitch,
-                 .bias_pitch = product->bias.row_stride,
-                 .beta = product->beta};
+    const bool prefetches_b = self->rows - row <= 3 * (int64_t)PANEL_ROWS;
+    register_tile work = {.a_pitch = in_place ? a.row_stride : ROW_PITCH,
+                          .k_size = k_size,
+                          .earlier_pitch = self->pitch,
+                          .bias_pitch = gemm->bias.row_stride,
+                          .beta = gemm->beta};
     const float *panel = in_place ? (const float *)a.data : self->panel;
     const float *earlier = self->k + k > 0 ? sums_of(self, row) : NULL;
     for (int64_t j = 0; j < self->columns; j += TILE_COLUMNS) {
         int64_t vectors = cairn_ceil_div(cairn_min(self->columns - j, TILE_COLUMNS), VEC_LANES);
-        work.b_pitch = j < self->packed_from ? product->b.row_stride : TILE_COLUMNS;
-        work.b =
-            j < self->packed_from
-                ? (const float *)product->b.data + (self->k + k) * work.b_pitch + self->left + j
-                : self->packed + (j - self->packed_from) * self->depth + k * TILE_COLUMNS;
+        work.b_pitch = j < self->packed_from ? gemm->b.row_stride : TILE_COLUMNS;
+        work.b = j < self->packed_from
+                     ? (const float *)gemm->b.data + (self->k + k) * work.b_pitch + self->left + j
+                     : self->packed + (j - self->packed_from) * self->k_size + k * TILE_COLUMNS;
         for (int64_t i = 0; i < rows; i += TILE_ROWS) {
-            work.a = panel + (self->by_depth ? i : i * work.a_pitch);
+            work.a = panel + (self->column_major ? i : i * work.a_pitch);
             work.earlier = earlier ? earlier + i * self->pitch + j : NULL;
-            aim(self, &work, row, i, j, j < direct_columns);
+            set_destination(self, &work, row, i, j, j < direct_columns);
             if (!take_bursts(&self->next_a, burst_count, &work.ahead) &&
-                !(fetches_b && take_bursts(&self->next_b, burst_count, &work.ahead)))
+                !(prefetches_b && take_bursts(&self->next_b, burst_count, &work.ahead)))
                 work.ahead.count = 0;
             int64_t steps = (cairn_min(rows - i, TILE_ROWS) - 1) / ROW_STEP;
-            ISA(tiles)[steps][vectors - 1][self->by_depth](&work);
+            ISA(microkernels)[steps][vectors - 1][self->column_major](&work);
         }
     }
 }
@@ -178,24 +182,24 @@ static void finish_band(const block *self, int64_t end) {
     cairn_matrix sums = {(char *)sums_of(self, row), CAIRN_FLOAT32, 1, self->pitch};
     widen_block(self->band, BAND_PITCH, sums, self->columns, end - row);
     ISA(finish_block)
-    (self->turned, self->left, self->top + row, self->band, BAND_PITCH, self->columns, end - row);
+    (self->untransposed, self->left, self->top + row, self->band, BAND_PITCH, self->columns,
+     end - row);
 }
 
 static void multiply_block(block *self) {
-    const cairn_gemm *product = &self->product;
-    const bool is_last = self->k + self->depth == product->depth;
+    const cairn_gemm *gemm = &self->gemm;
+    const bool is_last = self->k + self->k_size == gemm->k_size;
     for (int64_t row = 0; row < self->rows; row += PANEL_ROWS) {
         int64_t rows = cairn_min(PANEL_ROWS, self->rows - row);
         int64_t direct = is_last && rows % ROW_STEP == 0 ? self->direct_columns : 0;
-        for (int64_t k = 0; k < self->depth; k += CAIRN_PACKED_K_BLOCK)
-            multiply_panel(self, row, k, k + CAIRN_PACKED_K_BLOCK >= self->depth ? direct : 0);
-        if (is_last && !self->turned) {
+        for (int64_t k = 0; k < self->k_size; k += CAIRN_PACKED_K_BLOCK)
+            multiply_panel(self, row, k, k + CAIRN_PACKED_K_BLOCK >= self->k_size ? direct : 0);
+        if (is_last && !self->untransposed) {
             ISA(write_block)
-            (product, self->top + row, self->left + direct, sums_of(self, row) + direct,
-             self->pitch, rows, self->columns - direct);
-            if (product->written)
-                product->written(product->context, self->top + row, self->left, rows,
-                                 self->columns);
+            (gemm, self->top + row, self->left + direct, sums_of(self, row) + direct, self->pitch,
+             rows, self->columns - direct);
+            if (gemm->written)
+                gemm->written(gemm->context, self->top + row, self->left, rows, self->columns);
         } else if (is_last && ((row + rows) % BAND_ROWS == 0 || row + rows == self->rows)) {
             finish_band(self, row + rows);
         }
@@ -203,58 +207,57 @@ static void multiply_block(block *self) {
 }
 
 static void enter_block(block *self, int64_t width, int64_t span) {
-    const cairn_gemm *product = &self->product;
-    self->columns = cairn_min(width, product->columns - self->left);
-    self->depth = cairn_min(span, product->depth - self->k);
+    const cairn_gemm *gemm = &self->gemm;
+    self->columns = cairn_min(width, gemm->columns - self->left);
+    self->k_size = cairn_min(span, gemm->k_size - self->k);
     int64_t whole = self->columns - (self->columns % VEC_LANES ? self->columns % TILE_COLUMNS : 0);
     bool is_direct =
-        !self->turned && is_plain(product->out) && (product->beta == 0 || is_plain(product->bias));
+        !self->untransposed && is_plain(gemm->out) && (gemm->beta == 0 || is_plain(gemm->bias));
     self->direct_columns = is_direct ? whole : 0;
     /* Rows that lie far apart would share cache sets. */
-    bool is_compact = self->depth * cairn_abs(product->b.row_stride) <= block_floats() / 2;
+    bool is_compact = self->k_size * cairn_abs(gemm->b.row_stride) <= block_floats() / 2;
     self->packed_from =
-        is_plain(product->b) && is_compact && self->rows <= MOST_ROWS_FOR_B_IN_PLACE ? whole : 0;
+        is_plain(gemm->b) && is_compact && self->rows <= MOST_ROWS_FOR_B_IN_PLACE ? whole : 0;
     if (self->packed_from < self->columns)
         ISA(pack_b)
-    (self->packed, cairn_matrix_from(product->b, self->k, self->left + self->packed_from),
-     self->depth, self->columns - self->packed_from);
-    bool goes_deeper = self->k + span < product->depth;
-    int64_t k = goes_deeper ? self->k + span : 0;
-    int64_t left = goes_deeper ? self->left : self->left + width;
-    self->next_b = left < product->columns ? lines_of(cairn_matrix_from(product->b, k, left),
-                                                      cairn_min(span, product->depth - k),
-                                                      cairn_min(width, product->columns - left))
-                                           : (fetches){0};
+    (self->packed, cairn_matrix_from(gemm->b, self->k, self->left + self->packed_from),
+     self->k_size, self->columns - self->packed_from);
+    bool has_more_k = self->k + span < gemm->k_size;
+    int64_t k = has_more_k ? self->k + span : 0;
+    int64_t left = has_more_k ? self->left : self->left + width;
+    self->next_b = left < gemm->columns ? lines_of(cairn_matrix_from(gemm->b, k, left),
+                                                   cairn_min(span, gemm->k_size - k),
+                                                   cairn_min(width, gemm->columns - left))
+                                        : (prefetches){0};
 }
 
-/* Turning transposes `a` and the output in place of b. */
-static bool should_turn(const cairn_gemm *product) {
-    return product->b.row_stride == 1 && product->b.column_stride != 1 &&
-           product->rows >= VEC_LANES &&
-           (double)product->rows * (double)(product->depth + product->columns) <
-               0.8 * (double)product->columns * (double)product->depth;
+/* Computing the transpose means transposing `a` and the output instead of b. */
+static bool should_transpose(const cairn_gemm *gemm) {
+    return gemm->b.row_stride == 1 && gemm->b.column_stride != 1 && gemm->rows >= VEC_LANES &&
+           (double)gemm->rows * (double)(gemm->k_size + gemm->columns) <
+               0.8 * (double)gemm->columns * (double)gemm->k_size;
 }
 
 void ISA(multiply_packed)(const cairn_gemm *given, float *scratch) {
     block self;
-    self.turned = should_turn(given) ? given : NULL;
-    self.product = self.turned ? cairn_gemm_transposed(given) : *given;
-    const cairn_gemm *product = &self.product;
-    int64_t blocks = cairn_ceil_div(product->columns, widest_block(product->depth));
-    int64_t width = cairn_round_up(cairn_ceil_div(product->columns, blocks), TILE_COLUMNS);
+    self.untransposed = should_transpose(given) ? given : NULL;
+    self.gemm = self.untransposed ? cairn_gemm_transposed(given) : *given;
+    const cairn_gemm *gemm = &self.gemm;
+    int64_t blocks = cairn_ceil_div(gemm->columns, widest_block(gemm->k_size));
+    int64_t width = cairn_round_up(cairn_ceil_div(gemm->columns, blocks), TILE_COLUMNS);
     int64_t span =
         cairn_max(block_floats() / width / CAIRN_PACKED_K_BLOCK, 1) * CAIRN_PACKED_K_BLOCK;
-    self.by_depth = product->a.row_stride == 1 && product->a.column_stride != 1;
+    self.column_major = gemm->a.row_stride == 1 && gemm->a.column_stride != 1;
     self.pitch = sums_pitch(width);
     self.panel = scratch;
     self.strip = scratch + PANEL_FLOATS;
-    self.band = self.strip + (self.turned ? BAND_ROWS : PANEL_ROWS) * self.pitch;
-    self.packed = self.band + (self.turned ? BAND_PITCH * self.pitch : 0);
-    self.running = self.packed + cairn_min(product->depth, span) * width;
-    for (self.top = 0; self.top < product->rows; self.top += MAX_BLOCK_ROWS) {
-        self.rows = cairn_min(MAX_BLOCK_ROWS, product->rows - self.top);
-        for (self.left = 0; self.left < product->columns; self.left += width) {
-            for (self.k = 0; self.k < product->depth; self.k += span) {
+    self.band = self.strip + (self.untransposed ? BAND_ROWS : PANEL_ROWS) * self.pitch;
+    self.packed = self.band + (self.untransposed ? BAND_PITCH * self.pitch : 0);
+    self.running = self.packed + cairn_min(gemm->k_size, span) * width;
+    for (self.top = 0; self.top < gemm->rows; self.top += MAX_BLOCK_ROWS) {
+        self.rows = cairn_min(MAX_BLOCK_ROWS, gemm->rows - self.top);
+        for (self.left = 0; self.left < gemm->columns; self.left += width) {
+            for (self.k = 0; self.k < gemm->k_size; self.k += span) {
                 enter_block(&self, width, span);
                 multiply_block(&self);
             }

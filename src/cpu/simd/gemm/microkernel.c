@@ -1,4 +1,4 @@
-#include "cpu/simd/gemm/tile.h"
+#include "cpu/simd/gemm/microkernel.h"
 
 enum { UNROLLED_STEPS = 4, HALF_ROWS = TILE_ROWS / 2 };
 
@@ -9,7 +9,7 @@ typedef struct cursor {
 } cursor;
 
 ALWAYS_INLINE void add_steps(vec sums[TILE_ROWS][TILE_VECTORS], cursor *at, int64_t steps, int rows,
-                             int vectors, bool by_depth) {
+                             int vectors, bool column_major) {
     UNROLLED for (int64_t k = 0; k < steps; k++, at->b += at->b_pitch) {
         vec across[TILE_VECTORS];
         at->b_pitch = opaque(at->b_pitch);
@@ -17,19 +17,20 @@ ALWAYS_INLINE void add_steps(vec sums[TILE_ROWS][TILE_VECTORS], cursor *at, int6
             vec_load((const float *)at->b + j * VEC_LANES);
         UNROLLED for (int64_t i = 0; i < rows; i++) {
             at->a_pitch = opaque(at->a_pitch);
-            const char *row = by_depth ? at->halves[0] + i * 4
-                                       : at->halves[i / HALF_ROWS] + i % HALF_ROWS * at->a_pitch;
-            vec down = vec_splat(((const float *)row)[by_depth ? k * DEPTH_PITCH : k]);
+            const char *row = column_major
+                                  ? at->halves[0] + i * 4
+                                  : at->halves[i / HALF_ROWS] + i % HALF_ROWS * at->a_pitch;
+            vec down = vec_splat(((const float *)row)[column_major ? k * COLUMN_PITCH : k]);
             UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] =
                 vec_accumulate(sums[i][j], down, across[j]);
         }
     }
-    at->halves[0] += steps * (by_depth ? DEPTH_PITCH : 1) * 4;
-    at->halves[1] += by_depth ? 0 : steps * 4;
+    at->halves[0] += steps * (column_major ? COLUMN_PITCH : 1) * 4;
+    at->halves[1] += column_major ? 0 : steps * 4;
 }
 
-ALWAYS_INLINE void write_sums(vec sums[TILE_ROWS][TILE_VECTORS], const tile *work, int rows,
-                              int vectors) {
+ALWAYS_INLINE void write_sums(vec sums[TILE_ROWS][TILE_VECTORS], const register_tile *work,
+                              int rows, int vectors) {
     if (work->earlier) {
         UNROLLED for (int64_t i = 0; i < rows; i++) {
             UNROLLED for (int64_t j = 0; j < vectors; j++) sums[i][j] +=
@@ -55,7 +56,8 @@ ALWAYS_INLINE void write_sums(vec sums[TILE_ROWS][TILE_VECTORS], const tile *wor
     }
 }
 
-ALWAYS_INLINE void multiply_tile(const tile *work, int rows, int vectors, bool by_depth) {
+ALWAYS_INLINE void microkernel(const register_tile *work, int rows, int vectors,
+                               bool column_major) {
     cursor at = {.b = (const char *)work->b, work->a_pitch * 4, work->b_pitch * 4};
     at.halves[0] = (const char *)work->a;
     at.halves[1] = at.halves[0] + (rows > HALF_ROWS ? HALF_ROWS * at.a_pitch : 0);
@@ -63,26 +65,26 @@ ALWAYS_INLINE void multiply_tile(const tile *work, int rows, int vectors, bool b
     UNROLLED for (int64_t i = 0; i < rows; i++) {
         UNROLLED for (int64_t j = 0; j < vectors; j++) sums[i][j] = vec_splat(0);
         UNROLLED for (int64_t j = 0; j < (int64_t)vectors * VEC_LANES; j += LINE_FLOATS) {
-            vec_fetch(work->to, (i * work->to_pitch + j) * 4);
+            vec_prefetch(work->to, (i * work->to_pitch + j) * 4);
             if (work->earlier)
-                vec_fetch(work->earlier, (i * work->earlier_pitch + j) * 4);
+                vec_prefetch(work->earlier, (i * work->earlier_pitch + j) * 4);
         }
     }
     const char *line = work->ahead.start;
     const int64_t gap = work->ahead.gap;
     const int64_t jump = work->ahead.step - BURST_LINES * gap;
     int64_t lines = work->ahead.count * BURST_LINES;
-    int64_t left = work->depth;
+    int64_t left = work->k_size;
     for (int64_t offset = 0; left >= UNROLLED_STEPS; left -= UNROLLED_STEPS) {
         if (lines > 0) {
             UNROLLED for (int i = 0; i < BURST_LINES * UNROLLED_STEPS / BURST_STEPS;
-                          i++, lines--, offset += gap) vec_fetch(line, offset);
+                          i++, lines--, offset += gap) vec_prefetch(line, offset);
             offset += lines % BURST_LINES == 0 ? jump : 0;
         }
-        add_steps(sums, &at, UNROLLED_STEPS, rows, vectors, by_depth);
+        add_steps(sums, &at, UNROLLED_STEPS, rows, vectors, column_major);
     }
     for (; left > 0; left--)
-        add_steps(sums, &at, 1, rows, vectors, by_depth);
+        add_steps(sums, &at, 1, rows, vectors, column_major);
     write_sums(sums, work, rows, vectors);
 }
 
@@ -92,15 +94,16 @@ ALWAYS_INLINE void multiply_tile(const tile *work, int rows, int vectors, bool b
 #define TILE_WIDTHS(ROW, steps) ROW(steps, 1) ROW(steps, 2)
 #endif
 #define TILE_SHAPES(ROW) TILE_WIDTHS(ROW, 1) TILE_WIDTHS(ROW, 2) TILE_WIDTHS(ROW, 3)
-#define DEFINE_TILES(steps, vectors)                                                               \
-    static void by_row_##steps##_##vectors(const tile *work) {                                     \
-        multiply_tile(work, (steps)*ROW_STEP, vectors, false);                                     \
+#define DEFINE_MICROKERNELS(steps, vectors)                                                        \
+    static void row_major_##steps##_##vectors(const register_tile *work) {                         \
+        microkernel(work, (steps)*ROW_STEP, vectors, false);                                       \
     }                                                                                              \
-    static void by_depth_##steps##_##vectors(const tile *work) {                                   \
-        multiply_tile(work, (steps)*ROW_STEP, vectors, true);                                      \
+    static void column_major_##steps##_##vectors(const register_tile *work) {                      \
+        microkernel(work, (steps)*ROW_STEP, vectors, true);                                        \
     }
-#define LIST_TILES(steps, vectors)                                                                 \
-    [(steps)-1][(vectors)-1] = {by_row_##steps##_##vectors, by_depth_##steps##_##vectors},
+#define LIST_MICROKERNELS(steps, vectors)                                                          \
+    [(steps)-1][(vectors)-1] = {row_major_##steps##_##vectors, column_major_##steps##_##vectors},
 
-TILE_SHAPES(DEFINE_TILES)
-void (*const ISA(tiles)[3][TILE_VECTORS][2])(const tile *work) = {TILE_SHAPES(LIST_TILES)};
+TILE_SHAPES(DEFINE_MICROKERNELS)
+void (*const ISA(microkernels)[3][TILE_VECTORS][2])(const register_tile *work) = {
+    TILE_SHAPES(LIST_MICROKERNELS)};

@@ -1,0 +1,214 @@
+#include "cpu/interpreter/blocking.h"
+
+#include "cpu/thread_pool.h"
+
+enum {
+    /* A block's per-point registers should sit in L1, beside the memory that streams through. */
+    L1_SHARE = 20 << 10,
+    /* Larger blocks save no more dispatch time, and overlap memory traffic with arithmetic less. */
+    MAX_BLOCK = 1024,
+    /* Generated code overlaps the two by itself, so its blocks only need to amortise the calls. */
+    MAX_GENERATED_BLOCK = 8192,
+    /* Block widths are multiples of this, which suits every vector width and Philox's groups. */
+    BLOCK_UNIT = 64,
+    /* A row whose registers fit this is read once, not once for each sweep. That is worth leaving
+     * L1. */
+    POINT_BYTES = 88 << 10,
+    ROW_BYTES = 24 << 10,
+    /* A block's height when some operand is contiguous downwards: a cache line of floats. */
+    TRANSPOSED_DOWN = 16
+};
+
+_Static_assert(POINT_BYTES + ROW_BYTES + CAIRN_MAX_INSTRUCTIONS * (CAIRN_CACHE_LINE + 8) <=
+                   CAIRN_REGISTER_BYTES,
+               "rounded registers of all levels must fit");
+
+size_t cairn_blocking_size(const cairn_op *op) {
+    return sizeof(cairn_blocking) + (size_t)(op->kernel.rank + 2) * sizeof(cairn_axis);
+}
+
+/* The axes in `mask` that are not of size 1, the last one first. */
+static int collect_axes(const cairn_op *op, uint32_t mask, cairn_axis *axes) {
+    const cairn_kernel_attributes *kernel = &op->kernel;
+    int count = 0;
+    for (int axis = kernel->rank - 1; axis >= 0; axis--) {
+        if (!(mask >> axis & 1) || kernel->shape[axis] == 1)
+            continue;
+        axes[count].size = kernel->shape[axis];
+        for (int i = 0; i < op->operand_count; i++)
+            axes[count].strides[i] =
+                cairn_broadcast_stride(cairn_op_tensor(op, i), kernel->rank, axis);
+        count++;
+    }
+    return count;
+}
+
+/* Whether `axis` should be the inner loop. The first operand with different strides, neither 0,
+ * decides. */
+static bool belongs_inside(const cairn_axis *axis, const cairn_axis *other, int operands) {
+    for (int i = 0; i < operands; i++) {
+        int64_t stride = cairn_abs(axis->strides[i]);
+        int64_t other_stride = cairn_abs(other->strides[i]);
+        if (stride && other_stride && stride != other_stride)
+            return stride < other_stride;
+    }
+    return false;
+}
+
+/* Axes that are not reduced may go in any order, and memory order is fastest. Random bits are cheap
+ * only in row-major order. */
+static int collect_kept_axes(const cairn_op *op, cairn_axis *axes) {
+    int count = collect_axes(op, ~op->kernel.reduced, axes);
+    for (int i = 1; i < count && op->kernel.program->random_count == 0; i++) {
+        for (int j = i; j > 0 && belongs_inside(&axes[j], &axes[j - 1], op->operand_count); j--) {
+            cairn_axis moved = axes[j];
+            axes[j] = axes[j - 1];
+            axes[j - 1] = moved;
+        }
+    }
+    return cairn_join_axes(axes, count, op->operand_count);
+}
+
+static int collect_reduced_axes(const cairn_op *op, cairn_axis *axes) {
+    int count = collect_axes(op, op->kernel.reduced, axes);
+    for (int axis = 0; axis < count; axis++) {
+        if (axes[axis].size == 0) {
+            axes[0] = axes[axis];
+            return 1;
+        }
+    }
+    return cairn_join_axes(axes, count, op->operand_count);
+}
+
+static int64_t points_along(const cairn_axis *axes, int count) {
+    int64_t points = 1;
+    for (int axis = 0; axis < count; axis++)
+        points *= axes[axis].size;
+    return points;
+}
+
+void cairn_blocking_arrange(const cairn_op *op, bool is_epilogue, cairn_blocking *blocking) {
+    const cairn_program *program = op->kernel.program;
+    cairn_axis *axes = blocking->axes;
+    blocking->schedule = NULL;
+    blocking->is_epilogue = is_epilogue;
+    if (is_epilogue) {
+        blocking->traversal = CAIRN_POINTWISE;
+        blocking->across_axes = cairn_join_axes(axes, collect_axes(op, 2, axes), op->operand_count);
+        blocking->down_axes =
+            cairn_join_axes(axes + 1, collect_axes(op, 1, axes + 1), op->operand_count);
+    } else if (op->kernel.reduced == 0 && program->registers[CAIRN_PER_ROW] == 0) {
+        int count = collect_kept_axes(op, axes);
+        blocking->traversal = CAIRN_POINTWISE;
+        blocking->across_axes = 1;
+        blocking->down_axes =
+            count > 1 ? count - 1 : cairn_join_axes(axes + 1, 0, op->operand_count);
+    } else if (op->kernel.order.lanes > 1) {
+        blocking->traversal = CAIRN_REDUCE_ACROSS;
+        blocking->across_axes = collect_reduced_axes(op, axes);
+        blocking->down_axes = collect_kept_axes(op, axes + blocking->across_axes);
+    } else {
+        blocking->traversal = CAIRN_REDUCE_DOWN;
+        blocking->across_axes = collect_kept_axes(op, axes);
+        blocking->down_axes = collect_reduced_axes(op, axes + blocking->across_axes);
+    }
+    blocking->across = points_along(axes, blocking->across_axes);
+    blocking->down = points_along(axes + blocking->across_axes, blocking->down_axes);
+}
+
+static bool is_transposed(const cairn_op *op, const cairn_blocking *blocking) {
+    const cairn_axis *down = &blocking->axes[blocking->across_axes];
+    for (int i = 0; i < op->operand_count; i++)
+        if (cairn_op_has(op, i) && cairn_abs(down->strides[i]) == 1 &&
+            cairn_abs(blocking->axes[0].strides[i]) >= TRANSPOSED_DOWN)
+            return down->size >= TRANSPOSED_DOWN;
+    return false;
+}
+
+/* A length of about `most` or less that divides `length` evenly, so that the last block is not
+ * tiny. */
+static int64_t even_length(int64_t length, int64_t most) {
+    if (length <= most)
+        return cairn_max(length, 1);
+    int64_t unit = most >= BLOCK_UNIT ? BLOCK_UNIT : 1;
+    most -= most % unit;
+    return cairn_round_up(cairn_ceil_div(length, cairn_ceil_div(length, most)), unit);
+}
+
+static void size_blocks(const cairn_op *op, cairn_blocking *blocking) {
+    const cairn_program *program = op->kernel.program;
+    int64_t point_cost = cairn_max(program->registers[CAIRN_PER_POINT], 1) * program->point_bytes;
+    /* A reduction has a second register, for the current chunk's result. */
+    int64_t row_cost = (program->registers[CAIRN_PER_ROW] + program->reduction_count) * INT64_C(8);
+    int64_t most_rows = ROW_BYTES / cairn_max(row_cost, 8);
+    int64_t capacity = POINT_BYTES / point_cost;
+    int64_t usual = cairn_clamp(L1_SHARE / point_cost, BLOCK_UNIT, MAX_BLOCK);
+    if (blocking->schedule && program->registers[CAIRN_PER_POINT] == 0)
+        usual = MAX_GENERATED_BLOCK;
+    else if (blocking->schedule)
+        usual = INT64_C(1) << (63 - __builtin_clzll(
+                                        (uint64_t)cairn_max(L1_SHARE / point_cost, BLOCK_UNIT)));
+    if (usual > capacity)
+        usual = BLOCK_UNIT / 2;
+    else
+        usual -= usual % BLOCK_UNIT;
+    int64_t widest = usual;
+    if (blocking->traversal == CAIRN_REDUCE_ACROSS) {
+        if (program->sweep_count > 1 &&
+            blocking->across <= cairn_min(capacity, op->kernel.order.chunk))
+            widest = blocking->across;
+    } else if (is_transposed(op, blocking)) {
+        widest = cairn_clamp(usual / TRANSPOSED_DOWN, TRANSPOSED_DOWN, MAX_BLOCK / TRANSPOSED_DOWN);
+    }
+    if (blocking->traversal == CAIRN_REDUCE_DOWN)
+        widest = cairn_min(widest, cairn_min(most_rows, MAX_BLOCK));
+    /* A point's lane depends on its position in its row, so rows are cut only at multiples of the
+     * lane count. */
+    blocking->block_across = blocking->traversal == CAIRN_REDUCE_ACROSS
+                                 ? cairn_min(blocking->across, widest)
+                                 : even_length(blocking->across, widest);
+    blocking->block_down = cairn_max(cairn_min(usual / blocking->block_across, blocking->down), 1);
+    int64_t rows = 0;
+    if (blocking->traversal == CAIRN_REDUCE_ACROSS)
+        rows = blocking->block_down = cairn_min(blocking->block_down, most_rows);
+    else if (blocking->traversal == CAIRN_REDUCE_DOWN)
+        rows = blocking->block_across;
+    blocking->row_pitch = cairn_round_up(rows * 8, CAIRN_CACHE_LINE);
+    blocking->point_pitch = cairn_round_up(
+        blocking->block_across * blocking->block_down * program->point_bytes, CAIRN_CACHE_LINE);
+}
+
+/* A rough cost for each point, which only decides how far to share the work. */
+static double nanoseconds_per_point(const cairn_program *program) {
+    return 0.06 * program->length + 0.5 * program->random_count;
+}
+
+size_t cairn_blocking_choose(const cairn_op *op, void *launch) {
+    cairn_blocking_arrange(op, false, launch);
+    return cairn_blocking_cut(op, launch);
+}
+
+size_t cairn_blocking_cut(const cairn_op *op, cairn_blocking *blocking) {
+    const cairn_program *program = op->kernel.program;
+    size_blocks(op, blocking);
+    int64_t blocks_across = cairn_ceil_div(blocking->across, blocking->block_across);
+    int64_t blocks_down = cairn_ceil_div(blocking->down, blocking->block_down);
+    double cost =
+        (double)blocking->across * (double)blocking->down * nanoseconds_per_point(program);
+    blocking->nanoseconds = cost;
+    blocking->split = false;
+    blocking->chunks = 1;
+    blocking->units = blocks_across * blocks_down;
+    if (blocking->traversal != CAIRN_POINTWISE) {
+        bool across = blocking->traversal == CAIRN_REDUCE_ACROSS;
+        int64_t length = across ? blocking->across : blocking->down;
+        blocking->units = across ? blocks_down : blocks_across;
+        blocking->chunks = cairn_max(cairn_ceil_div(length, op->kernel.order.chunk), 1);
+        blocking->split = blocking->chunks > 1 &&
+                          blocking->units < 4 * (int64_t)cairn_thread_pool_size() &&
+                          cairn_thread_pool_task_count(blocking->chunks, cost) > 1;
+    }
+    blocking->tasks = cairn_thread_pool_task_count(
+        blocking->units * (blocking->split ? blocking->chunks : 1), cost);
+    return blocking->split ? cairn_blocking_partials_size(op, blocking) : 0;
+}

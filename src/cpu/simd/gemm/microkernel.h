@@ -1,0 +1,44 @@
+/* The packed path's microkernel, which keeps a register tile of sums while it runs along K. */
+#ifndef CAIRN_CPU_SIMD_GEMM_MICROKERNEL_H
+#define CAIRN_CPU_SIMD_GEMM_MICROKERNEL_H
+
+#include "cpu/simd/gemm/blocks.h"
+
+enum {
+    TILE_ROWS = 6,
+    ROW_STEP = TILE_ROWS / 3, /* a short tile has a multiple of this many rows */
+    TILE_VECTORS = VEC_REGISTERS / 8,
+    TILE_COLUMNS = TILE_VECTORS * VEC_LANES,
+    /* Two tiles high, so that packing a column-major `a` uses most of each cache line. */
+    PANEL_ROWS = 2 * TILE_ROWS,
+    /* A panel keeps the order that `a` has in memory, so packing it never transposes. */
+    ROW_PITCH = CAIRN_PACKED_K_BLOCK + LINE_FLOATS,
+    COLUMN_PITCH = (PANEL_ROWS + VEC_LANES - 1) / VEC_LANES * VEC_LANES,
+    PANEL_FLOATS = COLUMN_PITCH * ROW_PITCH,
+    /* The microkernel prefetches a burst of cache lines once in so many steps of K. */
+    BURST_STEPS = 16,
+    BURST_LINES = 8
+};
+
+/* Memory to prefetch for later calls. */
+typedef struct bursts {
+    const char *start;
+    int64_t gap, step; /* bytes from line to line, and from burst to burst */
+    int64_t count;
+} bursts;
+
+/* to = (earlier + a b) * alpha + beta * bias. Pitches count floats. */
+typedef struct register_tile {
+    const float *a, *b;
+    int64_t a_pitch, b_pitch, k_size;
+    const float *earlier, *bias; /* each may be NULL */
+    float *to;
+    int64_t earlier_pitch, bias_pitch, to_pitch;
+    float alpha, beta;
+    bursts ahead;
+} register_tile;
+
+/* Indexed by rows / ROW_STEP - 1, by vectors - 1, and by whether `a` is a column-major panel. */
+extern void (*const ISA(microkernels)[3][TILE_VECTORS][2])(const register_tile *work);
+
+#endif

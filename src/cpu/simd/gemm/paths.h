@@ -1,0 +1,16 @@
+/* The three ways to compute a GEMM, among which gemm.c chooses. */
+#ifndef CAIRN_CPU_SIMD_GEMM_PATHS_H
+#define CAIRN_CPU_SIMD_GEMM_PATHS_H
+
+#include "cpu/simd/parts.h"
+
+/* Each path says how many floats of scratch it needs. K is at least 1. */
+int64_t ISA(packed_floats)(int64_t rows, int64_t columns, int64_t k_size);
+int64_t ISA(axpy_floats)(int64_t rows, int64_t columns, int64_t k_size);
+int64_t ISA(dot_floats)(int64_t rows, int64_t columns, int64_t k_size);
+void ISA(multiply_packed)(const cairn_gemm *given, float *scratch);
+void ISA(multiply_axpy)(const cairn_gemm *gemm, float *scratch);
+void ISA(sum_k_blocks)(const cairn_gemm *gemm, float *sums, int64_t pitch);
+void ISA(multiply_dot)(const cairn_gemm *gemm, float *scratch);
+
+#endif
