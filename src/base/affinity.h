@@ -7,7 +7,7 @@
 #include <sched.h>
 #include <stdbool.h>
 
-/* Room for the 8,192 cores that Linux supports. */
+/* A bit for each of the 8,192 cores that Linux supports. */
 typedef struct cairn_cores {
     cpu_set_t sets[8];
 } cairn_cores;

@@ -63,7 +63,7 @@ cairn_block *cairn_heap_take(cairn_heap *heap, size_t size) {
     if (!block)
         return NULL;
     unlink_free(block);
-    /* With no memory for a record of the rest, the block simply stays larger. */
+    /* If there is no memory for the remainder's record, the block is not split. */
     cairn_block *rest = NULL;
     if (block->size > size)
         rest = heap->spare ? heap->spare : malloc(sizeof *rest);

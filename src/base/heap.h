@@ -1,5 +1,5 @@
 /* A heap carves blocks out of segments, and joins free neighbours again. It takes no lock, and
- * keeps its books outside the memory, which queued ops may still be using. */
+ * keeps its metadata outside the memory, which queued ops may still be using. */
 #ifndef CAIRN_BASE_HEAP_H
 #define CAIRN_BASE_HEAP_H
 
@@ -23,10 +23,11 @@ typedef struct cairn_block {
     struct cairn_block *inner, *outer;
 } cairn_block;
 
-/* It starts as zeros and an owner. Free blocks sit in bins, eight to each doubling of size. */
+/* A new heap is all zeros but for `owner`. Free blocks sit in bins, eight to each doubling of
+ * size. */
 typedef struct cairn_heap {
     struct cairn_pool *owner;
-    cairn_block *spare; /* a record to use again, which cairn_heap_remove_idle frees */
+    cairn_block *spare; /* a block's record, kept for reuse until cairn_heap_remove_idle */
     uint64_t filled[CAIRN_HEAP_BINS / 64];
     cairn_block *bins[CAIRN_HEAP_BINS];
 } cairn_heap;

@@ -16,7 +16,7 @@ static _Thread_local bool in_host_function;
 static _Thread_local const char *op_label;
 static _Thread_local cairn_interrupt_check interrupt_check;
 
-/* The queue's thread writes these, so they keep off the lines that callers read. */
+/* The queue's thread writes these, so they have cache lines apart from what callers read. */
 static struct { _Alignas(CAIRN_CACHE_LINE) _Atomic uint64_t values[COUNTERS]; } counts;
 
 const char *cairn_version(void) {

@@ -8,7 +8,8 @@
 #include "cairn/private.h"
 #include "cairn/runtime.h"
 
-/* From now on a forked child counts as one. Call it before the first lock or thread is used. */
+/* Makes cairn_is_forked_child true in any child forked from now on. Call it before the first
+ * lock or thread is used. */
 void cairn_watch_for_fork(void);
 
 /* Fails in a forked child, which has none of the runtime's threads or device memory. */
@@ -21,7 +22,8 @@ bool cairn_in_host_function(void);
 /* Fails wherever waiting for the device could never end. */
 cairn_status cairn_check_may_wait(void);
 
-/* The deadline of a wait's next stretch, which is CAIRN_NEVER if this thread has no check. */
+/* When a wait should next check for an interrupt. CAIRN_NEVER if this thread has no such
+ * check. */
 int64_t cairn_next_interrupt_check(void);
 
 /* Runs the caller's own code, so no lock may be held. */

@@ -2,7 +2,7 @@
 
 #include "base/os.h"
 
-/* About a microsecond of looks between yields. Yielding keeps a spin harmless when threads
+/* About a microsecond of polling between yields. Yielding keeps a spin harmless when threads
  * outnumber cores: whoever has work gets the core. */
 enum { LOOKS_BETWEEN_YIELDS = 24 };
 

@@ -11,7 +11,7 @@ typedef struct cairn_signal {
     atomic_uint word; /* odd while a thread may be asleep */
 } cairn_signal;
 
-/* The spinning alone. False if the time ran out. */
+/* Spins, and never sleeps. False if the time ran out. */
 bool cairn_spin_until(bool (*ready)(void *), void *context, int64_t spin_ns);
 
 /* Returns once `ready` does. Whoever makes it true must do so with a sequentially consistent store

@@ -21,7 +21,8 @@ enum {
     TEXT_SIZE = 64 << 10,
     LONGEST_NAME = 200,
     LONGEST_EVENT = 2 * LONGEST_NAME,
-    /* No thread id is larger, so tracks never share a number with one in another tool's trace. */
+    /* No thread id is larger, so tracks that are numbered from here never collide with threads
+     * in another tool's trace. */
     THREAD_IDS = 1 << 22
 };
 

@@ -1,4 +1,5 @@
-/* Telling the open profiles what has run. With none open, a span costs one load. */
+/* A span is a timed event, such as an op or a transfer, that is written to each open profile.
+ * With none open, a span costs one load. */
 #ifndef CAIRN_BASE_SPANS_H
 #define CAIRN_BASE_SPANS_H
 

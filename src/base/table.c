@@ -10,7 +10,8 @@ typedef struct cairn_table_entry {
     void *item;
 } entry;
 
-/* The entry that matches, or the empty one where it would go. With no `matches`, none does. */
+/* The entry that matches, or the empty one where it would go. If `matches` is NULL, always an
+ * empty one. */
 static entry *probe(const cairn_table *table, uint64_t hash, cairn_table_match matches,
                     const void *key) {
     for (size_t at = hash;; at++) {

@@ -16,8 +16,8 @@
 /* Shapes that keep growing leave idle segments behind. They go back to the system once the cache
  * passes twice the most ever in use, plus this. */
 #define CACHE_SLACK (256 * MIB)
-/* A graph's pool has slabs, in multiples of this size, where others have small segments. Blocks up
- * to this size have slabs of their own, so that they never pin a larger one. */
+/* A graph's pool takes its small blocks from slabs, whose sizes are multiples of this. Blocks up
+ * to this size have slabs of their own, so that they never keep a larger slab alive. */
 #define SLAB_UNIT ((size_t)16 << 10)
 #define MAX_REQUEST ((size_t)1 << 60)
 
@@ -31,7 +31,8 @@ struct cairn_pool {
     cairn_pool *next;
 };
 
-/* Work in another order that a block must outlast. */
+/* Another queue's use of a block. Once freed, the block is not reused until that work has
+ * run. */
 typedef struct cairn_use {
     cairn_timeline *timeline;
     uint64_t ticket;
@@ -46,7 +47,7 @@ static cairn_pool pinned_pool = {.small.owner = &pinned_pool,
                                  .device = CAIRN_ALL_DEVICES};
 static cairn_pool *slab_sources[CAIRN_MAX_DEVICES]; /* each serves all of a device's graphs */
 static cairn_block *waiting; /* freed blocks with uses that may not have ended */
-static cairn_block *retired; /* segments that are off the books, but not yet unmapped */
+static cairn_block *retired; /* segments that have left their pools, but are not yet unmapped */
 
 static cairn_pool *pool_of(const cairn_block *block) {
     return block->heap->owner;
@@ -247,10 +248,10 @@ static bool grow(cairn_pool *pool, cairn_heap *heap, size_t size) {
 static cairn_block *take_from_new_segment(cairn_pool *pool, cairn_heap *heap, size_t size,
                                           bool may_wait) {
     size_t least = (size_t)cairn_round_up((int64_t)size, CAIRN_HUGE_PAGE);
-    /* Under a tight limit, a roomy segment could take the place that another pool needs. */
+    /* Under a tight limit, an oversized segment could take memory that another pool needs. */
     bool roomy = heap == &pool->large && pool->kind == CAIRN_POOL_TENSORS &&
                  least < SHARED_SEGMENT / 2 && cairn_may_reserve(pool->device, 8 * SHARED_SEGMENT);
-    /* A small graph has nothing to fill one with. */
+    /* A small graph would leave most of such a segment empty. */
     roomy &= !pool->slab_source || pool->size >= SHARED_SEGMENT / 2;
     /* A queue uses one workspace at a time, so those that have proved too small are of no use. */
     if (may_wait && pool->kind == CAIRN_POOL_WORKSPACE && heap == &pool->large) {
@@ -396,7 +397,7 @@ cairn_status cairn_buffer_allocate_pinned(size_t size, cairn_buffer **out) {
     return cairn_pool_allocate(&pinned_pool, size, out);
 }
 
-/* Needs the lock, and ends it with one hold. */
+/* Needs the lock, and releases it. Drops one reference to the buffer. */
 static void unlock_and_drop(cairn_buffer *buffer) {
     if (buffer->block && buffer->is_freed && buffer->keeps == 0) {
         give_back(buffer->block);

@@ -9,7 +9,8 @@
 #include "ir/buffer.h"
 #include "ir/timeline.h"
 
-/* Blocks up to this size have segments of their own, so that they never pin a large one. */
+/* Blocks up to this size have segments of their own, so that they never keep a large one
+ * alive. */
 #define CAIRN_SMALL_BLOCK ((size_t)1 << 20)
 
 typedef struct cairn_pool cairn_pool;
@@ -29,7 +30,7 @@ cairn_status cairn_pool_create_for_graphs(int device, cairn_pool **out);
 /* Gives the pool's idle segments back to the system, which may wait for all queued work. */
 void cairn_pool_trim(cairn_pool *pool);
 
-/* The same, for a pool that nothing more is taken from. It ends when its last block has. */
+/* The same, for a pool that nothing more is taken from. It is freed once its last block is. */
 void cairn_pool_abandon(cairn_pool *pool);
 
 /* To make room, this may wait for all queued work. A thread that is running such work passes false,
@@ -42,13 +43,13 @@ cairn_status cairn_pool_allocate(cairn_pool *pool, size_t size, cairn_buffer **o
 /* The same, for a thread that is running queued work. */
 cairn_status cairn_pool_allocate_at_once(cairn_pool *pool, size_t size, cairn_buffer **out);
 
-/* Holds the buffer, and its block too, past cairn_buffer_free. False if that has already let the
- * block go. Whatever uses a kept buffer must have ended before it is let go. */
+/* Keeps the buffer and its block alive past cairn_buffer_free. False if the block is already
+ * gone. All work that uses a kept buffer must have ended before cairn_buffer_let_go. */
 bool cairn_buffer_keep(cairn_buffer *buffer);
 void cairn_buffer_let_go(cairn_buffer *buffer);
 
-/* Once freed, the buffer's block waits for the work that `timeline` has been issued by then. A
- * buffer that comes from `own_pool` needs no such wait. */
+/* Notes that `timeline` uses the buffer: once freed, its block is not reused until the work
+ * queued there by then has run. A buffer that comes from `own_pool` needs no such wait. */
 cairn_status cairn_buffer_note_use(cairn_buffer *buffer, const cairn_pool *own_pool,
                                    cairn_timeline *timeline);
 

@@ -7,7 +7,7 @@
 #include "base/process.h"
 #include "memory/pager/pager.h"
 
-/* Half of what a process usually has. */
+/* Half of the address space that a process usually has. */
 #define ADDRESS_SPACE ((size_t)1 << 46)
 
 enum { GAUGES = CAIRN_ALLOCATION_FAILURES + 1 };
@@ -131,7 +131,7 @@ size_t cairn_memory_total(void) {
     return atomic_load(&total);
 }
 
-/* SIZE_MAX wraps round to no limit of the caller's. */
+/* SIZE_MAX + 1 wraps round to 0, which means that no limit is set. */
 void cairn_memory_set_limit(int device, size_t bytes) {
     if (is_known(device))
         atomic_store(&account_of(device)->limit_plus_one, bytes + 1);

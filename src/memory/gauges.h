@@ -9,7 +9,8 @@ void cairn_memory_unlock(void);
 
 /* These need the lock. What is added to a device counts for CAIRN_ALL_DEVICES too. */
 void cairn_gauge_add(int device, cairn_gauge_kind kind, int64_t change);
-/* The same for a tensor's block that is handed out, freed by its owner, or fit for reuse. */
+/* These update the gauges when a tensor's block is handed out, is freed by its owner, and
+ * becomes fit for reuse. */
 void cairn_count_taken(int device, size_t size);
 void cairn_count_freed(int device, size_t size);
 void cairn_count_recycled(int device, size_t size);

@@ -175,7 +175,8 @@ cairn_verdict cairn_registry_unpin(cairn_registry *registry, uint64_t id) {
     return set_pinned(registry, id, false);
 }
 
-/* Later entries of the same run move back into the gap, so no search is cut short by it. */
+/* Backward-shift deletion: later entries of the probe sequence fill the gap, so no search ends
+ * early. */
 cairn_verdict cairn_registry_remove(cairn_registry *registry, uint64_t id) {
     const cairn_registry_entry *entry = lock_entry(registry, id);
     if (!entry)

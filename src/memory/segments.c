@@ -82,9 +82,9 @@ cairn_buffer *cairn_buffer_at(const void *address) {
     return buffer;
 }
 
-static void end_tract(void *tract) {
-    cairn_list_clear(&((cairn_paged_segment *)tract)->buffers, NULL);
-    free(tract);
+static void end_paged_segment(void *paged) {
+    cairn_list_clear(&((cairn_paged_segment *)paged)->buffers, NULL);
+    free(paged);
 }
 
 static cairn_status list_buffers(const cairn_block *lowest, cairn_list *buffers) {
@@ -94,34 +94,34 @@ static cairn_status list_buffers(const cairn_block *lowest, cairn_list *buffers)
     return CAIRN_OK;
 }
 
-static cairn_status list_tracts(cairn_list *tracts) {
+static cairn_status list_segments(cairn_list *list) {
     for (const segment *own = segments[false]; own; own = own->next) {
-        cairn_paged_segment *tract = calloc(1, sizeof *tract);
-        CAIRN_TRY(cairn_list_adopt(tracts, tract));
-        tract->data = own->lowest->data;
-        tract->size = own->size;
-        CAIRN_TRY(list_buffers(own->lowest, &tract->buffers));
+        cairn_paged_segment *paged = calloc(1, sizeof *paged);
+        CAIRN_TRY(cairn_list_adopt(list, paged));
+        paged->data = own->lowest->data;
+        paged->size = own->size;
+        CAIRN_TRY(list_buffers(own->lowest, &paged->buffers));
         for (const cairn_block *block = own->lowest; block; block = block->above)
-            CAIRN_TRY(list_buffers(block->inner, &tract->buffers));
+            CAIRN_TRY(list_buffers(block->inner, &paged->buffers));
     }
     return CAIRN_OK;
 }
 
-static cairn_status with_tracts(cairn_status (*change)(const cairn_list *tracts)) {
-    cairn_list tracts = {0};
+static cairn_status with_segments(cairn_status (*change)(const cairn_list *list)) {
+    cairn_list list = {0};
     cairn_memory_lock();
-    cairn_status status = list_tracts(&tracts);
+    cairn_status status = list_segments(&list);
     if (status == CAIRN_OK)
-        status = change(&tracts);
+        status = change(&list);
     cairn_memory_unlock();
-    cairn_list_clear(&tracts, end_tract);
+    cairn_list_clear(&list, end_paged_segment);
     return status;
 }
 
 cairn_status cairn_memory_start_paging(void) {
-    return with_tracts(cairn_pager_start);
+    return with_segments(cairn_pager_start);
 }
 
 cairn_status cairn_memory_stop_paging_if_idle(void) {
-    return with_tracts(cairn_pager_stop_if_idle);
+    return with_segments(cairn_pager_stop_if_idle);
 }

@@ -3,7 +3,8 @@
 #include "ops/checks.h"
 #include "ops/launch.h"
 
-/* `results` is the access to what forward writes and backward reads. */
+/* `results` says how the op accesses the forward pass's outputs: forward writes them, and
+ * backward reads them. */
 static cairn_status describe(cairn_op *op, const cairn_attention *attention, cairn_access results) {
     CAIRN_REQUIRE(attention, "%s: the description is NULL", op->name);
     CAIRN_CHECK_TENSORS(op->name, attention->query, attention->key, attention->value,

@@ -23,7 +23,7 @@ cairn_status cairn_check_float(const char *name, const cairn_tensor *view);
 cairn_status cairn_check_shaped(const char *name, const cairn_tensor *view, int rank,
                                 const int64_t *shape);
 
-/* Sound floating tensors of one shape. */
+/* Checks that all are valid views of floating tensors, with one shape. */
 cairn_status cairn_check_alike(const char *name, const cairn_tensor *const *tensors, int count);
 
 /* Checks a value's tensor, or its number's dtype. */

@@ -27,7 +27,8 @@ cairn_status cairn_copy_value(cairn_stream *stream, const char *name, const cair
     return launch(stream, &kernel.op, NULL);
 }
 
-/* Lent memory that is also pinned may have writes queued, which must come first. */
+/* The caller's memory is not staged if it is pinned: it may have writes queued, which must come
+ * first. */
 static bool is_worth_staging(cairn_stream *stream, const cairn_tensor *out,
                              const cairn_tensor *input) {
     if (!input->buffer || input->buffer->home != CAIRN_HOME_CALLER)

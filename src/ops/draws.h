@@ -1,5 +1,6 @@
-/* Recipes' words for random numbers. Stored seeds depend on them, so their results must not change.
- * A random kernel's first two arguments are its output and its row-major counter. */
+/* Helpers with which recipes draw random numbers. Stored seeds depend on them, so their results
+ * must not change. A random kernel's first two arguments are its output and its row-major
+ * counter. */
 #ifndef CAIRN_OPS_DRAWS_H
 #define CAIRN_OPS_DRAWS_H
 

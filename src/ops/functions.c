@@ -110,7 +110,7 @@ FORMULA(at_least) {
     return at_most(w, x[1], x[0]);
 }
 
-/* The function's own input comes second in the signature, after the output. */
+/* The input is argument 1 of the signature; the output is argument 0. */
 FORMULA(bitwise_not) {
     return binary(w, CAIRN_P_XOR, x[0], number(w, dtype_of(w, 1) == CAIRN_BOOL ? 1 : -1));
 }
@@ -222,7 +222,7 @@ enum {
     EXACT = CAIRN_KEEPS_NUMBERS
 };
 
-/* Powers that have entries of their own, after the public functions'. */
+/* Common powers have entries of their own, numbered after the public functions. */
 enum {
     FIRST_POWER = CAIRN_DROPOUT_BACKWARD + 1,
     POWER_1 = FIRST_POWER,

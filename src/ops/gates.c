@@ -22,7 +22,8 @@ static void write_swiglu_backward(cairn_writer *w) {
     put(w, GRAD_VALUE, times(w, grad, gate));
 }
 
-/* Each name is the first of a pair of arguments. The variant says whether it is transposed. */
+/* Each name below stands for two arguments, one for each member of a pair. The variant says
+ * whether the rotation is transposed. */
 static void write_rotary(cairn_writer *w) {
     enum { OUT = 0, INPUT = 2, COSINE = 4, SINE = 6 };
     work_like(w, OUT);

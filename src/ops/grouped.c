@@ -1,5 +1,5 @@
-/* Grouped products: one op for each group, which reads its bounds when it runs. So a graph replays
- * with new groups, and the pager sees one group's weights at a time. */
+/* Grouped matmuls: one op for each group, which reads its bounds when it runs. So a graph
+ * replays with new groups, and the pager sees one group's weights at a time. */
 #include "cairn/elementwise.h"
 #include "cairn/matmul.h"
 #include "ops/checks.h"
@@ -29,7 +29,7 @@ static cairn_status check_dtypes(const cairn_tensor *out, const cairn_tensor *a,
     return cairn_check_factor(name, wanted);
 }
 
-/* 0, and then the ends. */
+/* The groups' bounds: 0, followed by the end of each group. */
 static cairn_status make_bounds(cairn_stream *stream, cairn_scratch *scratch,
                                 const cairn_tensor *ends, cairn_tensor *bounds) {
     cairn_tensor rest;
@@ -41,7 +41,7 @@ static cairn_status make_bounds(cairn_stream *stream, cairn_scratch *scratch,
 }
 
 static cairn_status launch_group(cairn_stream *stream, cairn_operand operands[CAIRN_GROUP_OPERANDS],
-                                 const cairn_tensor *bounds, int64_t group, bool in_depth) {
+                                 const cairn_tensor *bounds, int64_t group, bool splits_k) {
     operands[CAIRN_GROUP_BOUNDS].access = CAIRN_READ;
     CAIRN_TRY(cairn_tensor_slice(bounds, 0, group, 2, &operands[CAIRN_GROUP_BOUNDS].tensor));
     cairn_op op = {.opcode = CAIRN_OP_GROUP_MATMUL,
@@ -51,7 +51,7 @@ static cairn_status launch_group(cairn_stream *stream, cairn_operand operands[CA
                    .matmul = {.alpha = 1,
                               .beta = 1,
                               .fixed_order = !cairn_strides_may_matter(),
-                              .bounds_k = in_depth}};
+                              .bounds_k = splits_k}};
     return cairn_launch(stream, &op, NULL);
 }
 

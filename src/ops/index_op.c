@@ -26,7 +26,8 @@ cairn_status cairn_index_op_begin(cairn_index_op *self, const char *name, cairn_
     return CAIRN_OK;
 }
 
-/* An output must have the shape that the op walks; values to write are broadcast to it. */
+/* `walked` has the op's iteration shape. A gather's output must match it; a scatter's values are
+ * broadcast to it. */
 static cairn_status finish(cairn_index_op *self, const cairn_tensor *walked) {
     cairn_tensor *list = &self->operands[CAIRN_INDEXED_LIST].tensor;
     CAIRN_TRY(cairn_check_shape(self->op.name, walked->rank, walked->shape));

@@ -88,7 +88,8 @@ static void add_operand(cairn_kernel *kernel, const cairn_tensor *tensor, cairn_
                  tensor->dtype);
 }
 
-/* The lowest level that serves, so that work on the input is not repeated for each point. */
+/* How often the input's value changes: once for the op, for each row, or for each point. Work on
+ * it is repeated no more often than that. */
 static cairn_level level_of(const cairn_kernel_attributes *kernel, const cairn_tensor *tensor) {
     cairn_level level = CAIRN_PER_OP;
     for (int own = 0; own < tensor->rank; own++) {

@@ -46,11 +46,11 @@ typedef struct cairn_kernel {
     cairn_operand operands[CAIRN_MAX_KERNEL_OPERANDS];
 } cairn_kernel;
 
-/* The op covers the shape of `domain`, and folds the axes whose bits are set in `reduced`. */
+/* The op covers the shape of `domain`, and reduces the axes whose bits are set in `reduced`. */
 void cairn_kernel_begin(cairn_kernel *kernel, const char *name, cairn_recipe recipe,
                         uint64_t variant, const cairn_tensor *domain, uint32_t reduced);
 
-/* Each adds the next argument. Tensors must be sound; NULL makes the argument absent. */
+/* Each adds the next argument. Tensors must be valid views; NULL makes the argument absent. */
 void cairn_kernel_input(cairn_kernel *kernel, const cairn_tensor *tensor);
 void cairn_kernel_output(cairn_kernel *kernel, const cairn_tensor *tensor, cairn_level level);
 void cairn_kernel_value(cairn_kernel *kernel, cairn_value value);

@@ -16,8 +16,9 @@ static bool is_clobbered(const cairn_op *op, int read) {
     return false;
 }
 
-/* An op on lent memory cannot pause, for that memory is gone when its call returns. One that writes
- * part of a buffer may have to load the rest from a store, so it reads a copy on the device. */
+/* Whether an input in the caller's own memory must first be copied to the device. An op that
+ * reads such memory cannot pause for a store, since the memory is gone when its call returns; and
+ * one that writes part of a buffer may have to load the rest from a store. */
 static cairn_status must_stage(cairn_stream *stream, const cairn_op *op, int read, bool *must) {
     const cairn_buffer *input = cairn_op_tensor(op, read)->buffer;
     if (!input || input->home != CAIRN_HOME_CALLER || cairn_stream_is_capturing(stream))

@@ -5,8 +5,9 @@
 #include "ops/kernel.h"
 #include "runtime/submit.h"
 
-/* Validates an op whose operands are each sound, and submits it. An input that an output would
- * clobber is copied first. The op has at most CAIRN_MAX_KERNEL_OPERANDS operands. */
+/* Validates an op whose operands have each passed cairn_check_view, and submits it. An input
+ * that an output would clobber is copied first. The op has at most CAIRN_MAX_KERNEL_OPERANDS
+ * operands. */
 cairn_status cairn_launch(cairn_stream *stream, cairn_op *op, cairn_generator *generator);
 
 /* Finishes the kernel, and launches its op. */

@@ -24,7 +24,7 @@ static void write_safe_targets(cairn_writer *w) {
 
 /* The log of the row's sum of exponentials, less its largest logit, which goes to *peak. */
 static cairn_ssa log_total(cairn_writer *w, cairn_ssa logits, cairn_ssa *peak) {
-    *peak = working(w, fold(w, CAIRN_REDUCE_MAX, logits));
+    *peak = working(w, reduce_row(w, CAIRN_REDUCE_MAX, logits));
     cairn_ssa total = row_sum(w, unary(w, CAIRN_P_EXP, minus(w, logits, *peak)));
     return unary(w, CAIRN_P_LOG, working(w, total));
 }

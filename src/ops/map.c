@@ -17,7 +17,8 @@ static cairn_dtype value_dtype(const cairn_value *value) {
     return value->tensor ? value->tensor->dtype : value->dtype;
 }
 
-/* Tensors with axes decide. Those of rank 0, and then numbers, count only if of a higher kind. */
+/* PyTorch's type promotion: tensors with axes decide. Those of rank 0, and then numbers, count
+ * only if their kind (bool, integer or float) is higher. */
 static cairn_dtype promote(const cairn_value *inputs, int first, int end) {
     int alike = first + 1;
     while (alike < end && value_dtype(&inputs[alike]) == value_dtype(&inputs[first]))
@@ -128,7 +129,8 @@ static bool is_row_major(const cairn_tensor *view) {
     return true;
 }
 
-/* An axis of size 1 keeps its stride, and so its say in the order, unless it is broadcast. */
+/* An axis of size 1 keeps its stride, and so affects the output's order of axes, unless it is
+ * broadcast. */
 static int64_t stride_along(const cairn_tensor *input, const cairn_tensor *out, int axis) {
     int own = axis - (out->rank - input->rank);
     return own < 0 || input->shape[own] != out->shape[axis] ? 0 : cairn_abs(input->strides[own]);
@@ -176,7 +178,7 @@ static void follow_input_order(const cairn_value *inputs, int count, cairn_tenso
     }
 }
 
-/* An input, if all that have axes are row-major with one shape. */
+/* If all inputs that have axes are row-major with one shape, one of them. Otherwise NULL. */
 static const cairn_tensor *shared_layout(const cairn_value *inputs, int count) {
     static const cairn_tensor single;
     const cairn_tensor *model = &single;

@@ -56,8 +56,8 @@ static void write_parameter_gradients(cairn_writer *w) {
 }
 
 typedef struct layout {
-    uint32_t normalised; /* the axes' bits */
-    int first;           /* the first of them */
+    uint32_t normalised; /* a bit for each normalised axis */
+    int first;           /* the first normalised axis */
     int64_t length;
 } layout;
 
@@ -157,7 +157,8 @@ cairn_status cairn_norm_backward(cairn_stream *stream, const cairn_tensor *grad_
         CAIRN_REQUIRE(!overlap(grad_weight, inputs[i]) && !overlap(grad_bias, inputs[i]),
                       "%s: of the gradients, only the input's may overlap an input", name);
     cairn_kernel kernel;
-    /* The parameters come first, so that grad_input may take grad_out's place. */
+    /* The parameters' gradients are computed first, so that grad_input may overwrite
+     * grad_out. */
     if (grad_weight || grad_bias) {
         cairn_kernel_begin(&kernel, name, write_parameter_gradients, 0, norm->input,
                            (1U << axes.first) - 1);

@@ -96,7 +96,7 @@ static cairn_status add_state(cairn_kernel *kernel, const cairn_tensor *state, b
     return CAIRN_OK;
 }
 
-/* Adds a number, or a tensor that holds one. */
+/* Adds an argument that is a number, or a tensor of one element. */
 static cairn_status add_single(cairn_kernel *kernel, cairn_value value) {
     CAIRN_TRY(cairn_check_value(kernel->op.name, value));
     cairn_tensor single;

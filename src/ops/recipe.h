@@ -1,5 +1,5 @@
-/* The words that recipes are written in. Arguments are numbered in the order that they were added.
- */
+/* Helpers for writing recipes: the functions that build a kernel's program (see kernel.h).
+ * Arguments are numbered in the order that they were added. */
 #ifndef CAIRN_OPS_RECIPE_H
 #define CAIRN_OPS_RECIPE_H
 
@@ -17,12 +17,14 @@ static inline cairn_dtype dtype_of(const cairn_writer *w, int argument) {
     return (cairn_dtype)w->signature.arguments[argument].dtype;
 }
 
-/* Makes the type that holds this argument the one to work in. */
+/* Sets the working type, in which arithmetic is done, to the one that holds this argument's
+ * dtype. */
 static inline void work_like(cairn_writer *w, int argument) {
     w->type = cairn_dtype_type(dtype_of(w, argument));
 }
 
-/* Numbers and operands are each numbered among their own kind. */
+/* The argument's index among the op's scalars if it is a number, and otherwise among its
+ * operands. */
 static inline int slot_of(const cairn_writer *w, int argument) {
     const cairn_argument *arguments = w->signature.arguments;
     int slot = 0;
@@ -121,16 +123,16 @@ static inline cairn_ssa sigmoid_divisor(cairn_writer *w, cairn_ssa x) {
     return plus(w, unary(w, CAIRN_P_EXP, unary(w, CAIRN_P_NEG, x)), number(w, 1));
 }
 
-/* The row's fold, in the 64-bit type of the value's kind. */
-static inline cairn_ssa fold(cairn_writer *w, cairn_reducer how, cairn_ssa value) {
+/* Reduces the value over its row, in the 64-bit type of the value's kind. */
+static inline cairn_ssa reduce_row(cairn_writer *w, cairn_reducer how, cairn_ssa value) {
     return cairn_build_reduce(&w->builder, how, value);
 }
 
 static inline cairn_ssa row_sum(cairn_writer *w, cairn_ssa value) {
-    return fold(w, CAIRN_REDUCE_SUM, value);
+    return reduce_row(w, CAIRN_REDUCE_SUM, value);
 }
 
-/* The sum over the real number in argument `count`, in the working type. */
+/* The row's sum, divided by the real number in argument `count`, in the working type. */
 static inline cairn_ssa row_mean(cairn_writer *w, cairn_ssa value, int count) {
     return working(w, over(w, row_sum(w, value), raw(w, count)));
 }

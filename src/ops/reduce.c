@@ -16,11 +16,11 @@ static const char *const names[] = {
 static cairn_ssa position_of_extreme(cairn_writer *w, cairn_reducer how) {
     work_like(w, INPUT);
     cairn_ssa x = get(w, INPUT);
-    cairn_ssa found = equal(w, x, working(w, fold(w, how, x)));
+    cairn_ssa found = equal(w, x, working(w, reduce_row(w, how, x)));
     if (cairn_type_is_float(w->type))
         found = either(w, found, unequal(w, x, x));
     cairn_ssa none = cairn_build_integer(&w->builder, INT64_MAX, CAIRN_I64);
-    return fold(w, CAIRN_REDUCE_MIN, choose(w, found, raw(w, EXTRA), none));
+    return reduce_row(w, CAIRN_REDUCE_MIN, choose(w, found, raw(w, EXTRA), none));
 }
 
 static cairn_ssa reduced_value(cairn_writer *w, cairn_reduction reduction) {
@@ -32,12 +32,12 @@ static cairn_ssa reduced_value(cairn_writer *w, cairn_reduction reduction) {
     case CAIRN_SUM:
         return row_sum(w, x);
     case CAIRN_PRODUCT:
-        return fold(w, CAIRN_REDUCE_PRODUCT, x);
+        return reduce_row(w, CAIRN_REDUCE_PRODUCT, x);
     case CAIRN_MEAN:
         return row_mean(w, x, COUNT);
     case CAIRN_MAX:
     case CAIRN_MIN:
-        return fold(w, reduction == CAIRN_MAX ? CAIRN_REDUCE_MAX : CAIRN_REDUCE_MIN, given);
+        return reduce_row(w, reduction == CAIRN_MAX ? CAIRN_REDUCE_MAX : CAIRN_REDUCE_MIN, given);
     case CAIRN_ARGMAX:
     case CAIRN_ARGMIN:
         return position_of_extreme(w,
@@ -52,7 +52,7 @@ static cairn_ssa reduced_value(cairn_writer *w, cairn_reduction reduction) {
     case CAIRN_NORM_2:
         return unary(w, CAIRN_P_SQRT, row_sum(w, times(w, x, x)));
     default:
-        return fold(w, CAIRN_REDUCE_MAX, unary(w, CAIRN_P_ABS, x));
+        return reduce_row(w, CAIRN_REDUCE_MAX, unary(w, CAIRN_P_ABS, x));
     }
 }
 

@@ -41,7 +41,7 @@ static cairn_ssa checked_weights(cairn_writer *w) {
         CAIRN_BAD_VALUE, "invalid multinomial distribution (sum of probabilities <= 0)"};
     work_like(w, DRAW_OUT);
     cairn_ssa weight = get(w, DRAW_OWN);
-    cairn_ssa peak = working(w, fold(w, CAIRN_REDUCE_MAX, weight));
+    cairn_ssa peak = working(w, reduce_row(w, CAIRN_REDUCE_MAX, weight));
     require(w, unequal(w, peak, number(w, 0)), &no_weight);
     require(w, both(w, at_most(w, number(w, 0), weight), less(w, weight, number(w, INFINITY))),
             &bad_weight);

@@ -10,7 +10,7 @@ enum { OUT, INPUT, FORWARD_OUT };
 static void write_softmax(cairn_writer *w) {
     work_like(w, OUT);
     cairn_ssa x = get(w, INPUT);
-    cairn_ssa peak = working(w, fold(w, CAIRN_REDUCE_MAX, x));
+    cairn_ssa peak = working(w, reduce_row(w, CAIRN_REDUCE_MAX, x));
     cairn_ssa shifted = minus(w, x, peak);
     cairn_ssa weight = unary(w, CAIRN_P_EXP, shifted);
     cairn_ssa total = working(w, row_sum(w, weight));

@@ -1,5 +1,6 @@
-/* The sums are a float32 tensor of their own, so the pager may cut each op anywhere and the bits
- * stay the same. That tensor is a copy of a small table, or of what is picked from a large one. */
+/* The sums are a float32 tensor of their own, so each op may be tiled anywhere and the bits stay
+ * the same. That tensor is a copy of a small table, or of the elements picked from a large one. The
+ * table is the tensor that is indexed, and the list holds the values to add. */
 #include "ops/wide_sums.h"
 
 #include "cairn/private.h"
@@ -22,7 +23,7 @@ enum {
 typedef struct summing {
     cairn_stream *stream;
     const cairn_op *op;
-    int first_picked, picked_rank; /* the list's axes that the table does not follow */
+    int first_picked, picked_rank; /* the list's axes along which the indices pick */
     int64_t picks;                 /* the points along those */
     cairn_tensor key_shape; /* the list's, with 1 for a followed axis where no index changes */
     cairn_scratch scratch;

@@ -1,9 +1,9 @@
-/* Grouped products, gates and norms with a residual, against plain loops. */
+/* Grouped matmuls, gates and norms with a residual, against plain loops. */
 #include "support.h"
 
-enum { ROWS = 230, DEPTH = 410, COLUMNS = 150, GROUPS = 5 };
+enum { ROWS = 230, K = 410, COLUMNS = 150, GROUPS = 5 };
 
-/* Their sizes take every path of the product, and one is empty. */
+/* Their sizes take every path of the matmul, and one is empty. */
 static const double ends[GROUPS] = {1, 1, 7, 25, 220};
 
 static int group_of(int64_t index) {
@@ -14,7 +14,7 @@ static int group_of(int64_t index) {
 }
 
 TEST(each_row_takes_its_groups_weights) {
-    cairn_tensor a = normal(CAIRN_FLOAT32, SHAPE(ROWS, DEPTH));
+    cairn_tensor a = normal(CAIRN_FLOAT32, SHAPE(ROWS, K));
     cairn_tensor out = normal(CAIRN_FLOAT32, SHAPE(ROWS, COLUMNS));
     cairn_tensor bounds = holding(ends, CAIRN_INT32, SHAPE(GROUPS));
     cairn_tensor weights[GROUPS];
@@ -22,14 +22,14 @@ TEST(each_row_takes_its_groups_weights) {
     const double *as = values_of(&a);
     double *wanted = zeros((int64_t)ROWS * COLUMNS);
     for (int g = 0; g < GROUPS; g++) {
-        weights[g] = g % 2 ? transposed(normal(CAIRN_FLOAT32, SHAPE(COLUMNS, DEPTH)), 0, 1)
-                           : normal(CAIRN_FLOAT32, SHAPE(DEPTH, COLUMNS));
+        weights[g] = g % 2 ? transposed(normal(CAIRN_FLOAT32, SHAPE(COLUMNS, K)), 0, 1)
+                           : normal(CAIRN_FLOAT32, SHAPE(K, COLUMNS));
         biases[g] = normal(CAIRN_FLOAT32, SHAPE(COLUMNS));
         const double *ws = values_of(&weights[g]);
         const double *bs = values_of(&biases[g]);
         for (int at = 0; at < ROWS * COLUMNS; at++)
-            for (int k = 0; group_of(at / COLUMNS) == g && k < DEPTH; k++)
-                wanted[at] += as[at / COLUMNS * DEPTH + k] * ws[k * COLUMNS + at % COLUMNS] +
+            for (int k = 0; group_of(at / COLUMNS) == g && k < K; k++)
+                wanted[at] += as[at / COLUMNS * K + k] * ws[k * COLUMNS + at % COLUMNS] +
                               (k == 0 ? bs[at % COLUMNS] : 0);
     }
     OK(cairn_grouped_matmul(stream, &out, &a, weights, biases, &bounds));
@@ -39,7 +39,7 @@ TEST(each_row_takes_its_groups_weights) {
     CLOSE(&out, wanted, 1e-4);
 }
 
-TEST(each_group_of_the_depth_gives_a_product) {
+TEST(each_group_along_k_gives_a_matmul) {
     cairn_tensor a = transposed(normal(CAIRN_FLOAT32, SHAPE(ROWS, 20)), 0, 1);
     cairn_tensor b = normal(CAIRN_FLOAT32, SHAPE(ROWS, 3));
     cairn_tensor out = normal(CAIRN_FLOAT32, SHAPE(GROUPS, 20, 3));
@@ -84,6 +84,6 @@ TEST(a_norm_adds_its_residual_and_a_gate_follows) {
     CLOSE(&out, ((double[]){1 / (1 + exp(-1)), 14 / (1 + exp(-2))}), 1e-6);
 }
 
-MAIN(CASE(each_row_takes_its_groups_weights), CASE(each_group_of_the_depth_gives_a_product),
+MAIN(CASE(each_row_takes_its_groups_weights), CASE(each_group_along_k_gives_a_matmul),
      CASE(a_rotation_may_be_in_place_and_its_transpose_undoes_it),
      CASE(a_norm_adds_its_residual_and_a_gate_follows))

@@ -38,14 +38,14 @@ TEST(an_output_may_overlap_an_input) {
 }
 
 /* The order that cairn_reduction_order describes. */
-static double sum_by_tree(const double *row, int64_t stride, int64_t length,
-                          cairn_reduction_order tree) {
+static double sum_in_order(const double *row, int64_t stride, int64_t length,
+                           cairn_reduction_order order) {
     double total = 0;
-    for (int64_t start = 0; start < length; start += tree.chunk) {
+    for (int64_t start = 0; start < length; start += order.chunk) {
         double lanes[CAIRN_REDUCTION_LANES] = {0};
-        for (int64_t i = start; i < cairn_min(start + tree.chunk, length); i++)
-            lanes[(i - start) % tree.lanes] += row[i * stride];
-        for (int half = tree.lanes / 2; half > 0; half /= 2)
+        for (int64_t i = start; i < cairn_min(start + order.chunk, length); i++)
+            lanes[(i - start) % order.lanes] += row[i * stride];
+        for (int half = order.lanes / 2; half > 0; half /= 2)
             for (int lane = 0; lane < half; lane++)
                 lanes[lane] += lanes[lane + half];
         total += lanes[0];
@@ -62,7 +62,7 @@ static void write_centring(cairn_writer *w) {
 }
 
 /* float64 shows every change of order, so this also proves that threads change no bit. */
-TEST(a_reduction_keeps_to_its_tree) {
+TEST(a_reduction_keeps_to_its_order) {
     const int64_t sizes[][2] = {{1, 1},     {9, 0},    {700, 3},  {33, 17},   {1, 300007},
                                 {3, 40001}, {50, 768}, {5, 5000}, {1500, 900}};
     for (int i = 0; i < 2 * CAIRN_LENGTH(sizes); i++) {
@@ -81,7 +81,7 @@ TEST(a_reduction_keeps_to_its_tree) {
         double *values = values_of(&x);
         double *wanted = zeros(rows);
         for (int64_t row = 0; row < rows; row++)
-            wanted[row] = sum_by_tree(values + row * length, 1, length, kernel.op.kernel.order);
+            wanted[row] = sum_in_order(values + row * length, 1, length, kernel.op.kernel.order);
         for (int64_t at = 0; at < rows * length; at++)
             values[at] -= wanted[at / length];
         CLOSE(&totals, wanted, 0);
@@ -182,6 +182,6 @@ TEST(a_faulty_program_is_refused) {
 }
 
 MAIN(CASE(a_map_broadcasts_over_any_strides), CASE(an_output_may_overlap_an_input),
-     CASE(a_reduction_keeps_to_its_tree), CASE(any_set_of_axes_reduces),
+     CASE(a_reduction_keeps_to_its_order), CASE(any_set_of_axes_reduces),
      CASE(a_very_long_mean_stays_accurate), CASE(level_two_sums_alike_in_every_layout),
      CASE(a_program_with_many_live_values_fits), CASE(a_faulty_program_is_refused))

@@ -14,14 +14,14 @@ static cairn_tensor matrices(cairn_dtype dtype, int64_t batch, int64_t rows, int
     return wide;
 }
 
-static void check_product(cairn_dtype dtype, cairn_dtype result, const int64_t size[4],
-                          int layouts) {
+static void check_matmul(cairn_dtype dtype, cairn_dtype result, const int64_t size[4],
+                         int layouts) {
     int64_t batch = size[0];
     int64_t rows = size[1];
-    int64_t depth = size[2];
+    int64_t k_size = size[2];
     int64_t columns = size[3];
-    cairn_tensor a = matrices(dtype, batch, rows, depth, layouts % LAYOUTS);
-    cairn_tensor b = matrices(dtype, 1, depth, columns, layouts / LAYOUTS);
+    cairn_tensor a = matrices(dtype, batch, rows, k_size, layouts % LAYOUTS);
+    cairn_tensor b = matrices(dtype, 1, k_size, columns, layouts / LAYOUTS);
     cairn_tensor out =
         matrices(result, batch, rows, columns, (layouts + layouts / LAYOUTS) % LAYOUTS);
     cairn_tensor bias = normal(result, SHAPE(columns));
@@ -32,9 +32,9 @@ static void check_product(cairn_dtype dtype, cairn_dtype result, const int64_t s
     for (int64_t row = 0; row < batch * rows; row++) {
         for (int64_t j = 0; j < columns; j++)
             wanted[row * columns + j] = -2 * biases[j];
-        for (int64_t k = 0; k < depth; k++)
+        for (int64_t k = 0; k < k_size; k++)
             for (int64_t j = 0; j < columns; j++)
-                wanted[row * columns + j] += 0.125 * as[row * depth + k] * bs[k * columns + j];
+                wanted[row * columns + j] += 0.125 * as[row * k_size + k] * bs[k * columns + j];
     }
     OK(cairn_matmul(stream, &out, &a, &b, &bias, 0.125, -2));
     CLOSE(&out, wanted, result == CAIRN_FLOAT32 ? 3e-5 : ldexp(1, -cairn_dtype_precision(dtype)));
@@ -50,29 +50,29 @@ TEST(every_path_matches_a_plain_loop) {
     for (int i = 0; i < CAIRN_LENGTH(sizes); i++) {
         for (int layouts = 0; layouts < LAYOUTS * LAYOUTS; layouts++) {
             cairn_dtype narrow = (i + layouts) % 2 ? CAIRN_FLOAT16 : CAIRN_BFLOAT16;
-            check_product(CAIRN_FLOAT32, CAIRN_FLOAT32, sizes[i], layouts);
-            check_product(narrow, narrow, sizes[i], layouts);
+            check_matmul(CAIRN_FLOAT32, CAIRN_FLOAT32, sizes[i], layouts);
+            check_matmul(narrow, narrow, sizes[i], layouts);
             if ((i + layouts) % 3 == 0)
-                check_product(narrow, CAIRN_FLOAT32, sizes[i], layouts);
+                check_matmul(narrow, CAIRN_FLOAT32, sizes[i], layouts);
         }
     }
 }
 
-/* Narrow pieces run on one thread and the whole on all, so threads change no bit either. */
+/* Narrow tiles run on one thread and the whole on all, so threads change no bit either. */
 TEST(splitting_the_columns_changes_no_bit) {
     const int64_t rows[] = {1, 4, 20, 100};
     for (int i = 0; i < 2 * CAIRN_LENGTH(rows); i++) {
         cairn_tensor a = matrices(CAIRN_FLOAT32, 1, rows[i / 2], 500, ROW_MAJOR);
         cairn_tensor b = matrices(CAIRN_FLOAT32, 1, 500, 1100, i % 2);
         cairn_tensor whole = empty(CAIRN_FLOAT32, SHAPE(1, rows[i / 2], 1100));
-        cairn_tensor pieced = empty(CAIRN_FLOAT32, SHAPE(1, rows[i / 2], 1100));
+        cairn_tensor tiled = empty(CAIRN_FLOAT32, SHAPE(1, rows[i / 2], 1100));
         OK(cairn_matmul(stream, &whole, &a, &b, NULL, 1, 0));
         for (int left = 0; left < 1100; left += 11) {
             cairn_tensor part = sliced(b, 2, left, 11);
-            cairn_tensor out = sliced(pieced, 2, left, 11);
+            cairn_tensor out = sliced(tiled, 2, left, 11);
             OK(cairn_matmul(stream, &out, &a, &part, NULL, 1, 0));
         }
-        CLOSE(&pieced, values_of(&whole), 0);
+        CLOSE(&tiled, values_of(&whole), 0);
     }
 }
 
@@ -90,8 +90,8 @@ TEST(level_two_ignores_layout_and_row_count) {
     CLOSE(&one, values_of(&all), 0);
 }
 
-/* Few rows and [N,K] weights turn the product; [K,N] ones do not. */
-TEST(turning_a_product_changes_no_bit) {
+/* Few rows and [N,K] weights transpose the matmul; [K,N] ones do not. */
+TEST(transposing_a_matmul_changes_no_bit) {
     static const int64_t sizes[][3] = {{32, 4500, 300}, {150, 800, 2300}};
     for (int i = 0; i < CAIRN_LENGTH(sizes); i++) {
         const int64_t *size = sizes[i];
@@ -116,5 +116,5 @@ TEST(the_output_may_be_the_bias_and_a_factor) {
 }
 
 MAIN(CASE(every_path_matches_a_plain_loop), CASE(splitting_the_columns_changes_no_bit),
-     CASE(level_two_ignores_layout_and_row_count), CASE(turning_a_product_changes_no_bit),
+     CASE(level_two_ignores_layout_and_row_count), CASE(transposing_a_matmul_changes_no_bit),
      CASE(the_output_may_be_the_bias_and_a_factor))

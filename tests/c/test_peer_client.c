@@ -27,7 +27,7 @@ static struct {
 } server = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 static cairn_store *store;
-static cairn_store_extent *room;
+static cairn_store_extent *extent;
 static char bytes[4];
 
 #define SCRIPT(...)                                                                                \
@@ -97,12 +97,12 @@ static void *run_server(void *unused) {
 
 static cairn_status write_part(void) {
     memcpy(bytes, "abcd", sizeof bytes);
-    return store->kind->write(room, (cairn_slice){.size = sizeof bytes, .data = bytes});
+    return store->kind->write(extent, (cairn_slice){.size = sizeof bytes, .data = bytes});
 }
 
 static cairn_status read_part(void) {
     memset(bytes, 0, sizeof bytes);
-    CAIRN_TRY(store->kind->read(room, (cairn_slice){.size = sizeof bytes, .data = bytes}));
+    CAIRN_TRY(store->kind->read(extent, (cairn_slice){.size = sizeof bytes, .data = bytes}));
     assert_memory_equal(bytes, "abcd", sizeof bytes);
     return CAIRN_OK;
 }
@@ -125,14 +125,14 @@ static void begin(int timeout_seconds) {
              timeout_seconds);
     OK(cairn_open_peer_store(address, &warnings, &store));
     cairn_list_clear(&warnings, free);
-    OK(store->kind->reserve(store, sizeof bytes, 1, &room));
+    OK(store->kind->reserve(store, sizeof bytes, 1, &extent));
     OK(write_part());
 }
 
 static int end(void **state) {
     (void)state;
     SCRIPT(done);
-    store->kind->release(room);
+    store->kind->release(extent);
     cairn_store_drop(store);
     shutdown(server.links->fd, SHUT_RDWR);
     return pthread_join(server.thread, NULL) | close(server.links->fd);

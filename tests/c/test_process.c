@@ -40,7 +40,7 @@ static int start_twice(void) {
     return !(refused && cairn_get_queue_mode(&mode) == CAIRN_OK && mode == 2);
 }
 
-TEST(a_mended_setting_works_at_the_next_call) {
+TEST(a_corrected_setting_works_at_the_next_call) {
     assert_int_equal(exit_code_of(start_twice), 0);
 }
 
@@ -88,6 +88,6 @@ TEST(exit_drains_the_queue) {
 }
 
 MAIN(cmocka_unit_test(settings_are_read_as_people_type_them),
-     cmocka_unit_test(a_mended_setting_works_at_the_next_call),
+     cmocka_unit_test(a_corrected_setting_works_at_the_next_call),
      cmocka_unit_test(a_forked_child_is_refused_and_can_exit),
      cmocka_unit_test(exit_drains_the_queue))

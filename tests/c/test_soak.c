@@ -158,7 +158,7 @@ TEST(an_idle_device_sleeps) {
     for (int i = 0; i < 4; i++)
         normal(CAIRN_FLOAT32, SHAPE(1 << 20));
     OK(cairn_synchronize());
-    assert_true(entries_in("/proc/self/task") >= 6); /* this, the queue's, a helper, the movers */
+    assert_true(entries_in("/proc/self/task") >= 6); /* this, the queue's, a worker, I/O threads */
     bool is_still = false;
     for (int tries = 0; tries < 50 && !is_still; tries++) {
         bool slept = do_others_sleep();

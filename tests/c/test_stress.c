@@ -37,7 +37,7 @@ static cairn_status unless_ruled_out(cairn_status status, int kind) {
     return status == CAIRN_BAD_STATE || status == CAIRN_REFUSED ? CAIRN_OK : status;
 }
 
-/* Adds 1 to the tally, through a temporary and a product with a tensor that all share. */
+/* Adds 1 to the tally, through a temporary and a matmul with a tensor that all share. */
 static cairn_status launch_step(user *self) {
     cairn_stream *own = self->streams[0];
     cairn_tensor sum;

@@ -110,17 +110,17 @@ TEST(only_a_dead_context_counts_as_lost_bytes) {
     char bytes[64] = {0};
     const cairn_slice slice = {.size = sizeof bytes, .data = bytes};
     cairn_store *store = NULL;
-    cairn_store_extent *room = NULL;
+    cairn_store_extent *extent = NULL;
     OK(cairn_open_vram_store(&store));
-    OK(store->kind->reserve(store, sizeof bytes, 1, &room));
-    room->store = store;
-    OK(store->kind->write(room, slice));
+    OK(store->kind->reserve(store, sizeof bytes, 1, &extent));
+    extent->store = store;
+    OK(store->kind->write(extent, slice));
     fail_reads(OUT_OF_MEMORY);
-    FAILS(store->kind->read(room, slice), CAIRN_SYSTEM_ERROR, "CUDA error 2");
+    FAILS(store->kind->read(extent, slice), CAIRN_SYSTEM_ERROR, "CUDA error 2");
     fail_reads(ILLEGAL_ADDRESS);
-    FAILS(store->kind->read(room, slice), CAIRN_INVALID_DATA, "CUDA error 700");
+    FAILS(store->kind->read(extent, slice), CAIRN_INVALID_DATA, "CUDA error 700");
     fail_reads(0);
-    store->kind->release(room);
+    store->kind->release(extent);
     cairn_store_drop(store);
 }
 

@@ -14,8 +14,8 @@
 #include <xxhash.h>
 #endif
 
-static uint64_t checksum_of(const cairn_store_extent *room, cairn_slice slice) {
-    if (room->store->kind->is_memory)
+static uint64_t checksum_of(const cairn_store_extent *extent, cairn_slice slice) {
+    if (extent->store->kind->is_memory)
         return 0;
 #if CAIRN_HAVE_XXHASH
     return XXH3_64bits(slice.data, slice.size);
@@ -24,7 +24,8 @@ static uint64_t checksum_of(const cairn_store_extent *room, cairn_slice slice) {
 #endif
 }
 
-/* A room starts on the unit that its buffer starts in, so that both are aligned alike. */
+/* The buffer's offset within an I/O unit. Its extent begins with as much padding, so that both
+ * are aligned alike. */
 static size_t lead_of(const cairn_paged *record) {
     return (uintptr_t)record->data % CAIRN_IO_UNIT;
 }
@@ -41,64 +42,64 @@ static cairn_status in_tier(cairn_status status, int tier) {
                                            cairn_last_error());
 }
 
-static void release_room(cairn_store_extent *room) {
-    cairn_store *store = room->store;
+static void release_extent(cairn_store_extent *extent) {
+    cairn_store *store = extent->store;
     cairn_muted muted = cairn_os_mute_write_signals();
-    store->kind->release(room);
+    store->kind->release(extent);
     cairn_store_drop(store);
     cairn_os_unmute(&muted);
 }
 
-void cairn_release_dead_rooms(void) {
-    while (cairn_pager.dead_rooms || cairn_pager.releasing > 0) {
-        cairn_store_extent *room = cairn_pager.dead_rooms;
-        if (!room) {
+void cairn_release_dead_extents(void) {
+    while (cairn_pager.dead_extents || cairn_pager.releasing > 0) {
+        cairn_store_extent *extent = cairn_pager.dead_extents;
+        if (!extent) {
             cairn_page_table_wait();
             continue;
         }
-        cairn_pager.dead_rooms = room->next;
+        cairn_pager.dead_extents = extent->next;
         cairn_pager.releasing++;
         cairn_page_table_unlock();
-        release_room(room);
+        release_extent(extent);
         cairn_page_table_lock();
         cairn_pager.releasing--;
         cairn_page_table_changed();
     }
 }
 
-bool cairn_may_have_room(const cairn_paged *record, cairn_tier tier) {
-    return !cairn_tier_is_gpu(tier) || record->rooms[tier] ||
-           cairn_pager.room_bytes[tier] + record->size <=
+bool cairn_may_have_extent(const cairn_paged *record, cairn_tier tier) {
+    return !cairn_tier_is_gpu(tier) || record->extents[tier] ||
+           cairn_pager.extent_bytes[tier] + record->size <=
                cairn_registry_figures(cairn_pager.registry, tier).budget;
 }
 
 cairn_status cairn_store_extent_take(cairn_paged *record, cairn_tier tier) {
-    if (record->rooms[tier]) {
-        record->rooms[tier]->users++;
+    if (record->extents[tier]) {
+        record->extents[tier]->users++;
         return CAIRN_OK;
     }
-    cairn_release_dead_rooms();
+    cairn_release_dead_extents();
     cairn_page_table_unlock();
     cairn_store *store = NULL;
-    cairn_store_extent *room = NULL;
+    cairn_store_extent *extent = NULL;
     cairn_status status = cairn_take_store(tier, &store);
     if (status == CAIRN_OK)
-        status =
-            store->kind->reserve(store, lead_of(record) + record->size, record->part_count, &room);
+        status = store->kind->reserve(store, lead_of(record) + record->size, record->part_count,
+                                      &extent);
     if (status != CAIRN_OK)
         cairn_store_drop(store);
     cairn_page_table_lock();
     if (status != CAIRN_OK)
         return in_tier(status, tier);
-    *room = (cairn_store_extent){.store = store};
-    if (record->rooms[tier]) { /* another thread was quicker */
-        room->next = cairn_pager.dead_rooms;
-        cairn_pager.dead_rooms = room;
+    *extent = (cairn_store_extent){.store = store};
+    if (record->extents[tier]) { /* another thread was quicker */
+        extent->next = cairn_pager.dead_extents;
+        cairn_pager.dead_extents = extent;
     } else {
-        record->rooms[tier] = room;
-        cairn_pager.room_bytes[tier] += record->size;
+        record->extents[tier] = extent;
+        cairn_pager.extent_bytes[tier] += record->size;
     }
-    record->rooms[tier]->users++;
+    record->extents[tier]->users++;
     return CAIRN_OK;
 }
 
@@ -106,28 +107,30 @@ cairn_verdict cairn_set_aside(uint64_t id, cairn_tier tier, uint64_t bytes) {
     return cairn_registry_add(cairn_pager.registry, id, tier, bytes, 0, cairn_pager.clock);
 }
 
-/* Work that cannot write goes on past the budget, and must not wait out a time-out for each page.
- * Work that cannot read pauses, and should not do so on old news. */
+/* Whether a recent failure of the store stands for this transfer too. Work that cannot write
+ * goes past the budget, and must not wait out a time-out for each page. Work that cannot read
+ * pauses, so it trusts only a fresh failure. */
 static bool is_known_to_fail(const cairn_outage *outage, int tier, bool writes, uint64_t task) {
     return task <= outage->last_task && outage->failed_at > cairn_pager.retried_at &&
            (writes || task <= cairn_pager.given_up[tier] ||
             cairn_os_now_ns() - outage->failed_at < CAIRN_RETRY_NS);
 }
 
-static cairn_status transfer(cairn_store_extent *room, int tier, cairn_slice slice, bool writes,
+static cairn_status transfer(cairn_store_extent *extent, int tier, cairn_slice slice, bool writes,
                              uint64_t task, uint64_t *checksum) {
-    const cairn_store_kind *kind = room->store->kind;
+    const cairn_store_kind *kind = extent->store->kind;
     cairn_outage *outage =
-        (kind->outages_of ? kind->outages_of(room, slice.index) : room->store->outages) + writes;
+        (kind->outages_of ? kind->outages_of(extent, slice.index) : extent->store->outages) +
+        writes;
     if (is_known_to_fail(outage, tier, writes, task))
         return CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "%s", outage->message);
     cairn_page_table_unlock();
     int64_t began = cairn_span_begin();
     cairn_muted muted = cairn_os_mute_write_signals();
-    cairn_status status = (writes ? kind->write : kind->read)(room, slice);
+    cairn_status status = (writes ? kind->write : kind->read)(extent, slice);
     cairn_os_unmute(&muted);
     if (status == CAIRN_OK)
-        *checksum = checksum_of(room, slice);
+        *checksum = checksum_of(extent, slice);
     if (began) {
         char name[64];
         snprintf(name, sizeof name, writes ? "store to %s" : "load from %s",
@@ -149,7 +152,7 @@ static cairn_status transfer(cairn_store_extent *room, int tier, cairn_slice sli
 
 cairn_status cairn_read_copy(const cairn_part *part, char *data, uint64_t task) {
     uint64_t checksum = 0;
-    CAIRN_TRY(transfer(part->owner->rooms[part->copy], part->copy, slice_of(part, data), false,
+    CAIRN_TRY(transfer(part->owner->extents[part->copy], part->copy, slice_of(part, data), false,
                        task, &checksum));
     if (checksum == part->checksum)
         return CAIRN_OK;
@@ -160,20 +163,20 @@ cairn_status cairn_read_copy(const cairn_part *part, char *data, uint64_t task) 
 
 cairn_status cairn_write_copy(const cairn_part *part, cairn_tier tier, char *data, uint64_t task,
                               uint64_t *checksum) {
-    return transfer(part->owner->rooms[tier], tier, slice_of(part, data), true, task, checksum);
+    return transfer(part->owner->extents[tier], tier, slice_of(part, data), true, task, checksum);
 }
 
 static cairn_status clean_into(cairn_part *part, cairn_tier tier, uint64_t task) {
     uint64_t checksum = 0;
     uint64_t id = (uintptr_t)&checksum;
-    if (!cairn_may_have_room(part->owner, tier) ||
+    if (!cairn_may_have_extent(part->owner, tier) ||
         (part->copy != (int)tier && cairn_set_aside(id, tier, part->size) != CAIRN_VERDICT_OK))
         return CAIRN_FAIL(
             CAIRN_OUT_OF_MEMORY, "%s: its budget of %.1f MiB is used up", cairn_tier_name(tier),
             (double)cairn_registry_figures(cairn_pager.registry, tier).budget / 0x1p20);
     cairn_status status = cairn_store_extent_take(part->owner, tier);
-    bool has_room = status == CAIRN_OK;
-    if (has_room)
+    bool has_extent = status == CAIRN_OK;
+    if (has_extent)
         status = cairn_write_copy(part, tier, part->data, task, &checksum);
     cairn_registry_remove(cairn_pager.registry, id);
     if (status == CAIRN_OK) {
@@ -181,7 +184,7 @@ static cairn_status clean_into(cairn_part *part, cairn_tier tier, uint64_t task)
         cairn_part_set_dirty(part, false);
         part->checksum = checksum;
     }
-    if (has_room)
+    if (has_extent)
         cairn_store_extent_drop(part->owner, tier);
     return status;
 }

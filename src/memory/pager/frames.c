@@ -17,7 +17,8 @@ enum {
 
 typedef enum rank { SPARED, VISITED, UNVISITED, WARM, IDLE } rank;
 
-/* Which dirty pages may be tried. One that is pinned outside RAM fails with its own tier. */
+/* Which dirty pages eviction may still try to write. A part that is pinned outside RAM can go
+ * only to its own tier, so its failure says nothing about other pages. */
 typedef enum writing { WRITE_NONE, WRITE_UNPINNED, WRITE_ANY } writing;
 
 typedef struct candidate {
@@ -111,8 +112,9 @@ static bool is_any_frame_busy(void) {
     return false;
 }
 
-/* Makes the frames fewer than `limit`. Unless they become so by themselves, *out is a page that has
- * lost its frame in the books, and is still open. A part leaves RAM only once its copy is safe. */
+/* Evicts until there are fewer than `limit` frames. If this call evicted a page, that is *out:
+ * the page table no longer gives it a frame, but its memory is still mapped. A part leaves RAM only
+ * once its copy is safe. */
 static cairn_status evict(int64_t limit, uint64_t task, uint64_t deadline, cairn_page **out) {
     char cause[CAIRN_MESSAGE_SIZE] = "Every page of the RAM budget is pinned or in use";
     cairn_status failure = CAIRN_OUT_OF_MEMORY;

@@ -1,14 +1,15 @@
-/* Dealing out the budget's frames. Each call needs the lock, and may let go of it meanwhile. */
+/* Allocating and evicting the budget's frames. Each call needs the pager's lock, and may release
+ * it meanwhile. */
 #ifndef CAIRN_MEMORY_PAGER_FRAMES_H
 #define CAIRN_MEMORY_PAGER_FRAMES_H
 
 #include "memory/pager/page_table.h"
 
-/* Gives a busy page a frame, if need be another page's. With a `deadline`, that is only ever one
- * whose next visit is later, and there is no waiting. */
+/* Gives a busy page a frame, evicting another page if need be. A prefetch passes the time of its
+ * visit as `deadline`: it then evicts only a page that is needed later, and never waits. */
 cairn_status cairn_take_frame(cairn_page *page, uint64_t task, uint64_t deadline);
 
-/* The same, past the budget. It stops at half of the rest of the machine's memory. */
+/* Gives a frame beyond the budget, up to half of the rest of the machine's memory. */
 cairn_status cairn_take_extra_frame(cairn_page *page);
 
 /* Evicts until the frames are within the budget, or all are held. */
@@ -17,7 +18,7 @@ cairn_status cairn_shed_frames(uint64_t task);
 /* If no part is resident in it and nobody is using it, gives its frame to the system. */
 void cairn_drop_frame_if_idle(cairn_page *page);
 
-/* These only keep the books. */
+/* These only update the page table; they map and unmap nothing. */
 cairn_status cairn_add_frame(cairn_page *page);
 void cairn_remove_frame(cairn_page *page);
 

@@ -9,20 +9,20 @@
 #include "memory/pager/options.h"
 #include "memory/pager/prefetch_queue.h"
 
-int64_t cairn_unpinned_pages(const cairn_working_set *needs) {
+int64_t cairn_unpinned_pages(const cairn_working_set *set) {
     int64_t pages = 0;
     if (cairn_pager.pinned_pages == 0)
-        return needs->pages;
+        return set->pages;
     cairn_page_table_lock();
-    for (int64_t i = 0; i < needs->count; i++) {
-        const cairn_page *page = needs->items[i].part->page;
-        pages += page->pins == 0 && (i == 0 || needs->items[i - 1].part->page != page);
+    for (int64_t i = 0; i < set->count; i++) {
+        const cairn_page *page = set->items[i].part->page;
+        pages += page->pins == 0 && (i == 0 || set->items[i - 1].part->page != page);
     }
     cairn_page_table_unlock();
     return pages;
 }
 
-static void complain(cairn_residency_policy *policy, cairn_status status) {
+static void defer_error(cairn_residency_policy *policy, cairn_status status) {
     if (policy->deferred_error != CAIRN_OK)
         return;
     policy->deferred_error = status;
@@ -32,14 +32,14 @@ static void complain(cairn_residency_policy *policy, cairn_status status) {
 }
 
 /* Waits until the pages fit beside those that others hold. */
-static cairn_status wait_for_room(const cairn_working_set *needs, cairn_residency_policy *policy) {
+static cairn_status wait_until_fits(const cairn_working_set *set, cairn_residency_policy *policy) {
     for (;; cairn_page_table_wait()) {
         int64_t more = 0;
         bool is_moving = false;
-        for (int64_t i = 0; i < needs->count; i++) {
-            const cairn_part *part = needs->items[i].part;
+        for (int64_t i = 0; i < set->count; i++) {
+            const cairn_part *part = set->items[i].part;
             more +=
-                part->page->holds == 0 && (i == 0 || needs->items[i - 1].part->page != part->page);
+                part->page->holds == 0 && (i == 0 || set->items[i - 1].part->page != part->page);
             is_moving |= part->owner->is_moving;
         }
         if (is_moving)
@@ -51,20 +51,20 @@ static cairn_status wait_for_room(const cairn_working_set *needs, cairn_residenc
         cairn_status status = cairn_pager_fail_to_fit(policy->name, more, cairn_pager.held_pages);
         if (!policy->may_overrun)
             return status;
-        complain(policy, status);
+        defer_error(policy, status);
         return CAIRN_OK;
     }
 }
 
-/* Work that only reads may always go past the budget. Its pages stay clean, so the next such work
- * can have them, and tensors can be read while nothing can be evicted. */
+/* Work that only reads may always go past the budget. Its pages stay clean, so later reads can
+ * reuse their frames, and tensors stay readable while no store takes writes. */
 static cairn_status find_frame(cairn_page *page, cairn_residency_policy *policy, bool writes) {
     cairn_status status = cairn_take_frame(page, policy->task, 0);
     if (status == CAIRN_OK || (writes && !policy->may_overrun) ||
         cairn_take_extra_frame(page) != CAIRN_OK)
         return status;
     if (writes)
-        complain(policy, status);
+        defer_error(policy, status);
     return CAIRN_OK;
 }
 
@@ -86,31 +86,33 @@ static cairn_status fetch(cairn_part *part, cairn_residency_policy *policy, bool
     return status;
 }
 
-/* The movers may have some of the pages in hand, and this thread takes the others meanwhile. */
-static cairn_status fetch_all(const cairn_working_set *needs, cairn_residency_policy *policy) {
+/* The I/O threads may be loading some of the pages, and this thread loads the others
+ * meanwhile. */
+static cairn_status fetch_all(const cairn_working_set *set, cairn_residency_policy *policy) {
     bool writes = false;
-    for (int64_t i = 0; i < needs->count; i++)
-        writes |= (needs->items[i].access & CAIRN_WRITE) != 0;
-    for (int64_t done = 0; done < needs->count;) {
-        cairn_part *part = needs->items[done].part;
+    for (int64_t i = 0; i < set->count; i++)
+        writes |= (set->items[i].access & CAIRN_WRITE) != 0;
+    for (int64_t done = 0; done < set->count;) {
+        cairn_part *part = set->items[done].part;
         if (part->is_resident && !part->page->is_busy) {
             done++;
             continue;
         }
         int64_t next = done;
-        while (next < needs->count &&
-               (needs->items[next].part->is_resident || needs->items[next].part->page->is_busy))
+        while (next < set->count &&
+               (set->items[next].part->is_resident || set->items[next].part->page->is_busy))
             next++;
-        if (next < needs->count)
-            CAIRN_TRY(fetch(needs->items[next].part, policy, writes));
+        if (next < set->count)
+            CAIRN_TRY(fetch(set->items[next].part, policy, writes));
         else
             cairn_page_table_wait();
     }
     return CAIRN_OK;
 }
 
-/* A page that is used twice in a row in each cycle is still far from its next use afterwards. So
- * the longest gap counts, until it has twice failed to come again. */
+/* Keeps the longest gap between a page's uses, since one that is used twice in a row in each
+ * cycle is still far from its next use. A gap is forgotten once twice its length has passed without
+ * another like it. */
 static void note_use(cairn_page *page) {
     uint64_t now = ++cairn_pager.clock;
     uint64_t gap = page->used_at ? now - page->used_at : 0;
@@ -121,29 +123,29 @@ static void note_use(cairn_page *page) {
     page->used_at = now;
 }
 
-static void count_holds(const cairn_working_set *needs, int change) {
-    for (int64_t i = 0; i < needs->count; i++) {
-        cairn_page_hold(needs->items[i].part->page, change);
-        needs->items[i].part->owner->holds += change;
+static void count_holds(const cairn_working_set *set, int change) {
+    for (int64_t i = 0; i < set->count; i++) {
+        cairn_page_hold(set->items[i].part->page, change);
+        set->items[i].part->owner->holds += change;
     }
 }
 
-cairn_status cairn_bring_in(const cairn_working_set *needs, cairn_residency_policy *policy) {
-    CAIRN_TRY(wait_for_room(needs, policy));
-    count_holds(needs, 1);
+cairn_status cairn_bring_in(const cairn_working_set *set, cairn_residency_policy *policy) {
+    CAIRN_TRY(wait_until_fits(set, policy));
+    count_holds(set, 1);
     cairn_pager.running++;
-    cairn_status status = fetch_all(needs, policy);
+    cairn_status status = fetch_all(set, policy);
     cairn_pager.running--;
     if (status != CAIRN_OK) {
-        cairn_let_go(needs);
+        cairn_let_go(set);
         return CAIRN_FAIL(status, "%s: %s", policy->name, cairn_last_error());
     }
-    for (int64_t i = 0; i < needs->count; i++) {
-        cairn_part *part = needs->items[i].part;
-        if (i == 0 || needs->items[i - 1].part->page != part->page)
+    for (int64_t i = 0; i < set->count; i++) {
+        cairn_part *part = set->items[i].part;
+        if (i == 0 || set->items[i - 1].part->page != part->page)
             note_use(part->page);
         cairn_part_touch(part);
-        if (needs->items[i].access & CAIRN_WRITE)
+        if (set->items[i].access & CAIRN_WRITE)
             cairn_part_set_dirty(part, true);
         if (!part->owner->is_pinned)
             part->owner->home = CAIRN_NO_TIER;
@@ -152,8 +154,8 @@ cairn_status cairn_bring_in(const cairn_working_set *needs, cairn_residency_poli
     return CAIRN_OK;
 }
 
-void cairn_let_go(const cairn_working_set *needs) {
-    count_holds(needs, -1);
+void cairn_let_go(const cairn_working_set *set) {
+    count_holds(set, -1);
     cairn_page_table_changed();
     cairn_prefetch_nudge();
 }
@@ -164,9 +166,9 @@ static bool should_pause(const cairn_residency_policy *policy, cairn_status stat
            policy->task > cairn_pager.given_up[policy->failed_tier];
 }
 
-/* It holds nothing between its tries. What it complained of before is part of the same outage. */
-static cairn_status pause_and_retry(const cairn_working_set *needs,
-                                    cairn_residency_policy *policy) {
+/* No page is held between tries. An error that was deferred earlier belongs to the same outage,
+ * and is dropped. */
+static cairn_status pause_and_retry(const cairn_working_set *set, cairn_residency_policy *policy) {
     cairn_status status = CAIRN_SYSTEM_ERROR;
     for (int64_t tried_at = cairn_os_now_ns(); should_pause(policy, status);) {
         cairn_set_error("%s. The queued work is paused, and nothing is lost: it goes on when the "
@@ -179,27 +181,27 @@ static cairn_status pause_and_retry(const cairn_working_set *needs,
         cairn_page_table_lock();
         cairn_pager.retried_at = tried_at = cairn_os_now_ns();
         policy->deferred_error = CAIRN_OK;
-        status = cairn_bring_in(needs, policy);
+        status = cairn_bring_in(set, policy);
     }
     policy->has_paused = true;
     cairn_timeline_resume(policy->timeline);
     return status;
 }
 
-cairn_status cairn_hold(const cairn_working_set *needs, cairn_residency_policy *policy) {
+cairn_status cairn_hold(const cairn_working_set *set, cairn_residency_policy *policy) {
     cairn_page_table_lock();
-    cairn_status status = cairn_bring_in(needs, policy);
+    cairn_status status = cairn_bring_in(set, policy);
     if (should_pause(policy, status))
-        status = pause_and_retry(needs, policy);
+        status = pause_and_retry(set, policy);
     cairn_pager.running += status == CAIRN_OK;
     cairn_page_table_unlock();
     return status;
 }
 
-void cairn_release(const cairn_working_set *needs) {
+void cairn_release(const cairn_working_set *set) {
     cairn_page_table_lock();
     cairn_pager.running--;
-    cairn_let_go(needs);
+    cairn_let_go(set);
     cairn_page_table_unlock();
 }
 

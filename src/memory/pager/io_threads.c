@@ -6,11 +6,11 @@
 #include "memory/pager/frames.h"
 #include "memory/pager/prefetch_queue.h"
 
-/* They mostly wait for a disk or a peer, which need several requests at once to reach full speed.
- */
-enum { MOVERS = 3 };
+/* They mostly wait for a disk or a peer, which reach full speed only with several requests at
+ * once. */
+enum { IO_THREADS = 3 };
 
-/* A failure is left for the op to meet, and to report. False if there was no frame to be had. */
+/* A failed load is ignored: the op tries again, and reports it. False if no frame was free. */
 static bool fetch(const cairn_visit visit) {
     cairn_part *part = visit.part;
     cairn_page *page = part->page;
@@ -45,8 +45,8 @@ static bool fetch(const cairn_visit visit) {
 
 static bool do_some_work(void) {
     static uint64_t failed_to_shed;
-    if (cairn_pager.dead_rooms) {
-        cairn_release_dead_rooms();
+    if (cairn_pager.dead_extents) {
+        cairn_release_dead_extents();
         return true;
     }
     const cairn_visit *visit = cairn_prefetch_next();
@@ -63,14 +63,14 @@ static void *work(void *unused) {
     (void)unused;
     cairn_page_table_lock();
     for (;;)
-        if (!do_some_work() && !cairn_pager.dead_rooms)
+        if (!do_some_work() && !cairn_pager.dead_extents)
             pthread_cond_wait(&cairn_pager.work, &cairn_pager.lock);
     return NULL;
 }
 
 cairn_status cairn_start_io_threads(void) {
     static int started;
-    for (; started < MOVERS; started++)
+    for (; started < IO_THREADS; started++)
         CAIRN_TRY(cairn_os_start_thread("cairn-mover", work, NULL));
     return CAIRN_OK;
 }

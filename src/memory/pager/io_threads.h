@@ -1,4 +1,5 @@
-/* The threads that fetch ahead of the ops, and do what nobody need wait for. */
+/* The I/O threads prefetch for queued ops, release unused extents, and evict what is over the
+ * budget. */
 #ifndef CAIRN_MEMORY_PAGER_IO_THREADS_H
 #define CAIRN_MEMORY_PAGER_IO_THREADS_H
 

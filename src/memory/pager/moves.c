@@ -88,21 +88,22 @@ static void settle_in(cairn_paged *record, cairn_tier tier, const uint64_t *chec
     }
 }
 
-/* Nothing is given up until every part has been written. */
+/* The old copies and frames are kept until every part has been written, so a failure loses
+ * nothing. */
 static cairn_status copy_out(cairn_paged *record, cairn_tier tier, uint64_t aside) {
     uint64_t task = ++cairn_pager.last_task;
     uint64_t *checksums = calloc((size_t)record->part_count, sizeof *checksums);
     char *bounce = cairn_pages_map(CAIRN_HUGE_PAGE, CAIRN_MAP_DEVICE);
     cairn_status status =
         checksums && bounce ? cairn_store_extent_take(record, tier) : CAIRN_NO_HEAP("a move");
-    bool has_room = status == CAIRN_OK;
+    bool has_extent = status == CAIRN_OK;
     for (int64_t i = 0; status == CAIRN_OK && i < record->part_count; i++)
         status = copy_part(&record->parts[i], tier, bounce, task, &checksums[i]);
     wait_for_pages(record);
     cairn_registry_remove(cairn_pager.registry, aside);
     if (status == CAIRN_OK)
         settle_in(record, tier, checksums);
-    if (has_room)
+    if (has_extent)
         cairn_store_extent_drop(record, tier);
     if (bounce)
         cairn_pages_unmap(bounce, CAIRN_HUGE_PAGE);
@@ -124,7 +125,7 @@ static cairn_status move_out(cairn_paged *record, cairn_tier tier, cairn_verdict
     for (int64_t i = 0; i < record->part_count; i++)
         bytes += record->parts[i].copy == (int)tier ? 0 : record->parts[i].size;
     uint64_t aside = (uintptr_t)&bytes;
-    if (!cairn_may_have_room(record, tier) ||
+    if (!cairn_may_have_extent(record, tier) ||
         (bytes > 0 && cairn_set_aside(aside, tier, bytes) != CAIRN_VERDICT_OK))
         return refuse_for_budget(tier, bytes, verdict);
     record->is_moving = true;
@@ -146,7 +147,7 @@ static void settle_in_ram(cairn_paged *record, cairn_tier tier, bool pins) {
     }
 }
 
-static cairn_status bring_in(cairn_paged *record, const cairn_working_set *needs, cairn_tier tier,
+static cairn_status bring_in(cairn_paged *record, const cairn_working_set *set, cairn_tier tier,
                              bool pins, cairn_verdict *verdict) {
     int64_t pages = 0;
     for (int64_t i = 0; i < record->part_count; i++)
@@ -154,10 +155,10 @@ static cairn_status bring_in(cairn_paged *record, const cairn_working_set *needs
     if (cairn_pager_check_fit("The tensor", pages) != CAIRN_OK)
         return REFUSE(NO_BUDGET, "%s", cairn_last_error());
     cairn_residency_policy policy = {.name = "The tensor", .task = ++cairn_pager.last_task};
-    CAIRN_TRY(cairn_bring_in(needs, &policy));
+    CAIRN_TRY(cairn_bring_in(set, &policy));
     wait_for_pages(record);
     settle_in_ram(record, tier, pins);
-    cairn_let_go(needs);
+    cairn_let_go(set);
     return CAIRN_OK;
 }
 
@@ -171,14 +172,14 @@ static cairn_status move_in(const cairn_buffer *buffer, cairn_tier tier, bool pi
             return refuse_for_budget(tier, record->size, verdict);
         cairn_registry_remove(cairn_pager.registry, aside);
     }
-    /* It gives up its copies, so it counts as written. */
-    cairn_working_set needs = {0};
-    cairn_working_set_add_bytes(&needs, buffer, (cairn_extent){0, (int64_t)buffer->size},
+    /* The move drops the buffer's copies, which leaves it dirty, so it counts as a write. */
+    cairn_working_set set = {0};
+    cairn_working_set_add_bytes(&set, buffer, (cairn_extent){0, (int64_t)buffer->size},
                                 CAIRN_READ_WRITE);
-    cairn_status status = cairn_working_set_settle(&needs);
+    cairn_status status = cairn_working_set_settle(&set);
     if (status == CAIRN_OK)
-        status = bring_in(record, &needs, tier, pins, verdict);
-    cairn_working_set_clear(&needs);
+        status = bring_in(record, &set, tier, pins, verdict);
+    cairn_working_set_clear(&set);
     return status;
 }
 
@@ -206,11 +207,12 @@ static cairn_status move(cairn_buffer *buffer, cairn_tier tier, cairn_verdict di
     return CAIRN_OK;
 }
 
-/* What a move has freed is free when it returns. */
+/* Releases the extents that a move has emptied, so that their space is free when it returns.
+ * Then unlocks. */
 static cairn_status finish(cairn_status status) {
     char message[CAIRN_MESSAGE_SIZE];
     memcpy(message, cairn_last_error(), sizeof message);
-    cairn_release_dead_rooms();
+    cairn_release_dead_extents();
     cairn_page_table_unlock();
     return status == CAIRN_OK ? status : CAIRN_FAIL(status, "%s", message);
 }
@@ -261,8 +263,8 @@ static cairn_status locate(cairn_paged *record, uint64_t *address) {
         return CAIRN_FAIL(CAIRN_BAD_STATE, "%s cannot be read in place", cairn_tier_name(tier));
     /* Ops may have written a copy in RAM. */
     CAIRN_TRY(move_out(record, tier, &(cairn_verdict){0}));
-    cairn_store_extent *room = record->rooms[tier];
-    CAIRN_TRY(room->store->kind->locate(room, address));
+    cairn_store_extent *extent = record->extents[tier];
+    CAIRN_TRY(extent->store->kind->locate(extent, address));
     *address += (uintptr_t)record->data % CAIRN_IO_UNIT;
     return CAIRN_OK;
 }

@@ -11,7 +11,7 @@ cairn_status cairn_pin(cairn_buffer *buffer, cairn_verdict *verdict);
 void cairn_unpin(cairn_buffer *buffer);
 cairn_status cairn_locate_in_tier(cairn_buffer *buffer, uint64_t *address);
 
-/* This one asks nothing of the pager or the queues. */
+/* This one works with the pager off, and with work queued. */
 cairn_tier cairn_tier_of(const cairn_buffer *buffer);
 
 #endif

@@ -23,7 +23,7 @@ cairn_status cairn_options_read_environment(cairn_options *options);
 /* The name of the setting that says where the tier is, or NULL if it has none. */
 const char *cairn_setting_of_tier(cairn_tier tier);
 
-/* A bit for each tier whose place these settings take away. */
+/* A bit for each tier whose folder or peer these settings unset. */
 unsigned cairn_tiers_unset_by(const cairn_setting *settings, int count);
 
 /* The tiers that eviction fills. Gives how many there are. */

@@ -52,12 +52,13 @@ void cairn_page_set_awaited(cairn_page *page, bool is_awaited) {
     page->is_awaited = is_awaited;
 }
 
-/* A part has one entry while it is in RAM, and another while it has a copy. */
+/* A part has one registry entry while it is in RAM, and another while it has a copy. */
 static uint64_t id_of(const cairn_part *part, bool of_copy) {
     return (uintptr_t)part + of_copy;
 }
 
-/* For what is already a fact, such as a page that went past the budget so that nothing was lost. */
+/* Adds the part to the registry even if that exceeds the tier's budget, since its bytes are
+ * already there. */
 static void enter(const cairn_part *part, cairn_tier tier) {
     cairn_registry *registry = cairn_pager.registry;
     uint64_t id = id_of(part, !cairn_tier_is_cpu_memory(tier));
@@ -105,13 +106,13 @@ void cairn_part_touch(cairn_part *part) {
 }
 
 void cairn_store_extent_drop(cairn_paged *record, int tier) {
-    cairn_store_extent *room = record->rooms[tier];
-    if (--room->users > 0)
+    cairn_store_extent *extent = record->extents[tier];
+    if (--extent->users > 0)
         return;
-    record->rooms[tier] = NULL;
-    cairn_pager.room_bytes[tier] -= record->size;
-    room->next = cairn_pager.dead_rooms;
-    cairn_pager.dead_rooms = room;
+    record->extents[tier] = NULL;
+    cairn_pager.extent_bytes[tier] -= record->size;
+    extent->next = cairn_pager.dead_extents;
+    cairn_pager.dead_extents = extent;
     pthread_cond_signal(&cairn_pager.work);
 }
 
@@ -124,7 +125,7 @@ void cairn_part_set_copy(cairn_part *part, int tier) {
     }
     part->copy = tier;
     if (tier != CAIRN_NO_TIER) {
-        part->owner->rooms[tier]->users++;
+        part->owner->extents[tier]->users++;
         enter(part, (cairn_tier)tier);
     }
 }
@@ -134,7 +135,7 @@ cairn_status cairn_record_create(cairn_buffer *buffer) {
     int64_t count = cairn_page_number(end - 1) - cairn_page_number(buffer->data) + 1;
     cairn_paged *record = calloc(1, sizeof *record + (size_t)count * sizeof(cairn_part));
     if (!record)
-        return CAIRN_NO_HEAP("the pager's books");
+        return CAIRN_NO_HEAP("the page table");
     record->data = buffer->data;
     record->size = buffer->size;
     record->references = 1;
@@ -143,7 +144,7 @@ cairn_status cairn_record_create(cairn_buffer *buffer) {
         cairn_page *page = cairn_page_at(data, true);
         if (!page) {
             cairn_record_drop(record);
-            return CAIRN_NO_HEAP("the pager's books");
+            return CAIRN_NO_HEAP("the page table");
         }
         cairn_part *part = &record->parts[record->part_count];
         *part = (cairn_part){.page = page,

@@ -1,4 +1,5 @@
-/* The pager's state. Everything here needs its lock, which is never kept during a store's call. */
+/* The page table: where each part of each buffer is. pager.h defines pages, frames and parts.
+ * Everything here needs the pager's lock, which is never held during a call to a store. */
 #ifndef CAIRN_MEMORY_PAGER_PAGE_TABLE_H
 #define CAIRN_MEMORY_PAGER_PAGE_TABLE_H
 
@@ -30,16 +31,16 @@ typedef struct cairn_visit {
 typedef struct cairn_page {
     char *address;
     struct cairn_part *parts;
-    int frame;                /* its place among the books' frames */
+    int frame;                /* its index in the page table's frames */
     int holds, pins;          /* a pin counts as a hold too */
     int resident, hot, dirty; /* parts */
-    bool is_busy;             /* a thread is moving its bytes, with the lock let go */
-    bool is_awaited;          /* it was given its frame ahead of its first visit */
+    bool is_busy;             /* a thread is moving its bytes, without the lock */
+    bool is_awaited;          /* it was prefetched, and is yet to be used */
     cairn_visit *first_visit, *last_visit;
     uint64_t used_at, gap, gap_at; /* the longest recent time between two uses, and when it ended */
 } cairn_page;
 
-/* With no copy and not resident, it is blank: it has never been written. */
+/* A part that is not resident and has no copy is blank: it has never been written. */
 typedef struct cairn_part {
     cairn_page *page;
     struct cairn_paged *owner;
@@ -48,44 +49,45 @@ typedef struct cairn_part {
     size_t size;
     uint64_t checksum; /* of its copy */
     int copy;          /* the tier that has one, or CAIRN_NO_TIER */
-    int opened;        /* by hosts */
+    int opened;        /* how many host calls have it open */
     bool is_resident, is_warm;
     bool is_dirty; /* RAM has bytes that no copy has */
 } cairn_part;
 
-/* A buffer's parts. A freed buffer's block may have a new owner while its own ops are still queued,
- * so two records may cover the same bytes. The new one stays blank until the old one's ops end. */
+/* A buffer's **record**: its parts, and its extents in the stores. A freed buffer's block may
+ * have a new owner while its own ops are still queued, so two records may cover the same bytes. The
+ * new one stays blank until the old one's ops end. */
 typedef struct cairn_paged {
     char *data;
     size_t size;
     int64_t part_count;
     int references; /* its buffer, queued tasks, and threads that are moving a part */
-    int holds;      /* of its parts, by ops and hosts */
+    int holds;      /* of its parts, by ops and host calls */
     int home;       /* the tier outside RAM that it was put in by hand, until it is next used */
     bool is_pinned; /* in its home, or in RAM if it has none */
     bool is_moving;
-    cairn_store_extent *rooms[CAIRN_TIER_COUNT];
+    cairn_store_extent *extents[CAIRN_TIER_COUNT];
     cairn_part parts[];
 } cairn_paged;
 
 typedef struct cairn_page_table {
     pthread_mutex_t lock;
-    pthread_cond_t changed; /* a page, a part or a room has become free */
-    pthread_cond_t work;    /* for the movers */
+    pthread_cond_t changed; /* a page, a part or an extent has become free */
+    pthread_cond_t work;    /* wakes the I/O threads */
     cairn_registry *registry;
     _Atomic int64_t frame_limit; /* INT64_MAX with no budget */
     _Atomic int64_t pinned_pages;
     cairn_list frames; /* the pages that have one */
     int64_t held_pages, awaited_pages, busy_pages;
-    int running; /* holds that end by themselves */
+    int running; /* holds of running ops, which are worth waiting for */
     uint64_t clock, last_task;
     int64_t retried_at; /* when paused work last tried again; older failures no longer count */
     uint64_t given_up[CAIRN_TIER_COUNT]; /* tasks up to this one do not pause for the tier */
-    cairn_store_extent *dead_rooms;
-    int releasing; /* threads that are giving those back */
+    cairn_store_extent *dead_extents;
+    int releasing; /* threads that are releasing dead extents */
     int spill_count;
     cairn_tier spill_to[CAIRN_TIER_COUNT];
-    uint64_t room_bytes[CAIRN_TIER_COUNT]; /* of the buffers that have a room there */
+    uint64_t extent_bytes[CAIRN_TIER_COUNT]; /* of the buffers that have an extent there */
     uint64_t counts[CAIRN_PEAK_RESIDENT_BYTES + 1];
 } cairn_page_table;
 
@@ -119,11 +121,13 @@ static inline bool cairn_is_pinned_in_ram(const cairn_paged *record) {
     return record->is_pinned && record->home == CAIRN_NO_TIER;
 }
 
-/* NULL if the pager has not met it, unless it is to be made. Then only if there is no memory. */
+/* The entry for the page at this address, or NULL. With `makes`, a missing one is added, and
+ * NULL means that there is no memory. */
 cairn_page *cairn_page_at(char *address, bool makes);
 void cairn_page_remove(cairn_page *page);
 
-/* A busy page's bytes are one thread's alone, apart from those of parts that ops hold. */
+/* Only the thread that marked a page busy may touch its bytes, apart from parts that ops
+ * hold. */
 void cairn_page_set_busy(cairn_page *page, bool is_busy);
 void cairn_page_hold(cairn_page *page, int change);
 void cairn_page_set_awaited(cairn_page *page, bool is_awaited);
@@ -131,7 +135,7 @@ void cairn_page_set_awaited(cairn_page *page, bool is_awaited);
 cairn_status cairn_record_create(cairn_buffer *buffer);
 void cairn_record_drop(cairn_paged *record);
 
-/* Takes or gives back the holds of a pin in RAM. */
+/* Pins the record's pages in RAM if `change` is 1, and unpins them if it is -1. */
 void cairn_record_pin_pages(cairn_paged *record, int change);
 
 /* These keep the page's counts and the registry in step. A resident part starts hot and clean. */
@@ -140,10 +144,10 @@ void cairn_part_set_warm(cairn_part *part, bool is_warm);
 void cairn_part_set_dirty(cairn_part *part, bool is_dirty);
 void cairn_part_touch(cairn_part *part);
 
-/* The record must have a room in the tier, unless that is CAIRN_NO_TIER. */
+/* The record must have an extent in the tier, unless that is CAIRN_NO_TIER. */
 void cairn_part_set_copy(cairn_part *part, int tier);
 
-/* The record's room ends with its last user, and a mover gives it back. */
+/* Drops a reference to the record's extent. After the last one, an I/O thread releases it. */
 void cairn_store_extent_drop(cairn_paged *record, int tier);
 
 #endif

@@ -50,16 +50,16 @@ void cairn_pager_forget(char *data, size_t size) {
     cairn_page_table_unlock();
 }
 
-static void drop_records(const cairn_list *tracts) {
-    for (int i = 0; i < tracts->count; i++) {
-        const cairn_paged_segment *tract = tracts->items[i];
-        for (int k = 0; k < tract->buffers.count; k++) {
-            cairn_buffer *buffer = tract->buffers.items[k];
+static void drop_records(const cairn_list *segments) {
+    for (int i = 0; i < segments->count; i++) {
+        const cairn_paged_segment *segment = segments->items[i];
+        for (int k = 0; k < segment->buffers.count; k++) {
+            cairn_buffer *buffer = segment->buffers.items[k];
             if (buffer->paged)
                 cairn_record_drop(buffer->paged);
             buffer->paged = NULL;
         }
-        forget_pages(tract->data, tract->size);
+        forget_pages(segment->data, segment->size);
     }
 }
 
@@ -78,27 +78,27 @@ static cairn_status adopt(cairn_buffer *buffer) {
     return CAIRN_OK;
 }
 
-static void close_unused_pages(const cairn_paged_segment *tract) {
-    for (size_t at = 0, end = 0; at < tract->size; at = end + CAIRN_HUGE_PAGE) {
-        for (end = at; end < tract->size && !cairn_page_at(tract->data + end, false);)
+static void close_unused_pages(const cairn_paged_segment *segment) {
+    for (size_t at = 0, end = 0; at < segment->size; at = end + CAIRN_HUGE_PAGE) {
+        for (end = at; end < segment->size && !cairn_page_at(segment->data + end, false);)
             end += CAIRN_HUGE_PAGE;
         if (end > at)
-            cairn_pages_close(tract->data + at, end - at);
+            cairn_pages_close(segment->data + at, end - at);
     }
 }
 
-cairn_status cairn_pager_start(const cairn_list *tracts) {
+cairn_status cairn_pager_start(const cairn_list *segments) {
     cairn_page_table_lock();
     cairn_status status = cairn_start_io_threads();
-    for (int i = 0; status == CAIRN_OK && i < tracts->count; i++) {
-        const cairn_paged_segment *tract = tracts->items[i];
-        for (int k = 0; status == CAIRN_OK && k < tract->buffers.count; k++)
-            status = adopt(tract->buffers.items[k]);
+    for (int i = 0; status == CAIRN_OK && i < segments->count; i++) {
+        const cairn_paged_segment *segment = segments->items[i];
+        for (int k = 0; status == CAIRN_OK && k < segment->buffers.count; k++)
+            status = adopt(segment->buffers.items[k]);
     }
     if (status != CAIRN_OK)
-        drop_records(tracts);
-    for (int i = 0; status == CAIRN_OK && i < tracts->count; i++)
-        close_unused_pages(tracts->items[i]);
+        drop_records(segments);
+    for (int i = 0; status == CAIRN_OK && i < segments->count; i++)
+        close_unused_pages(segments->items[i]);
     atomic_store(&cairn_paging, status == CAIRN_OK);
     cairn_page_table_unlock();
     return status;
@@ -111,72 +111,74 @@ static bool is_plain(const cairn_paged *record) {
     return plain && record->references == 1;
 }
 
-static bool may_stop(const cairn_list *tracts) {
+static bool may_stop(const cairn_list *segments) {
     bool may = !cairn_pager_has_budget() && cairn_pager.busy_pages == 0;
-    for (int i = 0; may && i < tracts->count; i++) {
-        const cairn_paged_segment *tract = tracts->items[i];
-        for (int k = 0; may && k < tract->buffers.count; k++)
-            may = is_plain(((const cairn_buffer *)tract->buffers.items[k])->paged);
+    for (int i = 0; may && i < segments->count; i++) {
+        const cairn_paged_segment *segment = segments->items[i];
+        for (int k = 0; may && k < segment->buffers.count; k++)
+            may = is_plain(((const cairn_buffer *)segment->buffers.items[k])->paged);
     }
-    for (int i = 0; may && i < tracts->count; i++) {
-        const cairn_paged_segment *tract = tracts->items[i];
-        may = cairn_pages_open(tract->data, tract->size);
+    for (int i = 0; may && i < segments->count; i++) {
+        const cairn_paged_segment *segment = segments->items[i];
+        may = cairn_pages_open(segment->data, segment->size);
     }
     return may;
 }
 
-cairn_status cairn_pager_stop_if_idle(const cairn_list *tracts) {
+cairn_status cairn_pager_stop_if_idle(const cairn_list *segments) {
     cairn_page_table_lock();
-    if (may_stop(tracts)) {
-        drop_records(tracts);
+    if (may_stop(segments)) {
+        drop_records(segments);
         atomic_store(&cairn_paging, false);
     }
     cairn_page_table_unlock();
     return CAIRN_OK;
 }
 
-/* A host may read what it says that it only writes, and may fail before it writes. */
-static cairn_status find_needs(const cairn_operand *operands, int count, cairn_working_set *needs) {
+/* Every operand is loaded: a host call may read what it says that it only writes, and may fail
+ * before it writes. */
+static cairn_status find_working_set(const cairn_operand *operands, int count,
+                                     cairn_working_set *set) {
     for (int i = 0; i < count; i++)
-        cairn_working_set_add(needs, &operands[i].tensor, operands[i].access | CAIRN_READ);
-    return cairn_working_set_settle(needs);
+        cairn_working_set_add(set, &operands[i].tensor, operands[i].access | CAIRN_READ);
+    return cairn_working_set_settle(set);
 }
 
 cairn_status cairn_pager_open(const cairn_operand *operands, int count) {
-    cairn_working_set needs = {0};
+    cairn_working_set set = {0};
     cairn_page_table_lock();
-    cairn_status status = find_needs(operands, count, &needs);
-    if (status == CAIRN_OK && needs.count > 0)
-        status = cairn_bring_in(&needs, &(cairn_residency_policy){.name = "A host call",
-                                                                  .task = ++cairn_pager.last_task});
-    for (int64_t i = 0; status == CAIRN_OK && i < needs.count; i++)
-        needs.items[i].part->opened++;
+    cairn_status status = find_working_set(operands, count, &set);
+    if (status == CAIRN_OK && set.count > 0)
+        status = cairn_bring_in(&set, &(cairn_residency_policy){.name = "A host call",
+                                                                .task = ++cairn_pager.last_task});
+    for (int64_t i = 0; status == CAIRN_OK && i < set.count; i++)
+        set.items[i].part->opened++;
     for (int i = 0; status == CAIRN_OK && i < count; i++)
         if (operands[i].tensor.buffer)
             operands[i].tensor.buffer->opened++;
     cairn_page_table_unlock();
-    cairn_working_set_clear(&needs);
+    cairn_working_set_clear(&set);
     return status;
 }
 
 /* With no memory for the list, the parts stay in RAM until their buffers end. */
 void cairn_pager_close(const cairn_operand *operands, int count) {
-    cairn_working_set needs = {0};
+    cairn_working_set set = {0};
     cairn_page_table_lock();
     for (int i = 0; i < count; i++)
         if (operands[i].tensor.buffer && operands[i].tensor.buffer->opened > 0)
             operands[i].tensor.buffer->opened--;
-    if (find_needs(operands, count, &needs) == CAIRN_OK && needs.count > 0) {
+    if (find_working_set(operands, count, &set) == CAIRN_OK && set.count > 0) {
         int64_t open = 0;
-        for (int64_t i = 0; i < needs.count; i++) {
-            if (needs.items[i].part->opened > 0) {
-                needs.items[i].part->opened--;
-                needs.items[open++] = needs.items[i];
+        for (int64_t i = 0; i < set.count; i++) {
+            if (set.items[i].part->opened > 0) {
+                set.items[i].part->opened--;
+                set.items[open++] = set.items[i];
             }
         }
-        needs.count = open;
-        cairn_let_go(&needs);
+        set.count = open;
+        cairn_let_go(&set);
     }
     cairn_page_table_unlock();
-    cairn_working_set_clear(&needs);
+    cairn_working_set_clear(&set);
 }

@@ -22,7 +22,8 @@ static inline bool cairn_pager_is_on(void) {
 /* Work that is queued by now no longer pauses for these tiers, each a bit: it fails instead. */
 void cairn_pager_give_up(unsigned tiers);
 
-/* A new buffer has no contents, and takes no frame. Queued work outlasts its detaching. */
+/* A new buffer has no contents, and takes no frame. After detaching, its record lasts until its
+ * queued work has run. */
 cairn_status cairn_pager_attach(cairn_buffer *buffer);
 void cairn_pager_detach(cairn_buffer *buffer);
 
@@ -36,12 +37,13 @@ typedef struct cairn_paged_segment {
     cairn_list buffers;
 } cairn_paged_segment;
 
-/* Both take every tract. Starting is all or nothing. Stopping happens only if all is in RAM, with
- * no budget and nothing placed by hand. */
-cairn_status cairn_pager_start(const cairn_list *tracts);
-cairn_status cairn_pager_stop_if_idle(const cairn_list *tracts);
+/* Both take all segments of device memory. Starting is all or nothing. Stopping happens only if
+ * all is in RAM, with no budget and nothing placed by hand. */
+cairn_status cairn_pager_start(const cairn_list *segments);
+cairn_status cairn_pager_stop_if_idle(const cairn_list *segments);
 
-/* Keep a host's operands in RAM. Closing ignores what is not open. */
+/* Opening keeps a host call's operands in RAM until they are closed. Closing ignores what is not
+ * open. */
 cairn_status cairn_pager_open(const cairn_operand *operands, int count);
 void cairn_pager_close(const cairn_operand *operands, int count);
 

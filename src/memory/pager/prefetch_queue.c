@@ -3,9 +3,10 @@
 #include "memory/pager/access_plan.h"
 
 enum {
-    /* A time is a task's number, and then its piece's. */
-    PIECE_BITS = 22,
-    /* Each frame that is filled early is one less for what will be used again, so the movers stay
+    /* A visit's time has its task's number in the high bits, and its tile's in these low
+     * ones. */
+    TILE_BITS = 22,
+    /* Each frame that is filled early is one less for what will be used again, so prefetch stays
      * only far enough ahead to keep a disk busy. */
     BUDGET_PER_WINDOW = 16,
     LEAST_WINDOW = 2,
@@ -18,21 +19,21 @@ struct cairn_access_plan {
     cairn_list records;
     cairn_visit *visits;
     int64_t count, capacity;
-    int64_t pieces, pieces_passed;
+    int64_t tiles, tiles_passed;
     int64_t published, passed; /* visits */
-    int64_t ready;             /* visits that the movers have dealt with */
+    int64_t ready;             /* visits that prefetch has dealt with */
 };
 
 static cairn_access_plan *last;
-static cairn_access_plan *cursor; /* no access_plan before it has a visit to deal with */
+static cairn_access_plan *cursor; /* no earlier plan has a visit left to prefetch */
 
-static uint64_t time_of(const cairn_access_plan *access_plan, int64_t piece) {
-    return access_plan->task << PIECE_BITS | (uint64_t)cairn_min(piece, (1 << PIECE_BITS) - 1);
+static uint64_t time_of(const cairn_access_plan *plan, int64_t tile) {
+    return plan->task << TILE_BITS | (uint64_t)cairn_min(tile, (1 << TILE_BITS) - 1);
 }
 
-static void move_cursor_back(cairn_access_plan *access_plan) {
-    if (!cursor || access_plan->task < cursor->task)
-        cursor = access_plan;
+static void move_cursor_back(cairn_access_plan *plan) {
+    if (!cursor || plan->task < cursor->task)
+        cursor = plan;
 }
 
 static bool is_ready(const cairn_visit *visit) {
@@ -62,9 +63,9 @@ void cairn_prefetch_skip(void) {
 
 void cairn_prefetch_revisit(const cairn_page *page) {
     for (const cairn_visit *visit = page->first_visit; visit; visit = visit->later) {
-        cairn_access_plan *access_plan = visit->access_plan;
-        access_plan->ready = cairn_min(access_plan->ready, visit - access_plan->visits);
-        move_cursor_back(access_plan);
+        cairn_access_plan *plan = visit->access_plan;
+        plan->ready = cairn_min(plan->ready, visit - plan->visits);
+        move_cursor_back(plan);
     }
 }
 
@@ -74,54 +75,54 @@ void cairn_prefetch_nudge(void) {
 }
 
 cairn_status cairn_access_plan_begin(cairn_access_plan **out) {
-    cairn_access_plan *access_plan = calloc(1, sizeof *access_plan);
-    if (!access_plan)
+    cairn_access_plan *plan = calloc(1, sizeof *plan);
+    if (!plan)
         return CAIRN_NO_HEAP("an access plan");
     cairn_page_table_lock();
-    access_plan->task = ++cairn_pager.last_task;
-    access_plan->earlier = last;
+    plan->task = ++cairn_pager.last_task;
+    plan->earlier = last;
     if (last)
-        last->later = access_plan;
-    last = access_plan;
+        last->later = plan;
+    last = plan;
     cairn_page_table_unlock();
-    *out = access_plan;
+    *out = plan;
     return CAIRN_OK;
 }
 
-uint64_t cairn_access_plan_task(const cairn_access_plan *access_plan) {
-    return access_plan->task;
+uint64_t cairn_access_plan_task(const cairn_access_plan *plan) {
+    return plan->task;
 }
 
-cairn_status cairn_access_plan_keep(cairn_access_plan *access_plan, const cairn_buffer *buffer) {
+cairn_status cairn_access_plan_keep(cairn_access_plan *plan, const cairn_buffer *buffer) {
     if (!buffer || !buffer->paged)
         return CAIRN_OK;
-    CAIRN_TRY(cairn_list_add(&access_plan->records, buffer->paged));
+    CAIRN_TRY(cairn_list_add(&plan->records, buffer->paged));
     cairn_page_table_lock();
     buffer->paged->references++;
     cairn_page_table_unlock();
     return CAIRN_OK;
 }
 
-cairn_status cairn_access_plan_add(cairn_access_plan *access_plan, const cairn_working_set *needs) {
-    if (access_plan->count + needs->count > access_plan->capacity) {
-        int64_t capacity = 2 * access_plan->count + needs->count;
-        cairn_visit *visits = realloc(access_plan->visits, (size_t)capacity * sizeof *visits);
+cairn_status cairn_access_plan_add(cairn_access_plan *plan, const cairn_working_set *set) {
+    if (plan->count + set->count > plan->capacity) {
+        int64_t capacity = 2 * plan->count + set->count;
+        cairn_visit *visits = realloc(plan->visits, (size_t)capacity * sizeof *visits);
         if (!visits)
             return CAIRN_NO_HEAP("an access plan");
-        access_plan->visits = visits;
-        access_plan->capacity = capacity;
+        plan->visits = visits;
+        plan->capacity = capacity;
     }
-    for (int64_t i = 0; i < needs->count; i++)
-        access_plan->visits[access_plan->count++] =
-            (cairn_visit){.part = needs->items[i].part,
-                          .access_plan = access_plan,
-                          .time = time_of(access_plan, access_plan->pieces),
-                          .loads = needs->items[i].access & CAIRN_READ};
-    access_plan->pieces++;
+    for (int64_t i = 0; i < set->count; i++)
+        plan->visits[plan->count++] = (cairn_visit){.part = set->items[i].part,
+                                                    .access_plan = plan,
+                                                    .time = time_of(plan, plan->tiles),
+                                                    .loads = set->items[i].access & CAIRN_READ};
+    plan->tiles++;
     return CAIRN_OK;
 }
 
-/* A replay publishes as it starts, by when later tasks have. */
+/* Keeps a page's visits in order of time. A replay publishes only as it starts, after later
+ * tasks have. */
 static void link_visit(cairn_visit *visit) {
     cairn_page *page = visit->part->page;
     visit->earlier = page->last_visit;
@@ -133,49 +134,48 @@ static void link_visit(cairn_visit *visit) {
     *(visit->later ? &visit->later->earlier : &page->last_visit) = visit;
 }
 
-void cairn_access_plan_publish(cairn_access_plan *access_plan) {
+void cairn_access_plan_publish(cairn_access_plan *plan) {
     cairn_page_table_lock();
-    for (; access_plan->published < access_plan->count; access_plan->published++)
-        link_visit(&access_plan->visits[access_plan->published]);
-    move_cursor_back(access_plan);
+    for (; plan->published < plan->count; plan->published++)
+        link_visit(&plan->visits[plan->published]);
+    move_cursor_back(plan);
     cairn_prefetch_nudge();
     cairn_page_table_unlock();
 }
 
-static void pass_visits(cairn_access_plan *access_plan, uint64_t time) {
-    for (; access_plan->passed < access_plan->published &&
-           access_plan->visits[access_plan->passed].time <= time;
-         access_plan->passed++) {
-        const cairn_visit *visit = &access_plan->visits[access_plan->passed];
+static void pass_visits(cairn_access_plan *plan, uint64_t time) {
+    for (; plan->passed < plan->published && plan->visits[plan->passed].time <= time;
+         plan->passed++) {
+        const cairn_visit *visit = &plan->visits[plan->passed];
         cairn_page *page = visit->part->page;
         *(visit->earlier ? &visit->earlier->later : &page->first_visit) = visit->later;
         *(visit->later ? &visit->later->earlier : &page->last_visit) = visit->earlier;
         cairn_page_set_awaited(page, false);
     }
-    access_plan->ready = cairn_max(access_plan->ready, access_plan->passed);
+    plan->ready = cairn_max(plan->ready, plan->passed);
     cairn_prefetch_nudge();
 }
 
-void cairn_access_plan_pass(cairn_access_plan *access_plan) {
+void cairn_access_plan_pass(cairn_access_plan *plan) {
     cairn_page_table_lock();
-    pass_visits(access_plan, time_of(access_plan, access_plan->pieces_passed++));
+    pass_visits(plan, time_of(plan, plan->tiles_passed++));
     cairn_page_table_unlock();
 }
 
-void cairn_access_plan_end(cairn_access_plan *access_plan) {
-    if (!access_plan)
+void cairn_access_plan_end(cairn_access_plan *plan) {
+    if (!plan)
         return;
     cairn_page_table_lock();
-    pass_visits(access_plan, UINT64_MAX);
-    if (cursor == access_plan)
-        cursor = access_plan->later;
-    if (access_plan->earlier)
-        access_plan->earlier->later = access_plan->later;
-    *(access_plan->later ? &access_plan->later->earlier : &last) = access_plan->earlier;
-    for (int i = 0; i < access_plan->records.count; i++)
-        cairn_record_drop(access_plan->records.items[i]);
+    pass_visits(plan, UINT64_MAX);
+    if (cursor == plan)
+        cursor = plan->later;
+    if (plan->earlier)
+        plan->earlier->later = plan->later;
+    *(plan->later ? &plan->later->earlier : &last) = plan->earlier;
+    for (int i = 0; i < plan->records.count; i++)
+        cairn_record_drop(plan->records.items[i]);
     cairn_page_table_unlock();
-    cairn_list_clear(&access_plan->records, NULL);
-    free(access_plan->visits);
-    free(access_plan);
+    cairn_list_clear(&plan->records, NULL);
+    free(plan->visits);
+    free(plan);
 }

@@ -46,7 +46,7 @@ void cairn_setup_find_gpu(void) {
     pthread_mutex_unlock(&lock);
 }
 
-/* A folder or peer that was named, or that eviction will need, fails now if it is going to. */
+/* Opens each store that was named, or that eviction will need, so that a bad one fails now. */
 static cairn_status open_stores(setup *self, cairn_list *warnings) {
     const cairn_options *options = &self->options;
     bool wanted[CAIRN_TIER_COUNT] = {[CAIRN_NVME_MMAP] = *options->places.spill_dir != '\0',
@@ -91,14 +91,15 @@ static void swap_in(setup *other) {
     pthread_mutex_unlock(&lock);
 }
 
-/* A buffer has one room in a tier, so it would keep to a folder or peer that has been replaced. */
+/* Drops resident parts' copies in a store that has been replaced. A buffer has one extent in
+ * each tier, so it would otherwise keep using the old store. */
 static void drop_replaced_copies(const cairn_store_table *table) {
     for (int i = 0; i < cairn_pager.frames.count; i++) {
         const cairn_page *page = cairn_pager.frames.items[i];
         for (cairn_part *part = page->parts; part && !page->is_busy; part = part->next) {
             if (!part->is_resident || part->copy == CAIRN_NO_TIER || part->owner->is_moving ||
                 part->owner->is_pinned ||
-                part->owner->rooms[part->copy]->store == table->stores[part->copy])
+                part->owner->extents[part->copy]->store == table->stores[part->copy])
                 continue;
             cairn_part_set_dirty(part, true);
             cairn_part_set_copy(part, CAIRN_NO_TIER);

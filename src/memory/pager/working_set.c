@@ -8,23 +8,23 @@ typedef struct walk {
     cairn_footprint print;
     int solid_axes; /* these leave no gap of a page, so they touch every page that they span */
     int64_t span;
-    cairn_working_set *needs; /* NULL to count only */
+    cairn_working_set *set; /* NULL to count only */
     cairn_access access;
     int64_t pages;
 } walk;
 
-static bool grow(cairn_working_set *needs) {
-    int64_t capacity = 2 * needs->capacity + 16;
-    cairn_part_use *items = realloc(needs->items, (size_t)capacity * sizeof *items);
-    needs->has_failed |= !items;
+static bool grow(cairn_working_set *set) {
+    int64_t capacity = 2 * set->capacity + 16;
+    cairn_part_use *items = realloc(set->items, (size_t)capacity * sizeof *items);
+    set->has_failed |= !items;
     if (items) {
-        needs->items = items;
-        needs->capacity = capacity;
+        set->items = items;
+        set->capacity = capacity;
     }
     return items != NULL;
 }
 
-void cairn_working_set_add_bytes(cairn_working_set *needs, const cairn_buffer *buffer,
+void cairn_working_set_add_bytes(cairn_working_set *set, const cairn_buffer *buffer,
                                  cairn_extent extent, cairn_access access) {
     cairn_paged *record = buffer ? buffer->paged : NULL;
     if (!record || extent.begin == extent.end)
@@ -32,16 +32,16 @@ void cairn_working_set_add_bytes(cairn_working_set *needs, const cairn_buffer *b
     int64_t first = cairn_page_number(record->data);
     int64_t last = cairn_page_number(buffer->data + extent.end - 1);
     for (int64_t page = cairn_page_number(buffer->data + extent.begin); page <= last; page++)
-        if (needs->count < needs->capacity || grow(needs))
-            needs->items[needs->count++] = (cairn_part_use){&record->parts[page - first], access};
+        if (set->count < set->capacity || grow(set))
+            set->items[set->count++] = (cairn_part_use){&record->parts[page - first], access};
 }
 
 static void walk_axes(walk *self, int axes, int64_t begin) {
     if (axes > self->solid_axes) {
         for (int64_t i = 0; i < self->print.repeats[axes - 1]; i++)
             walk_axes(self, axes - 1, begin + i * self->print.steps[axes - 1]);
-    } else if (self->needs) {
-        cairn_working_set_add_bytes(self->needs, self->buffer,
+    } else if (self->set) {
+        cairn_working_set_add_bytes(self->set, self->buffer,
                                     (cairn_extent){begin, begin + self->span}, self->access);
     } else {
         const char *start = self->buffer->data + begin;
@@ -49,10 +49,10 @@ static void walk_axes(walk *self, int axes, int64_t begin) {
     }
 }
 
-static int64_t walk_view(const cairn_tensor *view, cairn_working_set *needs, cairn_access access) {
+static int64_t walk_view(const cairn_tensor *view, cairn_working_set *set, cairn_access access) {
     if (!view->buffer || cairn_view_count(view) == 0)
         return 0;
-    walk self = {view->buffer, cairn_footprint_of(view), .needs = needs, .access = access};
+    walk self = {view->buffer, cairn_footprint_of(view), .set = set, .access = access};
     self.span = self.print.run;
     for (; self.solid_axes < self.print.rank; self.solid_axes++) {
         int64_t step = self.print.steps[self.solid_axes];
@@ -64,10 +64,9 @@ static int64_t walk_view(const cairn_tensor *view, cairn_working_set *needs, cai
     return self.pages;
 }
 
-void cairn_working_set_add(cairn_working_set *needs, const cairn_tensor *view,
-                           cairn_access access) {
+void cairn_working_set_add(cairn_working_set *set, const cairn_tensor *view, cairn_access access) {
     if (view->buffer && view->buffer->paged)
-        walk_view(view, needs, access);
+        walk_view(view, set, access);
 }
 
 int64_t cairn_view_pages(const cairn_tensor *view) {
@@ -82,27 +81,27 @@ static int by_address(const void *first, const void *second) {
     return ((uintptr_t)a > (uintptr_t)b) - ((uintptr_t)a < (uintptr_t)b);
 }
 
-cairn_status cairn_working_set_settle(cairn_working_set *needs) {
-    if (needs->has_failed)
+cairn_status cairn_working_set_settle(cairn_working_set *set) {
+    if (set->has_failed)
         return CAIRN_NO_HEAP("a list of pages");
-    if (needs->count > 1)
-        qsort(needs->items, (size_t)needs->count, sizeof *needs->items, by_address);
+    if (set->count > 1)
+        qsort(set->items, (size_t)set->count, sizeof *set->items, by_address);
     int64_t kept = 0;
-    needs->pages = 0;
-    for (int64_t i = 0; i < needs->count; i++) {
-        cairn_part_use *last = kept > 0 ? &needs->items[kept - 1] : NULL;
-        if (last && last->part == needs->items[i].part) {
-            last->access |= needs->items[i].access;
+    set->pages = 0;
+    for (int64_t i = 0; i < set->count; i++) {
+        cairn_part_use *last = kept > 0 ? &set->items[kept - 1] : NULL;
+        if (last && last->part == set->items[i].part) {
+            last->access |= set->items[i].access;
             continue;
         }
-        needs->pages += !last || last->part->page != needs->items[i].part->page;
-        needs->items[kept++] = needs->items[i];
+        set->pages += !last || last->part->page != set->items[i].part->page;
+        set->items[kept++] = set->items[i];
     }
-    needs->count = kept;
+    set->count = kept;
     return CAIRN_OK;
 }
 
-void cairn_working_set_clear(cairn_working_set *needs) {
-    free(needs->items);
-    *needs = (cairn_working_set){0};
+void cairn_working_set_clear(cairn_working_set *set) {
+    free(set->items);
+    *set = (cairn_working_set){0};
 }

@@ -1,4 +1,4 @@
-/* The parts that a piece of work touches. None of this takes the pager's lock. */
+/* A working set: the parts that an op or a tile touches. None of this takes the pager's lock. */
 #ifndef CAIRN_MEMORY_PAGER_WORKING_SET_H
 #define CAIRN_MEMORY_PAGER_WORKING_SET_H
 
@@ -10,7 +10,8 @@ typedef struct cairn_part_use {
     cairn_access access; /* CAIRN_WRITE alone if the op as a whole overwrites what it touches */
 } cairn_part_use;
 
-/* Zero is its initial state. Running out of memory shows when it is settled. */
+/* Zero is its initial state. If adding runs out of memory, cairn_working_set_settle reports
+ * it. */
 typedef struct cairn_working_set {
     cairn_part_use *items;
     int64_t count, capacity;
@@ -19,19 +20,19 @@ typedef struct cairn_working_set {
 } cairn_working_set;
 
 /* Memory that is not paged adds nothing. */
-void cairn_working_set_add(cairn_working_set *needs, const cairn_tensor *view, cairn_access access);
-void cairn_working_set_add_bytes(cairn_working_set *needs, const cairn_buffer *buffer,
+void cairn_working_set_add(cairn_working_set *set, const cairn_tensor *view, cairn_access access);
+void cairn_working_set_add_bytes(cairn_working_set *set, const cairn_buffer *buffer,
                                  cairn_extent extent, cairn_access access);
 
 /* Sorts them by address, joins repeats, and counts their pages. More may be added afterwards. */
-cairn_status cairn_working_set_settle(cairn_working_set *needs);
+cairn_status cairn_working_set_settle(cairn_working_set *set);
 
-static inline void cairn_working_set_reset(cairn_working_set *needs) {
-    needs->count = needs->pages = 0;
-    needs->has_failed = false;
+static inline void cairn_working_set_reset(cairn_working_set *set) {
+    set->count = set->pages = 0;
+    set->has_failed = false;
 }
 
-void cairn_working_set_clear(cairn_working_set *needs);
+void cairn_working_set_clear(cairn_working_set *set);
 
 /* How many pages a view touches, whether its memory is paged or not. It may count one twice. */
 int64_t cairn_view_pages(const cairn_tensor *view);

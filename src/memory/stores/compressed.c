@@ -12,22 +12,23 @@
 enum {
     PLANES = 4,
     LEVEL = 1,
-    /* Each plane is cut from this much at a time, which keeps the work in the cache. */
+    /* A part is split into planes this many bytes at a time, which keeps the work in the
+     * cache. */
     STRIP = 256 << 10,
     /* The most that a part can take, with what zstd adds to bytes that it cannot shrink. */
-    SLOT = CAIRN_HUGE_PAGE + (64 << 10)
+    MOST_PACKED = CAIRN_HUGE_PAGE + (64 << 10)
 };
 
-typedef struct packed_room {
-    cairn_store_extent room;
+typedef struct packed_extent {
+    cairn_store_extent extent;
     cairn_block *block;
     uint32_t lengths[];
-} packed_room;
+} packed_extent;
 
-typedef struct workshop {
-    char packed[SLOT];
+typedef struct codec_buffers {
+    char packed[MOST_PACKED];
     unsigned char planes[STRIP];
-} workshop;
+} codec_buffers;
 
 static size_t in_units(size_t size) {
     return (size_t)cairn_round_up((int64_t)size, CAIRN_IO_UNIT);
@@ -36,15 +37,15 @@ static size_t in_units(size_t size) {
 static cairn_status reserve(cairn_store *store, size_t size, int64_t parts,
                             cairn_store_extent **out) {
     cairn_block *block = NULL;
-    size_t most = parts > 1 ? (size_t)parts * SLOT : size + (SLOT - CAIRN_HUGE_PAGE);
+    size_t most = parts > 1 ? (size_t)parts * MOST_PACKED : size + (MOST_PACKED - CAIRN_HUGE_PAGE);
     CAIRN_TRY(cairn_spill_take((cairn_spill *)store, most, &block));
-    packed_room *own = calloc(1, sizeof *own + (size_t)parts * sizeof *own->lengths);
+    packed_extent *own = calloc(1, sizeof *own + (size_t)parts * sizeof *own->lengths);
     if (!own) {
         cairn_spill_give_back((cairn_spill *)store, block);
         return CAIRN_NO_HEAP("a place in a spill file");
     }
     own->block = block;
-    *out = &own->room;
+    *out = &own->extent;
     return CAIRN_OK;
 }
 
@@ -66,105 +67,110 @@ static void join_planes(char *restrict data, const unsigned char *restrict plane
     memcpy(data + words * PLANES, planes + words * PLANES, size % PLANES);
 }
 
-/* Each plane is a frame, with statistics of its own. The last takes the bytes left over. */
+/* Each plane is a zstd frame, with statistics of its own. The last takes the bytes left over. */
 static size_t plane_size(size_t strip, size_t plane) {
     return strip / PLANES + (plane == PLANES - 1 ? strip % PLANES : 0);
 }
 
-static cairn_status pack(workshop *shop, ZSTD_CCtx *context, cairn_slice slice, size_t *length) {
+static cairn_status pack(codec_buffers *buffers, ZSTD_CCtx *context, cairn_slice slice,
+                         size_t *length) {
     for (size_t done = 0; done < slice.size; done += STRIP) {
         size_t strip = (size_t)cairn_min((int64_t)(slice.size - done), STRIP);
-        split_planes(shop->planes, slice.data + done, strip);
+        split_planes(buffers->planes, slice.data + done, strip);
         for (size_t plane = 0; plane < PLANES; plane++) {
-            size_t made = ZSTD_compressCCtx(context, shop->packed + *length, SLOT - *length,
-                                            shop->planes + plane * (strip / PLANES),
-                                            plane_size(strip, plane), LEVEL);
+            size_t made = ZSTD_compressCCtx(
+                context, buffers->packed + *length, MOST_PACKED - *length,
+                buffers->planes + plane * (strip / PLANES), plane_size(strip, plane), LEVEL);
             if (ZSTD_isError(made))
                 return CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "zstd: %s", ZSTD_getErrorName(made));
             *length += made;
         }
     }
-    memset(shop->packed + *length, 0, in_units(*length) - *length);
+    memset(buffers->packed + *length, 0, in_units(*length) - *length);
     return CAIRN_OK;
 }
 
-static cairn_status unpack(workshop *shop, ZSTD_DCtx *context, cairn_slice slice, size_t length) {
-    const char *frame = shop->packed;
+static cairn_status unpack(codec_buffers *buffers, ZSTD_DCtx *context, cairn_slice slice,
+                           size_t length) {
+    const char *frame = buffers->packed;
     for (size_t done = 0; done < slice.size; done += STRIP) {
         size_t strip = (size_t)cairn_min((int64_t)(slice.size - done), STRIP);
         for (size_t plane = 0; plane < PLANES; plane++) {
             size_t size = plane_size(strip, plane);
             size_t taken = ZSTD_findFrameCompressedSize(frame, length);
             if (ZSTD_isError(taken) ||
-                ZSTD_decompressDCtx(context, shop->planes + plane * (strip / PLANES), size, frame,
-                                    taken) != size)
+                ZSTD_decompressDCtx(context, buffers->planes + plane * (strip / PLANES), size,
+                                    frame, taken) != size)
                 return CAIRN_FAIL(CAIRN_INVALID_DATA, "the bytes came back damaged");
             frame += taken;
             length -= taken;
         }
-        join_planes(slice.data + done, shop->planes, strip);
+        join_planes(slice.data + done, buffers->planes, strip);
     }
     return CAIRN_OK;
 }
 
-/* Mapped, because malloc would keep one for each thread that has ever had one. */
-#define WORKSHOP_SIZE (2 * CAIRN_HUGE_PAGE)
-_Static_assert(sizeof(workshop) <= WORKSHOP_SIZE, "a workshop must fit its mapping");
+/* These buffers are mapped, because malloc would keep a set for each thread that had ever used
+ * one. */
+#define CODEC_BUFFERS_SIZE (2 * CAIRN_HUGE_PAGE)
+_Static_assert(sizeof(codec_buffers) <= CODEC_BUFFERS_SIZE, "the buffers must fit their mapping");
 
-static _Atomic(workshop *) spares[2];
+static _Atomic(codec_buffers *) spares[2];
 
-static workshop *take_workshop(void) {
+static codec_buffers *take_codec_buffers(void) {
     for (int i = 0; i < CAIRN_LENGTH(spares); i++) {
-        workshop *spare = atomic_exchange(&spares[i], NULL);
+        codec_buffers *spare = atomic_exchange(&spares[i], NULL);
         if (spare)
             return spare;
     }
-    return cairn_pages_map(WORKSHOP_SIZE, CAIRN_MAP_DEVICE);
+    return cairn_pages_map(CODEC_BUFFERS_SIZE, CAIRN_MAP_DEVICE);
 }
 
-static void put_by(workshop *shop) {
-    for (int i = 0; shop && i < CAIRN_LENGTH(spares); i++)
-        shop = atomic_exchange(&spares[i], shop);
-    if (shop)
-        cairn_pages_unmap(shop, WORKSHOP_SIZE);
+static void give_back_codec_buffers(codec_buffers *buffers) {
+    for (int i = 0; buffers && i < CAIRN_LENGTH(spares); i++)
+        buffers = atomic_exchange(&spares[i], buffers);
+    if (buffers)
+        cairn_pages_unmap(buffers, CODEC_BUFFERS_SIZE);
 }
 
-static cairn_status write_slice(cairn_store_extent *room, cairn_slice slice) {
-    packed_room *own = (packed_room *)room;
-    workshop *shop = take_workshop();
+static cairn_status write_slice(cairn_store_extent *extent, cairn_slice slice) {
+    packed_extent *own = (packed_extent *)extent;
+    codec_buffers *buffers = take_codec_buffers();
     ZSTD_CCtx *context = ZSTD_createCCtx();
     size_t length = 0;
     cairn_status status =
-        shop && context ? pack(shop, context, slice, &length) : CAIRN_NO_HEAP("compression");
+        buffers && context ? pack(buffers, context, slice, &length) : CAIRN_NO_HEAP("compression");
     if (status == CAIRN_OK)
-        status = cairn_spill_write((cairn_spill *)room->store, own->block,
-                                   (size_t)slice.index * SLOT, shop->packed, in_units(length));
+        status =
+            cairn_spill_write((cairn_spill *)extent->store, own->block,
+                              (size_t)slice.index * MOST_PACKED, buffers->packed, in_units(length));
     if (status == CAIRN_OK)
         own->lengths[slice.index] = (uint32_t)length;
     ZSTD_freeCCtx(context);
-    put_by(shop);
+    give_back_codec_buffers(buffers);
     return status;
 }
 
-static cairn_status read_slice(cairn_store_extent *room, cairn_slice slice) {
-    const packed_room *own = (packed_room *)room;
-    workshop *shop = take_workshop();
+static cairn_status read_slice(cairn_store_extent *extent, cairn_slice slice) {
+    const packed_extent *own = (packed_extent *)extent;
+    codec_buffers *buffers = take_codec_buffers();
     ZSTD_DCtx *context = ZSTD_createDCtx();
     size_t length = own->lengths[slice.index];
-    cairn_status status = shop && context ? cairn_spill_read((cairn_spill *)room->store, own->block,
-                                                             (size_t)slice.index * SLOT,
-                                                             shop->packed, in_units(length))
-                                          : CAIRN_NO_HEAP("compression");
+    cairn_status status =
+        buffers && context
+            ? cairn_spill_read((cairn_spill *)extent->store, own->block,
+                               (size_t)slice.index * MOST_PACKED, buffers->packed, in_units(length))
+            : CAIRN_NO_HEAP("compression");
     if (status == CAIRN_OK)
-        status = unpack(shop, context, slice, length);
+        status = unpack(buffers, context, slice, length);
     ZSTD_freeDCtx(context);
-    put_by(shop);
+    give_back_codec_buffers(buffers);
     return status;
 }
 
-static void release(cairn_store_extent *room) {
-    cairn_spill_give_back((cairn_spill *)room->store, ((packed_room *)room)->block);
-    free(room);
+static void release(cairn_store_extent *extent) {
+    cairn_spill_give_back((cairn_spill *)extent->store, ((packed_extent *)extent)->block);
+    free(extent);
 }
 
 cairn_status cairn_open_compressed_store(const char *folder, cairn_list *warnings,

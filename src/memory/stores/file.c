@@ -5,14 +5,14 @@
 #include "base/arith.h"
 #include "memory/stores/spill.h"
 
-typedef struct file_room {
-    cairn_store_extent room;
+typedef struct file_extent {
+    cairn_store_extent extent;
     cairn_block *block;
     void *mapped;
-} file_room;
+} file_extent;
 
-static cairn_spill *spill_of(const cairn_store_extent *room) {
-    return (cairn_spill *)room->store;
+static cairn_spill *spill_of(const cairn_store_extent *extent) {
+    return (cairn_spill *)extent->store;
 }
 
 static cairn_status reserve(cairn_store *store, size_t size, int64_t parts,
@@ -20,22 +20,23 @@ static cairn_status reserve(cairn_store *store, size_t size, int64_t parts,
     (void)parts;
     cairn_block *block = NULL;
     CAIRN_TRY(cairn_spill_take((cairn_spill *)store, size, &block));
-    file_room *own = calloc(1, sizeof *own);
+    file_extent *own = calloc(1, sizeof *own);
     if (!own) {
         cairn_spill_give_back((cairn_spill *)store, block);
         return CAIRN_NO_HEAP("a place in a spill file");
     }
     own->block = block;
-    *out = &own->room;
+    *out = &own->extent;
     return CAIRN_OK;
 }
 
-/* The rest of the unit belongs to another buffer in memory, and to nothing in the file. */
-static cairn_status move_ragged(file_room *own, size_t offset, char *data, size_t size,
+/* Moves bytes that fill only part of an I/O unit. The rest of the unit belongs to another buffer
+ * in memory, and is padding in the file. */
+static cairn_status move_ragged(file_extent *own, size_t offset, char *data, size_t size,
                                 bool writes) {
     _Alignas(CAIRN_IO_UNIT) char unit[CAIRN_IO_UNIT] = {0};
     size_t lead = offset % CAIRN_IO_UNIT;
-    cairn_spill *spill = spill_of(&own->room);
+    cairn_spill *spill = spill_of(&own->extent);
     if (writes) {
         memcpy(unit + lead, data, size);
         return cairn_spill_write(spill, own->block, offset - lead, unit, sizeof unit);
@@ -45,8 +46,8 @@ static cairn_status move_ragged(file_room *own, size_t offset, char *data, size_
     return CAIRN_OK;
 }
 
-static cairn_status move(cairn_store_extent *room, cairn_slice slice, bool writes) {
-    file_room *own = (file_room *)room;
+static cairn_status move(cairn_store_extent *extent, cairn_slice slice, bool writes) {
+    file_extent *own = (file_extent *)extent;
     for (size_t done = 0, size = 0; done < slice.size; done += size) {
         size_t offset = slice.offset + done;
         size_t left = slice.size - done;
@@ -57,34 +58,34 @@ static cairn_status move(cairn_store_extent *room, cairn_slice slice, bool write
                 (size_t)cairn_min((int64_t)left, CAIRN_IO_UNIT - (int64_t)offset % CAIRN_IO_UNIT);
             CAIRN_TRY(move_ragged(own, offset, data, size, writes));
         } else if (writes) {
-            CAIRN_TRY(cairn_spill_write(spill_of(room), own->block, offset, data, size));
+            CAIRN_TRY(cairn_spill_write(spill_of(extent), own->block, offset, data, size));
         } else {
-            CAIRN_TRY(cairn_spill_read(spill_of(room), own->block, offset, data, size));
+            CAIRN_TRY(cairn_spill_read(spill_of(extent), own->block, offset, data, size));
         }
     }
     return CAIRN_OK;
 }
 
-static cairn_status write_slice(cairn_store_extent *room, cairn_slice slice) {
-    return move(room, slice, true);
+static cairn_status write_slice(cairn_store_extent *extent, cairn_slice slice) {
+    return move(extent, slice, true);
 }
 
-static cairn_status read_slice(cairn_store_extent *room, cairn_slice slice) {
-    return move(room, slice, false);
+static cairn_status read_slice(cairn_store_extent *extent, cairn_slice slice) {
+    return move(extent, slice, false);
 }
 
-static void release(cairn_store_extent *room) {
-    file_room *own = (file_room *)room;
+static void release(cairn_store_extent *extent) {
+    file_extent *own = (file_extent *)extent;
     if (own->mapped)
         munmap(own->mapped, own->block->size);
-    cairn_spill_give_back(spill_of(room), own->block);
+    cairn_spill_give_back(spill_of(extent), own->block);
     free(own);
 }
 
-static cairn_status locate(cairn_store_extent *room, uint64_t *address) {
-    file_room *own = (file_room *)room;
+static cairn_status locate(cairn_store_extent *extent, uint64_t *address) {
+    file_extent *own = (file_extent *)extent;
     if (!own->mapped)
-        CAIRN_TRY(cairn_spill_map(spill_of(room), own->block, &own->mapped));
+        CAIRN_TRY(cairn_spill_map(spill_of(extent), own->block, &own->mapped));
     *address = (uintptr_t)own->mapped;
     return CAIRN_OK;
 }

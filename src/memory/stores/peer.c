@@ -37,32 +37,32 @@ typedef struct part_keys {
     bool is_in_doubt;        /* a SET of `latest` may be on its way */
 } part_keys;
 
-typedef struct peer_room {
-    cairn_store_extent room;
+typedef struct peer_extent {
+    cairn_store_extent extent;
     peer_store *peer;
     uint64_t number;
     int64_t parts;
-    struct peer_room *older, *newer;
-    int sweeps; /* those that are at this room, which keeps it in the list */
+    struct peer_extent *older, *newer;
+    int sweeps; /* sweeps now visiting this extent, which keep it in the list */
     part_keys keys[];
-} peer_room;
+} peer_extent;
 
 typedef struct key {
     char text[KEY_SIZE];
 } key;
 
-/* The rooms of every peer store. The lock is never held while a server is asked. */
+/* Guards the list of all peer stores' extents. It is never held during a request to a server. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t swept = PTHREAD_COND_INITIALIZER;
-static peer_room *newest;
+static peer_extent *newest;
 static uint64_t last_number;
 static bool has_keeper;
 
-static cairn_server *server_of(const peer_room *own, int64_t index) {
+static cairn_server *server_of(const peer_extent *own, int64_t index) {
     return &own->peer->servers[(own->number + (uint64_t)index) % (uint64_t)own->peer->count];
 }
 
-static key key_of(const peer_room *own, int64_t index, uint32_t version) {
+static key key_of(const peer_extent *own, int64_t index, uint32_t version) {
     key found;
     snprintf(found.text, sizeof found.text, "%s:%" PRIu64 ":%" PRId64 ":%" PRIu32,
              own->peer->prefix, own->number, index, version);
@@ -70,7 +70,7 @@ static key key_of(const peer_room *own, int64_t index, uint32_t version) {
 }
 
 /* A key that cannot be deleted expires. */
-static cairn_status delete_versions(const peer_room *own, int64_t index, uint32_t first,
+static cairn_status delete_versions(const peer_extent *own, int64_t index, uint32_t first,
                                     uint32_t last) {
     for (uint32_t version = first; version <= last; version++)
         CAIRN_TRY(cairn_server_ask(server_of(own, index),
@@ -79,18 +79,18 @@ static cairn_status delete_versions(const peer_room *own, int64_t index, uint32_
     return CAIRN_OK;
 }
 
-static cairn_status delete_part(const peer_room *own, int64_t index) {
+static cairn_status delete_part(const peer_extent *own, int64_t index) {
     return delete_versions(own, index, 1, atomic_load(&own->keys[index].latest));
 }
 
-static cairn_status expire_later(const peer_room *own, int64_t index, cairn_request *request) {
+static cairn_status expire_later(const peer_extent *own, int64_t index, cairn_request *request) {
     return cairn_server_ask(server_of(own, index), request, "EXPIRE %s %d",
                             key_of(own, index, atomic_load(&own->keys[index].stored)).text,
                             LIFE_SECONDS);
 }
 
 /* It warns once for each outage. */
-static cairn_status renew_part(const peer_room *own, int64_t index) {
+static cairn_status renew_part(const peer_extent *own, int64_t index) {
     if (atomic_load(&own->keys[index].stored) == 0)
         return CAIRN_OK;
     atomic_bool *has_warned = &server_of(own, index)->has_warned;
@@ -105,15 +105,16 @@ static cairn_status renew_part(const peer_room *own, int64_t index) {
     return status;
 }
 
-typedef cairn_status (*part_visitor)(const peer_room *own, int64_t index);
+typedef cairn_status (*part_visitor)(const peer_extent *own, int64_t index);
 
 static uint64_t new_sweep(void) {
     static _Atomic uint64_t last_sweep;
     return atomic_fetch_add(&last_sweep, 1) + 1;
 }
 
-/* A server that fails is left alone for the rest of the sweep, so that it costs one time-out. */
-static bool sweep_room(const peer_room *own, uint64_t sweep, part_visitor visit) {
+/* A sweep visits every key, to renew or delete it. It skips a server that has failed once, so
+ * that the server costs one time-out. */
+static bool sweep_extent(const peer_extent *own, uint64_t sweep, part_visitor visit) {
     bool all_went_well = true;
     for (int64_t index = 0; index < own->parts; index++) {
         cairn_server *server = server_of(own, index);
@@ -129,10 +130,10 @@ static bool sweep_all(part_visitor visit) {
     const uint64_t sweep = new_sweep();
     bool all_went_well = true;
     pthread_mutex_lock(&lock);
-    for (peer_room *own = newest; own; own = own->older) {
+    for (peer_extent *own = newest; own; own = own->older) {
         own->sweeps++;
         pthread_mutex_unlock(&lock);
-        all_went_well &= sweep_room(own, sweep, visit);
+        all_went_well &= sweep_extent(own, sweep, visit);
         pthread_mutex_lock(&lock);
         own->sweeps--;
         pthread_cond_broadcast(&swept);
@@ -161,7 +162,7 @@ __attribute__((destructor)) static void clean_up(void) {
 static cairn_status reserve(cairn_store *store, size_t size, int64_t parts,
                             cairn_store_extent **out) {
     (void)size;
-    peer_room *own = calloc(1, sizeof *own + (size_t)parts * sizeof *own->keys);
+    peer_extent *own = calloc(1, sizeof *own + (size_t)parts * sizeof *own->keys);
     if (!own)
         return CAIRN_NO_HEAP("a place on a peer");
     own->peer = (peer_store *)store;
@@ -173,12 +174,12 @@ static cairn_status reserve(cairn_store *store, size_t size, int64_t parts,
         newest->newer = own;
     newest = own;
     pthread_mutex_unlock(&lock);
-    *out = &own->room;
+    *out = &own->extent;
     return CAIRN_OK;
 }
 
-static cairn_status write_slice(cairn_store_extent *room, cairn_slice slice) {
-    peer_room *own = (peer_room *)room;
+static cairn_status write_slice(cairn_store_extent *extent, cairn_slice slice) {
+    peer_extent *own = (peer_extent *)extent;
     part_keys *keys = &own->keys[slice.index];
     uint32_t version = atomic_load(&keys->latest);
     version += version == 0 || keys->is_in_doubt;
@@ -199,7 +200,7 @@ static cairn_status lost(const cairn_server *server, const char *how) {
                       server->address.host, server->address.port);
 }
 
-static cairn_status get(const peer_room *own, cairn_slice slice, bool *is_missing) {
+static cairn_status get(const peer_extent *own, cairn_slice slice, bool *is_missing) {
     cairn_server *server = server_of(own, slice.index);
     cairn_request request = {.purpose = CAIRN_TO_READ, .keeps_reply = true};
     cairn_status status = cairn_server_ask(
@@ -224,8 +225,8 @@ static cairn_status get(const peer_room *own, cairn_slice slice, bool *is_missin
 
 /* After a failover, a replica that has not caught up may lack a key that the primary has. Only a
  * primary accepts EXPIRE, so that finds one before the bytes are called lost. */
-static cairn_status read_slice(cairn_store_extent *room, cairn_slice slice) {
-    const peer_room *own = (peer_room *)room;
+static cairn_status read_slice(cairn_store_extent *extent, cairn_slice slice) {
+    const peer_extent *own = (peer_extent *)extent;
     bool is_missing = false;
     cairn_status status = get(own, slice, &is_missing);
     if (!is_missing)
@@ -234,13 +235,13 @@ static cairn_status read_slice(cairn_store_extent *room, cairn_slice slice) {
     return get(own, slice, &is_missing);
 }
 
-static cairn_outage *outages_of(cairn_store_extent *room, int64_t index) {
-    return server_of((peer_room *)room, index)->outages;
+static cairn_outage *outages_of(cairn_store_extent *extent, int64_t index) {
+    return server_of((peer_extent *)extent, index)->outages;
 }
 
-static void release(cairn_store_extent *room) {
-    peer_room *own = (peer_room *)room;
-    sweep_room(own, new_sweep(), delete_part);
+static void release(cairn_store_extent *extent) {
+    peer_extent *own = (peer_extent *)extent;
+    sweep_extent(own, new_sweep(), delete_part);
     pthread_mutex_lock(&lock);
     while (own->sweeps > 0)
         pthread_cond_wait(&swept, &lock);

@@ -11,14 +11,15 @@
 
 enum {
     FIRST_PAUSE_NS = 5000000,
-    /* A request that is waiting finds a server this long after its return, at most. */
+    /* The longest pause between a request's tries. */
     LONGEST_PAUSE_NS = 100000000,
     /* A request that ends this late was suspended, as by Ctrl-Z, and gets its time again. */
     SUSPENDED_NS = 1000000000,
-    /* So a server that hangs takes at most a tenth of the time with what can be left undone. */
+    /* After a time-out, optional requests fail at once for this many more, so a server that
+     * hangs costs them at most a tenth of the time. */
     TIMEOUTS_SHUNNED = 9,
-    /* These may never end. Once one has outlasted a time-out, later requests that meet it fail at
-     * once, so that eviction moves on to the next tier without delay. */
+    /* These troubles may be permanent. Once one has outlasted a time-out, later requests that
+     * meet it fail at once, so that eviction moves on to the next tier without delay. */
     MAY_LAST = CAIRN_TROUBLE_UNREACHABLE | CAIRN_TROUBLE_READONLY,
     /* On a connection that was idle, these say nothing about what a new one would find. */
     MAY_BE_STALE = MAY_LAST | CAIRN_TROUBLE_TIMEOUT | CAIRN_TROUBLE_REFUSED

@@ -11,7 +11,7 @@
 
 typedef struct cairn_server {
     cairn_address address;
-    pthread_mutex_t lock; /* of `idle` */
+    pthread_mutex_t lock; /* guards `idle` */
     cairn_list idle;
     atomic_uint lasting;           /* the troubles that have outlasted a request's time-out */
     _Atomic int64_t shunned_until; /* after a time-out, optional requests fail at once */
@@ -20,7 +20,7 @@ typedef struct cairn_server {
     cairn_outage outages[2];
 } cairn_server;
 
-/* It decides which troubles a request waits out. */
+/* A request's purpose decides which troubles it waits out. */
 typedef enum cairn_purpose {
     CAIRN_TO_READ,  /* waits for a restart or a failover */
     CAIRN_TO_WRITE, /* the same */

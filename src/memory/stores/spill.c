@@ -14,9 +14,10 @@
 #include "base/files.h"
 #include "base/pages.h"
 
-/* The heap never touches its memory, so it can deal out offsets from an address that is made up. */
+/* The heap never touches its memory, so it can allocate file offsets, as addresses from this
+ * made-up base. */
 #define BASE ((uintptr_t)CAIRN_IO_UNIT)
-#define ROOM ((size_t)1 << 60)
+#define FILE_SPAN ((size_t)1 << 60)
 
 static off_t start_of(const cairn_block *block) {
     return (off_t)((uintptr_t)block->data - BASE);
@@ -50,7 +51,7 @@ static cairn_status start(cairn_spill *spill, cairn_list *warnings) {
     /* What the kernel read ahead would stay in the page cache. */
     posix_fadvise(spill->file, 0, 0, POSIX_FADV_RANDOM);
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    if (!cairn_heap_add_segment(&spill->heap, (char *)BASE, ROOM))
+    if (!cairn_heap_add_segment(&spill->heap, (char *)BASE, FILE_SPAN))
         return CAIRN_NO_HEAP("a spill file");
     struct statfs facts;
     if (fstatfs(spill->file, &facts) != 0 ||

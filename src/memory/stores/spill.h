@@ -13,7 +13,7 @@ typedef struct cairn_spill {
     cairn_store store;
     int file;
     atomic_bool is_direct;
-    pthread_mutex_t lock; /* of the heap */
+    pthread_mutex_t lock; /* guards the heap */
     cairn_heap heap;
     char folder[PATH_MAX];
 } cairn_spill;
@@ -22,11 +22,11 @@ cairn_status cairn_spill_open(const cairn_store_kind *kind, const char *folder,
                               cairn_list *warnings, cairn_store **out);
 void cairn_spill_close(cairn_store *store);
 
-/* A stretch of the file. It takes room on the disk only as it is written. */
+/* Allocates a range of the file. It takes disk space only as it is written. */
 cairn_status cairn_spill_take(cairn_spill *spill, size_t size, cairn_block **out);
 void cairn_spill_give_back(cairn_spill *spill, cairn_block *block);
 
-/* These take whole units, at aligned addresses. */
+/* Sizes, offsets and addresses are multiples of CAIRN_IO_UNIT. */
 cairn_status cairn_spill_write(cairn_spill *spill, const cairn_block *block, size_t offset,
                                const char *data, size_t size);
 cairn_status cairn_spill_read(cairn_spill *spill, const cairn_block *block, size_t offset,

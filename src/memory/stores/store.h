@@ -10,15 +10,16 @@
 /* Direct I/O needs addresses, offsets and sizes to be multiples of this. */
 enum { CAIRN_IO_UNIT = 4096 };
 
-/* The place of one buffer in a store, which each kind extends. The pager owns these fields. */
+/* An **extent** is one buffer's space in a store. Each kind of store extends this struct, and
+ * the pager owns these fields. */
 typedef struct cairn_store_extent {
     struct cairn_store *store;
     int64_t users;
     struct cairn_store_extent *next;
 } cairn_store_extent;
 
-/* One of a room's parts, of at most CAIRN_HUGE_PAGE bytes. It has the same place at every call, and
- * `offset` and `data` are equal modulo CAIRN_IO_UNIT. */
+/* One part of an extent, of at most CAIRN_HUGE_PAGE bytes. An index has the same offset at every
+ * call, and `offset` and `data` are equal modulo CAIRN_IO_UNIT. */
 typedef struct cairn_slice {
     int64_t index;
     size_t offset, size;
@@ -27,8 +28,8 @@ typedef struct cairn_slice {
 
 typedef struct cairn_store cairn_store;
 
-/* After a store fails, the tasks that were queued by then do not each wait to find that out. The
- * pager owns these, in pairs: one of reading, and one of writing. */
+/* A store's latest failure, kept so that the tasks already queued do not each wait to find it
+ * out. The pager owns these, in pairs: one for reads, and one for writes. */
 typedef struct cairn_outage {
     uint64_t last_task;
     int64_t failed_at;
@@ -38,21 +39,22 @@ typedef struct cairn_outage {
 typedef struct cairn_store_kind {
     cairn_status (*reserve)(cairn_store *store, size_t size, int64_t parts,
                             cairn_store_extent **out);
-    cairn_status (*write)(cairn_store_extent *room, cairn_slice slice);
+    cairn_status (*write)(cairn_store_extent *extent, cairn_slice slice);
     /* CAIRN_INVALID_DATA if the bytes are gone or damaged for good. After any other failure a later
      * read may succeed, and the first one after the store's return does. */
-    cairn_status (*read)(cairn_store_extent *room, cairn_slice slice);
-    void (*release)(cairn_store_extent *room);
+    cairn_status (*read)(cairn_store_extent *extent, cairn_slice slice);
+    void (*release)(cairn_store_extent *extent);
     void (*close)(cairn_store *store);
-    /* The address of the room's first byte. NULL if it has none. */
-    cairn_status (*locate)(cairn_store_extent *room, uint64_t *address);
-    /* Its owner may write it in place, so a checksum would raise false alarms. */
+    /* Gives the address of the extent's first byte. NULL for a store that cannot be read in
+     * place. */
+    cairn_status (*locate)(cairn_store_extent *extent, uint64_t *address);
+    /* The user may write such a store in place, so it has no checksums. */
     bool is_memory;
-    /* NULL unless one part may fail while another does not. */
-    cairn_outage *(*outages_of)(cairn_store_extent *room, int64_t index);
+    /* Gives a part's own pair of outages. NULL for a store whose parts all fail together. */
+    cairn_outage *(*outages_of)(cairn_store_extent *extent, int64_t index);
 } cairn_store_kind;
 
-/* Each kind extends this. It starts with one hold. */
+/* Each kind of store extends this struct. It starts with one reference, counted in `holds`. */
 struct cairn_store {
     const cairn_store_kind *kind;
     atomic_int holds;

@@ -31,10 +31,10 @@ typedef struct vram_store {
     void *context; /* the primary one, which the CUDA runtime uses too */
 } vram_store;
 
-typedef struct vram_room {
-    cairn_store_extent room;
+typedef struct vram_extent {
+    cairn_store_extent extent;
     unsigned long long address;
-} vram_room;
+} vram_extent;
 
 static void load_driver(void) {
     const struct {
@@ -93,21 +93,22 @@ static cairn_status leave(int error) {
 static cairn_status reserve(cairn_store *store, size_t size, int64_t parts,
                             cairn_store_extent **out) {
     (void)parts;
-    vram_room *own = calloc(1, sizeof *own);
+    vram_extent *own = calloc(1, sizeof *own);
     cairn_status status = own ? enter(store) : CAIRN_NO_HEAP("a place in GPU memory");
     if (status == CAIRN_OK)
         status = leave(cuda.allocate(&own->address, size));
     if (status == CAIRN_OK)
-        *out = &own->room;
+        *out = &own->extent;
     else
         free(own);
     return status;
 }
 
 /* A copy from pageable memory may return before it has reached the GPU. */
-static cairn_status write_slice(cairn_store_extent *room, cairn_slice slice) {
-    CAIRN_TRY(enter(room->store));
-    int error = cuda.copy_to(((vram_room *)room)->address + slice.offset, slice.data, slice.size);
+static cairn_status write_slice(cairn_store_extent *extent, cairn_slice slice) {
+    CAIRN_TRY(enter(extent->store));
+    int error =
+        cuda.copy_to(((vram_extent *)extent)->address + slice.offset, slice.data, slice.size);
     return leave(error ? error : cuda.wait_for_stream(NULL));
 }
 
@@ -121,17 +122,18 @@ static bool has_lost_memory(int error) {
     return false;
 }
 
-static cairn_status read_slice(cairn_store_extent *room, cairn_slice slice) {
-    CAIRN_TRY(enter(room->store));
-    int error = cuda.copy_from(slice.data, ((vram_room *)room)->address + slice.offset, slice.size);
+static cairn_status read_slice(cairn_store_extent *extent, cairn_slice slice) {
+    CAIRN_TRY(enter(extent->store));
+    int error =
+        cuda.copy_from(slice.data, ((vram_extent *)extent)->address + slice.offset, slice.size);
     cairn_status status = leave(error);
     return has_lost_memory(error) ? CAIRN_INVALID_DATA : status;
 }
 
-static void release(cairn_store_extent *room) {
-    if (enter(room->store) == CAIRN_OK)
-        leave(cuda.free(((vram_room *)room)->address));
-    free(room);
+static void release(cairn_store_extent *extent) {
+    if (enter(extent->store) == CAIRN_OK)
+        leave(cuda.free(((vram_extent *)extent)->address));
+    free(extent);
 }
 
 static void close_store(cairn_store *store) {
@@ -139,8 +141,8 @@ static void close_store(cairn_store *store) {
     free(store);
 }
 
-static cairn_status locate(cairn_store_extent *room, uint64_t *address) {
-    *address = ((vram_room *)room)->address;
+static cairn_status locate(cairn_store_extent *extent, uint64_t *address) {
+    *address = ((vram_extent *)extent)->address;
     return CAIRN_OK;
 }
 

@@ -44,8 +44,8 @@ static void require_nothing_left(int descriptors) {
     for (cairn_gauge_kind kind = CAIRN_ALLOCATED_BYTES; kind <= CAIRN_PINNED_BYTES; kind++)
         require(cairn_memory_gauge(CAIRN_ALL_DEVICES, kind).current == 0, "Device memory leaked");
     for (cairn_tier tier = CAIRN_RAM_HOT; tier < CAIRN_TIER_COUNT; tier++)
-        require(bytes_in(tier) == 0, "A tier's room leaked");
-    /* A mover closes a store, once it has given back the last room there. */
+        require(bytes_in(tier) == 0, "A tier's bytes leaked");
+    /* An I/O thread closes a store, once it has released the last extent there. */
     for (int waits = 0; waits < 5000 && entries_in("/proc/self/fd") != descriptors; waits++)
         usleep(1000);
     require(entries_in("/proc/self/fd") == descriptors, "A descriptor leaked");

@@ -119,7 +119,7 @@ static cairn_status indexed(void) {
                       : CALL(cairn_put(stream, d.t[1], d.t[0], axis, indices, count, flags));
 }
 
-static cairn_status products(void) {
+static cairn_status matmuls(void) {
     static const char *const shapes[] = {"ac ab bc c?", "dac dab 1bc a1?", "ac ab I2 bc bc c c",
                                          "dac ab bc Id"};
     const int shape = below(&from->in, CAIRN_LENGTH(shapes));
@@ -235,8 +235,8 @@ static cairn_status draws(void) {
 
 cairn_status call_some_op(source *given, cairn_stream *on, cairn_generator *drawing) {
     static cairn_status (*const families[])(void) = {
-        map,      map,       map,   layout, views,  along_axes, along_axes, indexed,
-        products, attention, norms, layers, losses, optimisers, draws};
+        map,     map,       map,   layout, views,  along_axes, along_axes, indexed,
+        matmuls, attention, norms, layers, losses, optimisers, draws};
     from = given;
     stream = on;
     generator = drawing;
