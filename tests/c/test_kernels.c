@@ -1,6 +1,7 @@
 /* Programs and their interpreter, against plain loops. */
 #include <stdlib.h>
 
+#include "ops/launch.h"
 #include "ops/recipe.h"
 #include "support.h"
 
