@@ -29,7 +29,7 @@ def layer_of(path: str) -> int:
 def includes(*folders: str) -> Iterator[tuple[str, str]]:
     """Each file with each of the project's headers that it includes."""
     for path in (own for folder in folders for own in (ROOT / folder).rglob("*.[ch]*")):
-        for name in re.findall(r'^#include ["<]([^">]+)', path.read_text(), re.MULTILINE):
+        for name in re.findall(r'^#include (?:"|<(?=cairn/))([^">]+)', path.read_text(), re.M):
             for folder in (path.parent, ROOT / "include", ROOT / "src", ROOT / "python/adapter"):
                 if (folder / name).is_file():
                     yield str(path.relative_to(ROOT)), str((folder / name).relative_to(ROOT))

@@ -11,8 +11,7 @@ typedef struct cairn_frame {
     cairn_job *jobs;
     cairn_operand *operands;
     cairn_binding *slots;
-    cairn_buffer
-        *temporaries; /* those that have a place in the arena, in the order of their slots */
+    cairn_buffer *temporaries; /* those with a place in the arena, in their slots' order */
     int temporary_count;
     char *arena; /* where those lie now */
     struct cairn_paged *arena_pages;

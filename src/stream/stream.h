@@ -12,9 +12,8 @@ struct cairn_stream {
     int device;
     bool owns_queue; /* it was the first to use it */
     atomic_bool in_use;
-    atomic_bool waits_for_device; /* before its next op */
-    _Atomic(struct cairn_capture *)
-        capture; /* that is recording it; set under the captures' lock */
+    atomic_bool waits_for_device;            /* before its next op */
+    _Atomic(struct cairn_capture *) capture; /* that records it */
     struct cairn_stream *next;
     cairn_queue_client client;
 };

@@ -188,7 +188,7 @@ static cairn_status run_jobs(cairn_tile_runner *self, cairn_tile *tiles, int cou
     cairn_status failed_check = CAIRN_OK;
     char message[CAIRN_MESSAGE_SIZE];
     if (runs && tiles->kind != CAIRN_TILE_WHOLE)
-        status = cairn_slicer_create(tiles->jobs, tiles->job_count, &self->slicer);
+        status = cairn_slicer_create(tiles->jobs, tiles->job_count > 1, &self->slicer);
     if (runs && status == CAIRN_OK)
         status = check_first(self, tiles, count);
     if (status == CAIRN_OK)

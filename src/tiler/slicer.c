@@ -64,9 +64,10 @@ void cairn_add_slice(const cairn_slicer *self, uint32_t operands, cairn_working_
             add_operand(&self->operands[i], self->overwritten >> i & 1, set);
 }
 
-cairn_status cairn_slicer_create(const cairn_job *jobs, int count, cairn_slicer **out) {
+cairn_status cairn_slicer_create(const cairn_job *jobs, bool has_epilogue, cairn_slicer **out) {
+    int count = has_epilogue ? 2 : 1;
     size_t first_size = cairn_cpu_launch_size(&jobs[0].op);
-    size_t second_size = count > 1 ? cairn_cpu_launch_size(&jobs[1].op) : 0;
+    size_t second_size = has_epilogue ? cairn_cpu_launch_size(&jobs[1].op) : 0;
     cairn_slicer *self = malloc(sizeof *self + first_size + second_size);
     if (!self)
         return CAIRN_NO_HEAP("an op's tiles");
@@ -116,6 +117,7 @@ static void narrow(cairn_op *op, const cairn_op *whole, const cairn_iteration_sp
 
 void cairn_slice_operands(cairn_slicer *self, const cairn_region *region) {
     for (int k = 0; k < self->count; k++) {
+        /* An epilogue has M and N of the matmul's last three axes: M, N and K. */
         int first_axis = k > 0 ? self->spaces[0].rank - 3 : 0;
         narrow(&self->jobs[k].op, &self->whole[k].op, &self->spaces[k], region->start + first_axis,
                region->size + first_axis);

@@ -34,7 +34,7 @@ typedef struct cairn_slicer {
 } cairn_slicer;
 
 /* The caller ends it with free(). */
-cairn_status cairn_slicer_create(const cairn_job *jobs, int count, cairn_slicer **out);
+cairn_status cairn_slicer_create(const cairn_job *jobs, bool has_epilogue, cairn_slicer **out);
 
 /* Narrows the operands alone, which is enough for finding their pages. */
 void cairn_slice_operands(cairn_slicer *self, const cairn_region *region);
@@ -48,8 +48,7 @@ void cairn_add_slice(const cairn_slicer *self, uint32_t operands, cairn_working_
 /* The same for a whole op. */
 void cairn_add_op(const cairn_op *op, cairn_working_set *set);
 
-/* Bit i: the op writes all the bytes that operand i spans and reads none, so none need be loaded.
- */
+/* Bit i: the op writes every byte that operand i spans and reads none, so none is loaded. */
 uint32_t cairn_overwritten_operands(const cairn_op *op);
 
 /* The op's indirect operand, if that is large enough to be worth fetching page by page. */

@@ -322,7 +322,7 @@ static cairn_status add_launch(tiler *self, cairn_job *jobs, int count) {
             CAIRN_TRY(add_launch(self, &jobs[i], 1));
         return CAIRN_OK;
     }
-    CAIRN_TRY(cairn_slicer_create(jobs, count, &self->slicer));
+    CAIRN_TRY(cairn_slicer_create(jobs, count > 1, &self->slicer));
     cairn_status status = cut_up(self);
     free(self->slicer);
     return status;
