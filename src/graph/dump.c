@@ -130,7 +130,7 @@ static void put_json(writer *self) {
                     comma(count++), i, plan->slots[i].arena_offset, before->slots[i].size);
     fputs("]},\n\"sources\": [", self->out);
     for (int i = 0; i < self->sources.count; i++) {
-        fprintf(self->out, "%s\n  \"int stage_%d", comma(i), i);
+        fprintf(self->out, "%s\n  \"int loop_%d", comma(i), i);
         put_text(self, ((const source *)self->sources.items[i])->text);
         fputs("\"", self->out);
     }
@@ -148,7 +148,7 @@ static void draw_label(writer *self, const cairn_trace *trace, int op) {
     }
     const cairn_job *job = &self->executable->jobs[op];
     for (int i = 0; cairn_cpu_source(job, i); i++)
-        fprintf(self->out, "\\n(stage_%d)", number_of_source(self, cairn_cpu_source(job, i)));
+        fprintf(self->out, "\\n(loop_%d)", number_of_source(self, cairn_cpu_source(job, i)));
 }
 
 /* An arrow comes from the latest writer of each slot that the op reads. `writers` counts from 1. */
@@ -209,12 +209,11 @@ static void put_graphviz(writer *self) {
     draw_trace(self, "launch", &plan->code);
     fputs("  }\n  subgraph cluster_source {\n    label=\"generated source\";\n", self->out);
     for (int i = 0; i < self->sources.count; i++) {
-        fprintf(self->out, "    stage%d [fontname=monospace, fontsize=7, label=\"int stage_%d", i,
-                i);
+        fprintf(self->out, "    loop%d [fontname=monospace, fontsize=7, label=\"int loop_%d", i, i);
         put_text(self, ((const source *)self->sources.items[i])->text);
         fputs("\"];\n", self->out);
         if (i > 0)
-            fprintf(self->out, "    stage%d -> stage%d [style=invis];\n", i - 1, i);
+            fprintf(self->out, "    loop%d -> loop%d [style=invis];\n", i - 1, i);
     }
     fputs("  }\n}\n", self->out);
 }
