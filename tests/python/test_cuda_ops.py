@@ -215,6 +215,38 @@ def test_depthwise_convolution_and_dropout_by_cudas_names():
     torch.testing.assert_close(out, x * mask / 0.8)
 
 
+def test_depthwise_convolution_in_three_dimensions_and_into_out():
+    x, weight, bias = torch.randn(2, 3, 4, 6, 6), torch.randn(6, 1, 3, 3, 3), torch.randn(6)
+    result = aten.conv_depthwise3d(
+        x.npu(), weight.npu(), [3] * 3, bias.npu(), [1] * 3, [1] * 3, [1] * 3
+    )
+    torch.testing.assert_close(result.cpu(), F.conv3d(x, weight, bias, 1, 1, 1, 3))
+    x, weight, out = x[:, :, 0], weight[:, :, 0], torch.empty(0, device="npu")
+    aten._conv_depthwise2d.out(x.npu(), weight.npu(), [3, 3], None, [2, 2], [1, 1], [1, 1], out=out)
+    torch.testing.assert_close(out.cpu(), F.conv2d(x, weight, None, 2, 1, 1, 3))
+
+
+def test_batch_norm_from_the_statistics_of_equal_shares():
+    x, weight, bias = torch.randn(6, 3, 5).npu(), torch.randn(3).npu(), torch.randn(3).npu()
+    shares = [torch.batch_norm_stats(share, 1e-5) for share in x.chunk(2)]
+    means, invstds = (torch.stack(column) for column in zip(*shares, strict=True))
+    running, expected_running = torch.ones(2, 3).npu(), torch.ones(2, 3)
+    statistics = torch.batch_norm_gather_stats(x, means, invstds, *running, 0.1, 1e-5, 15)
+    out = torch.batch_norm_elemt(x, weight, bias, *statistics, 1e-5, out=x.new_empty(0))
+    expected = F.batch_norm(x.cpu(), *expected_running, weight.cpu(), bias.cpu(), training=True)
+    torch.testing.assert_close(on_cpu((out, running)), (expected, expected_running))
+
+
+def test_flash_attention_into_out():
+    query, key, value = torch.randn(3, 2, 5, 2, 8)
+    out = torch.empty(query.shape, device="npu")
+    logsumexp = aten._flash_attention_forward_no_dropout_inplace(
+        out, query.npu(), key.npu(), value.npu(), None, None, 5, 5, 0.0, True, False
+    )
+    expected = attention_formula(query, key, value, after=0)
+    torch.testing.assert_close(on_cpu((out, logsumexp)), expected)
+
+
 def test_quantised_products():
     levels, x = torch.randint(16, (16, 64), dtype=torch.uint8), torch.randn(3, 64).bfloat16()
     scales = torch.rand(2, 16, 2).bfloat16()
