@@ -265,23 +265,34 @@ def test_a_pinned_source_is_not_recycled_while_the_graph_lives():
 
 
 def test_record_stream_protects_a_view_with_an_offset():
+    """A replayed custom op holds the side stream up, so it cannot have read the view yet."""
     source = """
-        import torch, torch_cairn
-        side, busy = torch.npu.Stream(), torch.ones(600, 600, device="npu")
+        import threading, torch, torch_cairn
+        opened = threading.Event()
+
+        @torch.library.custom_op("tests::gate", mutates_args=["x"], device_types="cpu")
+        def gate(x: torch.Tensor) -> None:
+            opened.wait(60)
+
+        side, graph, token = torch.npu.Stream(), torch.npu.NPUGraph(), torch.ones(1, device="npu")
+        with torch.npu.graph(graph):
+            gate(token)
         whole = torch.ones(1000, device="npu")
         part, address = whole[500:], whole.data_ptr()
+        torch.npu.synchronize()
         with torch.npu.stream(side):
-            for _ in range(30):
-                busy @ busy
+            graph.replay()
             total = part.sum()
         part.record_stream(side)
         del whole, part
         other = torch.zeros(1000, device="npu")
-        assert side.query() or other.data_ptr() != address
+        torch.npu.current_stream().synchronize()
+        print(side.query(), other.data_ptr() == address)
+        opened.set()
         side.synchronize()
         print(total.item())
     """
-    assert output_of(source, PER_STREAM_QUEUE="1") == "500.0\n"
+    assert output_of(source, PER_STREAM_QUEUE="1") == "False False\n500.0\n"
 
 
 def test_temporaries_that_die_before_their_ops_run_stay_valid():
