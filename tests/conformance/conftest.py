@@ -22,6 +22,21 @@ def pytest_collection_modifyitems(config, items):
     items[:] = items[:: config.getoption("every")]
 
 
+def describe_calls(entries):
+    """A host call runs PyTorch's own CPU kernel, so only native calls test Cairn's arithmetic."""
+    calls, native, random, replayed = (
+        sum(entry[name] for entry in entries) for name in ("calls", "native", "random", "replayed")
+    )
+    wholly = sum(entry["native"] == entry["calls"] for entry in entries)
+    partly = sum(0 < entry["native"] < entry["calls"] for entry in entries)
+    return (
+        f"Of those that agree, {wholly} ({wholly / len(entries):.1%}) ran natively in every call, "
+        f"and {partly} more in some.\n"
+        f"Calls: {calls} compared, {native} of them ({native / calls:.1%}) with no host call; "
+        f"{random} random; {replayed} replayed."
+    )
+
+
 def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if reporter is None or hasattr(session.config, "workerinput"):
@@ -37,13 +52,12 @@ def pytest_sessionfinish(session):
     total = len(passed) + len(listed) + len(failed)
     if total == 0:
         return
-    counts = [dict(report.user_properties) for report in passed]
-    calls, random, replayed = (sum(c[k] for c in counts) for k in ("calls", "random", "replayed"))
     reporter.write_line(
         f"\n{len(passed)} of {total} entries agree ({len(passed) / total:.1%}), and {len(listed)} "
-        f"are refused as listed. Calls: {calls} compared, {random} of them random; "
-        f"{replayed} replayed."
+        "are refused as listed."
     )
+    if passed:
+        reporter.write_line(describe_calls([dict(report.user_properties) for report in passed]))
     is_whole = session.config.getoption("every") == 1 and not session.config.getoption("keyword")
     if is_whole and len(passed) < LEAST_SHARE * total:
         session.exitstatus = pytest.ExitCode.TESTS_FAILED

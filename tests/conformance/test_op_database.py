@@ -30,7 +30,7 @@ class Run:
 
     def __init__(self, entry):
         self.entry = entry
-        self.counts = Counter(calls=0, random=0, replayed=0)
+        self.counts = Counter(calls=0, native=0, random=0, replayed=0)
         self.refusals = []
 
     def _on_npu(self, sample, direction):
@@ -55,6 +55,7 @@ class Run:
         except (RuntimeError, TypeError) as error:
             self.refusals.append(error)
             return None
+        self.counts["native"] += is_native
         if self.entry.has_nondeterministic_output:
             assert_same_kind(actual, expected)
             return None
