@@ -28,6 +28,7 @@ static cairn_status prepare_jobs(cairn_executable *self, cairn_operand *operands
         operands[i].tensor.buffer = &placeholder;
     }
     for (int i = 0; i < code->op_count; i++) {
+        self->shares_state |= cairn_op_is(&code->ops[i].op, CAIRN_IS_OPAQUE);
         self->jobs[i].op = code->ops[i].op;
         self->jobs[i].op.operands = &operands[code->ops[i].first_operand];
     }
@@ -48,7 +49,7 @@ static void index_slots(cairn_executable *self) {
     for (int slot = 0; slot < self->source->slot_count; slot++) {
         if (slots[slot].kind != CAIRN_SLOT_TEMPORARY)
             self->shared_slots[self->shared_slot_count++] = slot;
-        self->writes_external_slots |=
+        self->shares_state |=
             slots[slot].kind == CAIRN_SLOT_EXTERNAL && self->plan.slots[slot].is_written;
     }
     for (int i = 0; i < self->plan.code.operand_count; i++) {

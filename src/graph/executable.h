@@ -15,7 +15,8 @@ typedef struct cairn_executable {
     int shared_slot_count;
     int *parameter_uses; /* the plan's operands whose slot is a parameter */
     int parameter_use_count;
-    bool writes_external_slots;
+    /* Runs must take turns, as each writes an external slot or uses a host call's context. */
+    bool shares_state;
     size_t workspace_offset, memory_size; /* of a run's arena, in which workspace comes last */
     cairn_accuracy_check *check;          /* NULL unless that is on */
 } cairn_executable;

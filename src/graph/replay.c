@@ -132,7 +132,7 @@ static void count_as_ended(replay_task *self) {
 static cairn_status run(cairn_task *task, const cairn_runner *runner) {
     replay_task *self = (replay_task *)task;
     const cairn_replayer *replayer = self->replayer;
-    bool takes_turns = !replayer->uses_workspace || replayer->executable->writes_external_slots;
+    bool takes_turns = !replayer->uses_workspace || replayer->executable->shares_state;
     if (takes_turns)
         lock_arena(replayer->arena, self->paged.plan ? runner->timeline : NULL);
     cairn_status status = self->paged.plan ? run_paged(self, runner) : run_whole(self, replayer);
