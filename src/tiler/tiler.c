@@ -12,6 +12,7 @@ enum {
     BUDGET_PER_OTHER_TILE = 4,
     /* Below this, starting a tile costs too much beside it. */
     FEW_PAGES = 8,
+    FEW_ELEMENTS = 2,
     /* Cuts fall at multiples of this where they can, to fill vectors and register tiles. */
     CUT_UNIT = 64
 };
@@ -293,15 +294,24 @@ static bool has_no_iterations(const cairn_iteration_space *space) {
     return false;
 }
 
+/* An op with no iterations may still touch a few numbers, such as attention's random key. */
+static cairn_status add_empty_tile(tiler *self) {
+    const cairn_op *op = &self->tile.jobs->op;
+    begin_tile(self, CAIRN_TILE_WHOLE);
+    cairn_slice_operands(self->slicer, &self->slicer->domain);
+    for (int i = 0; i < op->operand_count; i++)
+        if (cairn_op_has(op, i) && cairn_view_count(cairn_op_tensor(op, i)) <= FEW_ELEMENTS)
+            cairn_add_slice(self->slicer, 1U << i, &self->tile.parts);
+    CAIRN_TRY(count_pages(self));
+    return add_tile(self);
+}
+
 static cairn_status cut_up(tiler *self) {
     const cairn_op *op = &self->tile.jobs->op;
     self->space = &self->slicer->spaces[0];
     /* Even then a kernel loads the values that are the same at every point. */
-    if (has_no_iterations(self->space) && !cairn_op_is(op, CAIRN_HAS_PROGRAM)) {
-        begin_tile(self, CAIRN_TILE_WHOLE);
-        CAIRN_TRY(count_pages(self));
-        return add_tile(self);
-    }
+    if (has_no_iterations(self->space) && !cairn_op_is(op, CAIRN_HAS_PROGRAM))
+        return add_empty_tile(self);
     CAIRN_TRY(find_least(self, &self->target));
     self->target = cairn_max(self->target, usual_target(self, op));
     return add_region(self, self->slicer->domain);
