@@ -16,7 +16,17 @@ static void *bytes_of(const cairn_tensor *tensor, size_t *size) {
     return bytes;
 }
 
+/* Each tile counts as a launch. This is where the count was when the op under test began. */
+static uint64_t launches_before;
+
+/* Leaves what has been launched so far, such as the making of inputs, out of the counts. */
+static void start_counting(void) {
+    OK(cairn_synchronize());
+    launches_before = cairn_count(CAIRN_COUNT_LAUNCHES);
+}
+
 static void expect_same_within(int mebibytes, computation compute, const void *context) {
+    uint64_t launches[2];
     char budget[16];
     size_t size = 0;
     void *results[2];
@@ -26,7 +36,10 @@ static void expect_same_within(int mebibytes, computation compute, const void *c
         set_budget(is_limited ? budget : NULL);
         stored = cairn_placement_count(CAIRN_BYTES_STORED);
         OK(cairn_generator_set(stream, generator, (cairn_generator_state){.seed = 3}));
+        start_counting();
         cairn_tensor result = compute(context);
+        OK(cairn_synchronize());
+        launches[is_limited] = cairn_count(CAIRN_COUNT_LAUNCHES) - launches_before;
         results[is_limited] = bytes_of(&result, &size);
         if (is_limited)
             assert_true(cairn_placement_count(CAIRN_PEAK_RESIDENT_BYTES) <= (uint64_t)mebibytes
@@ -34,6 +47,7 @@ static void expect_same_within(int mebibytes, computation compute, const void *c
         free_tensors();
     }
     assert_true(cairn_placement_count(CAIRN_BYTES_STORED) > stored);
+    assert_true(launches[1] > launches[0]);
     assert_true(memcmp(results[0], results[1], size) == 0);
 }
 
@@ -220,6 +234,170 @@ TEST(lines_and_attention_are_cut_between_their_items) {
     expect_same_within(18, attend, NULL);
 }
 
+typedef enum mask_kind { NO_MASK, MASK_FOR_ALL, MASK_PER_ITEM, MASK_PER_HEAD } mask_kind;
+
+typedef struct attention_case {
+    cairn_dtype dtype;
+    int64_t batch, heads, groups, queries, keys;
+    mask_kind mask;
+    bool causal;
+} attention_case;
+
+static cairn_tensor mask_for(const attention_case *own) {
+    if (own->mask == MASK_PER_ITEM)
+        return normal(own->dtype, SHAPE(own->batch, 1, 1, own->keys));
+    cairn_tensor mask = own->mask == MASK_PER_HEAD
+                            ? empty(CAIRN_BOOL, SHAPE(own->heads, own->queries, own->keys))
+                            : empty(CAIRN_BOOL, SHAPE(own->queries, own->keys));
+    OK(cairn_bernoulli(stream, generator, &mask, cairn_real_value(0.7)));
+    return mask;
+}
+
+/* Takes a dense tensor from the front of the vector. */
+static cairn_tensor carve(cairn_tensor *vector, int rank, const int64_t *shape) {
+    cairn_tensor part = cairn_view_dense(vector->dtype, rank, shape);
+    part.buffer = vector->buffer;
+    part.offset = vector->offset;
+    vector->offset += cairn_view_count(&part);
+    return part;
+}
+
+/* Gives the output and the three gradients, end to end. */
+static cairn_tensor attend_and_differentiate(const void *context) {
+    const attention_case *own = context;
+    cairn_tensor query = normal(own->dtype, SHAPE(own->batch, own->heads, own->queries, 64));
+    cairn_tensor key = normal(own->dtype, SHAPE(own->batch, own->groups, own->keys, 64));
+    cairn_tensor value = normal(own->dtype, 4, key.shape);
+    cairn_tensor grad_out = normal(own->dtype, 4, query.shape);
+    cairn_tensor mask = mask_for(own);
+    cairn_tensor logsumexp = empty(CAIRN_FLOAT32, 3, query.shape);
+    cairn_tensor results =
+        empty(own->dtype, SHAPE(2 * (cairn_view_count(&query) + cairn_view_count(&key))));
+    cairn_tensor rest = results;
+    cairn_tensor out = carve(&rest, 4, query.shape);
+    cairn_tensor grad_query = carve(&rest, 4, query.shape);
+    cairn_tensor grad_key = carve(&rest, 4, key.shape);
+    cairn_tensor grad_value = carve(&rest, 4, key.shape);
+    cairn_attention attention = {.query = &query,
+                                 .key = &key,
+                                 .value = &value,
+                                 .mask = own->mask == NO_MASK ? NULL : &mask,
+                                 .scale = 0.1,
+                                 .causal = own->causal,
+                                 .diagonal = own->keys - own->queries,
+                                 .out = &out,
+                                 .logsumexp = &logsumexp};
+    start_counting();
+    OK(cairn_attention_forward(stream, NULL, &attention));
+    OK(cairn_attention_backward(stream, &grad_query, &grad_key, &grad_value, &grad_out,
+                                &attention));
+    return results;
+}
+
+/* In each, the operands of the forward op alone are larger than the budget. A batch of 1 can only
+ * be cut by heads. */
+TEST(attention_and_its_gradients_are_cut_by_batch_and_heads) {
+    static const attention_case cases[] = {
+        {CAIRN_FLOAT32, 160, 1, 1, 5, 600, MASK_PER_ITEM, false},
+        {CAIRN_FLOAT32, 1, 160, 160, 5, 600, NO_MASK, true},
+        {CAIRN_FLOAT32, 1, 240, 80, 3, 1200, MASK_PER_HEAD, false},
+        {CAIRN_BFLOAT16, 2, 640, 160, 150, 9, MASK_FOR_ALL, false},
+        {CAIRN_FLOAT16, 37, 10, 5, 2, 1100, MASK_PER_ITEM, true}};
+    for (int i = 0; i < CAIRN_LENGTH(cases); i++)
+        expect_same_within(44, attend_and_differentiate, &cases[i]);
+}
+
+/* It has no batch to cut, and its mask is too large to hold. It still saves its random key. */
+TEST(attention_on_an_empty_batch_holds_the_page_of_its_key) {
+    cairn_tensor none = empty(CAIRN_FLOAT32, SHAPE(0, 1, 3000, 8));
+    cairn_tensor out = empty(CAIRN_FLOAT32, 4, none.shape);
+    cairn_tensor mask = empty(CAIRN_FLOAT32, SHAPE(3000, 3000));
+    cairn_tensor keys = empty(CAIRN_INT64, SHAPE(1 << 20));
+    cairn_tensor key = sliced(keys, 0, 1 << 19, 2);
+    set_budget("16M");
+    OK(cairn_fill(stream, &keys, cairn_integer_value(0)));
+    OK(cairn_buffer_demote(keys.buffer, CAIRN_NVME_MMAP, NULL));
+    OK(cairn_generator_set(stream, generator, (cairn_generator_state){.seed = 3, .offset = 8}));
+    cairn_attention attention = {.query = &none,
+                                 .key = &none,
+                                 .value = &none,
+                                 .mask = &mask,
+                                 .dropout = 0.5,
+                                 .out = &out,
+                                 .random_key = &key};
+    OK(cairn_attention_forward(stream, generator, &attention));
+    CLOSE(&key, ((const double[]){3, 8}), 0);
+}
+
+typedef struct scan_case {
+    cairn_dtype dtype;
+    int64_t shape[2];
+    int axis;
+    bool in_place;
+} scan_case;
+
+static cairn_tensor running_sum(const void *context) {
+    const scan_case *own = context;
+    cairn_tensor x = empty(own->dtype, 2, own->shape);
+    cairn_tensor out = own->in_place ? x : empty(own->dtype, 2, own->shape);
+    OK(cairn_dtype_is_float(own->dtype) ? cairn_normal(stream, generator, &x, 0, 1)
+                                        : cairn_integers(stream, generator, &x, -9, 9));
+    start_counting();
+    OK(cairn_scan(stream, CAIRN_SUM, &out, &x, own->axis));
+    return out;
+}
+
+/* A line's total is carried in 64 bits, and not read back from the rounded output. */
+TEST(a_scan_is_cut_between_its_lines_or_along_them) {
+    static const scan_case cases[] = {{CAIRN_FLOAT32, {500003, 7}, 1, false},
+                                      {CAIRN_FLOAT32, {1, 5000003}, 1, false},
+                                      {CAIRN_BFLOAT16, {1, 9000001}, 1, true},
+                                      {CAIRN_INT64, {2, 1300001}, 1, false},
+                                      {CAIRN_FLOAT32, {900001, 5}, 0, true}};
+    for (int i = 0; i < CAIRN_LENGTH(cases); i++)
+        expect_same_within(16, running_sum, &cases[i]);
+}
+
+/* Replays out = tanh(source) * x, where the source is x itself or a product. The graph is compiled
+ * to one launch, so all that it counts are that launch's tiles, and each must use generated code.
+ */
+static cairn_tensor replay_fused(const void *context) {
+    const int64_t *sizes = context; /* M, N, and K or 0 for no product */
+    cairn_tensor x = normal(CAIRN_FLOAT32, 2, sizes);
+    cairn_tensor a = normal(CAIRN_FLOAT32, SHAPE(sizes[0], sizes[2]));
+    cairn_tensor b = normal(CAIRN_FLOAT32, SHAPE(sizes[2], sizes[1]));
+    cairn_tensor bias = normal(CAIRN_FLOAT32, SHAPE(sizes[1]));
+    cairn_tensor out = empty(CAIRN_FLOAT32, 2, sizes);
+    cairn_tensor hidden;
+    cairn_graph *graph = NULL;
+    OK(cairn_graph_create(&graph));
+    OK(cairn_graph_begin_trace(graph, stream));
+    OK(cairn_tensor_allocate(stream, CAIRN_FLOAT32, 2, sizes, &hidden));
+    OK(sizes[2] > 0 ? cairn_matmul(stream, &hidden, &a, &b, &bias, 0.01, 1)
+                    : cairn_copy(stream, &hidden, &x));
+    OK(cairn_map(stream, CAIRN_TANH, &hidden, (cairn_value[]){cairn_tensor_value(&hidden)}, 1));
+    OK(cairn_map(stream, CAIRN_MUL, &out,
+                 (cairn_value[]){cairn_tensor_value(&hidden), cairn_tensor_value(&x)}, 2));
+    cairn_buffer_free(hidden.buffer);
+    OK(cairn_graph_end_trace(graph, NULL, 0));
+    start_counting();
+    uint64_t compiled = cairn_count(CAIRN_COUNT_COMPILED_LAUNCHES);
+    OK(cairn_graph_replay(graph, stream));
+    OK(cairn_synchronize());
+    compiled = cairn_count(CAIRN_COUNT_COMPILED_LAUNCHES) - compiled;
+    uint64_t launches = cairn_count(CAIRN_COUNT_LAUNCHES) - launches_before;
+    /* A long K is split, and then the tiles before the last only add to partial sums. */
+    assert_in_range(compiled, sizes[2] > 100 ? 1 : launches, launches);
+    cairn_graph_destroy(graph);
+    return out;
+}
+
+TEST(tiles_keep_their_generated_code_and_epilogue) {
+    const int64_t sizes[][3] = {{2100, 2003, 0}, {2100, 2003, 9}, {3, 9001, 771}, {7, 64, 90001}};
+    for (int i = 0; i < CAIRN_LENGTH(sizes); i++)
+        expect_same_within(24, replay_fused, sizes[i]);
+}
+
 /* Its temporaries are larger than the budget too. */
 static cairn_tensor replay_layer(const void *context) {
     (void)context;
@@ -255,4 +433,8 @@ MAIN(PLACED(products_are_cut_along_every_axis),
      PLACED(reductions_keep_their_order), PLACED(gather_and_scatter_work_through_a_table),
      PLACED(sums_of_16_bit_values_are_carried_from_piece_to_piece),
      PLACED(a_gather_fetches_only_what_it_picks),
-     PLACED(lines_and_attention_are_cut_between_their_items), PLACED(a_replay_is_cut_like_its_ops))
+     PLACED(lines_and_attention_are_cut_between_their_items),
+     PLACED(attention_and_its_gradients_are_cut_by_batch_and_heads),
+     PLACED(attention_on_an_empty_batch_holds_the_page_of_its_key),
+     PLACED(a_scan_is_cut_between_its_lines_or_along_them),
+     PLACED(tiles_keep_their_generated_code_and_epilogue), PLACED(a_replay_is_cut_like_its_ops))
