@@ -4,6 +4,7 @@
 #define CAIRN_PRIVATE_H
 
 #include "cairn/attention.h"
+#include "cairn/graph.h"
 #include "cairn/tensor.h"
 
 CAIRN_BEGIN_DECLS
@@ -82,6 +83,71 @@ typedef struct cairn_accuracy_check {
 } cairn_accuracy_check;
 
 CAIRN_API cairn_status cairn_get_accuracy_check(cairn_accuracy_check *out);
+
+/* The signature of one call to a traced function: all that its plan depends on, starting with the
+ * deterministic level. Calls with equal signatures can share a plan, whatever their buffers are.
+ * One thread builds it, an argument at a time. It neither holds nor reads the buffers. */
+typedef struct cairn_signature cairn_signature;
+
+/* Unlike a cairn_tensor, it may have any element type and any rank. */
+typedef struct cairn_signature_tensor {
+    cairn_buffer *buffer;
+    int64_t byte_offset;
+    int64_t type; /* the caller's code for the element type, which is only compared */
+    int rank;
+    const int64_t *shape, *strides;
+} cairn_signature_tensor;
+
+/* `arguments` is how many to expect; more may be added. A tensor's offset counts from the first
+ * tensor on its buffer. Of that first one's offset only the alignment matters, unless the function
+ * reads offsets, which `exact_offsets` says. */
+CAIRN_API cairn_status cairn_signature_create(int arguments, bool exact_offsets,
+                                              cairn_signature **out);
+CAIRN_API void cairn_signature_destroy(cairn_signature *signature);
+
+/* Gives the buffer's number. Distinct buffers are numbered from 0, in order of first use. */
+CAIRN_API cairn_status cairn_signature_add_tensor(cairn_signature *signature,
+                                                  const cairn_signature_tensor *tensor,
+                                                  int *number);
+
+/* Anything else that the plan depends on, such as a scalar argument. */
+CAIRN_API cairn_status cairn_signature_add_words(cairn_signature *signature, const int64_t *words,
+                                                 int count);
+
+/* By number, as cairn_graph_end_trace takes them. Valid until the next tensor is added. */
+CAIRN_API cairn_buffer *const *cairn_signature_buffers(const cairn_signature *signature,
+                                                       int *count);
+
+/* Fills in a binding for each of the call's buffers, for cairn_graph_call. `traced` starts with the
+ * traced call's buffers, and may go on with those of its results. */
+CAIRN_API cairn_status cairn_signature_bind(const cairn_signature *call,
+                                            const cairn_signature *traced, cairn_binding *bindings);
+
+/* A thread-safe LRU cache from signatures to plans, which are the caller's own objects. An entry
+ * that a caller holds stays valid until its release, even after eviction or the cache's end. */
+typedef struct cairn_plan_cache cairn_plan_cache;
+typedef struct cairn_plan_entry cairn_plan_entry;
+
+/* Enough for the shapes that a server meets again and again. A miss costs one trace. */
+enum { CAIRN_PLAN_CACHE_SIZE = 32 };
+
+/* `free_plan` runs with no lock held, inside the call that drops a plan's last reference. */
+CAIRN_API cairn_status cairn_plan_cache_create(void (*free_plan)(void *plan),
+                                               cairn_plan_cache **out);
+CAIRN_API void cairn_plan_cache_destroy(cairn_plan_cache *cache);
+
+/* Gives an entry for the caller to release, or NULL if there is none. */
+CAIRN_API cairn_plan_entry *cairn_plan_cache_find(cairn_plan_cache *cache,
+                                                  const cairn_signature *signature);
+
+/* Takes `plan` over, even on failure, and gives its entry for the caller to release. It replaces
+ * any plan for the same signature. A NULL plan can record that a call cannot be traced. */
+CAIRN_API cairn_status cairn_plan_cache_add(cairn_plan_cache *cache,
+                                            const cairn_signature *signature, void *plan,
+                                            cairn_plan_entry **out);
+
+CAIRN_API void *cairn_plan_entry_plan(const cairn_plan_entry *entry);
+CAIRN_API void cairn_plan_entry_release(cairn_plan_entry *entry);
 
 CAIRN_END_DECLS
 #endif

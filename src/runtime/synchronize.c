@@ -58,8 +58,8 @@ cairn_status cairn_set_queue_mode(int mode) {
     CAIRN_REQUIRE(mode >= 0 && mode <= 2, "TASK_QUEUE_ENABLE should be 0, 1 or 2, not %d", mode);
     CAIRN_TRY(cairn_runtime_start());
     if (cairn_any_recording_is_open())
-        return CAIRN_FAIL(CAIRN_BAD_STATE,
-                          "Cannot change TASK_QUEUE_ENABLE during NPU graph capture");
+        return CAIRN_REFUSE(CAIRN_REASON_UNDER_CAPTURE,
+                            "Cannot change TASK_QUEUE_ENABLE during NPU graph capture");
     cairn_runtime_set_queue_mode(mode);
     return CAIRN_OK;
 }

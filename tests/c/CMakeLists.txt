@@ -47,6 +47,7 @@ add_run(vram stand_in threads LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR}/stand_
 
 add_run(devices two threads ASCEND_RT_VISIBLE_DEVICES=0,1)
 add_run(registry default threads)
+add_run(plan_cache default threads)
 add_run(peer_client default threads)
 add_run(arguments default runtime)
 add_run(process default runtime)
