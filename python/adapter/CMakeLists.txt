@@ -11,7 +11,7 @@ if(torch_missing)
 endif()
 list(POP_FRONT torch_facts torch_version torch_abi torch_root torch_prefix)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 Python_add_library(_C MODULE WITH_SOABI ${sources})
 set_target_properties(_C PROPERTIES
   CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CXX_VISIBILITY_PRESET hidden
@@ -20,9 +20,11 @@ set_target_properties(_C PROPERTIES
   # `import torch` has loaded PyTorch's libraries by the time that this module is.
   INSTALL_RPATH "$ORIGIN")
 # It needs all of ATen, and is the slowest by far, so it starts beside the others.
-set_source_files_properties(autocast.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O1)
+set_source_files_properties(ops/autocast.cpp PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS -O1)
 target_compile_options(_C PRIVATE -O2)
 target_compile_definitions(_C PRIVATE _GLIBCXX_USE_CXX11_ABI=${torch_abi})
+target_include_directories(_C PRIVATE .)
 target_link_libraries(_C PRIVATE cairn)
 
 # conda keeps the headers and libraries in its prefix, and pip inside the package.

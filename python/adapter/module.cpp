@@ -1,9 +1,29 @@
 // torch_cairn._C: registration, and what Python cannot reach through PyTorch's own bindings.
-#include "graph.h"
-#include "hccl.h"
-#include "lease.h"
-#include "placement.h"
-#include "plans.h"
+#include "compile/plans.h"
+#include "device/autograd.h"
+#include "device/device.h"
+#include "device/errors.h"
+#include "device/generator.h"
+#include "device/graph.h"
+#include "device/hooks.h"
+#include "device/lease.h"
+#include "device/placement.h"
+#include "device/profiler.h"
+#include "device/storage.h"
+#include "device/streams.h"
+#include "device/waits.h"
+#include "distributed/hccl.h"
+#include "distributed/pending.h"
+#include "fallback/cpu_kernels.h"
+#include "fallback/fallback.h"
+#include "fallback/widening.h"
+#include "ops/autocast.h"
+#include "ops/fused.h"
+#include "ops/mixed_matmul.h"
+#include "ops/native_kernel.h"
+#include "ops/recurrent.h"
+#include "ops/tables.h"
+#include "ops/tensors.h"
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -21,17 +41,19 @@ torch::Library &lasting_library(const char *space, c10::DispatchKey key) {
 }
 
 bool is_capturing() {
-    return capturing_stream() != nullptr;
+    return report_capture(capturing_stream() != nullptr);
 }
 
+// Importing the module changes nothing in PyTorch until this is called.
 void register_all() {
     torch::Library &library = lasting_library("aten", c10::DispatchKey::PrivateUse1);
-    register_device();
+    register_device(wait_for_collectives);
     register_allocators();
     register_graphs();
     register_profiler();
     register_tensors(library);
-    // A copy applies these bits itself. PyTorch would do so first, with a copy, and so without end.
+    // A copy applies these bits itself. PyTorch's fallback would resolve them with another copy,
+    // and recurse for ever.
     for (c10::DispatchKey key : {c10::DispatchKey::Conjugate, c10::DispatchKey::Negative})
         lasting_library("aten", key).impl("_copy_from", torch::CppFunction::makeFallthrough());
     register_native_ops(library);
@@ -44,7 +66,7 @@ void register_all() {
     register_recurrent_cells(library);
     torch::Library &autograd = lasting_library("aten", c10::DispatchKey::AutogradPrivateUse1);
     register_recurrent_cells(autograd);
-    register_product_gradients(autograd);
+    register_matmul_gradients(autograd);
     register_widening(library, autograd);
 }
 
@@ -115,7 +137,7 @@ pybind11::object wrapped_default_generator(c10::DeviceIndex index) {
 } // namespace npu
 
 PYBIND11_MODULE(_C, module) {
-    // The wrapper turns PyTorch's C++ exceptions into their Python twins.
+    // The wrapper turns PyTorch's C++ exceptions into the matching Python ones.
     auto define = [&module](const char *name, auto function) {
         module.def(name, torch::wrap_pybind_function(std::move(function)));
     };

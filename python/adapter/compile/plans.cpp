@@ -1,86 +1,114 @@
 // What torch.compile runs: a function of npu tensors, traced once for each layout of its arguments.
-#include "plans.h"
+#include "compile/plans.h"
+
+#include "device/device.h"
+#include "device/errors.h"
+#include "device/generator.h"
+#include "device/storage.h"
+#include "device/streams.h"
+#include "device/waits.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include <algorithm>
 #include <bit>
-#include <list>
+#include <initializer_list>
+#include <span>
+#include <vector>
 
 namespace npu {
 namespace {
 
 namespace py = pybind11;
 
-// Enough for the shapes that a server meets again and again. A miss costs one eager call.
-constexpr size_t kMaxPlans = 32;
-
-// A copy may move small elements several at a time, so plans are kept apart by this much alignment.
-constexpr int64_t kAlignment = 8;
-
-using Key = std::vector<int64_t>;
-
 int64_t byte_offset(const at::Tensor &tensor) {
     return tensor.storage_offset() * static_cast<int64_t>(tensor.itemsize());
 }
 
-} // namespace
+// Null unless the tensor is in memory that Cairn allocated on the current device.
+cairn_buffer *device_buffer(const at::Tensor &tensor) {
+    return tensor.device() == device() && tensor.has_storage()
+               ? buffer_of(tensor.storage().data_ptr())
+               : nullptr;
+}
 
-// A call's tensors, with each storage numbered once, and all that a plan for them depends on.
+class Signature {
+public:
+    Signature(size_t arguments, bool exact_offsets) {
+        check(cairn_signature_create(static_cast<int>(arguments), exact_offsets, &signature_));
+    }
+
+    Signature(const Signature &) = delete;
+    Signature &operator=(const Signature &) = delete;
+    ~Signature() { cairn_signature_destroy(signature_); }
+
+    const cairn_signature *get() const { return signature_; }
+
+    // Gives the buffer's number.
+    size_t add_tensor(cairn_buffer *buffer, const at::Tensor &tensor) {
+        int64_t type = static_cast<int64_t>(tensor.scalar_type()) * 4 + (tensor.is_conj() ? 2 : 0) +
+                       (tensor.is_neg() ? 1 : 0);
+        at::IntArrayRef sizes = tensor.sizes();
+        cairn_signature_tensor layout = {buffer,       byte_offset(tensor),
+                                         type,         static_cast<int>(sizes.size()),
+                                         sizes.data(), tensor.strides().data()};
+        int number = 0;
+        check(cairn_signature_add_tensor(signature_, &layout, &number));
+        return number;
+    }
+
+    void add_words(std::initializer_list<int64_t> words) {
+        check(cairn_signature_add_words(signature_, words.begin(), static_cast<int>(words.size())));
+    }
+
+    std::span<cairn_buffer *const> buffers() const {
+        int count = 0;
+        cairn_buffer *const *first = cairn_signature_buffers(signature_, &count);
+        return {first, static_cast<size_t>(count)};
+    }
+
+private:
+    cairn_signature *signature_ = nullptr;
+};
+
+// A call's Python arguments, unpacked into a signature.
 struct Arguments {
-    Arguments(const py::tuple &given, bool exact_offsets) {
-        key.reserve(8 * given.size() + 2);
-        numbers.reserve(given.size());
-        key.push_back(cairn_get_deterministic_level());
-        key.push_back(reinterpret_cast<intptr_t>(state_of({}).get()));
+    Arguments(const py::tuple &given, bool exact_offsets) : signature(given.size(), exact_offsets) {
+        firsts.reserve(given.size());
+        // A plan's random ops draw from the generator state that they were traced with.
+        signature.add_words({reinterpret_cast<intptr_t>(state_of({}).get())});
         for (py::handle value : given) {
             if (THPVariable_Check(value.ptr()))
-                add_tensor(THPVariable_Unpack(value.ptr()), exact_offsets);
+                add_tensor(THPVariable_Unpack(value.ptr()));
             else
                 add_number(value);
         }
     }
 
-    void add_tensor(const at::Tensor &tensor, bool exact_offsets) {
-        cairn_buffer *buffer = tensor.device() == device() && tensor.has_storage()
-                                   ? buffer_of(tensor.storage().data_ptr())
-                                   : nullptr;
-        plannable &= buffer != nullptr;
+    void add_tensor(const at::Tensor &tensor) {
+        cairn_buffer *buffer = device_buffer(tensor);
         if (!buffer)
-            return;
-        auto [place, is_new] = numbers.emplace(buffer, buffers.size());
-        if (is_new) {
-            buffers.push_back(buffer);
+            plannable = false;
+        else if (signature.add_tensor(buffer, tensor) == firsts.size())
             firsts.push_back(&tensor);
-        }
-        int64_t base = byte_offset(*firsts[place->second]);
-        key.insert(key.end(),
-                   {tensor.dim(), static_cast<int64_t>(place->second),
-                    static_cast<int64_t>(tensor.scalar_type()) * 4 + (tensor.is_conj() ? 2 : 0) +
-                        (tensor.is_neg() ? 1 : 0),
-                    byte_offset(tensor) - base, exact_offsets ? base : base % kAlignment});
-        key.insert(key.end(), tensor.sizes().begin(), tensor.sizes().end());
-        key.insert(key.end(), tensor.strides().begin(), tensor.strides().end());
     }
 
     void add_number(py::handle value) {
+        enum Kind : uint8_t { kReal, kFlag, kInteger, kNone };
         if (PyFloat_Check(value.ptr()))
-            key.insert(key.end(), {-1, std::bit_cast<int64_t>(value.cast<double>())});
+            signature.add_words({kReal, std::bit_cast<int64_t>(value.cast<double>())});
         else if (PyLong_Check(value.ptr()))
-            key.insert(key.end(), {PyBool_Check(value.ptr()) ? -2 : -3, value.cast<int64_t>()});
+            signature.add_words(
+                {PyBool_Check(value.ptr()) ? kFlag : kInteger, value.cast<int64_t>()});
         else if (value.is_none())
-            key.push_back(-4);
+            signature.add_words({kNone});
         else
             plannable = false;
     }
 
-    Key key;
+    Signature signature;
     bool plannable = true;
-    std::vector<cairn_buffer *> buffers;
-    std::vector<const at::Tensor *> firsts; // the first tensor on each
-    ska::flat_hash_map<cairn_buffer *, size_t> numbers;
+    std::vector<const at::Tensor *> firsts; // the first tensor on each of the signature's buffers
 };
 
 // A value that is the same at every call, or a view of one of the call's storages.
@@ -93,22 +121,23 @@ struct Result {
     bool conj = false, neg = false;
 };
 
+// Thrown for a result that is not in the current device's memory, which a plan cannot produce.
 struct ResultIsElsewhere {};
 
+// A traced graph, and how to rebuild the function's results from the buffers that it writes.
 class Plan {
 public:
     // Throws if the function does what cannot be traced.
-    Plan(const py::function &function, const py::tuple &given, const Arguments &arguments) {
+    Plan(const py::function &function, const py::tuple &given, const Arguments &arguments)
+        : parameters_(arguments.firsts.size(), false) {
+        for (const at::Tensor *first : arguments.firsts)
+            parameters_.add_tensor(device_buffer(*first), *first);
         cairn_graph *graph = nullptr;
         check(cairn_graph_create(&graph));
         graph_.reset(graph);
         cairn_stream *stream = current_stream();
         wait_for([&] { return cairn_graph_begin_trace(graph, stream); });
         py::tuple results = function(*given);
-        auto numbers = arguments.numbers;
-        std::vector<cairn_buffer *> parameters = arguments.buffers;
-        for (const at::Tensor *first : arguments.firsts)
-            bases_.push_back(byte_offset(*first));
         for (py::handle value : results) {
             Result &result = results_.emplace_back();
             if (!THPVariable_Check(value.ptr())) {
@@ -116,16 +145,14 @@ public:
                 continue;
             }
             const at::Tensor &tensor = THPVariable_Unpack(value.ptr());
-            cairn_buffer *buffer = buffer_of(tensor.storage().data_ptr());
-            if (!buffer || tensor.device() != device())
+            cairn_buffer *buffer = device_buffer(tensor);
+            if (!buffer)
                 throw ResultIsElsewhere();
-            auto [place, is_new] = numbers.emplace(buffer, parameters.size());
-            if (is_new) {
-                parameters.push_back(buffer);
+            size_t number = parameters_.add_tensor(buffer, tensor);
+            if (number == arguments.firsts.size() + output_sizes_.size())
                 output_sizes_.push_back(tensor.storage().nbytes());
-            }
             result = {{},
-                      place->second,
+                      number,
                       byte_offset(tensor),
                       at::DimVector(tensor.sizes()),
                       at::DimVector(tensor.strides()),
@@ -133,6 +160,7 @@ public:
                       tensor.is_conj(),
                       tensor.is_neg()};
         }
+        std::span<cairn_buffer *const> parameters = parameters_.buffers();
         wait_for([&] {
             return cairn_graph_end_trace(graph, parameters.data(),
                                          static_cast<int>(parameters.size()));
@@ -141,18 +169,16 @@ public:
 
     py::tuple run(const Arguments &arguments) const {
         std::vector<c10::Storage> outputs;
-        std::vector<cairn_binding> bindings;
-        bindings.reserve(bases_.size() + output_sizes_.size());
-        for (size_t i = 0; i < bases_.size(); i++)
-            bindings.push_back(
-                {arguments.buffers[i], byte_offset(*arguments.firsts[i]) - bases_[i]});
+        size_t inputs = arguments.firsts.size();
+        std::vector<cairn_binding> bindings(inputs + output_sizes_.size());
+        check(cairn_signature_bind(arguments.signature.get(), parameters_.get(), bindings.data()));
         cairn_stream *stream = current_stream();
         {
             py::gil_scoped_release released;
             for (size_t size : output_sizes_) {
                 outputs.emplace_back(c10::Storage::use_byte_size_t(), size, device_allocator(),
                                      true);
-                bindings.push_back({buffer_of(outputs.back().data_ptr()), 0});
+                bindings[inputs + outputs.size() - 1] = {buffer_of(outputs.back().data_ptr()), 0};
             }
             check(cairn_graph_call(graph_.get(), stream, bindings.data(),
                                    static_cast<int>(bindings.size())));
@@ -164,9 +190,9 @@ public:
                 results[i] = result.constant;
                 continue;
             }
-            const c10::Storage &storage = result.storage < bases_.size()
+            const c10::Storage &storage = result.storage < inputs
                                               ? arguments.firsts[result.storage]->storage()
-                                              : outputs[result.storage - bases_.size()];
+                                              : outputs[result.storage - inputs];
             results[i] = py::reinterpret_steal<py::object>(
                 THPVariable_Wrap(tensor_for(result, storage, bindings[result.storage].shift)));
         }
@@ -187,49 +213,63 @@ private:
     }
 
     std::unique_ptr<cairn_graph, decltype(&destroy_graph)> graph_{nullptr, destroy_graph};
-    std::vector<int64_t> bases_; // where each argument storage's first tensor started, when traced
+    Signature parameters_; // the traced call's buffers, then those that it made for its results
     std::vector<size_t> output_sizes_;
     std::vector<Result> results_;
 };
+
+// Null if the function cannot be traced. It then runs eagerly, and raises there if it must.
+std::unique_ptr<Plan> trace_plan(const py::function &function, const py::tuple &given,
+                                 const Arguments &arguments) {
+    uint64_t reports = capture_report_count();
+    try {
+        at::AutoDispatchBelowADInplaceOrView no_autograd;
+        return std::make_unique<Plan>(function, given, arguments);
+    } catch (const ResultIsElsewhere &) {
+        return nullptr;
+    } catch (const py::error_already_set &error) {
+        if (!error.matches(PyExc_RuntimeError) || capture_report_count() == reports)
+            throw;
+        return nullptr;
+    }
+}
+
+// A plan holds Python objects. The cache calls this only from `run` and `~Plans`, with the GIL
+// held.
+void free_plan(void *plan) {
+    delete static_cast<Plan *>(plan);
+}
+
+} // namespace
+
+Plans::Plans(py::function function, bool exact_offsets, c10::DeviceIndex index)
+    : function_(std::move(function)), exact_offsets_(exact_offsets), index_(index) {
+    check(cairn_plan_cache_create(free_plan, &cache_));
+}
+
+Plans::~Plans() {
+    cairn_plan_cache_destroy(cache_);
+}
 
 py::tuple Plans::run_eagerly(const py::tuple &given) const {
     at::AutoDispatchBelowADInplaceOrView no_autograd;
     return function_(*given);
 }
 
-// Null if the function cannot be traced. It then runs eagerly, and raises there if it must.
-std::shared_ptr<Plan> Plans::trace(const py::tuple &given, const Arguments &arguments) const {
-    try {
-        at::AutoDispatchBelowADInplaceOrView no_autograd;
-        return std::make_shared<Plan>(function_, given, arguments);
-    } catch (const ResultIsElsewhere &) {
-        return nullptr;
-    } catch (const py::error_already_set &error) {
-        if (!error.matches(PyExc_RuntimeError) ||
-            std::string_view(error.what()).find("graph capture") == std::string_view::npos)
-            throw;
-        return nullptr;
-    }
-}
-
-// The GIL guards the list. Tracing lets it go, and another thread may drop a plan that is in use.
 py::tuple Plans::run(const py::tuple &given) {
     OnDevice on(c10::Device(kType, index_));
     Arguments arguments(given, exact_offsets_);
     if (!arguments.plannable || capturing_stream())
         return run_eagerly(given);
-    auto found = std::ranges::find(recent_, arguments.key, &Entry::first);
-    if (found == recent_.end()) {
-        std::shared_ptr<Plan> traced = trace(given, arguments);
-        recent_.emplace_front(arguments.key, std::move(traced));
-    } else {
-        recent_.splice(recent_.begin(), recent_, found);
-    }
-    std::shared_ptr<Plan> plan = recent_.front().second;
-    if (recent_.size() > kMaxPlans) {
-        std::shared_ptr<Plan> oldest = std::move(recent_.back().second);
-        recent_.pop_back();
-    }
+    const cairn_signature *signature = arguments.signature.get();
+    cairn_plan_entry *entry = cairn_plan_cache_find(cache_, signature);
+    if (!entry)
+        check(cairn_plan_cache_add(cache_, signature,
+                                   trace_plan(function_, given, arguments).release(), &entry));
+    // Running a plan releases the GIL, so another thread may evict it meanwhile.
+    std::unique_ptr<cairn_plan_entry, decltype(&cairn_plan_entry_release)> held(
+        entry, cairn_plan_entry_release);
+    const auto *plan = static_cast<const Plan *>(cairn_plan_entry_plan(entry));
     return plan ? plan->run(arguments) : run_eagerly(given);
 }
 

@@ -1,5 +1,7 @@
-// The threads of PyTorch's autograd engine, of which each device has one.
-#include "adapter.h"
+#include "device/autograd.h"
+
+#include "device/device.h"
+#include "device/waits.h"
 
 #include <ATen/ops/alias.h>
 #include <ATen/ops/empty.h>
@@ -23,8 +25,8 @@ struct EngineProbe : torch::autograd::Engine {
     }
 };
 
-// A device's thread takes one task at a time, so it has let go of all before this one. Empty
-// tensors launch nothing.
+// Runs an empty backward pass on each device, which launches nothing. A device's thread runs one
+// task at a time, so by the end it has released every earlier one.
 void pass_through_autograd_threads() {
     for (c10::DeviceIndex index = 0; index < device_count(); index++) {
         at::TensorOptions options(c10::Device(kType, index));
@@ -42,7 +44,7 @@ bool autograd_has_run() {
 // backward() returns before the device's thread drops the pass, which holds a copy of the caller's
 // thread-local state, Python objects included. If Python is ending by then, it ends that thread
 // inside a destructor, and the process aborts. A new thread has no such state to hand over, and the
-// engine gives its nodes, which are numbered from zero, the last turn.
+// engine runs its nodes last, because their sequence numbers start from zero.
 void wait_for_autograd() {
     if (!autograd_has_run())
         return;

@@ -1,5 +1,8 @@
-// torch.Generator("npu").
-#include "adapter.h"
+#include "device/generator.h"
+
+#include "device/device.h"
+#include "device/errors.h"
+#include "device/streams.h"
 
 #include <ATen/EmptyTensor.h>
 
@@ -15,8 +18,8 @@ using SharedState = std::shared_ptr<cairn_generator>;
 // The stored form of the state: the seed, then the offset, each in eight little-endian bytes.
 using StateWords = std::array<uint64_t, 2>;
 
-// A state that is got under capture counts from that graph's replay. Its tensor remembers which
-// graph, out of sight, so that another graph or eager code can restore it.
+// An offset that is read under capture is relative to that graph's replay. The state tensor's
+// storage also records which graph, so that another graph or eager code can restore the state.
 struct CapturedState {
     StateWords words;
     uint64_t capture;
@@ -32,9 +35,10 @@ c10::Storage storage_for(cairn_generator_state state) {
             c10::DataPtr(kept->words.data(), kept, free_captured_state, c10::kCPU)};
 }
 
-void refuse_under_capture(const char *call) {
-    TORCH_CHECK(!capturing_stream(), "Cannot call NPUGeneratorImpl::", call,
-                " during NPU graph capture");
+void check_not_capturing(const char *call) {
+    if (capturing_stream())
+        refuse_under_capture(
+            c10::str("Cannot call NPUGeneratorImpl::", call, " during NPU graph capture"));
 }
 
 SharedState new_state(cairn_generator_state start) {
@@ -62,17 +66,17 @@ public:
     }
 
     void set_offset(uint64_t offset) override {
-        refuse_under_capture("set_offset");
+        check_not_capturing("set_offset");
         write({current_seed(), offset, 0});
     }
 
     uint64_t get_offset() const override {
-        refuse_under_capture("get_offset");
+        check_not_capturing("get_offset");
         return read().offset;
     }
 
     uint64_t seed() override {
-        refuse_under_capture("seed");
+        check_not_capturing("seed");
         uint64_t fresh = c10::detail::getNonDeterministicRandom(true);
         set_current_seed(fresh);
         return fresh;
@@ -116,7 +120,7 @@ public:
 
 private:
     GeneratorImpl *clone_impl() const override {
-        refuse_under_capture("clone_impl");
+        check_not_capturing("clone_impl");
         return new GeneratorImpl(device(), new_state(read()));
     }
 
@@ -136,7 +140,7 @@ private:
 } // namespace
 
 at::Generator new_generator() {
-    refuse_under_capture("NPUGeneratorImpl");
+    check_not_capturing("NPUGeneratorImpl");
     return at::make_generator<GeneratorImpl>(device(),
                                              new_state({c10::default_rng_seed_val, 0, 0}));
 }

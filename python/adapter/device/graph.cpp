@@ -1,6 +1,9 @@
-#include "graph.h"
+#include "device/graph.h"
 
-#include "streams.h"
+#include "device/device.h"
+#include "device/errors.h"
+#include "device/streams.h"
+#include "device/waits.h"
 
 #include <c10/core/Allocator.h>
 #include <pybind11/stl.h>
@@ -14,6 +17,14 @@
 
 namespace npu {
 namespace {
+
+// Calls a function that needs a captured graph. `method` is PyTorch's name for it.
+void use_captured(const char *method, c10::function_ref<cairn_status()> call) {
+    cairn_status status = status_of_wait(call);
+    TORCH_CHECK(reason_for(status) != CAIRN_REASON_GRAPH_IS_EMPTY, "Called NPUGraph::", method,
+                " without a preceding successful capture.");
+    check(status);
+}
 
 class Graph {
 public:
@@ -48,7 +59,7 @@ public:
     void replay() {
         OnDevice on(device_);
         cairn_stream *stream = current_stream();
-        wait_for([&] { return cairn_graph_replay(graph_, stream); });
+        use_captured("replay", [&] { return cairn_graph_replay(graph_, stream); });
     }
 
     void reset() {
@@ -57,14 +68,14 @@ public:
 
     c10::MempoolId_t pool() const {
         uint64_t number = 0;
-        wait_for([&] { return cairn_graph_pool(graph_, &number); });
+        use_captured("pool()", [&] { return cairn_graph_pool(graph_, &number); });
         return {0, number};
     }
 
     void dump(const std::string &path) {
-        bool picture = path.ends_with(".dot") || path.ends_with(".gv");
-        wait_for([&] {
-            return cairn_graph_dump(graph_, picture ? CAIRN_DUMP_GRAPHVIZ : CAIRN_DUMP_JSON,
+        bool is_graphviz = path.ends_with(".dot") || path.ends_with(".gv");
+        use_captured("debug_dump", [&] {
+            return cairn_graph_dump(graph_, is_graphviz ? CAIRN_DUMP_GRAPHVIZ : CAIRN_DUMP_JSON,
                                     path.c_str());
         });
     }

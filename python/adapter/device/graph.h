@@ -5,6 +5,7 @@
 
 namespace npu {
 
+void register_graphs();
 void define_graphs(pybind11::module_ &module);
 
 } // namespace npu

@@ -1,5 +1,11 @@
-// The device, its streams and its events, behind PyTorch's interfaces.
-#include "streams.h"
+#include "device/hooks.h"
+
+#include "device/device.h"
+#include "device/errors.h"
+#include "device/generator.h"
+#include "device/storage.h"
+#include "device/streams.h"
+#include "device/waits.h"
 
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -8,9 +14,7 @@ namespace npu {
 
 namespace {
 
-thread_local c10::DeviceIndex current_index;
-
-// PyTorch asks where nothing may be thrown. A bad setting is reported at the device's first use.
+// PyTorch's callers are noexcept, so a bad setting is reported at the device's first use instead.
 c10::DeviceIndex count_or_none() noexcept {
     int count = 0;
     cairn_device_count(&count);
@@ -22,18 +26,20 @@ cairn_event *as_event(void *event) {
 }
 
 struct Guard final : c10::impl::DeviceGuardImplInterface {
+    explicit Guard(CollectiveWaiter waiter) : wait_for_collectives_(waiter) {}
+
     c10::DeviceType type() const override { return kType; }
     c10::DeviceIndex deviceCount() const noexcept override { return count_or_none(); }
     c10::Device getDevice() const override { return device(); }
-    void setDevice(c10::Device given) const override { current_index = check_device(given); }
+    void setDevice(c10::Device given) const override { exchange_device_index(check_device(given)); }
 
     void uncheckedSetDevice(c10::Device given) const noexcept override {
         if (given.has_index() && given.index() < CAIRN_MAX_DEVICES)
-            current_index = given.index();
+            exchange_device_index(given.index());
     }
 
     c10::Device exchangeDevice(c10::Device given) const override {
-        return {kType, std::exchange(current_index, check_device(given))};
+        return {kType, exchange_device_index(check_device(given))};
     }
 
     c10::Stream getStream(c10::Device given) const override {
@@ -68,9 +74,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
         return idle;
     }
 
-    // It overrides nothing in PyTorch 2.11.
+    // PyTorch 2.11's interface lacks this method, so it cannot be marked `override`.
     bool isStreamCapturing(const c10::Stream &stream) const { // NOLINT(*-override)
-        return cairn_stream_is_capturing(stream_of(stream));
+        return report_capture(cairn_stream_is_capturing(stream_of(stream)));
     }
 
     void synchronizeStream(const c10::Stream &stream) const override {
@@ -80,7 +86,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
     void synchronizeDevice(const c10::DeviceIndex index) const override {
         c10::DeviceIndex own = check_device({kType, index});
-        std::exception_ptr failure = wait_for_collectives(own);
+        std::exception_ptr failure = wait_for_collectives_(own);
         wait_for([own] { return cairn_device_synchronize(own); });
         if (failure)
             std::rethrow_exception(failure);
@@ -126,6 +132,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     void recordDataPtrOnStream(const c10::DataPtr &data, const c10::Stream &stream) const override {
         record_stream(data, stream);
     }
+
+private:
+    CollectiveWaiter wait_for_collectives_;
 };
 
 struct Hooks final : at::PrivateUse1HooksInterface {
@@ -133,11 +142,11 @@ struct Hooks final : at::PrivateUse1HooksInterface {
     bool isAvailable() const override { return count_or_none() > 0; }
     bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
     c10::DeviceIndex deviceCount() const override { return count_or_none(); }
-    c10::DeviceIndex getCurrentDevice() const override { return current_index; }
+    c10::DeviceIndex getCurrentDevice() const override { return device().index(); }
     void setCurrentDevice(c10::DeviceIndex index) const override { exchangeDevice(index); }
 
     c10::DeviceIndex exchangeDevice(c10::DeviceIndex index) const override {
-        return std::exchange(current_index, check_device({kType, index}));
+        return exchange_device_index(check_device({kType, index}));
     }
 
     c10::DeviceIndex maybeExchangeDevice(c10::DeviceIndex index) const override {
@@ -165,59 +174,9 @@ struct Hooks final : at::PrivateUse1HooksInterface {
 
 } // namespace
 
-c10::Device device() {
-    return {kType, current_index};
-}
-
-c10::DeviceIndex device_count() {
-    int count = 0;
-    check(cairn_device_count(&count));
-    return static_cast<c10::DeviceIndex>(count);
-}
-
-c10::DeviceIndex check_device(c10::Device given) {
-    TORCH_CHECK(given.type() == kType, "Expected an npu device, but got ", given);
-    c10::DeviceIndex index = given.has_index() ? given.index() : current_index;
-    check(cairn_check_device(index));
-    return index;
-}
-
-void refuse_two_devices(c10::Device first, c10::Device second, const std::string &note) {
-    TORCH_CHECK(false,
-                "Expected all tensors to be on the same device, but found at least two devices, ",
-                first, " and ", second, "!", note);
-}
-
-OnDevice::OnDevice(std::optional<c10::Device> wanted) {
-    if (wanted && wanted->type() == kType)
-        previous_ = std::exchange(current_index, check_device(*wanted));
-}
-
-OnDevice::~OnDevice() {
-    if (previous_)
-        current_index = *previous_;
-}
-
-std::optional<c10::Device> device_among(c10::ArrayRef<c10::IValue> arguments) {
-    if (device_count() == 1)
-        return std::nullopt;
-    for (const c10::IValue &value : arguments) {
-        std::optional<c10::Device> found;
-        if (value.isTensor() && value.toTensor().defined())
-            found = value.toTensor().device();
-        else if (value.isDevice())
-            found = value.toDevice();
-        else if (value.isList())
-            found = device_among(value.toListRef());
-        if (found && found->type() == kType)
-            return found;
-    }
-    return std::nullopt;
-}
-
 // PyTorch keeps these until the process ends, and may use them while it does.
-void register_device() {
-    c10::impl::DeviceGuardImplRegistrar(kType, new Guard());
+void register_device(CollectiveWaiter wait_for_collectives) {
+    c10::impl::DeviceGuardImplRegistrar(kType, new Guard(wait_for_collectives));
     at::RegisterPrivateUse1HooksInterface(new Hooks());
 }
 

@@ -1,7 +1,9 @@
-// The time between cairn_host_begin and cairn_host_end.
+// A guard for the host's direct access to device memory: cairn_host_begin to cairn_host_end.
 #pragma once
 
-#include "adapter.h"
+#include "device/storage.h"
+#include "device/streams.h"
+#include "device/waits.h"
 
 #include <vector>
 
@@ -34,7 +36,7 @@ public:
     // The operand has not been written after all.
     void spare(size_t i) { operands_[i].access = CAIRN_READ; }
 
-    // It can fail only in a forked child, which has nothing to give back.
+    // cairn_host_end fails only in a forked child, which has no memory to release.
     void end(const char *name, cairn_host_outcome outcome = CAIRN_HOST_ACCESSED) noexcept {
         if (std::exchange(is_open_, false))
             cairn_host_end(name, operands_.data(), count(), outcome);

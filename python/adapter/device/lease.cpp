@@ -1,6 +1,7 @@
-#include "lease.h"
+#include "device/lease.h"
 
-#include "cpu_kernels.h"
+#include "device/device.h"
+#include "device/storage.h"
 
 #include <ATen/ops/from_blob.h>
 #include <c10/core/InferenceMode.h>

@@ -1,7 +1,8 @@
 // Handing the device's memory to code that knows nothing of streams or of the pager.
 #pragma once
 
-#include "host_access.h"
+#include "device/device.h"
+#include "device/host_access.h"
 
 #include <vector>
 

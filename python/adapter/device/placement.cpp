@@ -1,6 +1,8 @@
-#include "placement.h"
+#include "device/placement.h"
 
-#include "adapter.h"
+#include "device/errors.h"
+#include "device/storage.h"
+#include "device/waits.h"
 
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>

@@ -1,5 +1,9 @@
-// Device times for PyTorch's own profiler, which it takes from a pair of events round each op.
-#include "adapter.h"
+#include "device/profiler.h"
+
+#include "device/device.h"
+#include "device/errors.h"
+#include "device/streams.h"
+#include "device/waits.h"
 
 #include <c10/util/ApproximateClock.h>
 #include <torch/csrc/profiler/stubs/base.h>
@@ -48,7 +52,7 @@ struct Stubs final : torch::profiler::impl::ProfilerStubs {
         wait_for([] { return cairn_synchronize(); });
     }
 
-    // These are for NVTX and its kin.
+    // Only marker APIs such as NVTX use these.
     void mark(const char *) const override {}
     void rangePush(const char *) const override {}
     void rangePop() const override {}

@@ -1,5 +1,9 @@
-// PyTorch's storages on Cairn's buffers, and its tensors as Cairn's views.
-#include "adapter.h"
+#include "device/storage.h"
+
+#include "device/device.h"
+#include "device/errors.h"
+#include "device/streams.h"
+#include "device/waits.h"
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/CachingHostAllocator.h>
@@ -256,6 +260,17 @@ at::Tensor new_tensor(at::IntArrayRef sizes, at::IntArrayRef strides, at::Scalar
         return tensor;
     }
     return at::detail::empty_strided_generic(sizes, strides, device_allocator(), kKeys, type);
+}
+
+at::Tensor view_on(const c10::Storage &storage, const at::Tensor &model) {
+    c10::DispatchKeySet keys(c10::computeDispatchKey({}, {}, storage.device()));
+    auto tensor =
+        at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, model.dtype());
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides(),
+                                                        model.storage_offset());
+    tensor._set_conj(model.is_conj());
+    tensor._set_neg(model.is_neg());
+    return tensor;
 }
 
 } // namespace npu

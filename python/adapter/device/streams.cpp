@@ -1,4 +1,8 @@
-#include "streams.h"
+#include "device/streams.h"
+
+#include "device/device.h"
+#include "device/errors.h"
+#include "device/waits.h"
 
 #include <ATen/ThreadLocalPythonObjects.h>
 #include <c10/util/thread_name.h>
@@ -41,7 +45,8 @@ std::atomic<bool> is_any_capturing;
 // PyTorch hands this thread-local state on to the threads that run a backward pass.
 constexpr const char *kCapturingThread = "npu.capturing";
 
-// Between its tasks, one of autograd's threads only joins the streams of the pass that has ended.
+// Whether this thread's work on the default stream belongs to a capture. An autograd thread counts
+// between tasks too, where it only synchronizes the streams of a finished backward pass.
 bool works_for_a_capture() {
     return at::impl::ThreadLocalPythonObjects::contains(kCapturingThread) ||
            (torch::autograd::get_current_graph_task_id() < 0 &&

@@ -5,6 +5,11 @@
 
 namespace npu {
 
+cairn_stream *current_stream();
+// The current stream if it is being captured, and otherwise null. It never starts the runtime.
+cairn_stream *capturing_stream();
+cairn_stream *stream_of(const c10::Stream &stream);
+
 // A new id. Cairn's streams are pooled, as PyTorch never says when it is done with one.
 c10::Stream new_stream(c10::DeviceIndex index);
 
@@ -14,7 +19,7 @@ void set_current_stream(c10::Stream stream);
 // Calls `begin` with the Cairn stream that is to capture the current stream's work.
 void begin_capture(c10::function_ref<cairn_status(cairn_stream *)> begin);
 
-// After a graph has ended or abandoned a capture.
+// Destroys the streams that were made for a capture, once it has ended or been abandoned.
 void finish_capture();
 
 // The stream joins the capture if the event was recorded in one.

@@ -1,5 +1,4 @@
-// Statuses as exceptions, and waits that leave Python its lock and its signals.
-#include "adapter.h"
+#include "device/waits.h"
 
 #include <pybind11/pybind11.h>
 #include <unistd.h>
@@ -21,18 +20,8 @@ bool may_take_signals() {
 
 } // namespace
 
-void raise(cairn_status status) {
-    if (status == CAIRN_INTERRUPTED) {
-        pybind11::gil_scoped_acquire gil;
-        throw pybind11::error_already_set();
-    }
-    std::string message = cairn_last_error();
-    TORCH_CHECK_WITH(OutOfMemoryError, status != CAIRN_OUT_OF_MEMORY, message);
-    TORCH_CHECK_INDEX(status != CAIRN_OUT_OF_RANGE, message);
-    TORCH_CHECK(false, message);
-}
-
-// No destructor takes the GIL back: while Python ends, that unwinds a daemon thread.
+// This uses no RAII guard: at shutdown, taking the GIL unwinds a daemon thread, and unwinding out
+// of a destructor aborts the process.
 void without_gil(c10::function_ref<void()> call) {
     if (!PyGILState_Check() || !Py_IsInitialized())
         return call();

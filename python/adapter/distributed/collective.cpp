@@ -1,6 +1,6 @@
-#include "collective.h"
+#include "distributed/collective.h"
 
-#include "pending.h"
+#include "device/waits.h"
 
 #include <c10/core/InferenceMode.h>
 
@@ -20,8 +20,10 @@ bool is_reached(const std::shared_future<Value> &milestone,
 
 } // namespace
 
-Collective::Collective(const void *group, int rank, c10d::OpType type, int peer)
-    : Work(rank, type), group_(group), peer_(peer), was_called_back_(is_collective_thread) {}
+Collective::Collective(CollectiveOwner &owner, const void *group, int rank, c10d::OpType type,
+                       int peer)
+    : Work(rank, type), owner_(owner), group_(group), peer_(peer),
+      was_called_back_(is_collective_thread) {}
 
 Tensors Collective::writes(const Tensors &tensors, cairn_access access) {
     results_.insert(results_.end(), tensors.begin(), tensors.end());
@@ -68,8 +70,8 @@ bool Collective::conflicts_with(const Collective &other) const {
     });
 }
 
-// Sends and receives take no turn among a group's collectives: two ranks that both send first, or a
-// receive that is answered after a barrier, would wait for each other for ever. They follow only
+// Sends and receives are not ordered with a group's collectives: two ranks that both send first, or
+// a receive that is answered after a barrier, would wait for each other for ever. They follow only
 // work on the same memory. A receive is still posted at once, since the send that it follows may be
 // waiting for the other rank's receive; and sends to one rank are posted in order.
 void Collective::keep_order_with(const Collective &earlier) {
@@ -77,8 +79,8 @@ void Collective::keep_order_with(const Collective &earlier) {
         return;
     bool shares_group = group_ == earlier.group_;
     if (shares_group && is_collective() && earlier.is_collective()) {
-        // Each of them follows those before it, so the latest stands for all.
-        turn_ = earlier.done_;
+        // A group's collectives run in order, so waiting for the latest waits for all.
+        predecessor_ = earlier.done_;
     } else if (conflicts_with(earlier)) {
         (is_receive() ? before_steps_ : before_launch_).push_back(earlier.done_);
     } else if (shares_group && opType_ == c10d::OpType::SEND && peer_ == earlier.peer_ &&
@@ -151,12 +153,12 @@ void Collective::settle(const Outcome &outcome) {
 
 void Collective::start(Launch launch) {
     launch_ = std::move(launch);
-    if (turn_.valid())
-        before_launch_.push_back(turn_);
+    if (predecessor_.valid())
+        before_launch_.push_back(predecessor_);
     if (before_launch_.empty()) {
         if (Outcome outcome = this->launch(); outcome.failure) {
             settle(outcome);
-            Pending::all().note_reported(group_);
+            owner_.note_reported(group_);
             std::rethrow_exception(outcome.failure);
         }
     }
@@ -218,9 +220,9 @@ bool Collective::wait(std::chrono::milliseconds timeout) {
     TORCH_CHECK(timeout == kNoTimeout ? await() : await(std::chrono::steady_clock::now() + timeout),
                 "Operation timed out!");
     if (failure())
-        Pending::all().note_reported(group_);
+        owner_.note_reported(group_);
     if (!is_collective_thread)
-        Pending::all().drop_ended();
+        owner_.drop_ended();
     return Work::wait(kNoTimeout);
 }
 

@@ -2,7 +2,8 @@
 // and who waits for it.
 #pragma once
 
-#include "lease.h"
+#include "device/device.h"
+#include "device/lease.h"
 
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
@@ -17,7 +18,19 @@ namespace npu {
 using Tensors = std::vector<at::Tensor>;
 using WorkPointer = c10::intrusive_ptr<c10d::Work>;
 
-// A thread of its own waits for its turn and then for Gloo, not all of whose work has a future.
+// Whoever keeps collectives alive while they are in flight.
+class CollectiveOwner {
+public:
+    virtual ~CollectiveOwner() = default;
+
+    // A caller has now seen the group's failure.
+    virtual void note_reported(const void *group) = 0;
+
+    // Drops the collectives that have ended, except for failures that no caller has seen.
+    virtual void drop_ended() = 0;
+};
+
+// Each has a thread, which waits for earlier work and then for Gloo; some Gloo work has no future.
 // That thread owns no npu tensor: letting go of one may take the GIL, which would abort a process
 // that is exiting.
 class Collective final : public c10d::Work {
@@ -27,7 +40,8 @@ public:
     using Launch = std::function<WorkPointer(Collective &)>;
 
     // `group` only tells groups apart. `peer` is where a send goes.
-    Collective(const void *group, int rank, c10d::OpType type, int peer = -1);
+    Collective(CollectiveOwner &owner, const void *group, int rank, c10d::OpType type,
+               int peer = -1);
     Collective(const Collective &) = delete;
     Collective &operator=(const Collective &) = delete;
     ~Collective() override { join(); }
@@ -101,6 +115,7 @@ private:
     Outcome run();
     void settle(const Outcome &outcome);
 
+    CollectiveOwner &owner_;
     const void *group_;
     int peer_;
     bool was_called_back_;
@@ -109,7 +124,7 @@ private:
     std::vector<Bytes> touched_;
     Tensors results_;
 
-    Milestone turn_; // the end of the group's previous collective, if that was in flight
+    Milestone predecessor_; // the end of the group's previous collective, if that was in flight
     std::vector<Milestone> before_launch_, before_steps_;
     Launch launch_; // empty once it has run
     WorkPointer inner_;

@@ -1,8 +1,11 @@
 // Gloo runs each collective on CPU aliases of the device's memory, once the stream has reached it.
-#include "hccl.h"
+#include "distributed/hccl.h"
 
-#include "pending.h"
-#include "reduction.h"
+#include "device/errors.h"
+#include "device/streams.h"
+#include "distributed/collective.h"
+#include "distributed/pending.h"
+#include "distributed/reduction.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
@@ -36,7 +39,7 @@ Tensors as_bytes(const Tensors &tensors) {
                    [](const at::Tensor &own) { return own.unsqueeze(-1).view(at::kByte); });
 }
 
-// Gloo cannot check this of bytes.
+// Gloo sees only bytes, so it cannot check the dtypes itself.
 void check_one_dtype(const Tensors &models, const TensorLists &lists) {
     for (const Tensors &list : lists)
         for (const at::Tensor &tensor : list)
@@ -49,7 +52,7 @@ Tensors terms_of(const GlooReduction &how, const Tensors &inputs) {
     return each_of(inputs, [&](const at::Tensor &input) { return how.term(input); });
 }
 
-// Passes the totals on.
+// Stores `totals` in `outputs` once Gloo is done. Returns `totals`.
 Tensors store_later(Collective &work, const GlooReduction &how, const Tensors &outputs,
                     Tensors totals) {
     work.then([=] {
@@ -60,8 +63,9 @@ Tensors store_later(Collective &work, const GlooReduction &how, const Tensors &o
 }
 
 Tensors totals_for(Collective &work, const GlooReduction &how, const Tensors &outputs) {
-    return store_later(work, how, outputs,
-                       each_of(outputs, [&](const at::Tensor &own) { return how.room_for(own); }));
+    return store_later(work, how, outputs, each_of(outputs, [&](const at::Tensor &own) {
+                           return how.buffer_for(own);
+                       }));
 }
 
 void copy_later(Collective &work, const Tensors &to, const Tensors &from) {
@@ -71,7 +75,7 @@ void copy_later(Collective &work, const Tensors &to, const Tensors &from) {
     });
 }
 
-Tensors room_to_receive(Collective &work, const Tensors &tensors) {
+Tensors receive_buffers(Collective &work, const Tensors &tensors) {
     if (!work.must_stage())
         return tensors;
     Tensors staged = each_of(tensors, [](const at::Tensor &own) { return at::empty_like(own); });
@@ -273,7 +277,7 @@ public:
         auto work = make(c10d::OpType::RECV);
         Tensors own = work->writes(tensors);
         return start(work, [=](Backend &gloo, Collective &self) {
-            Tensors to = room_to_receive(self, own);
+            Tensors to = receive_buffers(self, own);
             return gloo.recv(to, from, tag);
         });
     }
@@ -282,7 +286,7 @@ public:
         auto work = make(c10d::OpType::RECVANYSOURCE);
         Tensors own = work->writes(tensors);
         return start(work, [=](Backend &gloo, Collective &self) {
-            Tensors to = room_to_receive(self, own);
+            Tensors to = receive_buffers(self, own);
             return gloo.recvAnysource(to, tag);
         });
     }
@@ -333,9 +337,10 @@ private:
     }
 
     CollectivePointer make(c10d::OpType type, int peer = -1) const {
-        TORCH_CHECK(!capturing_stream(), "Cannot run an hccl collective during NPU graph capture");
+        if (capturing_stream())
+            refuse_under_capture("Cannot run an hccl collective during NPU graph capture");
         Pending::all().drop_ended();
-        return c10::make_intrusive<Collective>(gloo_.get(), rank_, type, peer);
+        return c10::make_intrusive<Collective>(Pending::all(), gloo_.get(), rank_, type, peer);
     }
 
     WorkPointer start(const CollectivePointer &work,

@@ -1,4 +1,6 @@
-#include "pending.h"
+#include "distributed/pending.h"
+
+#include "distributed/collective.h"
 
 #include <algorithm>
 

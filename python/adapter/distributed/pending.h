@@ -1,7 +1,7 @@
 // The collectives in flight, of all groups, in the order of their calls.
 #pragma once
 
-#include "collective.h"
+#include "distributed/collective.h"
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
@@ -11,18 +11,18 @@
 namespace npu {
 
 // Keeps each collective, with its Gloo group, until it has ended, even if its caller drops it. One
-// that failed stays until some caller has heard of its group's failure. Safe from any thread.
-class Pending {
+// that failed stays until its group's failure has been reported to a caller. Safe from any thread.
+class Pending final : public CollectiveOwner {
 public:
     static Pending &all();
 
     // Also orders it after the others.
     void add(c10::intrusive_ptr<c10d::Backend> gloo, const CollectivePointer &work);
 
-    void drop_ended();
-    void note_reported(const void *group);
+    void drop_ended() override;
+    void note_reported(const void *group) override;
 
-    // Waits for the device's collectives, and gives the first failure that nobody has heard of.
+    // Waits for the device's collectives, and gives the first failure that is not yet reported.
     std::exception_ptr await_device(c10::Device where);
 
     // Waits for the group's collectives, but gives up its receives. If Ctrl-C has interrupted a
@@ -43,5 +43,8 @@ private:
     std::mutex lock_;
     std::list<Entry> entries_;
 };
+
+// Pending::await_device for the device with this index. A forked child has nothing to wait for.
+std::exception_ptr wait_for_collectives(c10::DeviceIndex index);
 
 } // namespace npu

@@ -1,4 +1,4 @@
-#include "reduction.h"
+#include "distributed/reduction.h"
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/view_as_real.h>
@@ -64,7 +64,7 @@ at::Tensor GlooReduction::term(const at::Tensor &input) const {
     return factor_ ? own.mul(*factor_) : own;
 }
 
-at::Tensor GlooReduction::room_for(const at::Tensor &output) const {
+at::Tensor GlooReduction::buffer_for(const at::Tensor &output) const {
     at::Tensor real = real_parts(output);
     at::ScalarType type = working_type(real.scalar_type());
     return type == real.scalar_type() ? real : at::empty(real.sizes(), real.options().dtype(type));

@@ -1,4 +1,4 @@
-// The reductions of a card's collectives, in terms of the fewer that Gloo has.
+// The reductions of an accelerator's collectives, in terms of the fewer that Gloo has.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -27,7 +27,7 @@ public:
     at::Tensor term(const at::Tensor &input) const;
 
     // Where Gloo may write the total for `output`, which may be the same memory.
-    at::Tensor room_for(const at::Tensor &output) const;
+    at::Tensor buffer_for(const at::Tensor &output) const;
 
     // Finishes Gloo's total, and writes it to `output`.
     void store(const at::Tensor &output, const at::Tensor &total) const;

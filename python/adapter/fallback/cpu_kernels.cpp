@@ -1,4 +1,11 @@
-#include "cpu_kernels.h"
+#include "fallback/cpu_kernels.h"
+
+#include "device/device.h"
+#include "device/errors.h"
+#include "device/generator.h"
+#include "device/storage.h"
+#include "device/streams.h"
+#include "device/waits.h"
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
@@ -11,17 +18,6 @@ std::mutex counts_lock;
 std::map<std::string, int64_t> counts;
 
 } // namespace
-
-at::Tensor view_on(const c10::Storage &storage, const at::Tensor &model) {
-    c10::DispatchKeySet keys(c10::computeDispatchKey({}, {}, storage.device()));
-    auto tensor =
-        at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys, model.dtype());
-    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(model.sizes(), model.strides(),
-                                                        model.storage_offset());
-    tensor._set_conj(model.is_conj());
-    tensor._set_neg(model.is_neg());
-    return tensor;
-}
 
 const at::Tensor &Aliases::add(const at::Tensor &tensor, int access,
                                c10::function_ref<c10::Storage(const c10::Storage &)> stand_in) {
@@ -78,7 +74,7 @@ cairn_access access_of(const c10::OperatorHandle &op, const c10::IValue *argumen
     return written ? CAIRN_READ_WRITE : CAIRN_READ;
 }
 
-// As on a card, a CPU tensor may stand beside npu ones only as a number, an index or a length.
+// As on CUDA, an op may mix a CPU tensor with npu ones only as a number, an index or a length.
 void check_beside_npu(const c10::OperatorHandle &op, const c10::Argument &argument,
                       const at::Tensor &tensor) {
     const std::string &name = argument.name();

@@ -10,9 +10,6 @@
 
 namespace npu {
 
-// A tensor laid out like `model`, on another storage.
-at::Tensor view_on(const c10::Storage &storage, const at::Tensor &model);
-
 // Applies `change` to each defined tensor in a value, which may be a list.
 template <class Change>
 c10::IValue map_tensors(const c10::IValue &value, const Change &change) {
@@ -41,13 +38,13 @@ public:
 
     const std::vector<Alias> &all() const { return tensors_; }
 
-    // Of all the tensors on this one's storage together.
+    // The combined access of all the tensors that share this one's storage.
     int storage_access(const at::Tensor &tensor) const;
 
     // An output that shares its storage with an input may be read too.
     std::optional<cairn_operand> operand_for(const Alias &alias) const;
 
-    // The way back from a kernel's result. Each is undefined if it stands for nothing.
+    // From a CPU alias back to the device's tensor or storage. Undefined if it is not an alias.
     at::Tensor find_device_tensor(const at::Tensor &host) const;
     c10::Storage find_device_storage(const c10::Storage &host) const;
 
@@ -74,7 +71,7 @@ class NoWarnings final : c10::WarningHandler {
     c10::WarningUtils::WarningHandlerGuard guard_{this};
 };
 
-// `arguments` points to all of the op's.
+// How the op accesses argument `i`. `arguments` points to the first of all its arguments.
 cairn_access access_of(const c10::OperatorHandle &op, const c10::IValue *arguments, size_t i);
 
 // Raises unless an argument that is not on the device may stay where it is.
@@ -93,5 +90,8 @@ void call_kernel(const c10::OperatorHandle &op, c10::DispatchKey key, torch::jit
 const c10::OperatorHandle &copy_op();
 
 void count_host_call(const c10::OperatorHandle &op);
+
+// How often each op has been a host call.
+std::map<std::string, int64_t> host_call_counts();
 
 } // namespace npu

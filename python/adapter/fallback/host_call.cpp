@@ -1,10 +1,16 @@
-// Ops with no native kernel: PyTorch's CPU kernel runs on aliases of the device's memory.
-#include "host_access.h"
-#include "host_capture.h"
-#include "host_failure.h"
+#include "fallback/host_call.h"
+
+#include "device/device.h"
+#include "device/generator.h"
+#include "device/host_access.h"
+#include "device/storage.h"
+#include "device/streams.h"
+#include "device/waits.h"
+#include "fallback/cpu_kernels.h"
+#include "fallback/host_capture.h"
+#include "fallback/host_failure.h"
 
 #include <ATen/CPUGeneratorImpl.h>
-#include <ATen/TracerMode.h>
 #include <c10/core/InferenceMode.h>
 
 #include <cstring>
@@ -14,7 +20,7 @@
 namespace npu {
 namespace {
 
-// A large result may not fit a RAM budget at once, and Cairn's own copy works through it.
+// A large result may exceed the RAM budget, so it goes through Cairn's copy, which is tiled.
 void fill(const c10::DataPtr &data, const void *bytes) {
     constexpr size_t kLarge = 4 << 20;
     cairn_operand whole = whole_operand(buffer_of(data), CAIRN_WRITE);
@@ -60,7 +66,7 @@ c10::Storage on_the_host(const c10::Storage &storage) {
             c10::DataPtr(storage.mutable_data(), c10::kCPU), allocator, storage.resizable()};
 }
 
-// A CPU generator that the npu one seeds. Unless it is kept, the npu one is put back.
+// Seeds a CPU generator from the npu one, whose state is rolled back unless `keep` is called.
 class SeededGenerator {
 public:
     SeededGenerator() = default;
@@ -239,14 +245,6 @@ private:
     std::unordered_map<const c10::StorageImpl *, std::pair<c10::Storage, c10::Storage>> made_;
 };
 
-// torch.jit.trace passes over this op, and records the _convolution that PyTorch's kernel calls.
-void convolve(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
-    if (at::tracer::impl::is_dispatch_enabled())
-        op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), stack);
-    else
-        widen_or_host_call(op, stack);
-}
-
 } // namespace
 
 void host_call(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
@@ -263,16 +261,6 @@ void copy_on_host(const at::Tensor &to, const at::Tensor &from) {
         capture_host_call(copy_op(), stack);
     else
         HostCall(copy_op()).copy(to, from);
-}
-
-void register_host_calls(torch::Library &library, torch::Library &fallback) {
-    fallback.fallback(torch::CppFunction::makeFromBoxedFunction<&host_call>());
-    library.impl("convolution", torch::CppFunction::makeFromBoxedFunction<&convolve>());
-    // These have a kernel for every device, which fails or is slow on one that it does not know,
-    // or cannot be captured. For the losses, it warns of resizing an output that it made itself.
-    for (const char *name : {"_convolution", "convolution_backward", "native_group_norm",
-                             "mode.values", "_linalg_check_errors", "mse_loss", "smooth_l1_loss"})
-        library.impl(name, torch::CppFunction::makeFromBoxedFunction<&widen_or_host_call>());
 }
 
 } // namespace npu

@@ -1,5 +1,10 @@
 // Host calls under capture. The op's results are laid out now, and it runs at each replay.
-#include "host_capture.h"
+#include "fallback/host_capture.h"
+
+#include "device/errors.h"
+#include "device/storage.h"
+#include "device/streams.h"
+#include "fallback/cpu_kernels.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
@@ -24,10 +29,10 @@ c10::Storage blank_storage(size_t size, c10::DeviceType type) {
     return storage;
 }
 
-// The op, run on zeros or on meta tensors, to learn the layouts of its results.
-class Rehearsal {
+// Runs the op on zeros or on meta tensors, to learn the layouts of its results.
+class ShapeInference {
 public:
-    Rehearsal(const c10::OperatorHandle &op, torch::jit::Stack arguments, c10::DeviceType type)
+    ShapeInference(const c10::OperatorHandle &op, torch::jit::Stack arguments, c10::DeviceType type)
         : type_(type), results_(std::move(arguments)) {
         for (size_t i = 0; i < results_.size(); i++)
             results_[i] = stand_in(results_[i], op.schema().arguments()[i]);
@@ -92,33 +97,38 @@ private:
     Aliases stand_ins_;
 };
 
+[[noreturn]] void refuse_to_capture(const c10::OperatorHandle &op, const std::string &why) {
+    refuse_under_capture(
+        c10::str("Cannot run ", op.operator_name(), " during NPU graph capture: ", why));
+}
+
 bool shape_may_depend_on_data(const c10::OperatorHandle &op) {
     return op.hasTag(at::Tag::dynamic_output_shape) || op.hasTag(at::Tag::data_dependent_output);
 }
 
-// Meta kernels disagree with the CPU's about some strides, dtypes and empty results, and later ops'
-// bits follow strides. So PyTorch's own ops are tried on zeros. Others may have side effects.
-Rehearsal rehearse(const c10::OperatorHandle &op, const torch::jit::Stack &arguments) {
-    std::exception_ptr complaint;
+// Meta kernels disagree with the CPU's about some strides, dtypes and empty results, and strides
+// affect how later ops round. So PyTorch's own ops run on zeros first. Custom ops may have side
+// effects, so they get only meta tensors.
+ShapeInference infer_shapes(const c10::OperatorHandle &op, const torch::jit::Stack &arguments) {
+    std::exception_ptr cpu_error;
     if (is_pytorchs(op) && !shape_may_depend_on_data(op)) {
         try {
             return {op, arguments, c10::kCPU};
         } catch (const c10::Error &) {
-            complaint = std::current_exception();
+            cpu_error = std::current_exception();
         }
     }
     try {
         return {op, arguments, c10::kMeta};
     } catch (const std::exception &error) {
-        if (complaint)
-            std::rethrow_exception(complaint);
-        TORCH_CHECK(!shape_may_depend_on_data(op), "Cannot run ", op.operator_name(),
-                    " during NPU graph capture: the shape of its result depends on the data");
+        if (cpu_error)
+            std::rethrow_exception(cpu_error);
+        if (shape_may_depend_on_data(op))
+            refuse_to_capture(op, "the shape of its result depends on the data");
         const auto *own = dynamic_cast<const c10::Error *>(&error);
-        TORCH_CHECK(false, "Cannot run ", op.operator_name(),
-                    " during NPU graph capture: it needs a fake or meta kernel, to give the shape "
-                    "of its result. ",
-                    own ? own->what_without_backtrace() : error.what());
+        refuse_to_capture(
+            op, c10::str("it needs a fake or meta kernel, to give the shape of its result. ",
+                         own ? own->what_without_backtrace() : error.what()));
     }
 }
 
@@ -224,7 +234,7 @@ private:
         for (size_t i : seeded_)
             stack[i] = at::detail::createCPUGenerator(
                 *static_cast<const uint64_t *>(stack[i].toTensor().const_data_ptr()));
-        // The count is each thread's own, and some kernels' bits depend on it.
+        // The intra-op thread count is thread-local, and some kernels' rounding depends on it.
         at::init_num_threads();
         count_host_call(op_);
         NoWarnings given_at_capture;
@@ -279,9 +289,8 @@ bool returns_tensors(const c10::Argument &result) {
 
 void capture_host_call(const c10::OperatorHandle &op, torch::jit::Stack &stack) {
     const c10::FunctionSchema &schema = op.schema();
-    TORCH_CHECK(std::ranges::all_of(schema.returns(), returns_tensors), "Cannot run ",
-                op.operator_name(),
-                " during NPU graph capture: it returns a value that depends on the data");
+    if (!std::ranges::all_of(schema.returns(), returns_tensors))
+        refuse_to_capture(op, "it returns a value that depends on the data");
     torch::jit::Stack arguments = torch::jit::pop(stack, schema.arguments().size());
     for (size_t i = 0; i < arguments.size(); i++)
         map_tensors(arguments[i], [&](const at::Tensor &tensor) {
@@ -290,7 +299,7 @@ void capture_host_call(const c10::OperatorHandle &op, torch::jit::Stack &stack) 
         });
     std::vector<at::Tensor> made;
     if (!schema.returns().empty())
-        for (c10::IValue &result : rehearse(op, arguments).adopt(made))
+        for (c10::IValue &result : infer_shapes(op, arguments).adopt(made))
             stack.push_back(std::move(result));
     CapturedCall::record(std::make_unique<CapturedCall>(op, arguments, made));
 }

@@ -1,8 +1,6 @@
 // Host calls under capture.
 #pragma once
 
-#include "cpu_kernels.h"
-
 namespace npu {
 
 // Adds the op to the current stream's capture, and gives tensors that each replay fills in.

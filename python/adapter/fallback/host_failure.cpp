@@ -1,6 +1,9 @@
 // An exception does not say whether anything was written, and a copy or checksum at each call would
 // make a small update cost as much as its whole tensor. So this looks only after a failure.
-#include "host_failure.h"
+#include "fallback/host_failure.h"
+
+#include "device/storage.h"
+#include "fallback/cpu_kernels.h"
 
 #include <ATen/EmptyTensor.h>
 #include <c10/core/CPUAllocator.h>
@@ -24,7 +27,7 @@ std::span<uint8_t> bytes_spanned(const c10::Storage &storage, const at::Tensor &
 }
 
 // Runs the kernel again, with each storage that it may write replaced by one full of `canary`. If
-// it then succeeds, it had refused what they held, and that is a refusal too.
+// it then succeeds, it had rejected the old contents, which counts as having written nothing.
 void find_writes(const c10::OperatorHandle &op, torch::jit::Stack stack, const Aliases &aliases,
                  uint8_t canary, std::vector<bool> &written) {
     std::unordered_map<const c10::StorageImpl *, c10::Storage> storages;

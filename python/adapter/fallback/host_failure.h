@@ -1,7 +1,7 @@
 // Telling a CPU kernel that refused its arguments from one that failed half way.
 #pragma once
 
-#include "cpu_kernels.h"
+#include "fallback/cpu_kernels.h"
 
 namespace npu {
 

@@ -1,7 +1,6 @@
-// Dtypes that CUDA's kernel for an op takes and the CPU's does not, or sums badly. The op runs on
-// wider copies of its arguments, and its results are rounded back. tests/conformance checks the
-// table against PyTorch's own record of each op's dtypes.
-#include "adapter.h"
+#include "fallback/widening.h"
+
+#include "fallback/host_call.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/native/TypeProperties.h>

@@ -1,5 +1,9 @@
 // scaled_dot_product_attention, through the pair of ops that PyTorch leaves for a device to fill.
-#include "call.h"
+#include "device/errors.h"
+#include "device/generator.h"
+#include "device/storage.h"
+#include "ops/call.h"
+#include "ops/tables.h"
 
 #include <ATen/Context.h>
 #include <ATen/ExpandUtils.h>
@@ -41,7 +45,8 @@ void report_choice(Call &call) {
                                      call[3].toOptional<at::Tensor>(), 0, false, {}, call.flag(7)));
 }
 
-// Heads lie inside positions if they do in `like`, so that the views that follow need no copy.
+// The result's heads and positions are ordered in memory as in `like`, so that later views need no
+// copy.
 cairn_tensor heads_output(Call &call, size_t k, const cairn_tensor &like, int64_t width) {
     TORCH_CHECK(like.rank == 4, "attention: the query, key and value need four dimensions");
     const int64_t *shape = like.shape;
@@ -53,7 +58,8 @@ cairn_tensor heads_output(Call &call, size_t k, const cairn_tensor &like, int64_
                        {position * std::max<int64_t>(shape[2], 1), row, position, 1});
 }
 
-// The arguments that forward and backward share. There is no CPU kernel to leave errors to.
+// The arguments that forward and backward share. There is no CPU fallback, so bad arguments raise
+// here.
 struct AttentionInputs {
     AttentionInputs(const Call &call, size_t first, size_t dropout)
         : query(call.view(first)), key(call.view(first + 1)), value(call.view(first + 2)),

@@ -1,5 +1,4 @@
-// torch.autocast("npu"), with the lists of ops that CUDA's has.
-#include "adapter.h"
+#include "ops/autocast.h"
 
 #include <ATen/autocast_mode.h>
 

@@ -3,7 +3,8 @@
 // error.
 #pragma once
 
-#include "adapter.h"
+#include "device/errors.h"
+#include "device/streams.h"
 
 #include <array>
 #include <vector>
@@ -75,7 +76,7 @@ public:
     size_t inputs() const { return form_.inputs; }
     bool in_place() const { return form_.in_place; }
 
-    // What the op's row in the table gives.
+    // The `option` in the op's row of its table, which lets several ops share a handler.
     template <class Option>
     Option option() const {
         return static_cast<Option>(option_);
@@ -124,27 +125,5 @@ private:
     cairn_stream *stream_;
     std::array<c10::IValue, 9> results_;
 };
-
-struct NativeOp {
-    std::string overloads; // separated by spaces
-    void (*handler)(Call &call);
-    int option = 0;
-};
-
-using NativeOps = std::vector<NativeOp>;
-
-// The three overloads that most ops have: name.overload, name_.overload and name.out_overload.
-std::string family(const std::string &name, const std::string &overload = "",
-                   const std::string &out_overload = "out");
-
-NativeOps elementwise_ops();
-NativeOps layout_ops();
-NativeOps reduction_ops();
-NativeOps index_ops();
-NativeOps matmul_ops();
-NativeOps attention_ops();
-NativeOps nn_ops();
-NativeOps random_ops();
-NativeOps optimizer_ops();
 
 } // namespace npu

@@ -1,5 +1,7 @@
 // Elementwise ops, through cairn_map.
-#include "call.h"
+#include "device/storage.h"
+#include "ops/call.h"
+#include "ops/tables.h"
 
 #include <ATen/ops/_local_scalar_dense_native.h>
 
@@ -179,7 +181,8 @@ void map_where(Call &call) {
 }
 
 std::string comparison(const std::string &name) {
-    return family(name, "Tensor", "Tensor_out") + family(name, "Scalar", "Scalar_out");
+    return with_variants(name, "Tensor", "Tensor_out") +
+           with_variants(name, "Scalar", "Scalar_out");
 }
 
 std::string gradient(const std::string &name) {
@@ -191,39 +194,40 @@ std::string gradient(const std::string &name) {
 NativeOps elementwise_ops() {
     return {
         {"abs.out", map_strict, CAIRN_ABS},
-        {family("neg"), map_strict, CAIRN_NEG},
-        {family("sign"), map_strict, CAIRN_SIGN},
-        {family("sgn"), map_strict, CAIRN_SIGN},
-        {family("floor"), map_strict, CAIRN_FLOOR},
-        {family("ceil"), map_strict, CAIRN_CEIL},
-        {family("round"), map_strict, CAIRN_ROUND},
-        {family("trunc"), map_strict, CAIRN_TRUNC},
-        {family("reciprocal"), map_plain, CAIRN_RECIPROCAL},
-        {family("sqrt"), map_plain, CAIRN_SQRT},
-        {family("rsqrt"), map_plain, CAIRN_RSQRT},
-        {family("exp"), map_plain, CAIRN_EXP},
-        {family("expm1"), map_plain, CAIRN_EXPM1},
-        {family("log"), map_plain, CAIRN_LOG},
-        {family("log1p"), map_plain, CAIRN_LOG1P},
-        {family("sin"), map_plain, CAIRN_SIN},
-        {family("cos"), map_plain, CAIRN_COS},
-        {family("tanh"), map_plain, CAIRN_TANH},
-        {family("erf"), map_plain, CAIRN_ERF},
-        {family("sigmoid"), map_plain, CAIRN_SIGMOID},
+        {with_variants("neg"), map_strict, CAIRN_NEG},
+        {with_variants("sign"), map_strict, CAIRN_SIGN},
+        {with_variants("sgn"), map_strict, CAIRN_SIGN},
+        {with_variants("floor"), map_strict, CAIRN_FLOOR},
+        {with_variants("ceil"), map_strict, CAIRN_CEIL},
+        {with_variants("round"), map_strict, CAIRN_ROUND},
+        {with_variants("trunc"), map_strict, CAIRN_TRUNC},
+        {with_variants("reciprocal"), map_plain, CAIRN_RECIPROCAL},
+        {with_variants("sqrt"), map_plain, CAIRN_SQRT},
+        {with_variants("rsqrt"), map_plain, CAIRN_RSQRT},
+        {with_variants("exp"), map_plain, CAIRN_EXP},
+        {with_variants("expm1"), map_plain, CAIRN_EXPM1},
+        {with_variants("log"), map_plain, CAIRN_LOG},
+        {with_variants("log1p"), map_plain, CAIRN_LOG1P},
+        {with_variants("sin"), map_plain, CAIRN_SIN},
+        {with_variants("cos"), map_plain, CAIRN_COS},
+        {with_variants("tanh"), map_plain, CAIRN_TANH},
+        {with_variants("erf"), map_plain, CAIRN_ERF},
+        {with_variants("sigmoid"), map_plain, CAIRN_SIGMOID},
         {"relu relu_", map_plain, CAIRN_RELU},
-        {family("silu"), map_strict, CAIRN_SILU},
-        {family("gelu") + gradient("gelu_backward"), map_gelu},
-        {family("leaky_relu"), map_strict, CAIRN_LEAKY_RELU},
+        {with_variants("silu"), map_strict, CAIRN_SILU},
+        {with_variants("gelu") + gradient("gelu_backward"), map_gelu},
+        {with_variants("leaky_relu"), map_strict, CAIRN_LEAKY_RELU},
         {"isnan", map_plain, CAIRN_ISNAN},
-        {family("logical_not"), map_plain, CAIRN_LOGICAL_NOT},
-        {family("bitwise_not"), map_strict, CAIRN_BITWISE_NOT},
-        {family("add", "Tensor"), map_add, CAIRN_ADD},
-        {family("sub", "Tensor"), map_add, CAIRN_SUB},
+        {with_variants("logical_not"), map_plain, CAIRN_LOGICAL_NOT},
+        {with_variants("bitwise_not"), map_strict, CAIRN_BITWISE_NOT},
+        {with_variants("add", "Tensor"), map_add, CAIRN_ADD},
+        {with_variants("sub", "Tensor"), map_add, CAIRN_SUB},
         {"rsub.Tensor", map_rsub},
-        {family("mul", "Tensor"), map_plain, CAIRN_MUL},
-        {family("div", "Tensor") + family("div", "Tensor_mode", "out_mode"), map_divide},
+        {with_variants("mul", "Tensor"), map_plain, CAIRN_MUL},
+        {with_variants("div", "Tensor") + with_variants("div", "Tensor_mode", "out_mode"),
+         map_divide},
         {"floor_divide floor_divide_.Tensor floor_divide.out", map_plain, CAIRN_DIV_FLOOR},
-        {family("remainder", "Tensor", "Tensor_out"), map_plain, CAIRN_REMAINDER},
+        {with_variants("remainder", "Tensor", "Tensor_out"), map_plain, CAIRN_REMAINDER},
         {"pow.Tensor_Tensor pow.Tensor_Tensor_out pow_.Tensor pow.Tensor_Scalar "
          "pow.Tensor_Scalar_out pow_.Scalar pow.Scalar",
          map_plain, CAIRN_POW},
@@ -235,22 +239,22 @@ NativeOps elementwise_ops() {
         {comparison("le"), map_plain, CAIRN_LE},
         {comparison("gt"), map_plain, CAIRN_GT},
         {comparison("ge"), map_plain, CAIRN_GE},
-        {family("logical_and"), map_plain, CAIRN_LOGICAL_AND},
-        {family("logical_or"), map_plain, CAIRN_LOGICAL_OR},
-        {family("logical_xor"), map_plain, CAIRN_LOGICAL_XOR},
-        {family("bitwise_and", "Tensor", "Tensor_out"), map_plain, CAIRN_BITWISE_AND},
-        {family("bitwise_or", "Tensor", "Tensor_out"), map_plain, CAIRN_BITWISE_OR},
-        {family("bitwise_xor", "Tensor", "Tensor_out"), map_plain, CAIRN_BITWISE_XOR},
+        {with_variants("logical_and"), map_plain, CAIRN_LOGICAL_AND},
+        {with_variants("logical_or"), map_plain, CAIRN_LOGICAL_OR},
+        {with_variants("logical_xor"), map_plain, CAIRN_LOGICAL_XOR},
+        {with_variants("bitwise_and", "Tensor", "Tensor_out"), map_plain, CAIRN_BITWISE_AND},
+        {with_variants("bitwise_or", "Tensor", "Tensor_out"), map_plain, CAIRN_BITWISE_OR},
+        {with_variants("bitwise_xor", "Tensor", "Tensor_out"), map_plain, CAIRN_BITWISE_XOR},
         {"where.self where.self_out", map_where, CAIRN_WHERE},
         {"masked_fill_.Scalar masked_fill_.Tensor", map_masked_fill},
-        {family("clamp") + family("clamp", "Tensor", "Tensor_out") + family("clamp_min") +
-             family("clamp_min", "Tensor", "Tensor_out"),
+        {with_variants("clamp") + with_variants("clamp", "Tensor", "Tensor_out") +
+             with_variants("clamp_min") + with_variants("clamp_min", "Tensor", "Tensor_out"),
          map_clamp, CAIRN_MAXIMUM},
-        {family("clamp_max") + family("clamp_max", "Tensor", "Tensor_out"), map_clamp,
+        {with_variants("clamp_max") + with_variants("clamp_max", "Tensor", "Tensor_out"), map_clamp,
          CAIRN_MINIMUM},
         {comparison("lerp"), map_strict, CAIRN_LERP},
-        {family("addcmul"), map_plain, CAIRN_ADDCMUL},
-        {family("addcdiv"), map_strict, CAIRN_ADDCDIV},
+        {with_variants("addcmul"), map_plain, CAIRN_ADDCMUL},
+        {with_variants("addcdiv"), map_strict, CAIRN_ADDCDIV},
         {gradient("tanh_backward"), map_plain, CAIRN_TANH_BACKWARD},
         {gradient("sigmoid_backward"), map_plain, CAIRN_SIGMOID_BACKWARD},
         {gradient("silu_backward"), map_plain, CAIRN_SILU_BACKWARD},

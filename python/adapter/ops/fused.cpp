@@ -1,5 +1,10 @@
-// The native programs behind torch_npu's fused ops, which add their gradients in Python.
-#include "adapter.h"
+#include "ops/fused.h"
+
+#include "device/device.h"
+#include "device/errors.h"
+#include "device/generator.h"
+#include "device/storage.h"
+#include "device/streams.h"
 
 #include <c10/core/WrapDimMinimal.h>
 
@@ -8,7 +13,7 @@
 namespace npu {
 namespace {
 
-// These ops have no CPU kernel to leave errors to.
+// These ops have no CPU fallback, so a tensor that Cairn cannot express raises.
 cairn_tensor need(const at::Tensor &tensor) {
     if (tensor.device() != device())
         refuse_two_devices(device(), tensor.device());
@@ -119,10 +124,10 @@ at::Tensor grouped_matmul(const at::Tensor &x, at::TensorList weights, at::Tenso
     const cairn_tensor views[] = {need(x), need(ends)};
     TORCH_CHECK(!weights.empty(), "npu_grouped_matmul needs a weight");
     std::vector<cairn_tensor> factors = groups_in(weights, 2, ends.numel());
-    std::vector<cairn_tensor> terms = groups_in(biases, 1, biases.empty() ? 0 : ends.numel());
+    std::vector<cairn_tensor> bias_views = groups_in(biases, 1, biases.empty() ? 0 : ends.numel());
     Made out({x.size(0), weights[0].size(-1)}, x.scalar_type());
     check(cairn_grouped_matmul(current_stream(), &out.view, &views[0], factors.data(),
-                               terms.empty() ? nullptr : terms.data(), &views[1]));
+                               bias_views.empty() ? nullptr : bias_views.data(), &views[1]));
     return out.tensor;
 }
 
@@ -136,8 +141,8 @@ at::Tensor grouped_matmul_by_depth(const at::Tensor &a, const at::Tensor &b,
     return out.tensor;
 }
 
-// Gives the output, its log-sum-exp, the softmax's statistics and dropout's key. In memory the
-// output's heads lie inside its positions if `heads_inside` is set.
+// Gives the output, its log-sum-exp, the softmax's statistics and dropout's key. With
+// `heads_inside`, the output's memory order is [batch, position, head, feature].
 std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor>
 attention_with_statistics(const at::Tensor &query, const at::Tensor &key, const at::Tensor &value,
                           const std::optional<at::Tensor> &bias, double dropout, bool causal,

@@ -1,5 +1,9 @@
 // Indexing, gathering and scattering.
-#include "call.h"
+#include "device/device.h"
+#include "device/storage.h"
+#include "device/streams.h"
+#include "ops/call.h"
+#include "ops/tables.h"
 
 #include <ATen/ExpandUtils.h>
 
@@ -168,8 +172,8 @@ constexpr int64_t kElementsPerValue = 8;
 enum Reducer { kIndexReduce, kScatterReduce, kIndexAdd };
 
 // For updates of a 16-bit table that Cairn has no scatter for. The op runs on a float32 copy of
-// what the index picks. Each value goes to the last pick of its element, and that is the one which
-// wins when the copy is written back.
+// what the index picks. An element may be picked several times, so its values all accumulate in its
+// last occurrence, which wins when the copy is written back.
 void reduce_picked(Call &call, Reducer reducer) {
     const at::Tensor &table = call.tensor(0);
     const at::Tensor &index = call.tensor(2);
@@ -247,7 +251,7 @@ void put_slices(Call &call) {
     launched(cairn_put(call.stream(), &target, &values, axis, &index, 1, call.option<unsigned>()));
 }
 
-// put_ counts the table's elements in row-major order. Dividing downwards keeps a negative index
+// put_ counts the table's elements in row-major order. Floor division keeps a negative index
 // negative, and one that is out of range out of range, along the first axis.
 void add_at_flat_index(Call &call) {
     const at::Tensor &given = call.tensor(0);
@@ -281,16 +285,18 @@ NativeOps index_ops() {
         {"embedding", embedding},
         {"embedding_dense_backward", embedding_backward},
         {"gather gather.out", gather},
-        {family("scatter", "src", "src_out") + family("scatter", "value", "value_out"), scatter},
-        {family("scatter_add"), scatter, CAIRN_INDEX_ACCUMULATE},
-        {family("scatter", "reduce", "reduce_out") +
-             family("scatter", "value_reduce", "value_reduce_out") +
-             family("scatter_reduce", "two", "two_out"),
+        {with_variants("scatter", "src", "src_out") +
+             with_variants("scatter", "value", "value_out"),
+         scatter},
+        {with_variants("scatter_add"), scatter, CAIRN_INDEX_ACCUMULATE},
+        {with_variants("scatter", "reduce", "reduce_out") +
+             with_variants("scatter", "value_reduce", "value_reduce_out") +
+             with_variants("scatter_reduce", "two", "two_out"),
          scatter_reducing, CAIRN_INDEX_ACCUMULATE},
         {"index_reduce_", [](Call &call) { reduce_picked(call, kIndexReduce); }},
         {"put_", add_at_flat_index},
-        {family("index_copy"), put_slices},
-        {family("index_add"), put_slices, CAIRN_INDEX_ACCUMULATE},
+        {with_variants("index_copy"), put_slices},
+        {with_variants("index_add"), put_slices, CAIRN_INDEX_ACCUMULATE},
     };
 }
 

@@ -1,5 +1,7 @@
 // Ops that fill, join or rearrange.
-#include "call.h"
+#include "device/storage.h"
+#include "ops/call.h"
+#include "ops/tables.h"
 
 #include <cmath>
 
@@ -99,8 +101,8 @@ NativeOps layout_ops() {
         {"fill_.Scalar fill_.Tensor zero_", fill},
         {"cat cat.out", concatenate},
         {"arange.start_out", arange},
-        {family("tril"), triangle, false},
-        {family("triu"), triangle, true},
+        {with_variants("tril"), triangle, false},
+        {with_variants("triu"), triangle, true},
         {"flip", flip},
     };
 }

@@ -1,6 +1,8 @@
-// Matrix products.
-#include "call.h"
-#include "mixed_products.h"
+// Matrix multiplication.
+#include "device/storage.h"
+#include "ops/call.h"
+#include "ops/mixed_matmul.h"
+#include "ops/tables.h"
 
 namespace npu {
 namespace {
@@ -19,8 +21,8 @@ cairn_tensor as_matrix(cairn_tensor view, bool column) {
 }
 
 // The inputs are (bias, a, b, beta, alpha) or (a, b). Some overloads have out_dtype after `b`.
-struct Factors {
-    explicit Factors(const Call &call)
+struct MatmulOperands {
+    explicit MatmulOperands(const Call &call)
         : biased(call.inputs() >= 5), a(call.view(biased)), b(call.view(biased + 1)),
           type(to_torch(a.dtype)) {
         bool typed = call.inputs() == 3 || call.inputs() == 6;
@@ -35,7 +37,7 @@ struct Factors {
                 converted_bias = call.tensor(0).to(type);
                 bias = view_of(converted_bias);
             }
-            // With alpha 0, BLAS does not read the factors, and so ignores their NaNs.
+            // With alpha 0, BLAS does not read the operands, and so ignores their NaNs.
             accept_if(to_torch(bias.dtype) == type && alpha != 0);
         }
     }
@@ -51,41 +53,41 @@ struct Factors {
     double alpha = 1, beta = 0;
 };
 
-// `option` is the rank of both factors.
+// `option` is the rank of both operands.
 void multiply_matrices(Call &call) {
-    Factors factors(call);
+    MatmulOperands operands(call);
     int rank = call.option<int>();
-    accept_if(factors.a.rank == rank && factors.b.rank == rank &&
-              (rank == 2 || factors.a.shape[0] == factors.b.shape[0]));
-    at::DimVector sizes(sizes_of(factors.a));
-    sizes.back() = factors.b.shape[rank - 1];
-    factors.multiply(call, call.output(0, sizes, factors.type));
+    accept_if(operands.a.rank == rank && operands.b.rank == rank &&
+              (rank == 2 || operands.a.shape[0] == operands.b.shape[0]));
+    at::DimVector sizes(sizes_of(operands.a));
+    sizes.back() = operands.b.shape[rank - 1];
+    operands.multiply(call, call.output(0, sizes, operands.type));
 }
 
 // The overloads with out_dtype. The CPU has none, so what Cairn declines goes to the plain one.
 void multiply_to_type(Call &call) {
-    ProductToType product(call.arguments());
+    MatmulToType matmul(call.arguments());
     const at::Tensor *given = call.given_output(0);
-    TORCH_CHECK(!given || given->scalar_type() == product.type(), "out_dtype is ", product.type(),
+    TORCH_CHECK(!given || given->scalar_type() == matmul.type(), "out_dtype is ", matmul.type(),
                 ", but the out= tensor is ", given->scalar_type());
     try {
         multiply_matrices(call);
     } catch (const Declined &) {
-        call.set_output(0, product.of_converted_factors(call.option<int>()));
+        call.set_output(0, matmul.of_converted_operands(call.option<int>()));
     }
 }
 
-// `option` is the rank of the first factor.
+// `option` is the rank of the first operand.
 void multiply_by_vector(Call &call) {
-    Factors factors(call);
-    accept_if(factors.a.rank == call.option<int>() && factors.b.rank == 1);
-    cairn_tensor out =
-        call.output(0, sizes_of(factors.a).slice(0, factors.a.rank - 1), to_torch(factors.a.dtype));
-    if (factors.a.rank == 1)
-        factors.a = as_matrix(factors.a, false);
-    factors.b = as_matrix(factors.b, true);
-    factors.bias = as_matrix(factors.bias, true);
-    factors.multiply(call, as_matrix(out, true));
+    MatmulOperands operands(call);
+    accept_if(operands.a.rank == call.option<int>() && operands.b.rank == 1);
+    cairn_tensor out = call.output(0, sizes_of(operands.a).slice(0, operands.a.rank - 1),
+                                   to_torch(operands.a.dtype));
+    if (operands.a.rank == 1)
+        operands.a = as_matrix(operands.a, false);
+    operands.b = as_matrix(operands.b, true);
+    operands.bias = as_matrix(operands.bias, true);
+    operands.multiply(call, as_matrix(out, true));
 }
 
 cairn_tensor transposed(cairn_tensor view) {
@@ -109,28 +111,28 @@ void multiply_row_groups(const Call &call, const cairn_tensor &out, const cairn_
     launched(cairn_grouped_matmul(call.stream(), &out, &rows, matrices.data(), nullptr, &ends));
 }
 
-// A factor with three axes has a matrix for each group. One with two is split at the groups' ends:
-// along K if both are, and otherwise along its other axis.
+// An operand with three axes has a matrix for each group. One with two is split at the groups'
+// ends: along K if both are, and otherwise along its other axis.
 void multiply_groups(Call &call) {
-    GroupedProduct product(call.arguments());
-    if (product.has_bias())
-        return call.set_result(0, product.in_float32());
+    GroupedMatmul matmul(call.arguments());
+    if (matmul.has_bias())
+        return call.set_result(0, matmul.in_float32());
     cairn_tensor a = call.view(0);
     cairn_tensor b = call.view(1);
     int64_t rows = a.shape[a.rank - 2];
     int64_t columns = b.shape[b.rank - 1];
     if (a.rank == 3 && b.rank == 3) {
         accept_if(a.shape[0] == b.shape[0]);
-        cairn_tensor out = call.output(0, {a.shape[0], rows, columns}, product.type());
+        cairn_tensor out = call.output(0, {a.shape[0], rows, columns}, matmul.type());
         return launched(cairn_matmul(call.stream(), &out, &a, &b, nullptr, 1, 0));
     }
     cairn_tensor ends = call.view(2);
     if (a.rank == 2 && b.rank == 2) {
         a.shape[1] = b.shape[0] = std::min(a.shape[1], b.shape[0]);
-        cairn_tensor out = call.output(0, {ends.shape[0], rows, columns}, product.type());
+        cairn_tensor out = call.output(0, {ends.shape[0], rows, columns}, matmul.type());
         return launched(cairn_grouped_matmul_by_depth(call.stream(), &out, &a, &b, &ends));
     }
-    cairn_tensor out = call.output(0, {rows, columns}, product.type());
+    cairn_tensor out = call.output(0, {rows, columns}, matmul.type());
     if (a.rank == 2)
         multiply_row_groups(call, out, a, b, ends);
     else
@@ -141,12 +143,12 @@ void multiply_groups(Call &call) {
 
 NativeOps matmul_ops() {
     return {
-        {"mm mm.out " + family("addmm"), multiply_matrices, 2},
-        {"bmm bmm.out " + family("baddbmm"), multiply_matrices, 3},
+        {"mm mm.out " + with_variants("addmm"), multiply_matrices, 2},
+        {"bmm bmm.out " + with_variants("baddbmm"), multiply_matrices, 3},
         {"mm.dtype mm.dtype_out addmm.dtype addmm.dtype_out", multiply_to_type, 2},
         {"bmm.dtype bmm.dtype_out baddbmm.dtype baddbmm.dtype_out", multiply_to_type, 3},
         {"_grouped_mm", multiply_groups},
-        {"mv " + family("addmv"), multiply_by_vector, 2},
+        {"mv " + with_variants("addmv"), multiply_by_vector, 2},
         {"dot", multiply_by_vector, 1},
     };
 }

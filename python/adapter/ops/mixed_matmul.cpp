@@ -1,4 +1,4 @@
-#include "mixed_products.h"
+#include "ops/mixed_matmul.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -45,7 +45,7 @@ void differentiate_to_type(const c10::OperatorHandle &op, torch::jit::Stack *sta
     bool is_traced_baddbmm =
         Rank == 3 && inputs.size() > 3 && at::isTensorSubclassLike(inputs[1].toTensor());
     if (is_traced_baddbmm || std::ranges::any_of(inputs, needs_derivative))
-        give_result(op, *stack, ProductToType(inputs).of_converted_factors(Rank));
+        give_result(op, *stack, MatmulToType(inputs).of_converted_operands(Rank));
     else
         op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
 }
@@ -53,28 +53,28 @@ void differentiate_to_type(const c10::OperatorHandle &op, torch::jit::Stack *sta
 // PyTorch's derivative knows of neither a bias nor out_dtype.
 void differentiate_groups(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
     c10::ArrayRef<c10::IValue> inputs = inputs_of(op, *stack);
-    GroupedProduct product(inputs);
-    if (!product.is_plain() && std::ranges::any_of(inputs, needs_derivative))
-        give_result(op, *stack, product.in_float32());
+    GroupedMatmul matmul(inputs);
+    if (!matmul.is_plain() && std::ranges::any_of(inputs, needs_derivative))
+        give_result(op, *stack, matmul.in_float32());
     else
         op.callBoxedForDispatchKey(c10::DispatchKey::Autograd, *stack);
 }
 
 } // namespace
 
-ProductToType::ProductToType(c10::ArrayRef<c10::IValue> inputs)
-    : inputs_(inputs), first_factor_(inputs.size() > 3) {
-    const at::Tensor &a = inputs[first_factor_].toTensor();
-    check_result_type(a, inputs[first_factor_ + 1].toTensor(), type());
+MatmulToType::MatmulToType(c10::ArrayRef<c10::IValue> inputs)
+    : inputs_(inputs), first_operand_(inputs.size() > 3) {
+    const at::Tensor &a = inputs[first_operand_].toTensor();
+    check_result_type(a, inputs[first_operand_ + 1].toTensor(), type());
     at::ScalarType bias_type = inputs[0].toTensor().scalar_type();
     TORCH_CHECK(bias_type == type() || bias_type == a.scalar_type(),
                 "The bias must have the factors' dtype or out_dtype, not ", bias_type);
 }
 
-at::Tensor ProductToType::of_converted_factors(int rank) const {
+at::Tensor MatmulToType::of_converted_operands(int rank) const {
     c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     auto converted = [this](size_t i) { return inputs_[i].toTensor().to(type()); };
-    if (first_factor_ == 0)
+    if (first_operand_ == 0)
         return rank == 2 ? converted(0).mm(converted(1)) : converted(0).bmm(converted(1));
     at::Scalar beta = inputs_[4].toScalar();
     at::Scalar alpha = inputs_[5].toScalar();
@@ -82,7 +82,7 @@ at::Tensor ProductToType::of_converted_factors(int rank) const {
                      : converted(0).baddbmm(converted(1), converted(2), beta, alpha);
 }
 
-GroupedProduct::GroupedProduct(c10::ArrayRef<c10::IValue> inputs)
+GroupedMatmul::GroupedMatmul(c10::ArrayRef<c10::IValue> inputs)
     : a_(inputs[0].toTensor()), b_(inputs[1].toTensor()), bias_(tensor_or_undefined(inputs[3])),
       type_(inputs[4].toOptional<at::ScalarType>().value_or(a_.scalar_type())) {
     if (at::Tensor ends = tensor_or_undefined(inputs[2]); ends.defined())
@@ -101,13 +101,13 @@ GroupedProduct::GroupedProduct(c10::ArrayRef<c10::IValue> inputs)
 }
 
 // Each group's bias is multiplied by ones, which spreads it over that group's rows or columns.
-at::Tensor GroupedProduct::bias_for(const at::Tensor &product) const {
+at::Tensor GroupedMatmul::bias_for(const at::Tensor &result) const {
     at::Tensor bias = bias_.to(at::kFloat);
-    if (product.dim() == 3)
-        return bias.expand_symint(product.sym_sizes());
+    if (result.dim() == 3)
+        return bias.expand_symint(result.sym_sizes());
     c10::SymInt groups = ends_->sym_size(0);
-    c10::SymInt rows = product.sym_size(0);
-    c10::SymInt columns = product.sym_size(1);
+    c10::SymInt rows = result.sym_size(0);
+    c10::SymInt columns = result.sym_size(1);
     if (a_.dim() == 3)
         return at::_grouped_mm(bias.expand_symint({groups, rows, 1}),
                                bias.new_ones_symint({1, columns}), ends_);
@@ -117,12 +117,12 @@ at::Tensor GroupedProduct::bias_for(const at::Tensor &product) const {
                            bias.expand_symint({groups, 1, columns}), ends_);
 }
 
-at::Tensor GroupedProduct::in_float32() const {
-    at::Tensor product = at::_grouped_mm(a_.to(at::kFloat), b_.to(at::kFloat), ends_);
-    return (has_bias() ? product.add(bias_for(product)) : product).to(type_);
+at::Tensor GroupedMatmul::in_float32() const {
+    at::Tensor result = at::_grouped_mm(a_.to(at::kFloat), b_.to(at::kFloat), ends_);
+    return (has_bias() ? result.add(bias_for(result)) : result).to(type_);
 }
 
-void register_product_gradients(torch::Library &autograd) {
+void register_matmul_gradients(torch::Library &autograd) {
     using torch::CppFunction;
     for (const char *name : {"mm.dtype", "addmm.dtype"})
         autograd.impl(name, CppFunction::makeFromBoxedFunction<&differentiate_to_type<2>>());

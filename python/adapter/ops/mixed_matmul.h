@@ -1,4 +1,4 @@
-// Products whose result may be float32 although their factors have 16 bits. Such factors convert
+// Matmuls whose result may be float32 although their operands have 16 bits. Such operands convert
 // to float32 exactly, so each of these also has a form in plain ops, which autograd can follow.
 #pragma once
 
@@ -7,38 +7,40 @@
 namespace npu {
 
 // The inputs of mm, addmm, bmm or baddbmm with out_dtype. Raises if the dtypes do not fit.
-class ProductToType {
+class MatmulToType {
 public:
-    explicit ProductToType(c10::ArrayRef<c10::IValue> inputs);
+    explicit MatmulToType(c10::ArrayRef<c10::IValue> inputs);
 
-    at::ScalarType type() const { return inputs_[first_factor_ + 2].toScalarType(); }
+    at::ScalarType type() const { return inputs_[first_operand_ + 2].toScalarType(); }
 
-    // `rank` is that of the factors.
-    at::Tensor of_converted_factors(int rank) const;
+    // `rank` is that of the operands.
+    at::Tensor of_converted_operands(int rank) const;
 
 private:
     c10::ArrayRef<c10::IValue> inputs_;
-    size_t first_factor_;
+    size_t first_operand_;
 };
 
 // The inputs of _grouped_mm. Raises if their dtypes or ranks do not fit.
-class GroupedProduct {
+class GroupedMatmul {
 public:
-    explicit GroupedProduct(c10::ArrayRef<c10::IValue> inputs);
+    explicit GroupedMatmul(c10::ArrayRef<c10::IValue> inputs);
 
     at::ScalarType type() const { return type_; }
     bool has_bias() const { return bias_.defined(); }
     bool is_plain() const { return !has_bias() && type_ == a_.scalar_type(); }
 
-    // A plain product of float32 factors, plus the bias, rounded once.
+    // A plain matmul of float32 operands, plus the bias, rounded once.
     at::Tensor in_float32() const;
 
 private:
-    at::Tensor bias_for(const at::Tensor &product) const;
+    at::Tensor bias_for(const at::Tensor &result) const;
 
     at::Tensor a_, b_, bias_;
     std::optional<at::Tensor> ends_;
     at::ScalarType type_;
 };
+
+void register_matmul_gradients(torch::Library &autograd);
 
 } // namespace npu

@@ -1,5 +1,7 @@
 // Softmax, norms and losses.
-#include "call.h"
+#include "device/storage.h"
+#include "ops/call.h"
+#include "ops/tables.h"
 
 #include <ATen/OpMathType.h>
 #include <ATen/core/Reduction.h>
@@ -73,7 +75,7 @@ struct NormInputs {
     cairn_norm norm;
 };
 
-// Statistics are float32 for 16-bit inputs, as on a card. `option` says whether to centre.
+// Statistics are float32 for 16-bit inputs, as on CUDA. `option` says whether to centre.
 void normalise(Call &call) {
     bool centred = call.option<bool>();
     size_t epsilon = call.inputs() - 1;
@@ -194,7 +196,7 @@ void batch_norm(Call &call) {
     at::ScalarType parameter_type = call.tensor(3).scalar_type();
     accept_if(parameter_type == type ||
               (c10::isReducedFloatingType(type) && parameter_type == at::kFloat));
-    // With anything strided, the CPU uses a formula that cancels less.
+    // With anything strided, the CPU uses a formula with less cancellation error.
     for (size_t i : {1, 2, 3, 4})
         accept_if(!call.has(i) || (call.tensor(i).scalar_type() == parameter_type &&
                                    call.tensor(i).is_contiguous()));

@@ -1,10 +1,13 @@
 // Optimisers with fused=True. The default ones come down to the elementwise ops.
-#include "call.h"
+#include "device/errors.h"
+#include "ops/call.h"
+#include "ops/tables.h"
 
 namespace npu {
 namespace {
 
-// Steps change parameters one by one, so all are looked over first: after that, nothing declines.
+// Steps change parameters one by one, so all are validated first: it is too late to decline
+// afterwards.
 class StepLists {
 public:
     // The first `count` arguments are lists with a tensor for each parameter, or empty.

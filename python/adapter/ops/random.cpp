@@ -1,5 +1,11 @@
 // Random ops. The generator is always the last input.
-#include "call.h"
+#include "device/device.h"
+#include "device/errors.h"
+#include "device/generator.h"
+#include "device/storage.h"
+#include "device/streams.h"
+#include "ops/call.h"
+#include "ops/tables.h"
 
 #include <ATen/Dispatch.h>
 
@@ -120,7 +126,6 @@ at::Tensor draw_seeded(int64_t kind, at::IntArrayRef sizes, const at::Tensor &se
 
 } // namespace
 
-// What torch.compile's random ops come down to.
 void register_seeded_draw(torch::Library &library) {
     library.def("draw_seeded(int kind, int[] size, Tensor seed) -> Tensor",
                 torch::dispatch(c10::DispatchKey::PrivateUse1, draw_seeded));

@@ -1,6 +1,4 @@
-// LSTM and GRU cells. PyTorch expects an accelerator to bring these, and has no CPU kernel for
-// them. They are written in plain ops, which autograd follows, so their workspace result is empty.
-#include "adapter.h"
+#include "ops/recurrent.h"
 
 namespace npu {
 namespace {

@@ -1,12 +1,14 @@
 // Reductions, scans and sorts.
-#include "call.h"
+#include "device/storage.h"
+#include "ops/call.h"
+#include "ops/tables.h"
 
 #include <cmath>
 
 namespace npu {
 namespace {
 
-// The input, and which of its axes go.
+// The input, and which of its axes are reduced.
 class Reduction {
 public:
     // Argument `dims` may be absent, None, a dimension or a list; `keep` may be absent.
@@ -127,7 +129,8 @@ void reduce_variance_and_mean(Call &call) {
     reduction.run(CAIRN_MEAN, 1, reduction.type());
 }
 
-// Generation tests each token against a few special ones, which comparing with all does best.
+// Text generation tests each token against a few special ones, where comparing all pairs is
+// fastest.
 void is_in(Call &call) {
     constexpr int64_t kFew = 64;
     cairn_tensor elements = call.view(0);
@@ -140,7 +143,7 @@ void is_in(Call &call) {
     call.set_result(0, call.flag(3) ? found.logical_not_() : found);
 }
 
-// The CPU counts floats, and accelerators integers too.
+// The CPU's histogram takes only floats; accelerators take integers too.
 void count_in_bins(Call &call) {
     cairn_tensor input = call.view(0);
     accept_if(c10::isIntegralType(to_torch(input.dtype), false));
@@ -216,8 +219,8 @@ NativeOps reduction_ops() {
         {"isin.Tensor_Tensor", is_in},
         {"histc histc.out", count_in_bins},
         {"nansum nansum.out", sum_complex_numbers},
-        {family("cumsum"), scan, CAIRN_SUM},
-        {family("cumprod"), scan, CAIRN_PRODUCT},
+        {with_variants("cumsum"), scan, CAIRN_SUM},
+        {with_variants("cumprod"), scan, CAIRN_PRODUCT},
         {"sort.stable sort.values_stable", sort},
         {"topk topk.values", top_k},
     };

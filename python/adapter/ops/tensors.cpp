@@ -1,5 +1,12 @@
-// The ops that every device must bring: making, viewing, resizing and copying tensors.
-#include "host_access.h"
+#include "ops/tensors.h"
+
+#include "device/device.h"
+#include "device/errors.h"
+#include "device/host_access.h"
+#include "device/storage.h"
+#include "device/streams.h"
+#include "device/waits.h"
+#include "fallback/host_call.h"
 
 #include <ATen/Context.h>
 #include <ATen/Dispatch_v2.h>
@@ -210,9 +217,9 @@ at::Tensor copy_from(const at::Tensor &from, const at::Tensor &to, bool non_bloc
     OnDevice on_source(from.device());
     if (!target)
         return copy_here(from, to, non_blocking);
-    TORCH_CHECK(!capturing_stream() && !cairn_stream_is_capturing(target), "Cannot copy from ",
-                from.device(), " to ", to.device(),
-                " during NPU graph capture: a graph has one device");
+    if (capturing_stream() || cairn_stream_is_capturing(target))
+        refuse_under_capture(c10::str("Cannot copy from ", from.device(), " to ", to.device(),
+                                      " during NPU graph capture: a graph has one device"));
     order_after(current_stream(), target);
     copy_here(from, to, non_blocking);
     order_after(target, current_stream());
@@ -222,16 +229,17 @@ at::Tensor copy_from(const at::Tensor &from, const at::Tensor &to, bool non_bloc
 at::Scalar item(const at::Tensor &self) {
     TORCH_CHECK(self.numel() > 0, "Cannot read a number from a tensor with no elements");
     OnDevice on(self.device());
-    TORCH_CHECK(!capturing_stream(),
-                "Cannot read a tensor's value with item() during NPU graph capture: the stream is "
-                "capturing, and its work runs only when the graph is replayed");
+    if (capturing_stream())
+        refuse_under_capture(
+            "Cannot read a tensor's value with item() during NPU graph capture: the stream is "
+            "capturing, and its work runs only when the graph is replayed");
     std::optional<cairn_operand> operand = operand_of(self, CAIRN_READ);
     HostAccess access(operand ? std::vector{*operand} : std::vector<cairn_operand>());
     return at::native::_local_scalar_dense_cpu(
         at::from_blob(const_cast<void *>(self.const_data_ptr()), {}, self.scalar_type()));
 }
 
-// A storage that is shared until it is written would no longer be known as Cairn's.
+// Copy-on-write would replace the storage's deleter, by which `buffer_of` recognises it.
 at::Tensor clone_at_once(const at::Tensor &self) {
     return self.clone();
 }

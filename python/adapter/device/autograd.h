@@ -1,0 +1,12 @@
+// The threads of PyTorch's autograd engine, of which each device has one.
+#pragma once
+
+#include "adapter.h"
+
+namespace npu {
+
+bool autograd_has_run();
+// Waits, for a few seconds at most, until autograd's device threads have no more need of Python.
+void wait_for_autograd();
+
+} // namespace npu
