@@ -112,7 +112,7 @@ struct Arguments {
 };
 
 // A value that is the same at every call, or a view of one of the call's storages.
-struct Result {
+struct PlanResult {
     py::object constant;
     size_t storage = 0;
     int64_t byte_offset = 0;
@@ -139,7 +139,7 @@ public:
         wait_for([&] { return cairn_graph_begin_trace(graph, stream); });
         py::tuple results = function(*given);
         for (py::handle value : results) {
-            Result &result = results_.emplace_back();
+            PlanResult &result = results_.emplace_back();
             if (!THPVariable_Check(value.ptr())) {
                 result.constant = py::reinterpret_borrow<py::object>(value);
                 continue;
@@ -185,7 +185,7 @@ public:
         }
         py::tuple results(results_.size());
         for (size_t i = 0; i < results_.size(); i++) {
-            const Result &result = results_[i];
+            const PlanResult &result = results_[i];
             if (result.constant) {
                 results[i] = result.constant;
                 continue;
@@ -200,7 +200,8 @@ public:
     }
 
 private:
-    static at::Tensor tensor_for(const Result &result, const c10::Storage &storage, int64_t shift) {
+    static at::Tensor tensor_for(const PlanResult &result, const c10::Storage &storage,
+                                 int64_t shift) {
         auto tensor = at::detail::make_tensor<c10::TensorImpl>(
             c10::Storage(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
             result.dtype);
@@ -215,7 +216,7 @@ private:
     std::unique_ptr<cairn_graph, decltype(&destroy_graph)> graph_{nullptr, destroy_graph};
     Signature parameters_; // the traced call's buffers, then those that it made for its results
     std::vector<size_t> output_sizes_;
-    std::vector<Result> results_;
+    std::vector<PlanResult> results_;
 };
 
 // Null if the function cannot be traced. It then runs eagerly, and raises there if it must.

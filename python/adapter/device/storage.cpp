@@ -120,7 +120,7 @@ struct PinnedAllocator final : at::HostAllocator {
 constexpr std::array kDtypes = {at::kBool, at::kByte, at::kChar,     at::kShort, at::kInt,
                                 at::kLong, at::kHalf, at::kBFloat16, at::kFloat, at::kDouble};
 
-constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
+constexpr c10::DispatchKeySet kDeviceKeys(c10::DispatchKey::PrivateUse1);
 
 cairn_tensor bytes_of(cairn_buffer *buffer, int64_t offset, int64_t size) {
     return {buffer, offset, CAIRN_UINT8, 1, {size}, {1}};
@@ -239,7 +239,7 @@ std::optional<cairn_operand> operand_of(const at::Tensor &tensor, cairn_access a
 }
 
 at::Tensor new_tensor(at::IntArrayRef sizes, at::ScalarType type) {
-    return at::detail::empty_generic(sizes, device_allocator(), kKeys, type, std::nullopt);
+    return at::detail::empty_generic(sizes, device_allocator(), kDeviceKeys, type, std::nullopt);
 }
 
 at::Tensor new_tensor(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType type) {
@@ -255,11 +255,11 @@ at::Tensor new_tensor(at::IntArrayRef sizes, at::IntArrayRef strides, at::Scalar
             c10::StorageImpl::use_byte_size_t(), bytes, device_allocator()->allocate(bytes),
             device_allocator(), true);
         at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
-            std::move(storage), kKeys, c10::scalarTypeToTypeMeta(type));
+            std::move(storage), kDeviceKeys, c10::scalarTypeToTypeMeta(type));
         tensor.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
         return tensor;
     }
-    return at::detail::empty_strided_generic(sizes, strides, device_allocator(), kKeys, type);
+    return at::detail::empty_strided_generic(sizes, strides, device_allocator(), kDeviceKeys, type);
 }
 
 at::Tensor view_on(const c10::Storage &storage, const at::Tensor &model) {

@@ -15,7 +15,7 @@ namespace npu {
 namespace {
 
 std::mutex counts_lock;
-std::map<std::string, int64_t> counts;
+std::map<std::string, int64_t> calls_by_op;
 
 } // namespace
 
@@ -116,7 +116,7 @@ void call_kernel(const c10::OperatorHandle &op, c10::DispatchKey key, torch::jit
 
 void count_host_call(const c10::OperatorHandle &op) {
     std::lock_guard<std::mutex> guard(counts_lock);
-    counts[op.schema().name()]++;
+    calls_by_op[op.schema().name()]++;
 }
 
 const c10::OperatorHandle &copy_op() {
@@ -126,7 +126,7 @@ const c10::OperatorHandle &copy_op() {
 
 std::map<std::string, int64_t> host_call_counts() {
     std::lock_guard<std::mutex> guard(counts_lock);
-    return counts;
+    return calls_by_op;
 }
 
 } // namespace npu
