@@ -430,3 +430,20 @@ def test_a_complex_pinned_copy_is_captured():
     source.fill_(1j)
     graph.replay()
     assert y.tolist() == [1j, 1j]
+
+
+def test_errors_name_pytorchs_classes(tmp_path):
+    graph = torch.npu.NPUGraph()
+    calls = {
+        "replay": graph.replay,
+        r"pool\(\)": graph.pool,
+        "debug_dump": lambda: graph.debug_dump(str(tmp_path / "graph.json")),
+    }
+    for name, call in calls.items():
+        with pytest.raises(RuntimeError, match=f"^Called NPUGraph::{name} without a preceding"):
+            call()
+    generator = torch.Generator("npu").manual_seed(1)
+    with torch.npu.graph(graph), pytest.raises(RuntimeError, match=r"^NPUGeneratorImpl::set_cur"):
+        generator.manual_seed(2)
+    with pytest.raises(RuntimeError, match=r"^This NPUGraph instance"), torch.npu.graph(graph):
+        pass
