@@ -194,7 +194,7 @@ static cairn_status run_jobs(cairn_tile_runner *self, cairn_tile *tiles, int cou
     if (status == CAIRN_OK)
         discard_outputs(self, tiles->jobs, tiles->job_count);
     for (int i = 0; i < count; i++) {
-        bool is_planned = true;
+        bool is_planned = self->plan != NULL;
         if (runs && status == CAIRN_OK)
             status = run_tile(self, &tiles[i], &is_planned);
         if (is_planned)
@@ -227,6 +227,33 @@ static cairn_status run_apart(cairn_tile_runner *self, cairn_job *jobs, int coun
     return status;
 }
 
+/* Whether the tiles that have run so far left the matmul's inputs as they were. */
+static bool may_run_again(const cairn_job jobs[2]) {
+    const cairn_op *matmul = &jobs->op;
+    for (const cairn_job *job = jobs; job < jobs + 2; job++)
+        for (int out = 0; out < job->op.operand_count; out++)
+            for (int in = 0; in < matmul->operand_count; in++)
+                if (job->op.operands[out].access & CAIRN_WRITE &&
+                    matmul->operands[in].access & CAIRN_READ &&
+                    cairn_views_may_overlap(cairn_op_tensor(&job->op, out),
+                                            cairn_op_tensor(matmul, in)))
+                    return false;
+    return true;
+}
+
+/* The lost bytes may be the epilogue's alone, so the matmul gets a try by itself. */
+static cairn_status run_without_epilogue(const cairn_tile_runner *self, cairn_job *matmul) {
+    cairn_tile_list list = {0};
+    cairn_tile_runner alone = *self;
+    alone.list = &list;
+    alone.plan = NULL;
+    cairn_status status = cairn_tile_launch(&list, matmul, 1);
+    if (status == CAIRN_OK)
+        status = run_jobs(&alone, list.tiles, list.count);
+    cairn_tile_list_clear(&list);
+    return status;
+}
+
 cairn_status cairn_run_tiles(cairn_tile_runner *self, cairn_job *jobs, int count) {
     cairn_status result = CAIRN_OK;
     for (cairn_job *job = jobs; job < jobs + count;) {
@@ -238,9 +265,12 @@ cairn_status cairn_run_tiles(cairn_tile_runner *self, cairn_job *jobs, int count
         cairn_status status = run_jobs(self, tiles, self->next - first);
         for (int i = 0; i < tiles->job_count; i++)
             job[i].status = status;
-        if (status == CAIRN_INVALID_DATA && tiles->job_count > 1 &&
-            !cairn_op_is(&job->op, CAIRN_IS_GEMM))
-            status = run_apart(self, job, tiles->job_count);
+        if (status == CAIRN_INVALID_DATA && tiles->job_count > 1) {
+            if (!cairn_op_is(&job->op, CAIRN_IS_GEMM))
+                status = run_apart(self, job, tiles->job_count);
+            else if (may_run_again(job))
+                job->status = run_without_epilogue(self, job);
+        }
         result = status == CAIRN_OK ? result : status;
         job += tiles->job_count;
     }

@@ -9,7 +9,7 @@
 /* The caller fills in the first part, and zeroes the rest. */
 typedef struct cairn_tile_runner {
     cairn_tile_list *list;
-    cairn_access_plan *plan; /* in which the list was published */
+    cairn_access_plan *plan; /* in which the list was published, or NULL */
     cairn_pool *scratch;
     cairn_residency_policy policy;
     bool overwrites_data; /* so once it has written, stopping would lose something */

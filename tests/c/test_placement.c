@@ -293,6 +293,46 @@ TEST(damaged_or_missing_bytes_are_never_used) {
     }
 }
 
+TEST(a_matmul_survives_the_loss_of_its_epilogues_input) {
+    char folder[] = "spill-XXXXXX";
+    assert_non_null(mkdtemp(folder));
+    CONFIGURE({"spill_dir", folder});
+    cairn_tensor a = normal(CAIRN_FLOAT32, SHAPE(300, 16));
+    cairn_tensor b = normal(CAIRN_FLOAT32, SHAPE(16, 300));
+    cairn_tensor lost;
+    OK(cairn_tensor_allocate(stream, CAIRN_FLOAT32, SHAPE(300, 300), &lost));
+    OK(cairn_normal(stream, generator, &lost, 0, 1));
+    cairn_tensor product = empty(CAIRN_FLOAT32, SHAPE(300, 300));
+    cairn_tensor sum = empty(CAIRN_FLOAT32, SHAPE(300, 300));
+    OK(cairn_matmul(stream, &product, &a, &b, NULL, 1, 0));
+    const double *expected = values_of(&product);
+    OK(cairn_fill(stream, &product, cairn_integer_value(0)));
+
+    cairn_graph *graph = NULL;
+    cairn_stream *side = NULL;
+    cairn_value terms[] = {cairn_tensor_value(&product), cairn_tensor_value(&lost)};
+    OK(cairn_stream_create(&side));
+    OK(cairn_graph_create(&graph));
+    OK(cairn_graph_begin(graph, side, 0, CAIRN_CAPTURE_GLOBAL));
+    OK(cairn_matmul(side, &product, &a, &b, NULL, 1, 0));
+    OK(cairn_map(side, CAIRN_ADD, &sum, terms, 2));
+    OK(cairn_graph_end(graph, side));
+
+    OK(cairn_buffer_demote(lost.buffer, CAIRN_NVME_MMAP, NULL));
+    int file = open_spill_file(folder);
+    assert_int_equal(ftruncate(file, 0), 0);
+    close(file);
+    assert_int_equal(rmdir(folder), 0);
+    cairn_status status = cairn_graph_replay(graph, stream);
+    FAILS(status == CAIRN_OK ? cairn_synchronize() : status, CAIRN_INVALID_DATA, "missing");
+    CLOSE(&product, expected, 0);
+    FAILS(cairn_host_begin(stream, &(cairn_operand){sum, CAIRN_READ}, 1), CAIRN_INVALID_DATA,
+          "missing");
+    cairn_graph_destroy(graph);
+    cairn_buffer_free(lost.buffer);
+    OK(cairn_stream_destroy(side));
+}
+
 static void keep_warning(const char *message, void *context) {
     snprintf(context, CAIRN_MESSAGE_SIZE, "%s", message);
 }
@@ -406,6 +446,7 @@ MAIN(PLACED(a_buffer_goes_down_every_tier_and_its_neighbours_stay),
      PLACED(a_freed_buffer_serves_its_queued_ops_after_its_block_is_reused),
      PLACED(an_op_that_cannot_fit_names_a_budget_that_does), PLACED(a_full_disk_loses_nothing),
      PLACED(an_op_that_runs_at_once_fails_unchanged_when_the_tiers_are_full),
-     PLACED(damaged_or_missing_bytes_are_never_used), PLACED(settings_are_read_as_people_type_them),
-     CASE(a_peers_address_has_the_usual_parts),
+     PLACED(damaged_or_missing_bytes_are_never_used),
+     PLACED(a_matmul_survives_the_loss_of_its_epilogues_input),
+     PLACED(settings_are_read_as_people_type_them), CASE(a_peers_address_has_the_usual_parts),
      PLACED(streams_moves_and_budgets_may_all_change_at_once))

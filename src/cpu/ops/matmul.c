@@ -253,10 +253,14 @@ static void fix_order(cairn_op *op, cairn_iteration_space *space) {
 enum { ADDING, FINISHING, SUMS_PITCH_UNIT = 16 };
 
 static int64_t k_block_size(const cairn_op *op) {
-    static const int64_t blocks[] = {[CAIRN_PATH_PACKED] = CAIRN_PACKED_K_BLOCK,
-                                     [CAIRN_PATH_AXPY] = CAIRN_AXPY_K_BLOCK,
-                                     [CAIRN_PATH_DOT] = CAIRN_DOT_K_BLOCK};
-    return blocks[op->matmul.path - 1];
+    switch (op->matmul.path - 1) {
+    case CAIRN_PATH_PACKED:
+        return CAIRN_PACKED_K_BLOCK;
+    case CAIRN_PATH_AXPY:
+        return CAIRN_AXPY_K_BLOCK;
+    default:
+        return CAIRN_DOT_K_BLOCK;
+    }
 }
 
 static void narrow(cairn_operand *operand, int axis, int64_t start, int64_t end) {
