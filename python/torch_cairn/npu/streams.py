@@ -10,9 +10,9 @@ from torch_cairn.npu._device import DeviceLike, index_of
 
 
 class Stream(torch.Stream):
-    """A stream, which shares its order with every 32nd other. Its first op waits for the work already on the device.
+    """A stream, which shares its order with every 32nd other.
 
-    All streams have the same priority.
+    Its first op waits for the work already on the device. All streams have the same priority.
     """
 
     def __new__(cls, device: DeviceLike = None, priority: int = 0, **identity: Any) -> Stream:
