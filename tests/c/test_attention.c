@@ -155,4 +155,104 @@ TEST(the_unused_end_of_a_cache_is_not_read) {
     CLOSE(&outs[1], values_of(&outs[0]), 0);
 }
 
-MAIN(CASE(forward_and_backward_match_the_formula), CASE(the_unused_end_of_a_cache_is_not_read))
+/* A step of decoding. Batch item i uses `used - 100 i` keys of the cache. */
+typedef struct step {
+    int64_t batch, heads, groups, queries, keys, used, width, value_width;
+} step;
+
+/* The mask has a bias for each head, or else hides the first keys too, as left padding does. */
+static cairn_tensor cache_mask(step size, cairn_dtype dtype) {
+    cairn_tensor mask = dtype == CAIRN_BOOL
+                            ? empty(dtype, SHAPE(size.batch, 1, 1, size.keys))
+                            : normal(dtype, SHAPE(size.batch, size.heads, size.queries, size.keys));
+    OK(dtype == CAIRN_BOOL ? cairn_fill(stream, &mask, cairn_integer_value(0)) : CAIRN_OK);
+    for (int64_t item = 0; item < size.batch; item++) {
+        int64_t used = cairn_max(size.used - 100 * item, 0);
+        cairn_tensor own = sliced(mask, 0, item, 1);
+        cairn_tensor part = dtype == CAIRN_BOOL ? sliced(own, 3, used / 2, used - used / 2)
+                                                : sliced(own, 3, used, size.keys - used);
+        OK(cairn_fill(stream, &part, cairn_real_value(dtype == CAIRN_BOOL ? 1 : -INFINITY)));
+    }
+    return mask;
+}
+
+static void check_step(step size, cairn_dtype dtype, cairn_dtype mask_dtype, double tolerance) {
+    cairn_tensor query = normal(dtype, SHAPE(size.batch, size.heads, size.queries, size.width));
+    cairn_tensor key = normal(dtype, SHAPE(size.batch, size.groups, size.keys, size.width));
+    cairn_tensor value = transposed(
+        normal(dtype, SHAPE(size.batch, size.keys, size.groups, size.value_width)), 1, 2);
+    cairn_tensor out = empty(dtype, SHAPE(size.batch, size.heads, size.queries, size.value_width));
+    cairn_tensor logsumexp = empty(CAIRN_FLOAT32, 3, out.shape);
+    cairn_tensor mask = cache_mask(size, mask_dtype);
+    const double *inputs[] = {values_of(&query), values_of(&key), values_of(&value)};
+    const double *masks = values_of(&mask);
+    double *wanted = zeros(cairn_view_count(&out));
+    double *logarithms = zeros(cairn_view_count(&logsumexp));
+    double *weights = zeros(size.keys);
+    for (int64_t row = 0; row < size.batch * size.heads * size.queries; row++) {
+        int64_t first = row / size.queries / (size.heads / size.groups) * size.keys;
+        double total = 0;
+        for (int64_t j = 0; j < size.keys; j++) {
+            double bias = mask_dtype == CAIRN_BOOL
+                              ? log(masks[row / size.queries / size.heads * size.keys + j])
+                              : masks[row * size.keys + j];
+            double score = dot(inputs[QUERY] + row * size.width,
+                               inputs[KEY] + (first + j) * size.width, (int)size.width);
+            total += weights[j] = exp(0.25 * score + bias);
+        }
+        for (int64_t j = 0; total > 0 && j < size.keys; j++)
+            add_scaled(wanted + row * size.value_width,
+                       inputs[VALUE] + (first + j) * size.value_width, weights[j] / total,
+                       (int)size.value_width);
+        logarithms[row] = total > 0 ? log(total) : 0;
+    }
+    cairn_attention attention = {
+        &query, &key, &value, &mask, 0.25, .out = &out, .logsumexp = &logsumexp};
+    OK(cairn_attention_forward(stream, NULL, &attention));
+    CLOSE(&out, wanted, tolerance);
+    CLOSE(&logsumexp, logarithms, 2e-5);
+}
+
+TEST(decoding_matches_the_formula) {
+    static const step steps[] = {{1, 6, 2, 1, 700, 600, 64, 64},  {3, 2, 2, 1, 300, 157, 80, 96},
+                                 {2, 4, 1, 1, 520, 513, 128, 33}, {1, 2, 1, 1, 256, 256, 7, 256},
+                                 {1, 7, 1, 3, 300, 290, 96, 130}, {1, 64, 8, 16, 1030, 770, 1, 1}};
+    for (int i = 0; i < CAIRN_LENGTH(steps); i++) {
+        check_step(steps[i], CAIRN_FLOAT32, i % 2 ? CAIRN_BOOL : CAIRN_FLOAT32, 2e-5);
+        check_step(steps[i], CAIRN_BFLOAT16, i % 2 ? CAIRN_BFLOAT16 : CAIRN_BOOL, 4e-3);
+        check_step(steps[i], CAIRN_FLOAT16, i % 3 ? CAIRN_BOOL : CAIRN_FLOAT16, 1e-3);
+    }
+}
+
+/* A head alone runs on one thread, and sees only the keys in use. Together, the heads' partial
+ * results are too large to keep at once. */
+TEST(a_decoded_head_has_the_same_bits_in_any_batch_and_cache) {
+    const step size = {3, 64, 8, 4, 2400, 2100, 8, 100};
+    cairn_tensor query = normal(CAIRN_FLOAT32, SHAPE(3, 64, 4, 8));
+    cairn_tensor key = normal(CAIRN_FLOAT32, SHAPE(3, 8, size.keys, 8));
+    cairn_tensor value = normal(CAIRN_FLOAT32, SHAPE(size.keys, 100));
+    value = (cairn_tensor){value.buffer,           value.offset,  value.dtype, 4,
+                           {3, 8, size.keys, 100}, {0, 0, 100, 1}};
+    cairn_tensor mask = cache_mask(size, CAIRN_BOOL);
+    cairn_tensor whole = empty(CAIRN_FLOAT32, SHAPE(3, 64, 4, 100));
+    cairn_tensor alone = empty(CAIRN_FLOAT32, SHAPE(1, 1, 4, 100));
+    OK(cairn_attention_forward(stream, NULL,
+                               &(cairn_attention){&query, &key, &value, &mask, 1, .out = &whole}));
+    for (int64_t item = 0; item < 3; item++) {
+        int64_t head = 30 * item;
+        int64_t used = size.used - 100 * item;
+        const cairn_tensor own[] = {
+            sliced(sliced(query, 0, item, 1), 1, head, 1),
+            sliced(sliced(sliced(key, 0, item, 1), 1, head / 8, 1), 2, 0, used),
+            sliced(sliced(sliced(value, 0, item, 1), 1, head / 8, 1), 2, 0, used),
+            sliced(sliced(mask, 0, item, 1), 3, 0, used),
+            sliced(sliced(whole, 0, item, 1), 1, head, 1)};
+        OK(cairn_attention_forward(
+            stream, NULL, &(cairn_attention){own, own + 1, own + 2, own + 3, 1, .out = &alone}));
+        CLOSE(&alone, values_of(&own[4]), 0);
+    }
+}
+
+MAIN(CASE(forward_and_backward_match_the_formula), CASE(the_unused_end_of_a_cache_is_not_read),
+     CASE(decoding_matches_the_formula),
+     CASE(a_decoded_head_has_the_same_bits_in_any_batch_and_cache))

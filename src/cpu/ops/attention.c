@@ -2,6 +2,7 @@
  * Backward, it is the query heads that share a key head, so that one thread owns each key's
  * gradient and adds to it in a fixed order. */
 #include "cpu/executor.h"
+#include "cpu/ops/decoding.h"
 #include "cpu/simd/isa.h"
 #include "cpu/thread_pool.h"
 
@@ -27,6 +28,8 @@ static int64_t query_blocks(const cairn_op *op) {
 }
 
 static size_t prepare(const cairn_op *op, void *launch) {
+    if (cairn_is_decoding(op))
+        return cairn_decoding_workspace(op);
     const int64_t *query = cairn_op_tensor(op, CAIRN_ATTENTION_QUERY)->shape;
     const int64_t *value = cairn_op_tensor(op, CAIRN_ATTENTION_VALUE)->shape;
     config *chosen = launch;
@@ -69,7 +72,10 @@ static cairn_status run(const cairn_op *op, const void *launch, void *workspace)
         }
         shared.key = (cairn_random_key){words[0], words[saved->strides[0]]};
     }
-    cairn_thread_pool_run(shared.config->tasks, run_task, &shared);
+    if (cairn_is_decoding(op))
+        cairn_decode(op, workspace);
+    else
+        cairn_thread_pool_run(shared.config->tasks, run_task, &shared);
     return CAIRN_OK;
 }
 

@@ -134,6 +134,28 @@ typedef struct cairn_attention_kernels {
                      void *scratch);
 } cairn_attention_kernels;
 
+/* Decoding cuts the keys at multiples of this, which fixes its bits. Shorter spans would share
+ * better among many threads, but each has a result to merge. */
+enum { CAIRN_KEY_SPAN = 256 };
+
+/* A group is a key head with the query heads that share it, counted through the batch. */
+typedef struct cairn_key_span {
+    int64_t group, index;
+} cairn_key_span;
+
+/* Attention for a few queries, with no dropout, and with each key and value contiguous. */
+typedef struct cairn_decoding_kernels {
+    size_t (*scratch_size)(const cairn_op *op);
+    size_t (*partial_size)(const cairn_op *op); /* of one span's results */
+    /* One past the last key that any query sees. It reads the mask. */
+    int64_t (*keys_in_use)(const cairn_op *op);
+    /* `next` is NULL, or the span to prefetch. */
+    void (*attend_span)(const cairn_op *op, cairn_key_span span, const cairn_key_span *next,
+                        int64_t in_use, float *partial, void *scratch);
+    /* Writes a group's outputs from the results of its first `spans` spans, at least one. */
+    void (*merge_spans)(const cairn_op *op, int64_t group, float *partials, int64_t spans);
+} cairn_decoding_kernels;
+
 typedef struct cairn_isa {
     const char *name, *maths_library;
     const char *compiler_flags; /* for generated code */
@@ -143,6 +165,7 @@ typedef struct cairn_isa {
     const cairn_reductions *reductions;
     const cairn_gemm_kernels *gemm;
     const cairn_attention_kernels *attention;
+    const cairn_decoding_kernels *decoding;
     /* Two whole groups of 64 words, laid out as philox.c describes. */
     void (*philox)(uint32_t *out, uint64_t seed, uint64_t high_words, uint64_t first_group);
     /* The bits of the elements from `index` on. */

@@ -37,18 +37,27 @@ ALWAYS_INLINE float maths_polynomial(float x, const float *coefficients, int cou
 
 #define MATHS_POLYNOMIAL(x, table) maths_polynomial(x, table, sizeof(table) / sizeof(float))
 
-/* For x in [-104, 89]. The scale is applied in two halves, so that the ends of the range work. */
-ALWAYS_INLINE float maths_exp_bounded(float x) {
+/* Adding this to a small number rounds it, and leaves the integer in the sum's low bits. */
+#define MATHS_ROUNDER 0x1.8p23F
+
+ALWAYS_INLINE float maths_exp_shifted(float x) {
+    return __builtin_fmaf(x, 1.44269502F, MATHS_ROUNDER);
+}
+
+/* exp(x) / 2^whole, where `whole` is x / log(2), rounded. */
+ALWAYS_INLINE float maths_exp_series(float x, float whole) {
     static const float series[] = {0.00138209946F, 0.0083686728F, 0.0416682623F, 0.166665211F,
                                    0.49999994F,    1.0F,          1.0F};
-    const float rounder = 0x1.8p23F;
-    float shifted = __builtin_fmaf(x, 1.44269502F, rounder);
-    float whole = shifted - rounder;
     float rest = __builtin_fmaf(whole, -0.693147182F, x);
-    rest = __builtin_fmaf(whole, 1.90465421e-09F, rest);
-    int32_t power = (int32_t)(maths_bits(shifted) - maths_bits(rounder));
+    return MATHS_POLYNOMIAL(__builtin_fmaf(whole, 1.90465421e-09F, rest), series);
+}
+
+/* For x in [-104, 89]. The scale is applied in two halves, so that the ends of the range work. */
+ALWAYS_INLINE float maths_exp_bounded(float x) {
+    float shifted = maths_exp_shifted(x);
+    int32_t power = (int32_t)(maths_bits(shifted) - maths_bits(MATHS_ROUNDER));
     uint32_t half = (uint32_t)(power >> 1);
-    return MATHS_POLYNOMIAL(rest, series) * maths_float((half + 127) << 23) *
+    return maths_exp_series(x, shifted - MATHS_ROUNDER) * maths_float((half + 127) << 23) *
            maths_float(((uint32_t)power - half + 127) << 23);
 }
 

@@ -18,6 +18,7 @@ extern const cairn_transfers ISA(transfers);
 extern const cairn_reductions ISA(reductions);
 extern const cairn_gemm_kernels ISA(gemm);
 extern const cairn_attention_kernels ISA(attention);
+extern const cairn_decoding_kernels ISA(decoding);
 
 void ISA(philox)(uint32_t *out, uint64_t seed, uint64_t high_words, uint64_t first_group);
 void ISA(random_bits)(uint32_t *out, cairn_random_key key, uint64_t index, int64_t count);

@@ -16,6 +16,7 @@ const cairn_isa ISA(isa) = {
     .reductions = &ISA(reductions),
     .gemm = &ISA(gemm),
     .attention = &ISA(attention),
+    .decoding = &ISA(decoding),
     .philox = ISA(philox),
     .random_bits = ISA(random_bits),
 };

@@ -16,17 +16,25 @@
 #define VEC_REGISTERS 32
 #define VEC_LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
 #define VEC_HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
+#define VEC_EVENS 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30
+#define VEC_ODDS 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31
 #elif defined(CAIRN_FOR_AVX2)
 #include <immintrin.h>
 #define CAIRN_ISA_SUFFIX avx2
 #define VEC_NAME "avx2"
 #define VEC_LANES 8
 #define VEC_REGISTERS 16
+#define VEC_LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
+#define VEC_HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
+#define VEC_EVENS 0, 2, 4, 6, 8, 10, 12, 14
+#define VEC_ODDS 1, 3, 5, 7, 9, 11, 13, 15
 #else
 #define CAIRN_ISA_SUFFIX baseline
 #define VEC_LANES 4
 #define VEC_LOW_HALVES 0, 4, 1, 5
 #define VEC_HIGH_HALVES 2, 6, 3, 7
+#define VEC_EVENS 0, 2, 4, 6
+#define VEC_ODDS 1, 3, 5, 7
 #ifdef __aarch64__
 #include <arm_neon.h>
 #define VEC_NAME "baseline (neon)"
@@ -46,6 +54,8 @@
 #else
 #define UNROLLED _Pragma("GCC unroll 32")
 #endif
+/* Marks a loop whose copies would only make the build slow. */
+#define ROLLED _Pragma("GCC unroll 1")
 
 typedef float vec __attribute__((vector_size(VEC_LANES * 4)));
 typedef uint32_t vec_bits __attribute__((vector_size(VEC_LANES * 4)));
@@ -142,6 +152,73 @@ ALWAYS_INLINE float vec_sum(vec value) {
 #else
 #define VEC_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (vec_bits){__VA_ARGS__})
 #endif
+
+/* No lane may be NaN. */
+ALWAYS_INLINE float vec_largest(vec value) {
+    UNROLLED for (int round = 0; round < __builtin_ctz(VEC_LANES); round++) value =
+        vec_max(VEC_SHUFFLE(value, value, VEC_EVENS), VEC_SHUFFLE(value, value, VEC_ODDS));
+    return value[0];
+}
+
+/* The sums of VEC_LANES vectors take these two steps, which add each one's lanes in the same order.
+ * Here, lane i of each four gets the sum of those four lanes of values[i]. */
+ALWAYS_INLINE vec vec_sum_fours(const vec values[4]) {
+#if defined(CAIRN_FOR_AVX512)
+    vec low = _mm512_unpacklo_ps(values[0], values[1]) + _mm512_unpackhi_ps(values[0], values[1]);
+    vec high = _mm512_unpacklo_ps(values[2], values[3]) + _mm512_unpackhi_ps(values[2], values[3]);
+    return _mm512_shuffle_ps(low, high, 0x44) + _mm512_shuffle_ps(low, high, 0xEE);
+#elif defined(CAIRN_FOR_AVX2)
+    vec low = _mm256_unpacklo_ps(values[0], values[1]) + _mm256_unpackhi_ps(values[0], values[1]);
+    vec high = _mm256_unpacklo_ps(values[2], values[3]) + _mm256_unpackhi_ps(values[2], values[3]);
+    return _mm256_shuffle_ps(low, high, 0x44) + _mm256_shuffle_ps(low, high, 0xEE);
+#else
+    vec low =
+        VEC_SHUFFLE(values[0], values[1], VEC_EVENS) + VEC_SHUFFLE(values[0], values[1], VEC_ODDS);
+    vec high =
+        VEC_SHUFFLE(values[2], values[3], VEC_EVENS) + VEC_SHUFFLE(values[2], values[3], VEC_ODDS);
+    return VEC_SHUFFLE(low, high, VEC_EVENS) + VEC_SHUFFLE(low, high, VEC_ODDS);
+#endif
+}
+
+/* The result's i-th four lanes are the sum of the fours of parts[i]. */
+ALWAYS_INLINE vec vec_join_fours(const vec parts[VEC_LANES / 4]) {
+#if defined(CAIRN_FOR_AVX512)
+    vec low = _mm512_shuffle_f32x4(parts[0], parts[1], 0x44) +
+              _mm512_shuffle_f32x4(parts[0], parts[1], 0xEE);
+    vec high = _mm512_shuffle_f32x4(parts[2], parts[3], 0x44) +
+               _mm512_shuffle_f32x4(parts[2], parts[3], 0xEE);
+    return _mm512_shuffle_f32x4(low, high, 0x88) + _mm512_shuffle_f32x4(low, high, 0xDD);
+#elif defined(CAIRN_FOR_AVX2)
+    return _mm256_permute2f128_ps(parts[0], parts[1], 0x20) +
+           _mm256_permute2f128_ps(parts[0], parts[1], 0x31);
+#else
+    return parts[0];
+#endif
+}
+
+/* maths_exp, with the same bits, for lanes that are not above 0. */
+ALWAYS_INLINE vec vec_exp_of_negative(vec x) {
+#ifdef CAIRN_FOR_AVX512
+    /* One instruction here does the work of the two scales, and a mask that of the clamps. */
+    __mmask16 stays = _mm512_cmp_ps_mask(x, vec_splat(-104.0F), _CMP_NLT_UQ);
+    float lanes[VEC_LANES];
+    float whole[VEC_LANES];
+    vec_store(lanes, x);
+    SIMD
+    for (int lane = 0; lane < VEC_LANES; lane++) {
+        whole[lane] = maths_exp_shifted(lanes[lane]) - MATHS_ROUNDER;
+        lanes[lane] = maths_exp_series(lanes[lane], whole[lane]);
+    }
+    return _mm512_maskz_scalef_ps(stays, vec_load(lanes), vec_load(whole));
+#else
+    float lanes[VEC_LANES];
+    vec_store(lanes, x);
+    SIMD
+    for (int lane = 0; lane < VEC_LANES; lane++)
+        lanes[lane] = maths_exp(lanes[lane]);
+    return vec_load(lanes);
+#endif
+}
 
 ALWAYS_INLINE void vec_transpose(vec rows[VEC_LANES]) {
 #ifdef CAIRN_FOR_AVX2

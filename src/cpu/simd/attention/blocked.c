@@ -1,11 +1,7 @@
 /* One thread's part of flash attention. Scores exist only for one block of queries and keys at a
  * time: forward keeps a running maximum and sum for each query, and backward recomputes the
  * scores. */
-#include <float.h>
-
-#include "cpu/simd/gemm/blocks.h"
-
-enum { KEY_BLOCK = 512 };
+#include "cpu/simd/attention/rows.h"
 
 /* One block of queries of one head, and the scratch for it. */
 typedef struct block {
@@ -64,37 +60,20 @@ static size_t scratch_size(const cairn_op *op) {
     return (size_t)self.floats * sizeof(float) + most;
 }
 
-/* A head's matrix in a four-axis operand, from `row` on. */
-static cairn_matrix matrix_of(const block *self, int operand, int64_t head, int64_t row) {
-    const cairn_tensor *view = cairn_op_tensor(self->op, operand);
-    int64_t offset = self->batch * cairn_broadcast_stride(view, 4, 0) +
-                     head * cairn_broadcast_stride(view, 4, 1);
-    return cairn_matrix_from(cairn_matrix_in(view, 4, offset), row, 0);
+static query_index index_of(const block *self, int64_t row) {
+    return (query_index){self->batch, self->head, self->top + row};
 }
 
 static cairn_matrix queries_of(const block *self, int operand) {
-    return matrix_of(self, operand, self->head, self->top);
+    return query_row(self->op, operand, index_of(self, 0));
 }
 
 static cairn_matrix keys_of(const block *self, int operand) {
-    return matrix_of(self, operand, self->group, self->left);
+    return head_matrix(self->op, operand, self->batch, self->group, self->left);
 }
 
 static cairn_matrix floats(float *data, int64_t pitch) {
     return (cairn_matrix){(char *)data, CAIRN_FLOAT32, pitch, 1};
-}
-
-static void store_block(cairn_matrix to, const float *from, int64_t rows, int64_t columns) {
-    cairn_grid grid = {rows, columns, to.row_stride, to.column_stride, columns};
-    if (rows > 0 && columns > 0)
-        ISA(transfers).store[to.dtype](to.data, from, &grid);
-}
-
-/* A row's place in a float32 operand of shape [batch, heads, queries, ...]. */
-static float *statistic_of(const block *self, int operand, int64_t row) {
-    const cairn_tensor *view = cairn_op_tensor(self->op, operand);
-    return (float *)cairn_view_data(view) + self->batch * view->strides[0] +
-           self->head * view->strides[1] + (self->top + row) * view->strides[2];
 }
 
 /* out = alpha * a b, plus out if `add` is set. The sizes are rows, columns and K. */
@@ -105,53 +84,13 @@ static void multiply(const block *self, cairn_matrix out, bool add, float alpha,
                        self->gemm_scratch);
 }
 
-/* How many keys the block's query `row` may see. */
-static int64_t keys_seen(const block *self, int64_t row) {
-    const cairn_attention_attributes *attention = &self->op->attention;
-    if (!attention->causal)
-        return self->keys;
-    return cairn_clamp(self->top + row + 1 + attention->diagonal, 0, self->keys);
-}
-
-static void apply_mask(const block *self, int64_t row, float *scores, int64_t count) {
-    cairn_matrix mask = cairn_matrix_from(queries_of(self, CAIRN_ATTENTION_MASK), row, self->left);
-    float *loaded = self->row;
-    widen_block(loaded, 0, mask, 1, count);
-    const bool is_bool = mask.dtype == CAIRN_BOOL;
-    SIMD
-    for (int64_t i = 0; i < count; i++) {
-        float kept = maths_choose(maths_bits(loaded[i]) != 0, scores[i], -__builtin_inff());
-        scores[i] = is_bool ? kept : scores[i] + loaded[i];
-    }
-}
-
-/* One past the last key in [begin, end) that the mask lets the query see, or `begin` if it hides
- * them all. */
-static int64_t end_of_kept(const block *self, int64_t row, int64_t begin, int64_t end) {
-    cairn_matrix mask = queries_of(self, CAIRN_ATTENTION_MASK);
-    const uint32_t hidden = mask.dtype == CAIRN_BOOL ? 0 : maths_bits(-__builtin_inff());
-    const float *loaded = self->row;
-    /* The search starts small, since most masks keep their last key. */
-    for (int64_t count = 1; end > begin; end -= count, count = self->pitch) {
-        count = cairn_min(count, end - begin);
-        widen_block(self->row, 0, cairn_matrix_from(mask, row, end - count), 1, count);
-        uint32_t differences = 0;
-        for (int64_t i = 0; i < count; i++)
-            differences |= maths_bits(loaded[i]) ^ hidden;
-        for (int64_t i = count; differences; i--)
-            if (maths_bits(loaded[i - 1]) != hidden)
-                return end - count + i;
-    }
-    return begin;
-}
-
-/* The same, for the last key that any of the block's queries sees. */
+/* One past the last key in [begin, end) that any of the block's queries sees, or `begin`. */
 static int64_t end_of_seen(const block *self, int64_t begin, int64_t end) {
     if (!cairn_op_has(self->op, CAIRN_ATTENTION_MASK))
         return end;
     int64_t first_row = queries_of(self, CAIRN_ATTENTION_MASK).row_stride ? 0 : self->rows - 1;
     for (int64_t row = self->rows - 1; row >= first_row && begin < end; row--)
-        begin = end_of_kept(self, row, begin, end);
+        begin = ISA(end_of_seen)(self->op, index_of(self, row), begin, end);
     return begin;
 }
 
@@ -165,16 +104,10 @@ static void score(const block *self) {
              queries_of(self, CAIRN_ATTENTION_QUERY),
              cairn_transposed(keys_of(self, CAIRN_ATTENTION_KEY)),
              (const int64_t[]){self->rows, self->columns, self->width});
-    int64_t end = padded(self);
-    for (int64_t row = 0; row < self->rows; row++) {
-        float *scores = self->scores + row * self->pitch;
-        int64_t seen = cairn_clamp(keys_seen(self, row) - self->left, 0, self->columns);
-        if (cairn_op_has(self->op, CAIRN_ATTENTION_MASK))
-            apply_mask(self, row, scores, seen);
-        SIMD
-        for (int64_t i = seen; i < end; i++)
-            scores[i] = -__builtin_inff();
-    }
+    for (int64_t row = 0; row < self->rows; row++)
+        ISA(mask_scores)
+        (self->op, index_of(self, row), self->left, self->scores + row * self->pitch,
+         self->columns);
 }
 
 static void exponentiate(float *scores, int64_t count, float shift) {
@@ -183,27 +116,11 @@ static void exponentiate(float *scores, int64_t count, float shift) {
         scores[i] = maths_exp(scores[i] - shift);
 }
 
-/* Ignores NaN, which still reaches the sum through the exponentials. */
-static float largest(const float *scores, int64_t count, float start) {
-    vec most = vec_splat(start);
-    for (int64_t i = 0; i < count; i += VEC_LANES)
-        most = vec_max(vec_load(scores + i), most);
-    for (int lane = 0; lane < VEC_LANES; lane++)
-        start = most[lane] > start ? most[lane] : start;
-    return start;
-}
-
 static float sum_of(const float *values, int64_t count) {
     vec sum = vec_splat(0);
     for (int64_t i = 0; i < count; i += VEC_LANES)
         sum += vec_load_some(values + i, count - i, CAIRN_FLOAT32);
     return vec_sum(sum);
-}
-
-static void scale_row(float *values, int64_t count, float factor) {
-    SIMD
-    for (int64_t i = 0; i < count; i++)
-        values[i] *= factor;
 }
 
 /* Leaves in self->row what each of the query's weights is multiplied by: 0, or 1 / (1 - dropout).
@@ -237,7 +154,7 @@ static void enter_queries(block *self, int64_t head, int64_t top) {
     self->group = head / (query[1] / cairn_op_tensor(self->op, CAIRN_ATTENTION_KEY)->shape[1]);
     self->top = top;
     self->rows = cairn_min(CAIRN_QUERY_BLOCK, query[2] - top);
-    self->end = keys_seen(self, self->rows - 1);
+    self->end = keys_seen(self->op, top + self->rows - 1);
     self->left = -KEY_BLOCK;
 }
 
@@ -260,30 +177,15 @@ static bool next_keys(block *self) {
 static void weigh_row(const block *self, int64_t row, float *peak, float *total) {
     float *scores = self->scores + row * self->pitch;
     float before = *peak;
-    *peak = largest(scores, padded(self), before);
-    float shift = *peak == -__builtin_inff() ? 0 : *peak;
-    exponentiate(scores, padded(self), shift);
-    if (self->left > 0) {
-        float correction = maths_exp(before - shift);
+    float sum = ISA(weigh_scores)(scores, self->columns, peak);
+    if (self->left > 0 && before != *peak) {
+        float correction = maths_exp(before - *peak);
         *total *= correction;
         scale_row(self->sums + row * self->value_width, self->value_width, correction);
     }
-    *total += sum_of(scores, padded(self));
+    *total += sum;
     if (self->op->attention.dropout > 0)
         multiply_row(scores, dropout_factors(self, row), padded(self));
-}
-
-static void store_statistics(const block *self, int64_t row, float peak, float total) {
-    bool sees_nothing = total == 0;
-    if (cairn_op_has(self->op, CAIRN_ATTENTION_LOGSUMEXP))
-        *statistic_of(self, CAIRN_ATTENTION_LOGSUMEXP, row) =
-            sees_nothing ? 0 : peak + maths_log(total);
-    if (!cairn_op_has(self->op, CAIRN_ATTENTION_STATISTICS))
-        return;
-    float *pair = statistic_of(self, CAIRN_ATTENTION_STATISTICS, row);
-    pair[0] = sees_nothing ? -FLT_MAX : peak;
-    pair[cairn_op_tensor(self->op, CAIRN_ATTENTION_STATISTICS)->strides[3]] =
-        sees_nothing ? 1 : total;
 }
 
 __attribute__((nonnull)) static void forward(const cairn_op *op, cairn_random_key key,
@@ -306,12 +208,9 @@ __attribute__((nonnull)) static void forward(const cairn_op *op, cairn_random_ke
                  floats(self.scores, self.pitch), keys_of(&self, CAIRN_ATTENTION_VALUE),
                  (const int64_t[]){self.rows, self.value_width, self.columns});
     }
-    for (int64_t row = 0; row < self.rows; row++) {
-        scale_row(self.sums + row * self.value_width, self.value_width,
-                  totals[row] == 0 ? 0 : 1 / totals[row]);
-        store_statistics(&self, row, peaks[row], totals[row]);
-    }
-    store_block(queries_of(&self, CAIRN_ATTENTION_OUT), self.sums, self.rows, self.value_width);
+    for (int64_t row = 0; row < self.rows; row++)
+        ISA(finish_query)
+        (op, index_of(&self, row), self.sums + row * self.value_width, peaks[row], totals[row]);
 }
 
 /* The softmax's gradient needs each row's sum of weight times gradient, which is out . grad_out. */
@@ -332,7 +231,8 @@ static void differentiate_row(const block *self, int64_t row, float weighted) {
     float *weights = self->scores + row * self->pitch;
     float *gradients = self->gradients + row * self->pitch;
     int64_t count = padded(self);
-    exponentiate(weights, count, *statistic_of(self, CAIRN_ATTENTION_LOGSUMEXP, row));
+    exponentiate(weights, count,
+                 *statistic_of(self->op, CAIRN_ATTENTION_LOGSUMEXP, index_of(self, row)));
     for (int64_t i = self->columns; i < count; i++)
         gradients[i] = 0;
     const float *factors = self->op->attention.dropout > 0 ? dropout_factors(self, row) : NULL;
@@ -388,10 +288,10 @@ __attribute__((nonnull)) static void backward(const cairn_op *op, cairn_random_k
             backward_queries(&self);
         }
     }
-    store_block(matrix_of(&self, CAIRN_ATTENTION_GRAD_KEY, group, 0), self.key_sums, self.keys,
-                self.width);
-    store_block(matrix_of(&self, CAIRN_ATTENTION_GRAD_VALUE, group, 0), self.value_sums, self.keys,
-                self.value_width);
+    store_block(head_matrix(op, CAIRN_ATTENTION_GRAD_KEY, batch, group, 0), self.key_sums,
+                self.keys, self.width);
+    store_block(head_matrix(op, CAIRN_ATTENTION_GRAD_VALUE, batch, group, 0), self.value_sums,
+                self.keys, self.value_width);
 }
 
 const cairn_attention_kernels ISA(attention) = {scratch_size, forward, backward};
