@@ -12,6 +12,12 @@ CAIRN_BEGIN_DECLS
  * factors' dtype or is float32, and `bias` has that of `out`. Leading axes and `bias` broadcast to
  * `out`. `bias` may be NULL, and is not read when beta is 0.
  *
+ * The factors may also be int8, with an int32 `out` and `bias`. Then alpha must be 1, and beta 0 or
+ * 1. The result is exact; a sum that int32 cannot hold wraps round.
+ *
+ * On AMD CPUs with bfloat16 instructions, a product of bfloat16 factors may take values below
+ * 2^-126 for 0.
+ *
  * At deterministic level 3, the product is rounded before the bias is added, so that it does not
  * matter whether the caller adds that separately; and float64 works too, slowly. */
 CAIRN_API cairn_status cairn_matmul(cairn_stream *stream, const cairn_tensor *out,
@@ -20,7 +26,8 @@ CAIRN_API cairn_status cairn_matmul(cairn_stream *stream, const cairn_tensor *ou
 
 /* In these two, `ends` is int64 or int32 [groups]: group g runs from where g - 1 ended, or from 0,
  * to ends[g]. It is read when the op runs, which fails with CAIRN_OUT_OF_RANGE unless the ends are
- * in order and inside the axis. `out` may not overlap an input. Dtypes are as above. */
+ * in order and inside the axis. `out` may not overlap an input. Dtypes are the floating ones above.
+ */
 
 /* out[M, N] = a[M, K] weights[g][K, N] + biases[g][N], where g is the row's group. Rows after the
  * last group are 0. `biases` may be NULL. */

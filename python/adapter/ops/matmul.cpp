@@ -77,6 +77,18 @@ void multiply_to_type(Call &call) {
     }
 }
 
+// The CPU's kernel refuses an out= tensor of another shape, where other ops resize it.
+void multiply_int8(Call &call) {
+    cairn_tensor a = call.view(0);
+    cairn_tensor b = call.view(1);
+    accept_if(a.rank == 2 && b.rank == 2 && a.dtype == CAIRN_INT8 && b.dtype == CAIRN_INT8);
+    at::DimVector sizes = {a.shape[0], b.shape[1]};
+    const at::Tensor *given = call.given_output(0);
+    accept_if(!given || given->sizes().equals(sizes));
+    cairn_tensor out = call.output(0, sizes, at::kInt);
+    launched(cairn_matmul(call.stream(), &out, &a, &b, nullptr, 1, 0));
+}
+
 // `option` is the rank of the first operand.
 void multiply_by_vector(Call &call) {
     MatmulOperands operands(call);
@@ -147,6 +159,7 @@ NativeOps matmul_ops() {
         {"bmm bmm.out " + with_variants("baddbmm"), multiply_matrices, 3},
         {"mm.dtype mm.dtype_out addmm.dtype addmm.dtype_out", multiply_to_type, 2},
         {"bmm.dtype bmm.dtype_out baddbmm.dtype baddbmm.dtype_out", multiply_to_type, 3},
+        {"_int_mm _int_mm.out", multiply_int8},
         {"_grouped_mm", multiply_groups},
         {"mv " + with_variants("addmv"), multiply_by_vector, 2},
         {"dot", multiply_by_vector, 1},
