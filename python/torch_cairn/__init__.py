@@ -1,18 +1,35 @@
 """Importing this package adds the `npu` device to PyTorch, with `torch.npu` as its module."""
 
 import atexit
+import importlib
 import sys
+from typing import TYPE_CHECKING
 
 import torch
 from torch.utils import backend_registration
 
-from torch_cairn import _built_for
+from torch_cairn import _built_for, _quantizer_hook
 
 _built_for.check()
 
 from torch_cairn import _C, _compile, _cuda_ops, _dlpack, _hccl, _sharing, _sync_batch_norm  # noqa: E402  (another PyTorch may not even load it)
 
+if TYPE_CHECKING:
+    from torch_cairn._quantization import quantize
+    from torch_cairn._quantization.huggingface.config import (
+        QuantizationConfig as QuantizationConfig,
+    )
+
+# Imported at first use, since every `import torch` runs this file.
+_LAZY = {"quantize": "_quantization", "QuantizationConfig": "_quantization.huggingface.config"}
+
 __version__: str = _C.version
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
 
 
 def _check_pytorch() -> None:
@@ -60,6 +77,7 @@ for _part in (_cuda_ops, _dlpack, _hccl, _sharing, _sync_batch_norm):
     _part.register()
 backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
 _compile.register()
+_quantizer_hook.register()
 # A lazy module's parameters refuse every method but these until they have a shape.
 vars(torch.nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(
     vars(torch.Tensor)["npu"]
@@ -67,4 +85,4 @@ vars(torch.nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(
 atexit.register(_report_last_error)
 atexit.register(_wait_for_autograd)  # runs first
 
-__all__ = ["npu"]
+__all__ = ["npu", "quantize"]  # not QuantizationConfig, which needs transformers

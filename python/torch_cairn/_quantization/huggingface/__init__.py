@@ -1,0 +1,1 @@
+"""Quantisation through transformers: `from_pretrained` and `save_pretrained`."""
