@@ -90,3 +90,19 @@ endif()
 # The same code with its inner functions in reach, for the tests.
 add_library(cairn_testable STATIC EXCLUDE_FROM_ALL ${objects})
 target_link_libraries(cairn_testable PUBLIC cairn_internal)
+
+# The kernels that use VNNI or bf16 instructions, over an emulation of those. A test that links
+# these objects gets them in the place of the library's own.
+set(dot_sources cpu/simd/quantized/matmul.c)
+list(REMOVE_ITEM isas baseline)
+add_library(cairn_emulated INTERFACE)
+target_compile_definitions(cairn_emulated INTERFACE CAIRN_EMULATED_DOTS)
+foreach(isa IN LISTS isas)
+  add_library(cairn_emulated_${isa} OBJECT EXCLUDE_FROM_ALL ${dot_sources})
+  string(TOUPPER ${isa} upper)
+  # Unoptimised, since they are only checked.
+  target_compile_options(cairn_emulated_${isa} PRIVATE ${${isa}_flags} -Wno-psabi -Og)
+  target_compile_definitions(cairn_emulated_${isa} PRIVATE CAIRN_FOR_${upper} CAIRN_EMULATED_DOTS)
+  target_link_libraries(cairn_emulated_${isa} PRIVATE cairn_internal)
+  target_sources(cairn_emulated INTERFACE $<TARGET_OBJECTS:cairn_emulated_${isa}>)
+endforeach()

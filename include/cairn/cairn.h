@@ -17,6 +17,7 @@
 #include "cairn/optim.h"
 #include "cairn/placement.h"
 #include "cairn/profile.h"
+#include "cairn/quantized.h"
 #include "cairn/random.h"
 #include "cairn/reduce.h"
 #include "cairn/registry.h"

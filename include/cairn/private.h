@@ -149,5 +149,9 @@ CAIRN_API cairn_status cairn_plan_cache_add(cairn_plan_cache *cache,
 CAIRN_API void *cairn_plan_entry_plan(const cairn_plan_entry *entry);
 CAIRN_API void cairn_plan_entry_release(cairn_plan_entry *entry);
 
+/* Never 0, and never another buffer's. It changes when a write to the buffer is submitted, so a
+ * copy that was derived under the same stamp is still right. */
+CAIRN_API uint64_t cairn_buffer_stamp(cairn_buffer *buffer);
+
 CAIRN_END_DECLS
 #endif

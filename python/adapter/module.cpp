@@ -21,6 +21,7 @@
 #include "ops/fused.h"
 #include "ops/mixed_matmul.h"
 #include "ops/native_kernel.h"
+#include "ops/quantized.h"
 #include "ops/recurrent.h"
 #include "ops/tables.h"
 #include "ops/tensors.h"
@@ -63,6 +64,7 @@ void register_all() {
     auto *own = new torch::Library(torch::Library::DEF, "cairn", {}, __FILE__, __LINE__);
     register_seeded_draw(*own);
     register_fused_ops(*own);
+    register_quantized_ops(*own);
     register_recurrent_cells(library);
     torch::Library &autograd = lasting_library("aten", c10::DispatchKey::AutogradPrivateUse1);
     register_recurrent_cells(autograd);

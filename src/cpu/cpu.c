@@ -6,7 +6,6 @@
 #include "base/process.h"
 #include "cpu/interpreter/blocking.h"
 #include "cpu/interpreter/kernel_group.h"
-#include "cpu/ops/matmul.h"
 #include "cpu/thread_pool.h"
 
 static const cairn_executor *executor_of(const cairn_op *op) {
@@ -48,8 +47,8 @@ static cairn_status run_together(const cairn_job *jobs, int count, void *workspa
     if (count == 1)
         return executor_of(&jobs->op)->run(&jobs->op, jobs->launch, workspace);
     if (cairn_op_is(&jobs->op, CAIRN_IS_GEMM))
-        return cairn_run_matmul(&jobs->op, jobs->launch, workspace,
-                                jobs[1].skipped ? NULL : &jobs[1]);
+        return executor_of(&jobs->op)->run_with_epilogue(&jobs->op, jobs->launch, workspace,
+                                                         jobs[1].skipped ? NULL : &jobs[1]);
     return cairn_run_kernel_group(jobs, count, workspace);
 }
 

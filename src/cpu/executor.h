@@ -44,6 +44,10 @@ typedef struct cairn_executor {
     size_t (*launch_size)(const cairn_op *op);
     size_t (*prepare)(const cairn_op *op, void *launch); /* returns the workspace's size */
     cairn_status (*run)(const cairn_op *op, const void *launch, void *workspace);
+    /* Only for a GEMM. Runs `epilogue`, unless it is NULL, on each block of the output while that
+     * is in the cache. */
+    cairn_status (*run_with_epilogue)(const cairn_op *op, const void *launch, void *workspace,
+                                      const cairn_job *epilogue);
 
     /* The rest serves the tiler, and may be NULL. */
 

@@ -29,14 +29,29 @@ static const cairn_isa *isa_if_present(cairn_isa_choice choice) {
     return &cairn_isa_baseline;
 }
 
+static unsigned find_features(void) {
+    enum { AVX_VNNI_BIT = 1 << 4 };
+    unsigned words[4] = {0};
+    __get_cpuid_count(7, 1, &words[0], &words[1], &words[2], &words[3]);
+    return (has_avx2() && (words[0] & AVX_VNNI_BIT) ? CAIRN_AVX_VNNI : 0) |
+           (__builtin_cpu_supports("avx512vnni") ? CAIRN_AVX512_VNNI : 0) |
+           (__builtin_cpu_supports("avx512bf16") ? CAIRN_AVX512_BF16 : 0);
+}
+
 static void describe_features(char *text, size_t size) {
-    snprintf(text, size, "x86-64%s%s%s", has_avx2() ? " avx2 fma f16c" : "",
+    snprintf(text, size, "x86-64%s%s%s%s%s", has_avx2() ? " avx2 fma f16c" : "",
+             cairn_cpu_features & CAIRN_AVX_VNNI ? " avxvnni" : "",
              has_avx512() ? " avx512f avx512bw avx512dq avx512vl" : "",
-             __builtin_cpu_supports("avx512bf16") ? " avx512bf16" : "");
+             cairn_cpu_features & CAIRN_AVX512_VNNI ? " avx512vnni" : "",
+             cairn_cpu_features & CAIRN_AVX512_BF16 ? " avx512bf16" : "");
 }
 #else
 static const cairn_isa *isa_if_present(cairn_isa_choice choice) {
     return choice == CAIRN_ISA_BASELINE ? &cairn_isa_baseline : NULL;
+}
+
+static unsigned find_features(void) {
+    return 0;
 }
 
 static void describe_features(char *text, size_t size) {
@@ -60,6 +75,7 @@ cairn_status cairn_cpu_start(const cairn_settings *settings) {
                           "CAIRN_ISA asks for %s, which this CPU lacks; unset it or use baseline",
                           settings->isa == CAIRN_ISA_AVX2 ? "avx2" : "avx512");
     cairn_cpu_isa = isa;
+    cairn_cpu_features = find_features();
     cairn_cpu_l2_size = cairn_os_l2_cache_size();
     cairn_thread_pool_resize(settings->threads);
     return CAIRN_OK;

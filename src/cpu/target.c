@@ -4,3 +4,11 @@
 
 const cairn_isa *cairn_cpu_isa;
 size_t cairn_cpu_l2_size;
+unsigned cairn_cpu_features;
+
+const cairn_microkernel *cairn_microkernel_for(cairn_factors factors) {
+    const cairn_microkernel *const *row = cairn_cpu_isa->microkernels;
+    while (*row && ((*row)->factors != factors || ((*row)->needs & ~cairn_cpu_features)))
+        row++;
+    return *row;
+}

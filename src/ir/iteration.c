@@ -1,12 +1,15 @@
 #include "ir/iteration.h"
 
+#include "ir/quantized.h"
+
 static cairn_iteration_axis *add_axis(cairn_iteration_space *space, int64_t size,
                                       cairn_axis_kind kind) {
     cairn_iteration_axis *axis = &space->axes[space->rank++];
     axis->size = size;
+    axis->unit = 1;
     axis->kind = kind;
     for (int i = 0; i < CAIRN_MAX_KERNEL_OPERANDS; i++)
-        axis->maps[i] = (cairn_index_map){CAIRN_NO_AXIS, 1};
+        axis->maps[i] = (cairn_index_map){CAIRN_NO_AXIS, 1, 1};
     return axis;
 }
 
@@ -54,6 +57,48 @@ void cairn_iterate_matmul(const cairn_op *op, cairn_iteration_space *space) {
     cairn_iteration_axis *k = add_axis(space, a->shape[a->rank - 1], CAIRN_AXIS_REDUCED);
     follow(k, op, CAIRN_MATMUL_A, a->rank - 1);
     follow(k, op, CAIRN_MATMUL_B, cairn_op_tensor(op, CAIRN_MATMUL_B)->rank - 2);
+}
+
+/* The axis runs along the rows of the operand, which is a packed weight. */
+static void follow_panels(cairn_iteration_axis *axis, int operand) {
+    axis->unit = CAIRN_PANEL_ROWS;
+    axis->maps[operand] = (cairn_index_map){0, 1, CAIRN_PANEL_ROWS};
+}
+
+static cairn_iteration_axis *add_rows(cairn_iteration_space *space, const cairn_op *op, int like) {
+    cairn_iteration_axis *axis =
+        add_axis(space, cairn_op_tensor(op, like)->shape[0], CAIRN_AXIS_PARALLEL);
+    for (int i = 0; i < op->operand_count; i++)
+        follow(axis, op, i, 0);
+    return axis;
+}
+
+void cairn_iterate_activations(const cairn_op *op, cairn_iteration_space *space) {
+    add_rows(space, op, CAIRN_PACK_SOURCE);
+}
+
+void cairn_iterate_pack(const cairn_op *op, cairn_iteration_space *space) {
+    follow_panels(add_rows(space, op, CAIRN_PACK_SOURCE), CAIRN_PACK_OUT);
+}
+
+void cairn_iterate_dequantize(const cairn_op *op, cairn_iteration_space *space) {
+    cairn_iteration_axis *rows = add_rows(space, op, CAIRN_DEQUANTIZE_OUT);
+    if (!cairn_op_has(op, CAIRN_DEQUANTIZE_INDICES)) {
+        follow_panels(rows, CAIRN_DEQUANTIZE_WEIGHT);
+        return;
+    }
+    rows->maps[CAIRN_DEQUANTIZE_WEIGHT].axis = CAIRN_NO_AXIS;
+    space->indirect_operand = CAIRN_DEQUANTIZE_WEIGHT;
+    space->indirect_run = cairn_op_tensor(op, CAIRN_DEQUANTIZE_WEIGHT)->shape[1];
+}
+
+/* M, N and K. */
+void cairn_iterate_quantized_matmul(const cairn_op *op, cairn_iteration_space *space) {
+    add_broadcast_axes(space, op, 2, cairn_op_tensor(op, CAIRN_MATMUL_OUT)->shape);
+    space->axes[0].maps[CAIRN_MATMUL_B].axis = CAIRN_NO_AXIS;
+    space->axes[1].maps[CAIRN_MATMUL_A].axis = CAIRN_NO_AXIS;
+    follow_panels(&space->axes[1], CAIRN_MATMUL_B);
+    add_axis(space, op->quantized.columns, CAIRN_AXIS_WHOLE);
 }
 
 /* The batch and the key heads. Dropout's numbers go by a score's place in the whole op. */

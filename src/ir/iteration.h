@@ -16,14 +16,16 @@ typedef enum cairn_axis_kind {
 } cairn_axis_kind;
 
 /* Iteration i touches the operand's elements [i * stride, (i + 1) * stride) along its own `axis`.
- * The stride is 1, except for the query heads that share one key head. */
+ * The stride is 1, except for the query heads that share one key head. Where `divisor` iterations
+ * share an element, as a packed weight's rows share a panel, it touches element i / divisor. */
 typedef struct cairn_index_map {
     int axis; /* CAIRN_NO_AXIS if every iteration touches the same elements */
-    int64_t stride;
+    int64_t stride, divisor;
 } cairn_index_map;
 
 typedef struct cairn_iteration_axis {
     int64_t size;
+    int64_t unit; /* it is cut only at multiples of this, which each map's divisor divides */
     cairn_axis_kind kind;
     cairn_index_map maps[CAIRN_MAX_KERNEL_OPERANDS];
 } cairn_iteration_axis;
@@ -32,6 +34,7 @@ typedef struct cairn_iteration_axis {
 typedef struct cairn_iteration_space {
     int rank;
     int indirect_operand; /* only the values of indices say which of its elements are touched */
+    int64_t indirect_run; /* if not 0, an index touches so many bytes, from the one that it picks */
     cairn_iteration_axis axes[CAIRN_MAX_LOOPS];
 } cairn_iteration_space;
 

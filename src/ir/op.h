@@ -4,6 +4,7 @@
 #define CAIRN_IR_OP_H
 
 #include "cairn/host.h"
+#include "cairn/quantized.h"
 #include "ir/program.h"
 #include "ir/view.h"
 
@@ -56,6 +57,31 @@ typedef struct cairn_matmul_attributes {
     bool is_transposed;
     bool bounds_k; /* a group matmul's bounds are on K, and not on its rows */
 } cairn_matmul_attributes;
+
+/* Pack writes a weight from floats or, if it has scales, from codes. Quantising activations has the
+ * first two of these operands. A quantised matmul has a matmul's: A is the activations that were
+ * quantised, and B the packed weight. */
+enum {
+    CAIRN_PACK_OUT,
+    CAIRN_PACK_SOURCE,
+    CAIRN_PACK_SCALES,
+    CAIRN_PACK_OFFSETS,
+    CAIRN_PACK_SUBSCALES,
+    CAIRN_PACK_SUBOFFSETS,
+    CAIRN_PACK_OPERANDS
+};
+
+enum {
+    CAIRN_DEQUANTIZE_OUT,
+    CAIRN_DEQUANTIZE_WEIGHT,
+    CAIRN_DEQUANTIZE_INDICES,
+    CAIRN_DEQUANTIZE_OPERANDS
+};
+
+typedef struct cairn_quantized_attributes {
+    cairn_weight_format format;
+    int64_t rows, columns; /* of the whole weight, of which a tile may have fewer rows */
+} cairn_quantized_attributes;
 
 /* Forward has the operands before GRAD_OUT, and backward has all. */
 enum {
@@ -115,6 +141,7 @@ typedef struct cairn_op {
     union {
         cairn_kernel_attributes kernel;
         cairn_matmul_attributes matmul;
+        cairn_quantized_attributes quantized;
         cairn_attention_attributes attention;
         cairn_indexed_attributes indexed;
         cairn_line_attributes line;

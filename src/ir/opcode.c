@@ -55,6 +55,14 @@ static bool cairn_same_matmul(const cairn_op *a, const cairn_op *b) {
            x->fixed_order == y->fixed_order && x->bounds_k == y->bounds_k;
 }
 
+static bool cairn_same_quantized(const cairn_op *a, const cairn_op *b) {
+    const cairn_weight_format *x = &a->quantized.format;
+    const cairn_weight_format *y = &b->quantized.format;
+    return x->bits == y->bits && x->group == y->group && x->subgroup == y->subgroup &&
+           x->scale_dtype == y->scale_dtype && x->has_offsets == y->has_offsets &&
+           a->quantized.rows == b->quantized.rows && a->quantized.columns == b->quantized.columns;
+}
+
 static bool cairn_same_attention(const cairn_op *a, const cairn_op *b) {
     const cairn_attention_attributes *x = &a->attention;
     const cairn_attention_attributes *y = &b->attention;
@@ -96,6 +104,7 @@ cairn_status cairn_op_validate(const cairn_op *op) {
 void cairn_op_iterate(const cairn_op *op, cairn_iteration_space *out) {
     out->rank = 0;
     out->indirect_operand = CAIRN_NO_OPERAND;
+    out->indirect_run = 0;
     cairn_info_of(op)->iterate(op, out);
 }
 

@@ -27,8 +27,8 @@ static cairn_status require_dtype(const cairn_op *op, const char *role, int oper
     return CAIRN_OK;
 }
 
-static cairn_status require_like(const cairn_op *op, const char *role, int operand,
-                                 cairn_dtype dtype, int rank, const int64_t *shape) {
+cairn_status cairn_require_like(const cairn_op *op, const char *role, int operand,
+                                cairn_dtype dtype, int rank, const int64_t *shape) {
     CAIRN_TRY(require_dtype(op, role, operand, dtype));
     return require_shape(op, role, operand, rank, shape);
 }
@@ -37,6 +37,15 @@ cairn_status cairn_check_factor(const char *name, cairn_dtype dtype) {
     if (cairn_dtype_type(dtype) != CAIRN_F32)
         return CAIRN_FAIL(CAIRN_UNSUPPORTED, "%s: takes float32, bfloat16 or float16, not %s", name,
                           cairn_dtype_name(dtype));
+    return CAIRN_OK;
+}
+
+cairn_status cairn_check_group_bounds(const cairn_op *op, const int64_t bounds[2], int64_t length) {
+    if (bounds[0] < 0 || bounds[0] > bounds[1] || bounds[1] > length)
+        return CAIRN_FAIL(CAIRN_OUT_OF_RANGE,
+                          "%s: a group from %" PRId64 " to %" PRId64
+                          " is out of bounds for an axis of size %" PRId64,
+                          op->name, bounds[0], bounds[1], length);
     return CAIRN_OK;
 }
 
@@ -126,9 +135,9 @@ cairn_status cairn_validate_attention(const cairn_op *op) {
     const int64_t out_shape[] = {batch, heads, query->shape[2], value->shape[3]};
     const int64_t score_shape[] = {batch, heads, query->shape[2], key->shape[2]};
     CAIRN_TRY(cairn_check_shape(op->name, 4, score_shape));
-    CAIRN_TRY(require_like(op, "the key", CAIRN_ATTENTION_KEY, dtype, 4, key_shape));
-    CAIRN_TRY(require_like(op, "the value", CAIRN_ATTENTION_VALUE, dtype, 4, value_shape));
-    CAIRN_TRY(require_like(op, "the output", CAIRN_ATTENTION_OUT, dtype, 4, out_shape));
+    CAIRN_TRY(cairn_require_like(op, "the key", CAIRN_ATTENTION_KEY, dtype, 4, key_shape));
+    CAIRN_TRY(cairn_require_like(op, "the value", CAIRN_ATTENTION_VALUE, dtype, 4, value_shape));
+    CAIRN_TRY(cairn_require_like(op, "the output", CAIRN_ATTENTION_OUT, dtype, 4, out_shape));
     if (cairn_op_has(op, CAIRN_ATTENTION_MASK)) {
         cairn_dtype mask_dtype = cairn_op_tensor(op, CAIRN_ATTENTION_MASK)->dtype;
         if (mask_dtype != CAIRN_BOOL)
@@ -137,20 +146,21 @@ cairn_status cairn_validate_attention(const cairn_op *op) {
     }
     bool backward = op->operand_count > CAIRN_ATTENTION_GRAD_OUT;
     if (backward || cairn_op_has(op, CAIRN_ATTENTION_LOGSUMEXP))
-        CAIRN_TRY(
-            require_like(op, "logsumexp", CAIRN_ATTENTION_LOGSUMEXP, CAIRN_FLOAT32, 3, out_shape));
+        CAIRN_TRY(cairn_require_like(op, "logsumexp", CAIRN_ATTENTION_LOGSUMEXP, CAIRN_FLOAT32, 3,
+                                     out_shape));
     if ((backward && op->attention.dropout > 0) || cairn_op_has(op, CAIRN_ATTENTION_RANDOM_KEY))
-        CAIRN_TRY(require_like(op, "the random key", CAIRN_ATTENTION_RANDOM_KEY, CAIRN_INT64, 1,
-                               (const int64_t[]){2}));
+        CAIRN_TRY(cairn_require_like(op, "the random key", CAIRN_ATTENTION_RANDOM_KEY, CAIRN_INT64,
+                                     1, (const int64_t[]){2}));
     if (cairn_op_has(op, CAIRN_ATTENTION_STATISTICS))
-        CAIRN_TRY(require_like(op, "the statistics", CAIRN_ATTENTION_STATISTICS, CAIRN_FLOAT32, 4,
-                               (const int64_t[]){batch, heads, query->shape[2], 2}));
+        CAIRN_TRY(cairn_require_like(op, "the statistics", CAIRN_ATTENTION_STATISTICS,
+                                     CAIRN_FLOAT32, 4,
+                                     (const int64_t[]){batch, heads, query->shape[2], 2}));
     return CAIRN_OK;
 }
 
 static cairn_status require_gradient(const cairn_op *op, const char *role, int gradient, int of) {
     const cairn_tensor *view = cairn_op_tensor(op, of);
-    return require_like(op, role, gradient, view->dtype, view->rank, view->shape);
+    return cairn_require_like(op, role, gradient, view->dtype, view->rank, view->shape);
 }
 
 cairn_status cairn_validate_attention_backward(const cairn_op *op) {
@@ -195,11 +205,11 @@ static cairn_status validate_lines(const cairn_op *op, bool may_be_shorter, bool
     if (out->shape[last] < input->shape[last] ? may_be_shorter : may_be_longer)
         expected.shape[last] = out->shape[last];
     if (has_values)
-        CAIRN_TRY(require_like(op, "the output", CAIRN_LINE_VALUES, input->dtype, expected.rank,
-                               expected.shape));
+        CAIRN_TRY(cairn_require_like(op, "the output", CAIRN_LINE_VALUES, input->dtype,
+                                     expected.rank, expected.shape));
     if (cairn_op_has(op, CAIRN_LINE_INDICES))
-        CAIRN_TRY(require_like(op, "the indices", CAIRN_LINE_INDICES, CAIRN_INT64, expected.rank,
-                               expected.shape));
+        CAIRN_TRY(cairn_require_like(op, "the indices", CAIRN_LINE_INDICES, CAIRN_INT64,
+                                     expected.rank, expected.shape));
     return CAIRN_OK;
 }
 

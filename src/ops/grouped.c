@@ -1,17 +1,18 @@
 /* Grouped matmuls: one op for each group, which reads its bounds when it runs. So a graph
  * replays with new groups, and the pager sees one group's weights at a time. */
+#include "ops/grouped.h"
+
 #include "cairn/elementwise.h"
 #include "cairn/matmul.h"
 #include "ops/checks.h"
 #include "ops/launch.h"
-#include "ops/scratch.h"
 
 /* The largest models have a few hundred experts. */
 enum { MAX_GROUPS = 1 << 16 };
 
 static const char name[] = "grouped_matmul";
 
-static cairn_status check_ends_and_output(const cairn_tensor *ends, const cairn_tensor *out) {
+cairn_status cairn_check_ends_and_output(const cairn_tensor *ends, const cairn_tensor *out) {
     CAIRN_REQUIRE(ends->rank == 1 && (ends->dtype == CAIRN_INT64 || ends->dtype == CAIRN_INT32),
                   "%s: the groups' ends should be one row of int64 or int32, not %s %s", name,
                   cairn_dtype_name(ends->dtype), CAIRN_SHAPE_OF(ends));
@@ -29,9 +30,8 @@ static cairn_status check_dtypes(const cairn_tensor *out, const cairn_tensor *a,
     return cairn_check_factor(name, wanted);
 }
 
-/* The groups' bounds: 0, followed by the end of each group. */
-static cairn_status make_bounds(cairn_stream *stream, cairn_scratch *scratch,
-                                const cairn_tensor *ends, cairn_tensor *bounds) {
+cairn_status cairn_make_bounds(cairn_stream *stream, cairn_scratch *scratch,
+                               const cairn_tensor *ends, cairn_tensor *bounds) {
     cairn_tensor rest;
     CAIRN_TRY(cairn_scratch_tensor(scratch, stream, CAIRN_INT64, 1, (int64_t[]){ends->shape[0] + 1},
                                    bounds));
@@ -40,8 +40,8 @@ static cairn_status make_bounds(cairn_stream *stream, cairn_scratch *scratch,
     return cairn_copy(stream, &rest, ends);
 }
 
-static cairn_status launch_group(cairn_stream *stream, cairn_operand operands[CAIRN_GROUP_OPERANDS],
-                                 const cairn_tensor *bounds, int64_t group, bool splits_k) {
+cairn_status cairn_launch_group(cairn_stream *stream, cairn_operand operands[CAIRN_GROUP_OPERANDS],
+                                const cairn_tensor *bounds, int64_t group, bool splits_k) {
     operands[CAIRN_GROUP_BOUNDS].access = CAIRN_READ;
     CAIRN_TRY(cairn_tensor_slice(bounds, 0, group, 2, &operands[CAIRN_GROUP_BOUNDS].tensor));
     cairn_op op = {.opcode = CAIRN_OP_GROUP_MATMUL,
@@ -80,7 +80,7 @@ static cairn_status multiply_by_rows(cairn_stream *stream, const cairn_tensor *o
             [CAIRN_MATMUL_A] = cairn_operand_of(a, CAIRN_READ),
             [CAIRN_MATMUL_B] = cairn_operand_of(&weights[group], CAIRN_READ),
             [CAIRN_MATMUL_BIAS] = cairn_operand_of(biases ? &biases[group] : NULL, CAIRN_READ)};
-        CAIRN_TRY(launch_group(stream, operands, bounds, group, false));
+        CAIRN_TRY(cairn_launch_group(stream, operands, bounds, group, false));
     }
     return CAIRN_OK;
 }
@@ -90,7 +90,7 @@ cairn_status cairn_grouped_matmul(cairn_stream *stream, const cairn_tensor *out,
                                   const cairn_tensor *biases, const cairn_tensor *ends) {
     CAIRN_CHECK_TENSORS(name, out, a, ends);
     CAIRN_REQUIRE(weights, "%s: the weights are NULL", name);
-    CAIRN_TRY(check_ends_and_output(ends, out));
+    CAIRN_TRY(cairn_check_ends_and_output(ends, out));
     CAIRN_REQUIRE(out->rank == 2 && a->rank == 2 && a->shape[0] == out->shape[0],
                   "%s: %s and %s should be matrices with as many rows", name, CAIRN_SHAPE_OF(a),
                   CAIRN_SHAPE_OF(out));
@@ -98,7 +98,7 @@ cairn_status cairn_grouped_matmul(cairn_stream *stream, const cairn_tensor *out,
         CAIRN_TRY(check_group(out, a, &weights[group], biases ? &biases[group] : NULL));
     cairn_scratch scratch = {0};
     cairn_tensor bounds;
-    cairn_status status = make_bounds(stream, &scratch, ends, &bounds);
+    cairn_status status = cairn_make_bounds(stream, &scratch, ends, &bounds);
     if (status == CAIRN_OK)
         status = multiply_by_rows(stream, out, a, weights, biases, &bounds);
     return cairn_scratch_end(&scratch, status);
@@ -108,7 +108,7 @@ cairn_status cairn_grouped_matmul_by_depth(cairn_stream *stream, const cairn_ten
                                            const cairn_tensor *a, const cairn_tensor *b,
                                            const cairn_tensor *ends) {
     CAIRN_CHECK_TENSORS(name, out, a, b, ends);
-    CAIRN_TRY(check_ends_and_output(ends, out));
+    CAIRN_TRY(cairn_check_ends_and_output(ends, out));
     CAIRN_REQUIRE(a->rank == 2 && b->rank == 2, "%s: %s and %s should be matrices", name,
                   CAIRN_SHAPE_OF(a), CAIRN_SHAPE_OF(b));
     CAIRN_TRY(
@@ -117,7 +117,7 @@ cairn_status cairn_grouped_matmul_by_depth(cairn_stream *stream, const cairn_ten
                   "%s: the output overlaps an input", name);
     cairn_scratch scratch = {0};
     cairn_tensor bounds;
-    cairn_status status = make_bounds(stream, &scratch, ends, &bounds);
+    cairn_status status = cairn_make_bounds(stream, &scratch, ends, &bounds);
     for (int64_t group = 0; status == CAIRN_OK && group < ends->shape[0]; group++) {
         cairn_tensor own = {
             out->buffer, out->offset + group * out->strides[0], out->dtype,
@@ -126,7 +126,7 @@ cairn_status cairn_grouped_matmul_by_depth(cairn_stream *stream, const cairn_ten
             [CAIRN_MATMUL_OUT] = cairn_operand_of(&own, CAIRN_WRITE),
             [CAIRN_MATMUL_A] = cairn_operand_of(a, CAIRN_READ),
             [CAIRN_MATMUL_B] = cairn_operand_of(b, CAIRN_READ)};
-        status = launch_group(stream, operands, &bounds, group, true);
+        status = cairn_launch_group(stream, operands, &bounds, group, true);
     }
     return cairn_scratch_end(&scratch, status);
 }

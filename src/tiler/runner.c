@@ -104,6 +104,7 @@ static cairn_status run_windows(cairn_tile_runner *self, const cairn_tile *tile,
                                 const atomic_bool *picked, cairn_working_set *set) {
     const int64_t size = CAIRN_HUGE_PAGE;
     const cairn_operand *table = &self->slicer->operands[self->slicer->indirect];
+    const int64_t run = self->slicer->spaces[0].indirect_run;
     int64_t first_byte = cairn_view_extent(&table->tensor).begin;
     /* Each window walks all the indices, so it is as large as leaves room for prefetch. */
     int64_t most = cairn_max(cairn_pager_capacity() / 2 - cairn_unpinned_pages(&tile->parts), 1);
@@ -116,10 +117,10 @@ static cairn_status run_windows(cairn_tile_runner *self, const cairn_tile *tile,
                                       memory_order_relaxed))
                 continue;
             cairn_extent page = {cairn_max(window.end, first_byte),
-                                 cairn_min(window.end + size, bytes.end)};
+                                 cairn_min(window.end + size + run, bytes.end)};
             cairn_working_set_add_bytes(set, table->tensor.buffer, page,
                                         table->access | CAIRN_READ);
-            taken++;
+            taken += cairn_pages_per_pick(self->slicer);
         }
         if (taken == 0)
             break;

@@ -46,6 +46,12 @@ int cairn_large_indirect_operand(const cairn_op *op) {
     return large_indirect_operand(op, &space);
 }
 
+int64_t cairn_pages_per_pick(const cairn_slicer *self) {
+    if (self->indirect == CAIRN_NO_OPERAND)
+        return 0;
+    return 1 + cairn_pages_for((size_t)self->spaces[0].indirect_run);
+}
+
 static void add_operand(const cairn_operand *operand, bool is_overwritten, cairn_working_set *set) {
     if (operand->access != CAIRN_UNTOUCHED)
         cairn_working_set_add(set, &operand->tensor,
@@ -107,8 +113,8 @@ static void narrow(cairn_op *op, const cairn_op *whole, const cairn_iteration_sp
             cairn_index_map map = space->axes[axis].maps[i];
             if (map.axis == CAIRN_NO_AXIS || space->axes[axis].size == sizes[axis])
                 continue;
-            view->offset += starts[axis] * map.stride * view->strides[map.axis];
-            view->shape[map.axis] = sizes[axis] * map.stride;
+            view->offset += starts[axis] / map.divisor * map.stride * view->strides[map.axis];
+            view->shape[map.axis] = cairn_ceil_div(sizes[axis], map.divisor) * map.stride;
         }
     }
     for (int axis = 0; cairn_op_is(op, CAIRN_HAS_PROGRAM) && axis < space->rank; axis++)

@@ -3,6 +3,7 @@
 #ifndef CAIRN_TILER_SLICER_H
 #define CAIRN_TILER_SLICER_H
 
+#include "base/pages.h"
 #include "cpu/cpu.h"
 #include "memory/pager/working_set.h"
 
@@ -57,5 +58,12 @@ int cairn_large_indirect_operand(const cairn_op *op);
 /* Whether the operand is the caller's own memory that is read under a budget. Weights that are
  * copied in from a mapped file are, and would otherwise all be resident at once. */
 bool cairn_is_lent(const cairn_operand *operand);
+
+static inline int64_t cairn_pages_for(size_t size) {
+    return (int64_t)((size + CAIRN_HUGE_PAGE - 1) / CAIRN_HUGE_PAGE);
+}
+
+/* The most pages that one index into the large indirect operand touches; 0 if there is none. */
+int64_t cairn_pages_per_pick(const cairn_slicer *self);
 
 #endif

@@ -89,7 +89,7 @@ static cairn_status measure_region(tiler *self, const cairn_region *region) {
     self->tile.workspace = cairn_slice(self->slicer, region);
     cairn_add_slice(self->slicer, UINT32_MAX, &self->tile.parts);
     CAIRN_TRY(count_pages(self));
-    self->pages += self->slicer->indirect != CAIRN_NO_OPERAND;
+    self->pages += cairn_pages_per_pick(self->slicer);
     return CAIRN_OK;
 }
 
@@ -184,15 +184,15 @@ static cairn_status add_split(tiler *self, const cairn_region *region) {
 /* Whether the region's two halves along the axis, run in turn, give what it would. */
 static bool may_cut(const tiler *self, const cairn_region *region, int axis) {
     const cairn_iteration_axis *axes = self->space->axes;
-    bool may = region->size[axis] > 1 &&
+    bool may = region->size[axis] > axes[axis].unit &&
                (axes[axis].kind == CAIRN_AXIS_PARALLEL || axes[axis].kind == CAIRN_AXIS_ORDERED);
     for (int outer = 0; axes[axis].kind == CAIRN_AXIS_ORDERED && outer < axis; outer++)
         may &= axes[outer].kind != CAIRN_AXIS_ORDERED || region->size[outer] == 1;
     return may;
 }
 
-static cairn_region half_of(cairn_region region, int axis, bool is_upper) {
-    int64_t lower = region.size[axis] / 2;
+static cairn_region half_of(const tiler *self, cairn_region region, int axis, bool is_upper) {
+    int64_t lower = cairn_round_up(region.size[axis] / 2, self->space->axes[axis].unit);
     lower -= lower > CUT_UNIT ? lower % CUT_UNIT : 0;
     region.start[axis] += is_upper ? lower : 0;
     region.size[axis] = is_upper ? region.size[axis] - lower : lower;
@@ -227,8 +227,8 @@ static cut find_cut(const tiler *self, const cairn_region *region) {
         if (!may_cut(self, region, axis))
             continue;
         cut own = {.axis = axis};
-        weigh(self, half_of(*region, axis, false), &own);
-        weigh(self, half_of(*region, axis, true), &own);
+        weigh(self, half_of(self, *region, axis, false), &own);
+        weigh(self, half_of(self, *region, axis, true), &own);
         if (best.axis == CAIRN_NO_AXIS || own.pages < best.pages ||
             (own.pages == best.pages && own.reach < best.reach))
             best = own;
@@ -260,8 +260,8 @@ static cairn_status add_region(tiler *self, cairn_region region) {
             return add_tile(self);
         }
     }
-    CAIRN_TRY(add_region(self, half_of(region, best.axis, false)));
-    return add_region(self, half_of(region, best.axis, true));
+    CAIRN_TRY(add_region(self, half_of(self, region, best.axis, false)));
+    return add_region(self, half_of(self, region, best.axis, true));
 }
 
 /* What the smallest region takes, wherever it lies. Aiming lower would cut the op to single points.
@@ -271,11 +271,11 @@ static cairn_status find_least(tiler *self, int64_t *least) {
     cairn_region region = slicer->domain;
     for (int axis = 0; axis < self->space->rank; axis++)
         if (may_cut(self, &region, axis))
-            region.size[axis] = 1;
+            region.size[axis] = self->space->axes[axis].unit;
     int64_t when_split = 0;
     CAIRN_TRY(plan_split(self, &region, &when_split));
     CAIRN_TRY(measure_region(self, &region));
-    int64_t apart = cairn_pages_for(self->tile.workspace) + (slicer->indirect != CAIRN_NO_OPERAND);
+    int64_t apart = cairn_pages_for(self->tile.workspace) + cairn_pages_per_pick(slicer);
     int64_t straddlers = 0; /* operands that may lie across the end of a page */
     for (int i = 0; i < CAIRN_SLICED_OPERANDS; i++) {
         bool takes = takes_pages(slicer, i);

@@ -32,10 +32,6 @@ typedef struct cairn_tile_list {
     int64_t most_pages; /* that any one tile needs */
 } cairn_tile_list;
 
-static inline int64_t cairn_pages_for(size_t size) {
-    return (int64_t)((size + CAIRN_HUGE_PAGE - 1) / CAIRN_HUGE_PAGE);
-}
-
 /* Adds the tiles of one launch, whose jobs are prepared. */
 cairn_status cairn_tile_launch(cairn_tile_list *list, cairn_job *jobs, int count);
 

@@ -1,13 +1,13 @@
 /* Shares a batch of GEMMs among the thread pool. K is split only at a path's own block boundaries,
  * so the number of threads never changes a bit. */
-#include <inttypes.h>
 #include <string.h>
 
 #include "cpu/axes.h"
+#include "cpu/executor.h"
 #include "cpu/interpreter/interpreter.h"
-#include "cpu/ops/matmul.h"
 #include "cpu/simd/isa.h"
 #include "cpu/thread_pool.h"
+#include "ir/validate.h"
 
 enum {
     /* Blocks are cut at multiples of these, which whole register tiles fill on every CPU. */
@@ -221,8 +221,8 @@ static void run_task(void *context, int64_t task, int worker) {
     }
 }
 
-cairn_status cairn_run_matmul(const cairn_op *op, const void *launch, void *workspace,
-                              const cairn_job *epilogue) {
+static cairn_status run_with_epilogue(const cairn_op *op, const void *launch, void *workspace,
+                                      const cairn_job *epilogue) {
     job shared = {op, launch, workspace, epilogue, NULL};
     cairn_thread_pool_run(shared.config->tasks, run_task, &shared);
     if (shared.config->k_blocks > 1) {
@@ -235,7 +235,7 @@ cairn_status cairn_run_matmul(const cairn_op *op, const void *launch, void *work
 }
 
 static cairn_status run(const cairn_op *op, const void *launch, void *workspace) {
-    return cairn_run_matmul(op, launch, workspace, NULL);
+    return run_with_epilogue(op, launch, workspace, NULL);
 }
 
 /* Records the path and orientation in the op. The axpy path's few rows are never tiled. */
@@ -337,6 +337,7 @@ static cairn_status run_split(const cairn_job *whole, cairn_split_range range, v
 const cairn_executor cairn_matmul_executor = {.launch_size = launch_size,
                                               .prepare = prepare,
                                               .run = run,
+                                              .run_with_epilogue = run_with_epilogue,
                                               .fix_order = fix_order,
                                               .plan_split = plan_split,
                                               .run_split = run_split};
@@ -361,11 +362,7 @@ static cairn_status run_group(const cairn_op *op, const void *launch, void *work
         (const int64_t *)cairn_view_data(cairn_op_tensor(op, CAIRN_GROUP_BOUNDS));
     bool along_k = op->matmul.bounds_k;
     int64_t length = cairn_op_tensor(op, CAIRN_MATMUL_A)->shape[along_k];
-    if (bounds[0] < 0 || bounds[0] > bounds[1] || bounds[1] > length)
-        return CAIRN_FAIL(CAIRN_OUT_OF_RANGE,
-                          "%s: a group from %" PRId64 " to %" PRId64
-                          " is out of bounds for an axis of size %" PRId64,
-                          op->name, bounds[0], bounds[1], length);
+    CAIRN_TRY(cairn_check_group_bounds(op, bounds, length));
     cairn_operand operands[CAIRN_GROUP_OPERANDS];
     memcpy(operands, op->operands, sizeof operands);
     narrow(&operands[CAIRN_MATMUL_A], along_k, bounds[0], bounds[1]);

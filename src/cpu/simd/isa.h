@@ -3,7 +3,8 @@
 #ifndef CAIRN_CPU_SIMD_ISA_H
 #define CAIRN_CPU_SIMD_ISA_H
 
-#include "ir/op.h"
+#include "cpu/simd/microkernels.h"
+#include "ir/quantized.h"
 
 /* One arithmetic primitive over `count` values. `out` may be exactly one of the arguments. */
 typedef void (*cairn_primitive_loop)(void *out, const void *a, const void *b, const void *c,
@@ -87,6 +88,8 @@ typedef struct cairn_gemm {
     /* NULL, or called with each block of `out` as soon as it is written. */
     void (*written)(void *context, int64_t top, int64_t left, int64_t rows, int64_t columns);
     void *context;
+    /* If not NULL, the rows of `a` are cairn_activations, and those of b are a weight's panels. */
+    const cairn_weight_format *format;
 } cairn_gemm;
 
 static inline cairn_gemm cairn_gemm_transposed(const cairn_gemm *gemm) {
@@ -122,6 +125,20 @@ typedef struct cairn_gemm_kernels {
     /* Finishes an AXPY GEMM whose K blocks were computed separately, as sums[block][row][pitch]. */
     void (*sum_k_blocks)(const cairn_gemm *gemm, float *sums, int64_t pitch);
 } cairn_gemm_kernels;
+
+/* A panel has `rows` rows, 16 at most. */
+typedef struct cairn_quantized_kernels {
+    void (*quantize_activations)(cairn_activations *out, cairn_matrix row, int64_t columns,
+                                 const cairn_weight_format *format);
+    void (*dequantize_row)(cairn_matrix out, const char *panel, int64_t row, int64_t columns,
+                           const cairn_weight_format *format);
+    /* Scratch holds a panel's group as floats. False if some value cannot be quantised. */
+    bool (*quantize_panel)(char *panel, cairn_matrix values, int64_t rows, int64_t columns,
+                           const cairn_weight_format *format, void *scratch);
+    /* `lists` is indexed like a pack op's operands. False if some value does not fit the format. */
+    bool (*pack_panel)(char *panel, const cairn_matrix *lists, int64_t rows, int64_t columns,
+                       const cairn_weight_format *format);
+} cairn_quantized_kernels;
 
 /* Enough queries to repay packing the keys, and few enough that their scores stay in L2. */
 enum { CAIRN_QUERY_BLOCK = 96 };
@@ -164,6 +181,8 @@ typedef struct cairn_isa {
     const cairn_transfers *transfers;
     const cairn_reductions *reductions;
     const cairn_gemm_kernels *gemm;
+    const cairn_microkernel *const *microkernels; /* ends with NULL */
+    const cairn_quantized_kernels *quantized;
     const cairn_attention_kernels *attention;
     const cairn_decoding_kernels *decoding;
     /* Two whole groups of 64 words, laid out as philox.c describes. */

@@ -1,4 +1,13 @@
+#include "cpu/simd/dots.h"
 #include "cpu/simd/parts.h"
+
+static const cairn_microkernel *const microkernels[] = {
+#ifdef VEC_VNNI
+    &ISA(quantized_vnni),
+#endif
+    &ISA(quantized_pairs),
+    NULL,
+};
 
 const cairn_isa ISA(isa) = {
     .name = VEC_NAME,
@@ -15,6 +24,8 @@ const cairn_isa ISA(isa) = {
     .transfers = &ISA(transfers),
     .reductions = &ISA(reductions),
     .gemm = &ISA(gemm),
+    .microkernels = microkernels,
+    .quantized = &ISA(quantized),
     .attention = &ISA(attention),
     .decoding = &ISA(decoding),
     .philox = ISA(philox),

@@ -93,6 +93,12 @@ ALWAYS_INLINE void vec_prefetch(const void *base, int64_t bytes) {
     __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)bytes), 0, 2);
 }
 
+/* The same, into L1. */
+ALWAYS_INLINE void vec_prefetch_near(const void *base, int64_t bytes) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): as above
+    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)bytes), 0, 3);
+}
+
 /* a * b + c. It rounds once, except on a baseline that has no such instruction. */
 ALWAYS_INLINE vec vec_fma(vec a, vec b, vec c) {
 #if defined(CAIRN_FOR_AVX512)
