@@ -48,7 +48,7 @@ def is_instance(module: nn.Module, name: str) -> bool:
 
 
 def _matrices(module: nn.Module) -> Iterator[tuple[str, int, bool]]:
-    """The weights that the kernels can serve: each one's name, axes, and whether it is transposed."""
+    """Each weight that the kernels can serve: its name, its axes, and whether it is transposed."""
     if isinstance(module, nn.Linear | nn.Embedding):
         yield "weight", 2, False
     elif isinstance(module, nn.MultiheadAttention):

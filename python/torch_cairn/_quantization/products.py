@@ -40,8 +40,6 @@ def _fits(x: Tensor, weight: QuantizedWeight) -> bool:
 def _product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Any:
     if not _fits(x, weight) or (bias is not None and bias.shape != (weight.rows,)):
         return NotImplemented
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
-        x = x.to(torch.get_autocast_dtype(x.device.type))
     if bias is not None and bias.dtype != x.dtype:
         bias = bias.to(x.dtype)
     return torch.ops.cairn.quantized_linear.default(

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from torch_cairn._quantization.formats import VERSION, Format, packed_shape
 from torch_cairn._quantization.weight import QuantizedWeight
 
 SUFFIX = "_format"  # of the record's key
 _CHUNK = 1 << 20  # the bytes that are fetched from the device at a time
+_crcs = WeakTensorKeyDictionary()  # each with the version of the tensor that it is of
 
 
 def crc_of(packed: Tensor, crc: int = 0) -> int:
@@ -31,10 +33,10 @@ def _cached_crc(packed: Tensor) -> int:
         return 0
     if packed.is_inference():  # which counts no writes
         return crc_of(packed)
-    version, crc = vars(packed).get("_cairn_crc", (None, 0))
+    version, crc = _crcs.get(packed, (None, 0))
     if version != packed._version:
         crc = crc_of(packed)
-        vars(packed)["_cairn_crc"] = packed._version, crc
+        _crcs[packed] = packed._version, crc
     return int(crc)
 
 

@@ -5,7 +5,7 @@ ops in `FUNCTIONS` and `OPERATORS` use its packed bytes, and any other sees its 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,13 +30,6 @@ def handles(table: dict[object, Handler], *ops: object) -> Callable[[Handler], H
         return handler
 
     return register
-
-
-def _refuse_gradient() -> NoReturn:
-    raise RuntimeError(
-        "a quantised weight cannot require a gradient: train an adapter such as peft's LoRA, "
-        "or name the layer in `skip` when you quantise"
-    )
 
 
 class QuantizedWeight(Tensor):
@@ -225,8 +218,11 @@ def _set_item(target: Tensor, index: object, value: object) -> Any:
 
 @handles(FUNCTIONS, Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
 def _stay_frozen(weight: Tensor, requires_grad: bool = True) -> Any:
-    if requires_grad:
-        _refuse_gradient()
+    if requires_grad and isinstance(weight, torch.nn.Parameter):
+        raise RuntimeError(
+            "a quantised weight cannot require a gradient: train an adapter such as peft's LoRA, "
+            "or name the layer in `skip` when you quantise"
+        )
     return NotImplemented
 
 

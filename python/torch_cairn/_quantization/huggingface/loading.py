@@ -150,7 +150,7 @@ def with_float_weights(
 
 
 class Quantize(core.ConversionOps):  # type: ignore[misc]
-    """The last step of a weight's conversion, which packs it unless it was packed as it was read."""
+    """The last step of a weight's conversion, which packs it if reading it has not."""
 
     def __init__(self, targets: dict[str, Target]) -> None:
         self.targets = targets
