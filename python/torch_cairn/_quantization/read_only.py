@@ -9,6 +9,8 @@ from torch import Tensor
 from torch._C import DisableTorchFunctionSubclass
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+_is_alias_of = vars(torch._C)["_is_alias_of"]
+
 _OPERATORS = ("add", "sub", "mul", "truediv", "div", "floordiv", "mod", "pow")
 _WRITERS = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 
@@ -52,7 +54,7 @@ class ReadOnly(Tensor):
                 return result
 
             def guard(own: Tensor) -> Tensor:
-                is_view = type(own) is Tensor and torch._C._is_alias_of(own, source)
+                is_view = type(own) is Tensor and _is_alias_of(own, source)
                 return cls.of(own) if is_view else own
 
             return (

@@ -45,7 +45,7 @@ class _Deferred:
 
 
 def open_checkpoint(files: list[str], load_config: Any) -> dict[str, Any]:
-    tensors = {}
+    tensors: dict[str, Any] = {}
     for path in map(str, files):
         if path.endswith(".safetensors") and not load_config.disable_mmap:
             tensors |= open_safetensors(path)

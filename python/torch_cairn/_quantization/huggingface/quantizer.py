@@ -30,7 +30,7 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
         _extend_transformers()
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        vars(self).update(fields)
+        self.__dict__.update(fields)
         _extend_transformers()
 
     def is_serializable(self) -> bool:
