@@ -78,8 +78,8 @@ cairn_status cairn_validate_pack(const cairn_op *op) {
     const cairn_tensor *source = cairn_op_tensor(op, CAIRN_PACK_SOURCE);
     CAIRN_TRY(require_packed(op, CAIRN_PACK_OUT, source->shape[0]));
     if (!cairn_op_has(op, CAIRN_PACK_SCALES)) {
-        CAIRN_REQUIRE(format->subgroup == 0, "%s: a format with subgroups can only be packed",
-                      op->name);
+        CAIRN_REQUIRE(format->subgroup % CAIRN_CHUNK == 0,
+                      "%s: subgroups of 16 can only be packed from codes", op->name);
         return require_float_matrix(op, "the weight", CAIRN_PACK_SOURCE);
     }
     const cairn_dtype dtype = format->scale_dtype;

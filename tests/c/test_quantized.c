@@ -11,6 +11,8 @@ static const cairn_weight_format formats[] = {
     {6, 256, 16, CAIRN_FLOAT16, false}, {4, 128, 0, CAIRN_FLOAT32, true},
     {6, 32, 0, CAIRN_BFLOAT16, true},   {8, 4096, 0, CAIRN_FLOAT32, true}};
 
+static const cairn_weight_format two_levels = {4, 4096, 32, CAIRN_BFLOAT16, true};
+
 typedef struct weight {
     cairn_quantized packed;
     double *values;
@@ -181,6 +183,24 @@ static double relative_error(cairn_weight_format format, const double *values, d
     return sqrt(sum / COUNT);
 }
 
+TEST(an_outlier_leaves_the_other_subgroups_of_its_row_usable) {
+    enum { K = 1024 };
+    cairn_tensor source = normal(CAIRN_FLOAT32, SHAPE(2, K));
+    double *values = values_of(&source);
+    values[5] = 400;
+    values[K + 5] = -400;
+    source = holding(values, CAIRN_FLOAT32, SHAPE(2, K));
+    cairn_quantized packed = unfilled(two_levels, 2, K);
+    OK(cairn_quantize(stream, &packed, &source));
+    OK(cairn_dequantize(stream, &source, &packed, NULL));
+    const double *got = values_of(&source);
+    double sum = 0;
+    for (int i = 0; i < 2 * K; i++)
+        sum += i % K < 32 ? 0 : pow(got[i] - values[i], 2);
+    assert_true(sqrt(sum / (2 * K)) < 0.12);
+    assert_true(fabs(got[5] - 400) < 4 && fabs(got[K + 5] + 400) < 4);
+}
+
 /* On normal values, scaling each 32 by their extreme leaves an error of 0.086 with 4 bits, and of
  * 0.0054 with 8. */
 TEST(quantising_beats_scaling_by_the_extreme_at_any_magnitude) {
@@ -193,7 +213,10 @@ TEST(quantising_beats_scaling_by_the_extreme_at_any_magnitude) {
                                    units[i]) < 0.005);
         assert_true(relative_error((cairn_weight_format){4, 32, 0, CAIRN_BFLOAT16, true}, values,
                                    units[i]) < 0.075);
+        assert_true(relative_error(two_levels, values, units[i]) < 0.073);
     }
+    assert_true(relative_error((cairn_weight_format){6, 4096, 32, CAIRN_BFLOAT16, false}, values,
+                               1) < 0.021);
     assert_true(relative_error(formats[2], values, 1) < 0.042);
     assert_true(relative_error(formats[3], values, 1) < 0.024);
     assert_true(relative_error(formats[9], values, 1) < 0.008);
@@ -203,6 +226,7 @@ TEST(quantising_beats_scaling_by_the_extreme_at_any_magnitude) {
         same[i] = -1.5;
     assert_true(relative_error(formats[0], same, 1) == 0);
     assert_true(relative_error(formats[7], same, 1) == 0);
+    assert_true(relative_error(two_levels, same, 1) < 0.01);
 }
 
 static double *gradient(const double *grad, int64_t rows, const weight *w) {
@@ -283,12 +307,14 @@ TEST(bad_formats_shapes_and_values_are_refused) {
     REFUSED(awaited(cairn_pack_codes(stream, &w,
                                      &(cairn_weight_codes){.codes = &codes, .scales = &scales})),
             "over 5 bits");
-    const double bad[] = {NAN, INFINITY, 1e9};
+    const double bad[] = {NAN, INFINITY, 1e12};
     for (int i = 0; i < 2 * CAIRN_LENGTH(bad); i++) {
         double *values = zeros(80);
         values[i % 2 ? 77 : 0] = bad[i / 2];
         cairn_tensor source = holding(values, CAIRN_FLOAT32, SHAPE(2, 40));
         REFUSED(awaited(cairn_quantize(stream, &w, &source)), "NaN or infinite, or too large");
+        cairn_quantized other = unfilled(formats[4], 2, 40);
+        REFUSED(awaited(cairn_quantize(stream, &other, &source)), "NaN or infinite, or too large");
     }
     w = random_weight(formats[0], 20, 64).packed;
     cairn_tensor x = normal(CAIRN_FLOAT32, SHAPE(1, 64));
@@ -343,6 +369,7 @@ MAIN(CASE(packing_keeps_each_value),
      CASE(products_are_right_and_have_the_same_bits_for_any_rows_and_instructions),
      CASE(activations_keep_small_values_beside_an_outlier_and_pass_on_nan),
      CASE(quantising_beats_scaling_by_the_extreme_at_any_magnitude),
+     CASE(an_outlier_leaves_the_other_subgroups_of_its_row_usable),
      CASE(the_inputs_gradient_is_right_in_one_band_and_in_several),
      CASE(each_group_of_rows_has_its_own_weight), CASE(bad_formats_shapes_and_values_are_refused),
      PLACED(a_weight_larger_than_the_budget_gives_the_same_bits))

@@ -26,7 +26,7 @@ class Scheme(NamedTuple):
 
 
 SCHEMES = {
-    "int4": Scheme(body=Format(4, 32, 0, 2, 0), head=Format(6, 32, 0, 2, 0)),
+    "int4": Scheme(body=Format(4, 4096, 32, 2, 1), head=Format(6, 4096, 32, 2, 0)),
     "int8": Scheme(body=Format(8, 32, 0, 2, 0), head=Format(8, 32, 0, 2, 0)),
 }
 

@@ -57,7 +57,7 @@ typedef struct tile {
     const unpacked_chunk *strip; /* for the other */
     int64_t ahead;               /* bytes from what it reads to what it prefetches */
     int64_t chunks;
-    const cairn_weight_format *format;
+    cairn_weight_format format;
     cairn_panel_layout layout;
     float *sums;
     int64_t pitch, spacing; /* floats from row to row, and from panel to panel */
@@ -78,21 +78,29 @@ ALWAYS_INLINE vec load_subfactors(const char *from) {
     return __builtin_convertvector(vec_load_signed_bytes(from), vec);
 }
 
-ALWAYS_INLINE factors read_factors(const char *panel, chunk_place place, int64_t lane,
-                                   const cairn_weight_format *format, int bits) {
-    const char *header = panel + place.group;
-    const char *subheader = panel + place.chunk + lane;
-    factors out = {.scales = {load_factors(header, lane, format->scale_dtype)}};
-    out.scales[1] = out.scales[0];
-    if (format->subgroup) {
-        bool has_halves = bits == 6 && format->subgroup < CAIRN_CHUNK;
-        out.scales[0] *= load_subfactors(subheader);
-        out.scales[1] *= load_subfactors(subheader + (has_halves ? CAIRN_PANEL_ROWS : 0));
+/* Reads the scales and offsets of the group that the chunk is in. */
+ALWAYS_INLINE void read_group(factors *out, const tile *self, chunk_place place, int vectors) {
+    UNROLLED for (int64_t j = 0; j < vectors; j++) {
+        const char *header = self->panels[j / PANEL_VECTORS] + place.group;
+        int64_t lane = j % PANEL_VECTORS * VEC_LANES;
+        out[j].scales[0] = load_factors(header, lane, self->format.scale_dtype);
+        out[j].offset = self->format.has_offsets ? load_factors(header, CAIRN_PANEL_ROWS + lane,
+                                                                self->format.scale_dtype)
+                                                 : vec_splat(0);
     }
-    if (format->has_offsets) {
-        out.offset = load_factors(header, CAIRN_PANEL_ROWS + lane, format->scale_dtype);
-        if (format->subgroup)
-            out.offset *= load_subfactors(subheader + CAIRN_PANEL_ROWS);
+}
+
+ALWAYS_INLINE factors factors_of_chunk(const factors *group, const tile *self, chunk_place place,
+                                       int64_t vector, int bits) {
+    const char *header =
+        self->panels[vector / PANEL_VECTORS] + place.chunk + vector % PANEL_VECTORS * VEC_LANES;
+    factors out = {{group[vector].scales[0], group[vector].scales[0]}, group[vector].offset};
+    if (self->format.subgroup) {
+        bool has_halves = bits == 6 && self->format.subgroup < CAIRN_CHUNK;
+        out.scales[0] *= load_subfactors(header);
+        out.scales[1] *= load_subfactors(header + (has_halves ? CAIRN_PANEL_ROWS : 0));
+        /* Without offsets this reads codes, and the result goes unused. */
+        out.offset *= load_subfactors(header + CAIRN_PANEL_ROWS);
     }
     return out;
 }
@@ -147,7 +155,7 @@ ALWAYS_INLINE void add_quads(vec_ints dots[MOST_ROWS][MOST_VECTORS], const tile 
 }
 
 ALWAYS_INLINE void add_chunk(vec sums[MOST_ROWS][MOST_VECTORS], const tile *self, int64_t chunk,
-                             chunk_place place, tile_kind kind) {
+                             chunk_place place, const factors *group, tile_kind kind) {
     const int parts = kind.bits == 6 ? 2 : 1;
     UNROLLED for (int part = 0; part < parts; part++) {
         const int start = kind.bits == 8 && !kind.has_vnni ? 1 : part;
@@ -159,15 +167,13 @@ ALWAYS_INLINE void add_chunk(vec sums[MOST_ROWS][MOST_VECTORS], const tile *self
         add_quads(dots, self, chunk, place.chunk + self->layout.chunk_header,
                   (int64_t)part * CAIRN_QUADS / 2, CAIRN_QUADS / parts, kind);
         UNROLLED for (int j = 0; j < kind.vectors; j++) {
-            const factors own =
-                kind.is_unpacked
-                    ? self->strip[chunk].of[j]
-                    : read_factors(self->panels[j / PANEL_VECTORS], place,
-                                   (int64_t)j % PANEL_VECTORS * VEC_LANES, self->format, kind.bits);
+            const factors own = kind.is_unpacked
+                                    ? self->strip[chunk].of[j]
+                                    : factors_of_chunk(group, self, place, j, kind.bits);
             UNROLLED for (int i = 0; i < kind.rows; i++) sums[i][j] =
                 vec_fma(__builtin_convertvector(dots[i][j], vec),
                         own.scales[part] * self->rows[i][chunk].scale, sums[i][j]);
-            if (part == parts - 1 && self->format->has_offsets) {
+            if (part == parts - 1 && self->format.has_offsets) {
                 UNROLLED for (int i = 0; i < kind.rows; i++) sums[i][j] =
                     vec_fma(own.offset, vec_splat(self->rows[i][chunk].sum), sums[i][j]);
             }
@@ -189,7 +195,7 @@ ALWAYS_INLINE void prefetch_ahead(const tile *self, int64_t chunk, chunk_place p
     }
     UNROLLED for (int j = 0; j < kind.vectors / PANEL_VECTORS; j++) {
         UNROLLED for (int64_t line = 0; line <= kind.bits; line++)
-            vec_prefetch_near(self->panels[j] + place.chunk, self->ahead + line * CAIRN_CACHE_LINE);
+            vec_prefetch(self->panels[j] + place.chunk, self->ahead + line * CAIRN_CACHE_LINE);
     }
 }
 
@@ -199,11 +205,14 @@ ALWAYS_INLINE void multiply_tile(const tile *self, tile_kind kind) {
         UNROLLED for (int j = 0; j < kind.vectors; j++) sums[i][j] =
             kind.is_unpacked && self->continues ? vec_load(sums_at(self, i, j)) : vec_splat(0);
     }
+    factors group[MOST_VECTORS] = {0};
     chunk_place place = {0, self->layout.group_header, self->layout.chunks_per_group};
     for (int64_t chunk = 0; chunk < self->chunks; chunk++, next_chunk(&place, &self->layout)) {
         if (self->ahead)
             prefetch_ahead(self, chunk, place, kind);
-        add_chunk(sums, self, chunk, place, kind);
+        if (!kind.is_unpacked && place.left == self->layout.chunks_per_group)
+            read_group(group, self, place, kind.vectors);
+        add_chunk(sums, self, chunk, place, group, kind);
     }
     UNROLLED for (int i = 0; i < kind.rows; i++) {
         UNROLLED for (int j = 0; j < kind.vectors; j++) vec_store(sums_at(self, i, j), sums[i][j]);
@@ -229,7 +238,7 @@ typedef struct tiles {
 
 static tile start_tile(const cairn_gemm *gemm, int64_t pitch) {
     return (tile){.chunks = cairn_ceil_div(gemm->k_size, CAIRN_CHUNK),
-                  .format = gemm->format,
+                  .format = *gemm->format,
                   .layout = cairn_layout_of(gemm->format),
                   .pitch = pitch,
                   .spacing = CAIRN_PANEL_ROWS};
@@ -277,6 +286,8 @@ ALWAYS_INLINE void unpack(unpacked_chunk *strip, const tile *self, int64_t first
     const cairn_panel_layout *layout = &self->layout;
     chunk_place place = place_of_chunk(layout, first_chunk);
     for (int64_t chunk = 0; chunk < self->chunks; chunk++, next_chunk(&place, layout)) {
+        factors group[STRIP_VECTORS];
+        read_group(group, self, place, STRIP_VECTORS);
         for (int64_t j = 0; j < STRIP_VECTORS; j++) {
             const char *panel = self->panels[j / PANEL_VECTORS];
             /* The next strip's bytes arrive while this one is multiplied. */
@@ -284,8 +295,7 @@ ALWAYS_INLINE void unpack(unpacked_chunk *strip, const tile *self, int64_t first
                 vec_prefetch(panel + place.chunk, self->ahead + line * CAIRN_CACHE_LINE);
             UNROLLED for (int quad = 0; quad < CAIRN_QUADS; quad++) strip[chunk].quads[quad][j] =
                 load_weights(self, chunk, place.chunk + layout->chunk_header, quad, j, kind);
-            strip[chunk].of[j] =
-                read_factors(panel, place, j % PANEL_VECTORS * VEC_LANES, self->format, bits);
+            strip[chunk].of[j] = factors_of_chunk(group, self, place, j, bits);
         }
     }
 }
