@@ -93,7 +93,8 @@ target_link_libraries(cairn_testable PUBLIC cairn_internal)
 
 # The kernels that use VNNI or bf16 instructions, over an emulation of those. A test that links
 # these objects gets them in the place of the library's own.
-set(dot_sources cpu/simd/quantized/matmul.c)
+set(dot_sources cpu/simd/quantized/matmul.c cpu/simd/gemm/dot.c cpu/simd/gemm/microkernel.c
+  cpu/simd/gemm/packed.c)
 list(REMOVE_ITEM isas baseline)
 add_library(cairn_emulated INTERFACE)
 target_compile_definitions(cairn_emulated INTERFACE CAIRN_EMULATED_DOTS)

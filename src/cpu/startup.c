@@ -33,9 +33,10 @@ static unsigned find_features(void) {
     enum { AVX_VNNI_BIT = 1 << 4 };
     unsigned words[4] = {0};
     __get_cpuid_count(7, 1, &words[0], &words[1], &words[2], &words[3]);
+    unsigned bf16 = CAIRN_AVX512_BF16 | (__builtin_cpu_is("amd") ? CAIRN_FAST_BF16 : 0);
     return (has_avx2() && (words[0] & AVX_VNNI_BIT) ? CAIRN_AVX_VNNI : 0) |
            (__builtin_cpu_supports("avx512vnni") ? CAIRN_AVX512_VNNI : 0) |
-           (__builtin_cpu_supports("avx512bf16") ? CAIRN_AVX512_BF16 : 0);
+           (__builtin_cpu_supports("avx512bf16") ? bf16 : 0);
 }
 
 static void describe_features(char *text, size_t size) {

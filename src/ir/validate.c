@@ -86,6 +86,14 @@ cairn_status cairn_validate_kernel(const cairn_op *op) {
     return CAIRN_OK;
 }
 
+static cairn_status validate_product_dtype(const cairn_op *op, cairn_dtype factors) {
+    if (factors == CAIRN_INT8)
+        return require_dtype(op, "the product of int8 factors", CAIRN_MATMUL_OUT, CAIRN_INT32);
+    if (cairn_op_tensor(op, CAIRN_MATMUL_OUT)->dtype != CAIRN_FLOAT32)
+        CAIRN_TRY(require_dtype(op, "the output", CAIRN_MATMUL_OUT, factors));
+    return cairn_check_factor(op->name, factors);
+}
+
 cairn_status cairn_validate_matmul(const cairn_op *op) {
     const cairn_tensor *out = cairn_op_tensor(op, CAIRN_MATMUL_OUT);
     const cairn_tensor *a = cairn_op_tensor(op, CAIRN_MATMUL_A);
@@ -93,9 +101,7 @@ cairn_status cairn_validate_matmul(const cairn_op *op) {
     CAIRN_REQUIRE(out->rank >= 2 && a->rank >= 2 && b->rank >= 2,
                   "%s: the factors and the output need two axes or more", op->name);
     CAIRN_TRY(require_dtype(op, "the second factor", CAIRN_MATMUL_B, a->dtype));
-    if (out->dtype != CAIRN_FLOAT32)
-        CAIRN_TRY(require_dtype(op, "the output", CAIRN_MATMUL_OUT, a->dtype));
-    CAIRN_TRY(cairn_check_factor(op->name, a->dtype));
+    CAIRN_TRY(validate_product_dtype(op, a->dtype));
     CAIRN_REQUIRE(a->shape[a->rank - 1] == b->shape[b->rank - 2],
                   "%s: shapes %s and %s cannot be multiplied", op->name, CAIRN_SHAPE_OF(a),
                   CAIRN_SHAPE_OF(b));

@@ -67,9 +67,14 @@ cairn_status cairn_matmul(cairn_stream *stream, const cairn_tensor *out, const c
     CAIRN_REQUIRE(!bias || cairn_view_broadcasts_to(bias, out->rank, out->shape),
                   "matmul: a bias of shape %s does not broadcast to %s", CAIRN_SHAPE_OF(bias),
                   CAIRN_SHAPE_OF(out));
+    bool is_exact = a->dtype == CAIRN_INT8;
+    CAIRN_REQUIRE(!is_exact || (alpha == 1 && (!bias || beta == 0 || beta == 1)),
+                  "matmul: int8 factors need an alpha of 1 and a beta of 0 or 1, not %g and %g; "
+                  "scale the result instead",
+                  alpha, beta);
     /* PyTorch's linear layer adds its bias here or afterwards, as the batch's layout suits it. In
      * float32 both give the same bits anyway. */
-    if (cairn_get_deterministic_level() >= 3 && out->dtype != CAIRN_FLOAT32) {
+    if (cairn_get_deterministic_level() >= 3 && !is_exact && out->dtype != CAIRN_FLOAT32) {
         cairn_scratch scratch = {0};
         if (bias && beta != 0)
             return cairn_scratch_end(&scratch,
@@ -90,6 +95,6 @@ cairn_status cairn_matmul(cairn_stream *stream, const cairn_tensor *out, const c
                    .operand_count = CAIRN_MATMUL_OPERANDS,
                    .matmul = {.alpha = (float)alpha,
                               .beta = (float)beta,
-                              .fixed_order = !cairn_strides_may_matter()}};
+                              .fixed_order = !is_exact && !cairn_strides_may_matter()}};
     return cairn_launch(stream, &op, NULL);
 }

@@ -17,7 +17,7 @@ function(add_run program suffix label)
     ENVIRONMENT "${cache};${ARGN}" LABELS "${label}" SKIP_RETURN_CODE 77 TIMEOUT 900)
 endfunction()
 
-foreach(program IN ITEMS maths random kernels matmul quantized attention index nn fused)
+foreach(program IN ITEMS maths random kernels matmul microkernels quantized attention index nn fused)
   foreach(isa IN ITEMS baseline avx2 avx512)
     add_run(${program} ${isa} kernels CAIRN_ISA=${isa} CAIRN_NUM_THREADS=2)
   endforeach()
@@ -28,7 +28,7 @@ endforeach()
 
 # The kernels for instructions that this CPU may lack, over an emulation of them.
 if(TARGET cairn_emulated_avx2 AND NOT CAIRN_SANITIZE)
-  foreach(program IN ITEMS quantized)
+  foreach(program IN ITEMS microkernels quantized)
     add_executable(test_${program}_emulated test_${program}.c)
     target_link_libraries(test_${program}_emulated PRIVATE cairn_emulated test_support)
     foreach(isa IN ITEMS avx2 avx512)

@@ -115,6 +115,20 @@ TEST(the_output_may_be_the_bias_and_a_factor) {
     CLOSE(&x, ((const double[]){8, 12, 18, 26}), 0);
 }
 
+TEST(int8_factors_need_an_int32_output_and_no_scale) {
+    cairn_tensor x = holding((const double[]){1, 2, 3, -128}, CAIRN_INT8, SHAPE(2, 2));
+    cairn_tensor out = empty(CAIRN_INT32, SHAPE(2, 2));
+    cairn_tensor floats = empty(CAIRN_FLOAT32, SHAPE(2, 2));
+    REFUSED(cairn_matmul(stream, &floats, &x, &x, NULL, 1, 0), "should be int32");
+    REFUSED(cairn_matmul(stream, &out, &x, &x, NULL, 0.5, 0), "an alpha of 1");
+    REFUSED(cairn_matmul(stream, &out, &x, &x, &out, 1, 2), "a beta of 0 or 1");
+    OK(cairn_set_deterministic_level(3));
+    OK(cairn_matmul(stream, &out, &x, &x, NULL, 1, 0));
+    OK(cairn_matmul(stream, &out, &x, &x, &out, 1, 1));
+    CLOSE(&out, ((const double[]){14, -508, -762, 32780}), 0);
+}
+
 MAIN(CASE(every_path_matches_a_plain_loop), CASE(splitting_the_columns_changes_no_bit),
      CASE(level_two_ignores_layout_and_row_count), CASE(transposing_a_matmul_changes_no_bit),
-     CASE(the_output_may_be_the_bias_and_a_factor))
+     CASE(the_output_may_be_the_bias_and_a_factor),
+     CASE(int8_factors_need_an_int32_output_and_no_scale))

@@ -74,16 +74,38 @@ static cairn_tensor multiply(const void *context) {
 }
 
 TEST(products_are_cut_along_every_axis) {
-    static const product cases[] = {{CAIRN_FLOAT32, 1, 1, 9001, 771, {false, false, true}, false},
-                                    {CAIRN_FLOAT32, 1, 1, 3001, 2307, {false, false, false}, false},
-                                    {CAIRN_BFLOAT16, 1, 3, 4099, 3333, {false, false, false}, true},
-                                    {CAIRN_FLOAT32, 1, 2307, 2, 3001, {false, true, false}, false},
-                                    {CAIRN_FLOAT16, 1, 41, 2050, 6500, {true, true, false}, true},
-                                    {CAIRN_FLOAT32, 1, 2, 1, 3000001, {false, false, true}, false},
-                                    {CAIRN_FLOAT32, 1, 2500, 2500, 9, {false, false, false}, true},
-                                    {CAIRN_FLOAT32, 700, 5, 90, 101, {false, false, true}, false}};
+    static const product cases[] = {
+        {CAIRN_FLOAT32, 1, 1, 9001, 771, {false, false, true}, false},
+        {CAIRN_FLOAT32, 1, 1, 3001, 2307, {false, false, false}, false},
+        {CAIRN_BFLOAT16, 1, 3, 4099, 3333, {false, false, false}, true},
+        {CAIRN_FLOAT32, 1, 2307, 2, 3001, {false, true, false}, false},
+        {CAIRN_FLOAT16, 1, 41, 2050, 6500, {true, true, false}, true},
+        {CAIRN_BFLOAT16, 1, 18, 130, 90001, {false, false, false}, false},
+        {CAIRN_FLOAT32, 1, 2, 1, 3000001, {false, false, true}, false},
+        {CAIRN_FLOAT32, 1, 2500, 2500, 9, {false, false, false}, true},
+        {CAIRN_FLOAT32, 700, 5, 90, 101, {false, false, true}, false}};
     for (int i = 0; i < CAIRN_LENGTH(cases); i++)
         expect_same_within(20, multiply, &cases[i]);
+}
+
+/* The depth is long enough to be split. The layouts take the dot path and the packed path. */
+static cairn_tensor multiply_int8(const void *context) {
+    const bool *transposes = context;
+    cairn_tensor a = empty(CAIRN_INT8, SHAPE(3, 700001));
+    cairn_tensor b = *transposes ? transposed(empty(CAIRN_INT8, SHAPE(33, 700001)), 0, 1)
+                                 : empty(CAIRN_INT8, SHAPE(700001, 33));
+    cairn_tensor out = empty(CAIRN_INT32, SHAPE(3, 33));
+    OK(cairn_integers(stream, generator, &a, -128, 127));
+    OK(cairn_integers(stream, generator, &b, -128, 127));
+    OK(cairn_integers(stream, generator, &out, -1000, 1000));
+    start_counting();
+    OK(cairn_matmul(stream, &out, &a, &b, &out, 1, 1));
+    return out;
+}
+
+TEST(int8_products_are_split_along_k) {
+    expect_same_within(20, multiply_int8, &(bool){false});
+    expect_same_within(20, multiply_int8, &(bool){true});
 }
 
 static cairn_tensor blend(const void *context) {
@@ -428,7 +450,7 @@ TEST(a_replay_is_cut_like_its_ops) {
     expect_same_within(16, replay_layer, NULL);
 }
 
-MAIN(PLACED(products_are_cut_along_every_axis),
+MAIN(PLACED(products_are_cut_along_every_axis), PLACED(int8_products_are_split_along_k),
      PLACED(elementwise_ops_keep_their_indices_and_random_numbers),
      PLACED(reductions_keep_their_order), PLACED(gather_and_scatter_work_through_a_table),
      PLACED(sums_of_16_bit_values_are_carried_from_piece_to_piece),

@@ -165,7 +165,8 @@ static size_t prepare(const cairn_op *op, void *launch) {
     cairn_gemm gemm = choose_order(op, chosen);
     /* Reading b from memory costs about as much as eight rows' arithmetic. */
     double cost = (double)chosen->batch * (double)(gemm.rows + 8) * (double)gemm.columns *
-                  (double)(gemm.k_size + 8) * 0.35 / cairn_cpu_isa->lanes;
+                  (double)(gemm.k_size + 8) * 0.35 / cairn_cpu_isa->lanes /
+                  (double)cairn_cpu_isa->gemm->depth(gemm.a.dtype);
     bool is_shared = chosen->path != CAIRN_PATH_PACKED || cost >= LEAST_SHARED_PACKED_NS;
     int64_t tasks = is_shared ? cairn_thread_pool_task_count(INT64_MAX, cost) : 1;
     cut_blocks(chosen, &gemm, cairn_ceil_div(tasks, chosen->batch), cairn_op_is(op, CAIRN_IS_GEMM));
@@ -175,7 +176,7 @@ static size_t prepare(const cairn_op *op, void *launch) {
         chosen->partial_bytes =
             (size_t)(chosen->k_blocks * gemm.rows * partial_pitch(chosen)) * sizeof(float);
     chosen->scratch = cairn_cpu_isa->gemm->scratch_size(
-        chosen->path, cairn_min(chosen->block_rows, gemm.rows),
+        chosen->path, gemm.a.dtype, cairn_min(chosen->block_rows, gemm.rows),
         cairn_min(chosen->block_columns, gemm.columns), gemm.k_size);
     return chosen->partial_bytes +
            chosen->scratch * (size_t)cairn_thread_pool_workers(chosen->tasks);
@@ -248,14 +249,15 @@ static void fix_order(cairn_op *op, cairn_iteration_space *space) {
         space->axes[space->rank - (chosen.transposed ? 2 : 3)].kind = CAIRN_AXIS_WHOLE;
 }
 
-/* Split-K has two sweeps: one adds up blocks of K in float32, and one scales the sums, adds the
+/* Split-K has two sweeps: one adds up blocks of K in 32 bits, and one scales the sums, adds the
  * bias and writes the output. */
 enum { ADDING, FINISHING, SUMS_PITCH_UNIT = 16 };
 
 static int64_t k_block_size(const cairn_op *op) {
     switch (op->matmul.path - 1) {
     case CAIRN_PATH_PACKED:
-        return CAIRN_PACKED_K_BLOCK;
+        return CAIRN_PACKED_K_BLOCK *
+               cairn_cpu_isa->gemm->depth(cairn_op_tensor(op, CAIRN_MATMUL_A)->dtype);
     case CAIRN_PATH_AXPY:
         return CAIRN_AXPY_K_BLOCK;
     default:
@@ -281,7 +283,7 @@ static cairn_op k_block_op(const cairn_op *op, int64_t block, cairn_buffer *sums
     narrow(&operands[CAIRN_MATMUL_B], operands[CAIRN_MATMUL_B].tensor.rank - 2, start, end);
     cairn_tensor *out = &operands[CAIRN_MATMUL_OUT].tensor;
     out->buffer = sums;
-    out->dtype = CAIRN_FLOAT32;
+    out->dtype = out->dtype == CAIRN_INT32 ? CAIRN_INT32 : CAIRN_FLOAT32;
     out->offset = 0;
     out->strides[out->rank - (op->matmul.is_transposed ? 1 : 2)] =
         cairn_round_up(gemm.columns, SUMS_PITCH_UNIT);
@@ -351,7 +353,8 @@ static size_t prepare_group(const cairn_op *op, void *launch) {
     int64_t most = 0;
     for (int i = 0; i < 2 * CAIRN_PATH_COUNT; i++)
         most = cairn_max(most, (int64_t)cairn_cpu_isa->gemm->scratch_size(
-                                   (cairn_gemm_path)(i / 2), i % 2 ? whole.columns : whole.rows,
+                                   (cairn_gemm_path)(i / 2), whole.a.dtype,
+                                   i % 2 ? whole.columns : whole.rows,
                                    i % 2 ? whole.rows : whole.columns, whole.k_size));
     return (size_t)(most * cairn_thread_pool_size());
 }

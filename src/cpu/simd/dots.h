@@ -104,6 +104,40 @@ ALWAYS_INLINE void vec_store_bytes(int8_t *to, vec_ints values) {
 #endif
 }
 
+/* The same, added to a sum in its own register; see vec_accumulate. */
+ALWAYS_INLINE vec_bits vec_add_dot_shorts(vec_bits sum, vec_shorts a, vec_shorts b) {
+#if defined(CAIRN_FOR_AVX512) || defined(CAIRN_FOR_AVX2)
+    vec_bits products;
+    __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+                     : "+v"(sum), "=&v"(products)
+                     : "v"(a), "v"(b));
+    return sum;
+#else
+    return sum + (vec_bits)vec_dot_shorts(a, b);
+#endif
+}
+
+#if defined(CAIRN_EMULATED_DOTS) || !defined(CAIRN_FOR_AVX512)
+ALWAYS_INLINE vec vec_flush_denormals(vec_bits value) {
+    return (vec)(value & ((vec_bits)((value & 0x7F800000) != 0) | 0x80000000));
+}
+
+static __attribute__((noinline, unused)) vec vec_dot_bfloat16(vec sum, vec_bits a, vec_bits b) {
+    for (int shift = 0; shift <= 16; shift += 16)
+        sum = vec_flush_denormals((vec_bits)vec_fma(vec_flush_denormals(a << shift & 0xFFFF0000),
+                                                    vec_flush_denormals(b << shift & 0xFFFF0000),
+                                                    vec_flush_denormals((vec_bits)sum)));
+    return sum;
+}
+#else
+/* Adds the products of each lane's upper and then its lower bfloat16, with denormals taken for 0.
+ */
+ALWAYS_INLINE vec vec_dot_bfloat16(vec sum, vec_bits a, vec_bits b) {
+    __asm__ volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+#endif
+
 /* Negates each byte whose place in `signs` is negative. Where that is 0, the result is open. */
 ALWAYS_INLINE vec_bits vec_flip_bytes(vec_bits bytes, vec_bits signs) {
 #if defined(CAIRN_FOR_AVX512)

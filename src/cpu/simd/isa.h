@@ -80,7 +80,8 @@ static inline cairn_matrix cairn_matrix_in(const cairn_tensor *view, int rank, i
 }
 
 /* out = alpha * a b + beta * bias. Each matrix is float32, bfloat16 or float16. The bias is not
- * read if beta is 0. Otherwise it has out's dtype, and may be `out` itself. */
+ * read if beta is 0. Otherwise it has out's dtype, and may be `out` itself. Or the factors are
+ * int8 and `out` is int32; then alpha is 1, and beta is 0 or 1. */
 typedef struct cairn_gemm {
     int64_t rows, columns, k_size;
     cairn_matrix a, b, out, bias;
@@ -114,13 +115,17 @@ typedef enum cairn_gemm_path {
 
 /* Each path sums K in blocks of this size and then adds the blocks' sums in order, which fixes its
  * bits. A PACKED panel of one block stays in L1, and a DOT block holds whole columns of usual
- * weights. */
+ * weights. PACKED's block is in 32-bit words, each of `depth` elements. */
 enum { CAIRN_AXPY_K_BLOCK = 128, CAIRN_PACKED_K_BLOCK = 384, CAIRN_DOT_K_BLOCK = 4096 };
 
 typedef struct cairn_gemm_kernels {
+    /* How many steps of K one instruction takes, for two factors of this dtype. */
+    int64_t (*depth)(cairn_dtype dtype);
     cairn_gemm_path (*choose_path)(const cairn_gemm *gemm, bool fixed_order);
-    /* Enough for any GEMM up to this size, in whole cache lines. */
-    size_t (*scratch_size)(cairn_gemm_path path, int64_t rows, int64_t columns, int64_t k_size);
+    /* Enough for any GEMM up to this size, in whole cache lines. Factors of two dtypes count as
+     * float32. */
+    size_t (*scratch_size)(cairn_gemm_path path, cairn_dtype dtype, int64_t rows, int64_t columns,
+                           int64_t k_size);
     void (*multiply)(cairn_gemm_path path, const cairn_gemm *gemm, void *scratch);
     /* Finishes an AXPY GEMM whose K blocks were computed separately, as sums[block][row][pitch]. */
     void (*sum_k_blocks)(const cairn_gemm *gemm, float *sums, int64_t pitch);

@@ -19,7 +19,9 @@ typedef enum cairn_factors {
 typedef enum cairn_cpu_feature {
     CAIRN_AVX_VNNI = 1,
     CAIRN_AVX512_VNNI = 2,
-    CAIRN_AVX512_BF16 = 4
+    CAIRN_AVX512_BF16 = 4,
+    /* AMD's bf16 dot product has twice the rate of its FMA. Intel's gains nothing on it. */
+    CAIRN_FAST_BF16 = 8
 } cairn_cpu_feature;
 
 typedef struct cairn_microkernel {
@@ -32,6 +34,13 @@ typedef struct cairn_microkernel {
     /* One thread's GEMM: packs what it needs, and runs the tile over the output. */
     void (*multiply)(const struct cairn_gemm *gemm, void *scratch);
 } cairn_microkernel;
+
+/* Every row for two plain matrices is one of these. Its `multiply` is the packed path. */
+typedef struct cairn_dense_microkernel {
+    cairn_microkernel row;
+    int format;              /* a word_format */
+    int dot_rows, axpy_rows; /* up to so many rows, those paths beat packing */
+} cairn_dense_microkernel;
 
 /* What this CPU has. Set once, by cairn_cpu_start. */
 extern unsigned cairn_cpu_features;

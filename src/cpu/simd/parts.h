@@ -17,6 +17,8 @@ extern const cairn_primitive_loops ISA(loops);
 extern const cairn_transfers ISA(transfers);
 extern const cairn_reductions ISA(reductions);
 extern const cairn_gemm_kernels ISA(gemm);
+extern const cairn_dense_microkernel ISA(float32_fma), ISA(bfloat16_dot), ISA(int8_vnni),
+    ISA(int8_pairs);
 extern const cairn_quantized_kernels ISA(quantized);
 extern const cairn_microkernel ISA(quantized_vnni), ISA(quantized_pairs);
 extern const cairn_attention_kernels ISA(attention);

@@ -2,11 +2,18 @@
 #include "cpu/simd/parts.h"
 
 static const cairn_microkernel *const microkernels[] = {
+    &ISA(float32_fma).row,
+#ifdef CAIRN_FOR_AVX512
+    &ISA(bfloat16_dot).row,
+#endif
+#ifdef VEC_VNNI
+    &ISA(int8_vnni).row,
+#endif
+    &ISA(int8_pairs).row,
 #ifdef VEC_VNNI
     &ISA(quantized_vnni),
 #endif
-    &ISA(quantized_pairs),
-    NULL,
+    &ISA(quantized_pairs),  NULL,
 };
 
 const cairn_isa ISA(isa) = {

@@ -153,6 +153,23 @@ ALWAYS_INLINE float vec_sum(vec value) {
 #endif
 }
 
+/* Wraps round. */
+ALWAYS_INLINE uint32_t vec_sum_bits(vec_bits value) {
+#if defined(CAIRN_FOR_AVX512)
+    __m256i half = _mm256_add_epi32(_mm512_castsi512_si256((__m512i)value),
+                                    _mm512_extracti64x4_epi64((__m512i)value, 1));
+#elif defined(CAIRN_FOR_AVX2)
+    __m256i half = (__m256i)value;
+#endif
+#if VEC_LANES > 4
+    __m128i four = _mm_add_epi32(_mm256_castsi256_si128(half), _mm256_extracti128_si256(half, 1));
+    four = _mm_add_epi32(four, _mm_shuffle_epi32(four, 0x4E));
+    return (uint32_t)_mm_cvtsi128_si32(_mm_add_epi32(four, _mm_shuffle_epi32(four, 0xB1)));
+#else
+    return value[0] + value[1] + value[2] + value[3];
+#endif
+}
+
 #ifdef __clang__
 #define VEC_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
@@ -399,6 +416,67 @@ ALWAYS_INLINE void vec_store_some(void *to, vec value, int64_t count, cairn_dtyp
 #else
     for (int64_t i = 0; i < count; i++)
         scalar_store_as((char *)to + i * float_bytes(dtype), value[i], dtype);
+#endif
+}
+
+static __attribute__((noinline, unused, pure)) vec_bits vec_load_few_bytes(const void *from,
+                                                                           int64_t count) {
+    vec_bits bytes = {0};
+    memcpy(&bytes, from, (size_t)count);
+    return bytes;
+}
+
+/* These three touch only the first `count` elements, at least one, and take the others for 0. */
+
+ALWAYS_INLINE vec_bits vec_load_bytes(const void *from, int64_t count) {
+    vec_bits bytes;
+    if (count >= (int64_t)sizeof bytes) {
+        memcpy(&bytes, from, sizeof bytes);
+        return bytes;
+    }
+#ifdef CAIRN_FOR_AVX512
+    return (vec_bits)_mm512_maskz_loadu_epi8((UINT64_C(1) << count) - 1, from);
+#else
+    return vec_load_few_bytes(from, count);
+#endif
+}
+
+/* Widens int8 to int16. */
+ALWAYS_INLINE vec_bits vec_load_to_shorts(const void *from, int64_t count) {
+    vec_bits few;
+    if (count < 2 * (int64_t)VEC_LANES) {
+        few = vec_load_bytes(from, count);
+        from = &few;
+    }
+#if defined(CAIRN_FOR_AVX512)
+    return (vec_bits)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from));
+#elif defined(CAIRN_FOR_AVX2)
+    return (vec_bits)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
+#else
+    int8_t __attribute__((vector_size(8))) bytes;
+    memcpy(&bytes, from, sizeof bytes);
+    return (vec_bits) __builtin_convertvector(bytes, int16_t __attribute__((vector_size(16))));
+#endif
+}
+
+/* Gives a lane to each unsigned element of 1 or 2 bytes. */
+ALWAYS_INLINE vec_bits vec_load_to_lanes(const void *from, int64_t count, int64_t bytes) {
+    vec_bits few;
+    if (count < VEC_LANES) {
+        few = vec_load_bytes(from, count * bytes);
+        from = &few;
+    }
+#if defined(CAIRN_FOR_AVX512)
+    return (vec_bits)(bytes == 1 ? _mm512_cvtepu8_epi32(_mm_loadu_si128(from))
+                                 : _mm512_cvtepu16_epi32(_mm256_loadu_si256(from)));
+#elif defined(CAIRN_FOR_AVX2)
+    return (vec_bits)(bytes == 1 ? _mm256_cvtepu8_epi32(_mm_loadl_epi64(from))
+                                 : _mm256_cvtepu16_epi32(_mm_loadu_si128(from)));
+#else
+    const uint8_t *ones = from;
+    const uint16_t *twos = from;
+    return bytes == 1 ? (vec_bits){ones[0], ones[1], ones[2], ones[3]}
+                      : (vec_bits){twos[0], twos[1], twos[2], twos[3]};
 #endif
 }
 

@@ -50,11 +50,12 @@ static size_t scratch_size(const cairn_op *op) {
     int64_t side = cairn_max(cairn_max(self.width, self.value_width), self.rows);
     size_t most = 0;
     /* In each GEMM, the block of keys is one of the three dimensions. */
-    for (int i = 0; i < 3 * CAIRN_PATH_COUNT; i++) {
+    const cairn_dtype dtypes[] = {CAIRN_FLOAT32, cairn_op_tensor(op, CAIRN_ATTENTION_KEY)->dtype};
+    for (int i = 0; i < 6 * CAIRN_PATH_COUNT; i++) {
         int64_t sizes[] = {side, side, side};
         sizes[i % 3] = self.pitch;
-        size_t size =
-            ISA(gemm).scratch_size((cairn_gemm_path)(i / 3), sizes[0], sizes[1], sizes[2]);
+        size_t size = ISA(gemm).scratch_size((cairn_gemm_path)(i / 6), dtypes[i % 2], sizes[0],
+                                             sizes[1], sizes[2]);
         most = size > most ? size : most;
     }
     return (size_t)self.floats * sizeof(float) + most;
@@ -106,8 +107,7 @@ static void score(const block *self) {
              (const int64_t[]){self->rows, self->columns, self->width});
     for (int64_t row = 0; row < self->rows; row++)
         ISA(mask_scores)
-        (self->op, index_of(self, row), self->left, self->scores + row * self->pitch,
-         self->columns);
+    (self->op, index_of(self, row), self->left, self->scores + row * self->pitch, self->columns);
 }
 
 static void exponentiate(float *scores, int64_t count, float shift) {
@@ -188,6 +188,16 @@ static void weigh_row(const block *self, int64_t row, float *peak, float *total)
         multiply_row(scores, dropout_factors(self, row), padded(self));
 }
 
+/* Rounds a row of weights to bfloat16, in its first half. A NaN may be lost, but is in the total.
+ */
+static void narrow_row(float *weights, int64_t count) {
+    for (int64_t i = 0; i < count; i += VEC_LANES) {
+        vec_halves halves =
+            __builtin_convertvector(((vec_bits)vec_load(weights + i) + 0x8000) >> 16, vec_halves);
+        memcpy((uint16_t *)weights + i, &halves, sizeof halves);
+    }
+}
+
 __attribute__((nonnull)) static void forward(const cairn_op *op, cairn_random_key key,
                                              int64_t batch, int64_t head, int64_t first_query,
                                              void *scratch) {
@@ -200,17 +210,26 @@ __attribute__((nonnull)) static void forward(const cairn_op *op, cairn_random_ke
     for (int row = 0; row < CAIRN_QUERY_BLOCK; row++)
         peaks[row] = -__builtin_inff();
     memset(self.sums, 0, (size_t)(self.rows * self.value_width) * sizeof(float));
+    /* As in PyTorch's kernels, the weights take the values' dtype where that multiplies faster. */
+    const cairn_dtype dtype = cairn_op_tensor(op, CAIRN_ATTENTION_VALUE)->dtype;
+    const bool narrows = dtype == CAIRN_BFLOAT16 && ISA(gemm).depth(dtype) > 1;
+    const cairn_matrix weights = narrows
+                                     ? (cairn_matrix){(char *)self.scores, dtype, 2 * self.pitch, 1}
+                                     : floats(self.scores, self.pitch);
     while (next_keys(&self)) {
         score(&self);
-        for (int64_t row = 0; row < self.rows; row++)
+        for (int64_t row = 0; row < self.rows; row++) {
             weigh_row(&self, row, &peaks[row], &totals[row]);
-        multiply(&self, floats(self.sums, self.value_width), true, 1.0F,
-                 floats(self.scores, self.pitch), keys_of(&self, CAIRN_ATTENTION_VALUE),
+            if (narrows)
+                narrow_row(self.scores + row * self.pitch, self.columns);
+        }
+        multiply(&self, floats(self.sums, self.value_width), true, 1.0F, weights,
+                 keys_of(&self, CAIRN_ATTENTION_VALUE),
                  (const int64_t[]){self.rows, self.value_width, self.columns});
     }
     for (int64_t row = 0; row < self.rows; row++)
         ISA(finish_query)
-        (op, index_of(&self, row), self.sums + row * self.value_width, peaks[row], totals[row]);
+    (op, index_of(&self, row), self.sums + row * self.value_width, peaks[row], totals[row]);
 }
 
 /* The softmax's gradient needs each row's sum of weight times gradient, which is out . grad_out. */

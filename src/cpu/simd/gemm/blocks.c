@@ -45,12 +45,29 @@ ALWAYS_INLINE void finish_row(const cairn_gemm *gemm, char *out, const char *bia
     }
 }
 
+static void finish_integers(const cairn_gemm *gemm, uint32_t *out, const uint32_t *bias,
+                            const uint32_t *sums, int64_t columns) {
+    const int64_t out_stride = gemm->out.column_stride;
+    const int64_t bias_stride = gemm->bias.column_stride;
+    if (gemm->beta == 0 && out_stride == 1)
+        memcpy(out, sums, (size_t)columns * sizeof *out);
+    else
+        for (int64_t i = 0; i < columns; i++)
+            out[i * out_stride] = sums[i] + (gemm->beta != 0 ? bias[i * bias_stride] : 0);
+}
+
 void ISA(write_block)(const cairn_gemm *gemm, int64_t top, int64_t left, const float *sums,
                       int64_t pitch, int64_t rows, int64_t columns) {
-    for (int64_t row = 0; row < rows && columns > 0; row++)
-        WITH_FLOAT_DTYPE(
-            gemm->out.dtype, finish_row, gemm, cairn_matrix_from(gemm->out, top + row, left).data,
-            cairn_matrix_from(gemm->bias, top + row, left).data, sums + row * pitch, columns);
+    for (int64_t row = 0; row < rows && columns > 0; row++) {
+        char *out = cairn_matrix_from(gemm->out, top + row, left).data;
+        const char *bias = cairn_matrix_from(gemm->bias, top + row, left).data;
+        if (gemm->out.dtype == CAIRN_INT32)
+            finish_integers(gemm, (uint32_t *)out, (const uint32_t *)bias,
+                            (const uint32_t *)sums + row * pitch, columns);
+        else
+            WITH_FLOAT_DTYPE(gemm->out.dtype, finish_row, gemm, out, bias, sums + row * pitch,
+                             columns);
+    }
 }
 
 void ISA(finish_block)(const cairn_gemm *gemm, int64_t top, int64_t left, const float *sums,

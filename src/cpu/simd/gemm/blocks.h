@@ -15,7 +15,7 @@ static inline void widen_block(float *to, int64_t pitch, cairn_matrix from, int6
 }
 
 /* Scales a block of sums, adds the bias and writes it at (top, left) of the output. Each row of
- * sums may be read up to a whole vector. */
+ * sums may be read up to a whole vector. For an int32 output, the sums are int32 too. */
 void ISA(write_block)(const cairn_gemm *gemm, int64_t top, int64_t left, const float *sums,
                       int64_t pitch, int64_t rows, int64_t columns);
 

@@ -1,6 +1,7 @@
 /* The GEMM for few rows of `a`, with each column of b contiguous, as in a linear layer's weights.
  * It is bound by memory, so b is read once, in place. */
 #include "cpu/simd/gemm/blocks.h"
+#include "cpu/simd/gemm/pack_words.h"
 #include "cpu/simd/gemm/paths.h"
 
 enum {
@@ -14,7 +15,8 @@ enum {
 };
 
 typedef struct dots {
-    const float *a; /* widened, and padded with zeros to whole vectors */
+    const float *a;         /* words, padded with zeros to whole vectors */
+    const uint32_t *starts; /* for integers, what each row's sums start at */
     int64_t a_pitch, k_size;
     const char *columns[WIDE];
     /* The first prefetch's offset in bytes, or 0 for none, and its step for each line read. */
@@ -23,19 +25,27 @@ typedef struct dots {
     int64_t sums_pitch, spacing; /* from row to row, and from one of the columns to the next */
 } dots;
 
-ALWAYS_INLINE void add_products(vec sums[TILE_ROWS][WIDE], const dots *tile, int64_t k,
-                                int64_t count, int rows, int columns, cairn_dtype dtype) {
+/* `k` and `count` are in elements, of b's `dtype`. */
+ALWAYS_INLINE void add_vectors(vec sums[TILE_ROWS][WIDE], const dots *tile, int64_t k,
+                               int64_t count, int rows, int columns, word_format format,
+                               cairn_dtype dtype) {
     vec b[WIDE];
     UNROLLED for (int j = 0; j < columns; j++) b[j] =
-        vec_load_some(tile->columns[j] + k * float_bytes(dtype), count, dtype);
+        format == ONE_FLOAT
+            ? vec_load_some(tile->columns[j] + k * float_bytes(dtype), count, dtype)
+            : as_b(load_words(tile->columns[j] + k * factor_bytes(format), count, format), format);
     UNROLLED for (int i = 0; i < rows; i++) {
-        vec a = vec_load(tile->a + i * tile->a_pitch + k);
-        UNROLLED for (int j = 0; j < columns; j++) sums[i][j] = vec_fma(a, b[j], sums[i][j]);
+        vec a = vec_load(tile->a + i * tile->a_pitch + (size_t)k / (size_t)word_depth(format));
+        UNROLLED for (int j = 0; j < columns; j++) sums[i][j] =
+            format == ONE_FLOAT ? vec_fma(a, b[j], sums[i][j])
+                                : add_products(sums[i][j], a, b[j], format);
     }
 }
 
-ALWAYS_INLINE void multiply_tile(const dots *tile, int rows, int columns, cairn_dtype dtype) {
-    const int64_t line = CAIRN_CACHE_LINE / float_bytes(dtype);
+ALWAYS_INLINE void multiply_tile(const dots *tile, int rows, int columns, word_format format,
+                                 cairn_dtype dtype) {
+    const int64_t line = CAIRN_CACHE_LINE / (is_integer(format) ? 1 : float_bytes(dtype));
+    const int64_t whole = VEC_LANES * word_depth(format);
     vec sums[TILE_ROWS][WIDE];
     UNROLLED for (int i = 0; i < rows * columns; i++) sums[i / columns][i % columns] = vec_splat(0);
     int64_t k = 0;
@@ -43,30 +53,59 @@ ALWAYS_INLINE void multiply_tile(const dots *tile, int rows, int columns, cairn_
         if (tile->ahead) {
             UNROLLED for (int j = 0; j < columns; j++) vec_prefetch(tile->columns[j], ahead);
         }
-        UNROLLED for (int64_t step = 0; step < line; step += VEC_LANES)
-            add_products(sums, tile, k + step, VEC_LANES, rows, columns, dtype);
+        UNROLLED for (int64_t step = 0; step < line; step += whole)
+            add_vectors(sums, tile, k + step, whole, rows, columns, format, dtype);
     }
-    for (; k < tile->k_size; k += VEC_LANES)
-        add_products(sums, tile, k, tile->k_size - k, rows, columns, dtype);
+    for (; k < tile->k_size; k += whole)
+        add_vectors(sums, tile, k, tile->k_size - k, rows, columns, format, dtype);
     UNROLLED for (int i = 0; i < rows; i++) {
-        UNROLLED for (int j = 0; j < columns; j++)
-            tile->sums[i * tile->sums_pitch + j * tile->spacing] += vec_sum(sums[i][j]);
+        UNROLLED for (int j = 0; j < columns; j++) {
+            float *to = tile->sums + i * tile->sums_pitch + j * tile->spacing;
+            if (is_integer(format))
+                *(uint32_t *)to += tile->starts[i] + vec_sum_bits((vec_bits)sums[i][j]);
+            else
+                *to += vec_sum(sums[i][j]);
+        }
     }
 }
 
-ALWAYS_INLINE void multiply_rows(const dots *tile, int64_t rows, int columns, cairn_dtype dtype) {
+ALWAYS_INLINE void multiply_rows(const dots *tile, int64_t rows, int columns, word_format format,
+                                 cairn_dtype dtype) {
     if (columns == WIDE && rows == 1)
-        multiply_tile(tile, 1, WIDE, dtype);
+        multiply_tile(tile, 1, WIDE, format, dtype);
     else if (columns == WIDE)
-        multiply_tile(tile, WIDE_ROWS, WIDE, dtype);
+        multiply_tile(tile, WIDE_ROWS, WIDE, format, dtype);
     else if (rows >= 4)
-        multiply_tile(tile, 4, NARROW, dtype);
+        multiply_tile(tile, 4, NARROW, format, dtype);
     else if (rows == 3)
-        multiply_tile(tile, 3, NARROW, dtype);
+        multiply_tile(tile, 3, NARROW, format, dtype);
     else if (rows == 2)
-        multiply_tile(tile, 2, NARROW, dtype);
+        multiply_tile(tile, 2, NARROW, format, dtype);
     else
-        multiply_tile(tile, 1, NARROW, dtype);
+        multiply_tile(tile, 1, NARROW, format, dtype);
+}
+
+/* A function for each kind of b, which compiles much faster than one for all. */
+typedef void (*tile_function)(const dots *tile, int64_t rows, int columns);
+
+#define DEFINE_TILES(name, format, dtype)                                                          \
+    static void multiply_##name(const dots *tile, int64_t rows, int columns) {                     \
+        multiply_rows(tile, rows, columns, format, dtype);                                         \
+    }
+#define DEFINE_FORMAT(format) DEFINE_TILES(format, format, factor_dtype(format))
+#define LIST_FORMAT(format) [format] = multiply_##format,
+
+DEFINE_FORMAT(ONE_FLOAT)
+DEFINE_TILES(widened_bfloat16, ONE_FLOAT, CAIRN_BFLOAT16)
+DEFINE_TILES(widened_float16, ONE_FLOAT, CAIRN_FLOAT16)
+NARROW_FORMATS(DEFINE_FORMAT)
+
+static tile_function tiles_for(word_format format, cairn_dtype dtype) {
+    static const tile_function functions[WORD_FORMATS] = {LIST_FORMAT(ONE_FLOAT)
+                                                              NARROW_FORMATS(LIST_FORMAT)};
+    if (dtype == factor_dtype(format))
+        return functions[format];
+    return dtype == CAIRN_BFLOAT16 ? multiply_widened_bfloat16 : multiply_widened_float16;
 }
 
 /* An odd number of lines apart, so that rows do not share cache sets. */
@@ -90,9 +129,14 @@ static int64_t prefetch_distance(int64_t step, int64_t run) {
 }
 
 static void add_strip(const cairn_gemm *gemm, cairn_matrix b, int64_t columns, int64_t k_size,
-                      const float *a, float *sums) {
+                      const float *a, float *sums, word_format format) {
+    const tile_function multiply = tiles_for(format, b.dtype);
+    uint32_t starts[MOST_DOT_ROWS] = {0};
+    for (int64_t row = 0; format == FOUR_INT8 && row < gemm->rows; row++)
+        starts[row] = starting_sum((const char *)(a + row * a_pitch(gemm->k_size)),
+                                   cairn_ceil_div(k_size, 4));
     int streams = gemm->rows <= WIDE_ROWS ? WIDE : NARROW;
-    int64_t bytes = float_bytes(b.dtype);
+    int64_t bytes = cairn_dtype_bytes(b.dtype);
     int64_t step = b.column_stride * bytes;
     int64_t sweeps = cairn_ceil_div(gemm->rows, TILE_ROWS);
     int64_t share = k_size * bytes / sweeps;
@@ -111,12 +155,13 @@ static void add_strip(const cairn_gemm *gemm, cairn_matrix b, int64_t columns, i
                                     : prefetch_distance(step, k_size * bytes);
             tile.a = a + top * tile.a_pitch;
             tile.sums = sums + top * tile.sums_pitch + first;
-            WITH_FLOAT_DTYPE(b.dtype, multiply_rows, &tile, gemm->rows - top, streams);
+            tile.starts = starts + top;
+            multiply(&tile, gemm->rows - top, streams);
         }
     }
 }
 
-void ISA(multiply_dot)(const cairn_gemm *gemm, float *scratch) {
+void ISA(multiply_dot)(const cairn_gemm *gemm, float *scratch, word_format format) {
     int64_t rows = gemm->rows;
     int64_t pitch = a_pitch(gemm->k_size);
     float *sums = scratch + rows * pitch;
@@ -125,13 +170,11 @@ void ISA(multiply_dot)(const cairn_gemm *gemm, float *scratch) {
         memset(sums, 0, (size_t)(rows * sums_pitch(gemm->columns)) * sizeof(float));
         for (int64_t k = 0; k < gemm->k_size; k += CAIRN_DOT_K_BLOCK) {
             int64_t k_size = cairn_min(CAIRN_DOT_K_BLOCK, gemm->k_size - k);
-            if (left == 0 || gemm->k_size > CAIRN_DOT_K_BLOCK) {
-                for (int64_t row = 0; row < rows; row++)
-                    vec_store(scratch + row * pitch + (k_size - 1) / VEC_LANES * VEC_LANES,
-                              vec_splat(0));
-                widen_block(scratch, pitch, cairn_matrix_from(gemm->a, 0, k), rows, k_size);
-            }
-            add_strip(gemm, cairn_matrix_from(gemm->b, k, left), columns, k_size, scratch, sums);
+            if (left == 0 || gemm->k_size > CAIRN_DOT_K_BLOCK)
+                ISA(pack_rows)
+            (scratch, pitch, cairn_matrix_from(gemm->a, 0, k), rows, k_size, format);
+            add_strip(gemm, cairn_matrix_from(gemm->b, k, left), columns, k_size, scratch, sums,
+                      format);
         }
         ISA(finish_block)(gemm, 0, left, sums, sums_pitch(gemm->columns), rows, columns);
     }

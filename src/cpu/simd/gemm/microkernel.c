@@ -9,7 +9,7 @@ typedef struct cursor {
 } cursor;
 
 ALWAYS_INLINE void add_steps(vec sums[TILE_ROWS][TILE_VECTORS], cursor *at, int64_t steps, int rows,
-                             int vectors, bool column_major) {
+                             int vectors, bool column_major, word_format format) {
     UNROLLED for (int64_t k = 0; k < steps; k++, at->b += at->b_pitch) {
         vec across[TILE_VECTORS];
         at->b_pitch = opaque(at->b_pitch);
@@ -20,9 +20,9 @@ ALWAYS_INLINE void add_steps(vec sums[TILE_ROWS][TILE_VECTORS], cursor *at, int6
             const char *row = column_major
                                   ? at->halves[0] + i * 4
                                   : at->halves[i / HALF_ROWS] + i % HALF_ROWS * at->a_pitch;
-            vec down = vec_splat(((const float *)row)[column_major ? k * COLUMN_PITCH : k]);
+            vec down = splat_word(row + (column_major ? k * COLUMN_PITCH : k) * 4);
             UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] =
-                vec_accumulate(sums[i][j], down, across[j]);
+                add_products(sums[i][j], down, across[j], format);
         }
     }
     at->halves[0] += steps * (column_major ? COLUMN_PITCH : 1) * 4;
@@ -30,22 +30,25 @@ ALWAYS_INLINE void add_steps(vec sums[TILE_ROWS][TILE_VECTORS], cursor *at, int6
 }
 
 ALWAYS_INLINE void write_sums(vec sums[TILE_ROWS][TILE_VECTORS], const register_tile *work,
-                              int rows, int vectors) {
+                              int rows, int vectors, word_format format) {
     if (work->earlier) {
         UNROLLED for (int64_t i = 0; i < rows; i++) {
-            UNROLLED for (int64_t j = 0; j < vectors; j++) sums[i][j] +=
-                vec_load(work->earlier + i * work->earlier_pitch + j * VEC_LANES);
+            UNROLLED for (int64_t j = 0; j < vectors; j++) sums[i][j] =
+                add_sums(sums[i][j],
+                         vec_load(work->earlier + i * work->earlier_pitch + j * VEC_LANES), format);
         }
     }
-    if (work->alpha != 1) {
+    if (!is_integer(format) && work->alpha != 1) {
         UNROLLED for (int i = 0; i < rows * vectors; i++) sums[i / vectors][i % vectors] *=
             vec_splat(work->alpha);
     }
     if (work->bias) {
         UNROLLED for (int64_t i = 0; i < rows; i++) {
-            UNROLLED for (int64_t j = 0; j < vectors; j++) sums[i][j] =
-                vec_fma(vec_splat(work->beta),
-                        vec_load(work->bias + i * work->bias_pitch + j * VEC_LANES), sums[i][j]);
+            UNROLLED for (int64_t j = 0; j < vectors; j++) {
+                vec bias = vec_load(work->bias + i * work->bias_pitch + j * VEC_LANES);
+                sums[i][j] = is_integer(format) ? add_sums(bias, sums[i][j], format)
+                                                : vec_fma(vec_splat(work->beta), bias, sums[i][j]);
+            }
         }
     }
     float *const to = work->to;
@@ -56,14 +59,15 @@ ALWAYS_INLINE void write_sums(vec sums[TILE_ROWS][TILE_VECTORS], const register_
     }
 }
 
-ALWAYS_INLINE void microkernel(const register_tile *work, int rows, int vectors,
-                               bool column_major) {
-    cursor at = {.b = (const char *)work->b, work->a_pitch * 4, work->b_pitch * 4};
-    at.halves[0] = (const char *)work->a;
+ALWAYS_INLINE void microkernel(const register_tile *work, int rows, int vectors, bool column_major,
+                               word_format format) {
+    cursor at = {.b = (const char *)work->b, work->a_pitch, work->b_pitch * 4};
+    at.halves[0] = work->a;
     at.halves[1] = at.halves[0] + (rows > HALF_ROWS ? HALF_ROWS * at.a_pitch : 0);
     vec sums[TILE_ROWS][TILE_VECTORS];
     UNROLLED for (int64_t i = 0; i < rows; i++) {
-        UNROLLED for (int64_t j = 0; j < vectors; j++) sums[i][j] = vec_splat(0);
+        UNROLLED for (int64_t j = 0; j < vectors; j++) sums[i][j] =
+            format == FOUR_INT8 ? splat_word(work->starts + i) : vec_splat(0);
         UNROLLED for (int64_t j = 0; j < (int64_t)vectors * VEC_LANES; j += LINE_FLOATS) {
             vec_prefetch(work->to, (i * work->to_pitch + j) * 4);
             if (work->earlier)
@@ -81,29 +85,35 @@ ALWAYS_INLINE void microkernel(const register_tile *work, int rows, int vectors,
                           i++, lines--, offset += gap) vec_prefetch(line, offset);
             offset += lines % BURST_LINES == 0 ? jump : 0;
         }
-        add_steps(sums, &at, UNROLLED_STEPS, rows, vectors, column_major);
+        add_steps(sums, &at, UNROLLED_STEPS, rows, vectors, column_major, format);
     }
     for (; left > 0; left--)
-        add_steps(sums, &at, 1, rows, vectors, column_major);
-    write_sums(sums, work, rows, vectors);
+        add_steps(sums, &at, 1, rows, vectors, column_major, format);
+    write_sums(sums, work, rows, vectors, format);
 }
 
 #if VEC_REGISTERS == 32
-#define TILE_WIDTHS(ROW, steps) ROW(steps, 1) ROW(steps, 2) ROW(steps, 3) ROW(steps, 4)
+#define TILE_WIDTHS(ROW, ...)                                                                      \
+    ROW(1, __VA_ARGS__) ROW(2, __VA_ARGS__) ROW(3, __VA_ARGS__) ROW(4, __VA_ARGS__)
 #else
-#define TILE_WIDTHS(ROW, steps) ROW(steps, 1) ROW(steps, 2)
+#define TILE_WIDTHS(ROW, ...) ROW(1, __VA_ARGS__) ROW(2, __VA_ARGS__)
 #endif
-#define TILE_SHAPES(ROW) TILE_WIDTHS(ROW, 1) TILE_WIDTHS(ROW, 2) TILE_WIDTHS(ROW, 3)
-#define DEFINE_MICROKERNELS(steps, vectors)                                                        \
-    static void row_major_##steps##_##vectors(const register_tile *work) {                         \
-        microkernel(work, (steps)*ROW_STEP, vectors, false);                                       \
-    }                                                                                              \
-    static void column_major_##steps##_##vectors(const register_tile *work) {                      \
-        microkernel(work, (steps)*ROW_STEP, vectors, true);                                        \
+#define TILE_SHAPES(ROW, ...)                                                                      \
+    TILE_WIDTHS(ROW, 1, __VA_ARGS__)                                                               \
+    TILE_WIDTHS(ROW, 2, __VA_ARGS__) TILE_WIDTHS(ROW, 3, __VA_ARGS__)
+#define DEFINE_TILE(vectors, steps, column_major, format)                                          \
+    static void tile_##format##_##column_major##_##steps##_##vectors(const register_tile *work) {  \
+        microkernel(work, (steps)*ROW_STEP, vectors, column_major, format);                        \
     }
-#define LIST_MICROKERNELS(steps, vectors)                                                          \
-    [(steps)-1][(vectors)-1] = {row_major_##steps##_##vectors, column_major_##steps##_##vectors},
+#define LIST_TILE(vectors, steps, column_major, format)                                            \
+    [(steps)-1][(vectors)-1] = tile_##format##_##column_major##_##steps##_##vectors,
+#define DEFINE_FORMAT(format) TILE_SHAPES(DEFINE_TILE, 0, format)
+#define LIST_FORMAT(format) [format] = {TILE_SHAPES(LIST_TILE, 0, format)},
 
-TILE_SHAPES(DEFINE_MICROKERNELS)
-void (*const ISA(microkernels)[3][TILE_VECTORS][2])(const register_tile *work) = {
-    TILE_SHAPES(LIST_MICROKERNELS)};
+DEFINE_FORMAT(ONE_FLOAT)
+NARROW_FORMATS(DEFINE_FORMAT)
+TILE_SHAPES(DEFINE_TILE, 1, ONE_FLOAT)
+
+tile_shapes ISA(row_major_tiles)[WORD_FORMATS] = {LIST_FORMAT(ONE_FLOAT)
+                                                      NARROW_FORMATS(LIST_FORMAT)};
+tile_shapes ISA(column_major_tiles) = {TILE_SHAPES(LIST_TILE, 1, ONE_FLOAT)};

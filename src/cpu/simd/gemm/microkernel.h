@@ -3,6 +3,7 @@
 #define CAIRN_CPU_SIMD_GEMM_MICROKERNEL_H
 
 #include "cpu/simd/gemm/blocks.h"
+#include "cpu/simd/gemm/words.h"
 
 enum {
     TILE_ROWS = 6,
@@ -15,7 +16,7 @@ enum {
     ROW_PITCH = CAIRN_PACKED_K_BLOCK + LINE_FLOATS,
     COLUMN_PITCH = (PANEL_ROWS + VEC_LANES - 1) / VEC_LANES * VEC_LANES,
     PANEL_FLOATS = COLUMN_PITCH * ROW_PITCH,
-    /* The microkernel prefetches a burst of cache lines once in so many steps of K. */
+    /* The microkernel prefetches a burst of cache lines once in so many words of K. */
     BURST_STEPS = 16,
     BURST_LINES = 8
 };
@@ -27,9 +28,12 @@ typedef struct bursts {
     int64_t count;
 } bursts;
 
-/* to = (earlier + a b) * alpha + beta * bias. Pitches count floats. */
+/* to = (earlier + a b) * alpha + beta * bias; integers are not scaled. K and the pitches count
+ * words, but a's pitch counts bytes. */
 typedef struct register_tile {
-    const float *a, *b;
+    const char *a;
+    const float *b;
+    const uint32_t *starts; /* for FOUR_INT8, each row's starting_sum */
     int64_t a_pitch, b_pitch, k_size;
     const float *earlier, *bias; /* each may be NULL */
     float *to;
@@ -38,7 +42,10 @@ typedef struct register_tile {
     bursts ahead;
 } register_tile;
 
-/* Indexed by rows / ROW_STEP - 1, by vectors - 1, and by whether `a` is a column-major panel. */
-extern void (*const ISA(microkernels)[3][TILE_VECTORS][2])(const register_tile *work);
+/* Indexed by rows / ROW_STEP - 1, and by vectors - 1. */
+typedef void (*const tile_shapes[3][TILE_VECTORS])(const register_tile *work);
+
+/* For each format, with a row-major `a`; and for floats in a column-major panel. */
+extern tile_shapes ISA(row_major_tiles)[WORD_FORMATS], ISA(column_major_tiles);
 
 #endif

@@ -1,5 +1,7 @@
 #include "cpu/simd/gemm/pack.h"
 
+#include "cpu/simd/gemm/pack_words.h"
+
 ALWAYS_INLINE void pack_b_rows(float *packed, cairn_matrix b, int64_t k_size, int64_t columns,
                                cairn_dtype dtype) {
     enum { ROWS_AHEAD = 12 };
@@ -53,8 +55,11 @@ ALWAYS_INLINE void pack_b_columns(float *packed, cairn_matrix b, int64_t k_size,
     }
 }
 
-void ISA(pack_b)(float *packed, cairn_matrix b, int64_t k_size, int64_t columns) {
-    if (b.column_stride == 1) {
+void ISA(pack_b)(float *packed, cairn_matrix b, int64_t k_size, int64_t columns,
+                 word_format format) {
+    if (format != ONE_FLOAT) {
+        ISA(pack_b_words)(packed, b, k_size, columns, format);
+    } else if (b.column_stride == 1) {
         WITH_FLOAT_DTYPE(b.dtype, pack_b_rows, packed, b, k_size, columns);
     } else if (b.row_stride == 1) {
         WITH_FLOAT_DTYPE(b.dtype, pack_b_columns, packed, b, k_size, columns);
@@ -76,8 +81,8 @@ ALWAYS_INLINE void pack_a_columns(float *panel, cairn_matrix a, int64_t readable
     }
 }
 
-void ISA(pack_a)(float *panel, cairn_matrix a, int64_t readable, int64_t k_size,
-                 bool column_major) {
+void ISA(pack_a)(float *panel, cairn_matrix a, int64_t readable, int64_t k_size, bool column_major,
+                 word_format format) {
     if (column_major) {
         if (readable >= COLUMN_PITCH)
             WITH_FLOAT_DTYPE(a.dtype, pack_a_columns, panel, a, COLUMN_PITCH, k_size);
@@ -86,7 +91,8 @@ void ISA(pack_a)(float *panel, cairn_matrix a, int64_t readable, int64_t k_size,
         return;
     }
     int64_t rows = cairn_min(readable, PANEL_ROWS);
-    widen_block(panel, ROW_PITCH, a, rows, k_size);
+    ISA(pack_rows)(panel, ROW_PITCH, a, rows, k_size, format);
     for (int64_t row = rows; row % ROW_STEP != 0; row++)
-        memset(panel + row * ROW_PITCH, 0, (size_t)k_size * sizeof(float));
+        memset(panel + row * ROW_PITCH, 0,
+               (size_t)cairn_ceil_div(k_size, word_depth(format)) * sizeof(float));
 }

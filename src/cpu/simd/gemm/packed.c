@@ -1,6 +1,7 @@
 /* The GEMM for many rows. A block of b is packed to stay in L2, and is multiplied by one panel of
  * `a` after another. Where packing b would transpose much more data than `a` has, the output's
- * transpose is computed instead, which reads b in place and changes no bit. */
+ * transpose is computed instead, which reads b in place and changes no bit. K counts words
+ * here, except in a cairn_gemm. */
 #include "cpu/simd/gemm/pack.h"
 #include "cpu/simd/gemm/paths.h"
 
@@ -13,7 +14,7 @@ enum {
     /* Up to this many rows read b so few times that packing it costs more than it saves. */
     MOST_ROWS_FOR_B_IN_PLACE = 48,
     /* Rows that are a multiple of this apart share a set of L1, which cannot hold a panel's. */
-    L1_WAY_FLOATS = 1024
+    L1_WAY_BYTES = 4096
 };
 
 _Static_assert(MAX_BLOCK_ROWS % BAND_ROWS == 0, "a band lies in one block");
@@ -29,6 +30,8 @@ typedef struct prefetches {
 typedef struct block {
     cairn_gemm gemm;                /* as it is computed, which may be transposed */
     const cairn_gemm *untransposed; /* as it was given, if it is transposed; otherwise NULL */
+    word_format format;
+    int64_t words; /* all of K */
     int64_t top, left, k, rows, columns, k_size, pitch;
     int64_t packed_from;    /* the columns before this one are read in place */
     int64_t direct_columns; /* the microkernel writes so many straight to the output */
@@ -37,8 +40,19 @@ typedef struct block {
     prefetches next_a, next_b;
 } block;
 
+/* Whether its rows are contiguous 32-bit words. */
 static bool is_plain(cairn_matrix matrix) {
-    return matrix.dtype == CAIRN_FLOAT32 && matrix.column_stride == 1;
+    return cairn_dtype_bytes(matrix.dtype) == 4 && matrix.column_stride == 1;
+}
+
+/* The elements in `words` words from word `k` on. */
+static int64_t elements_in(const block *self, int64_t k, int64_t words) {
+    int64_t depth = word_depth(self->format);
+    return cairn_min(words * depth, self->gemm.k_size - k * depth);
+}
+
+static cairn_matrix b_from(const block *self, int64_t k, int64_t column) {
+    return cairn_matrix_from(self->gemm.b, k * word_depth(self->format), column);
 }
 
 static int64_t block_floats(void) {
@@ -76,7 +90,7 @@ static prefetches lines_of(cairn_matrix matrix, int64_t rows, int64_t columns) {
     bool along_rows = matrix.column_stride == 1;
     if (rows <= 0 || (!along_rows && matrix.row_stride != 1))
         return (prefetches){0};
-    int64_t bytes = float_bytes(matrix.dtype);
+    int64_t bytes = cairn_dtype_bytes(matrix.dtype);
     int64_t runs = along_rows ? rows : columns;
     int64_t stride = (along_rows ? matrix.row_stride : matrix.column_stride) * bytes;
     int64_t skew = (int64_t)((uintptr_t)matrix.data % CAIRN_CACHE_LINE);
@@ -110,7 +124,7 @@ static bool take_bursts(prefetches *from, int64_t most, bursts *out) {
 /* Where a panel's sums go. Those of all of the block's rows are kept only if K takes several
  * blocks. */
 static float *sums_of(const block *self, int64_t row) {
-    if (self->k_size < self->gemm.k_size)
+    if (self->k_size < self->words)
         return self->running + row * self->pitch;
     return self->strip + (self->untransposed ? row % BAND_ROWS * self->pitch : 0);
 }
@@ -139,24 +153,35 @@ static void multiply_panel(block *self, int64_t row, int64_t k, int64_t direct_c
     const int64_t rows = cairn_min(PANEL_ROWS, self->rows - row);
     const int64_t k_size = cairn_min(CAIRN_PACKED_K_BLOCK, self->k_size - k);
     const int64_t burst_count = cairn_ceil_div(k_size, BURST_STEPS);
-    const cairn_matrix a = cairn_matrix_from(gemm->a, self->top + row, self->k + k);
+    const word_format format = self->format;
+    const int64_t elements = elements_in(self, self->k + k, k_size);
+    const cairn_matrix a =
+        cairn_matrix_from(gemm->a, self->top + row, (self->k + k) * word_depth(format));
+    const int64_t a_step = a.row_stride * factor_bytes(format);
     const bool in_place =
-        is_plain(a) && rows % ROW_STEP == 0 &&
-        (a.row_stride % L1_WAY_FLOATS != 0 || self->columns <= 2 * (int64_t)TILE_COLUMNS);
+        format != TWO_INT16 && a.dtype == factor_dtype(format) && a.column_stride == 1 &&
+        elements == k_size * word_depth(format) && rows % ROW_STEP == 0 &&
+        (a_step % L1_WAY_BYTES != 0 || self->columns <= 2 * (int64_t)TILE_COLUMNS);
     if (!in_place)
-        ISA(pack_a)(self->panel, a, gemm->rows - self->top - row, k_size, self->column_major);
+        ISA(pack_a)
+    (self->panel, a, gemm->rows - self->top - row, elements, self->column_major, format);
     self->next_a = row + rows < self->rows
                        ? lines_of(cairn_matrix_from(a, rows, 0),
-                                  cairn_min(PANEL_ROWS, self->rows - row - rows), k_size)
+                                  cairn_min(PANEL_ROWS, self->rows - row - rows), elements)
                        : (prefetches){0};
     /* Fetched any sooner, the next block would push this one out of the cache. */
     const bool prefetches_b = self->rows - row <= 3 * (int64_t)PANEL_ROWS;
-    register_tile work = {.a_pitch = in_place ? a.row_stride : ROW_PITCH,
+    register_tile work = {.a_pitch = in_place ? a_step : ROW_PITCH * (int64_t)sizeof(float),
                           .k_size = k_size,
                           .earlier_pitch = self->pitch,
                           .bias_pitch = gemm->bias.row_stride,
                           .beta = gemm->beta};
-    const float *panel = in_place ? (const float *)a.data : self->panel;
+    const char *panel = in_place ? a.data : (const char *)self->panel;
+    tile_shapes *tiles =
+        self->column_major ? &ISA(column_major_tiles) : &ISA(row_major_tiles)[format];
+    uint32_t starts[PANEL_ROWS] = {0};
+    for (int64_t i = 0; format == FOUR_INT8 && i < rows; i++)
+        starts[i] = starting_sum(panel + i * work.a_pitch, k_size);
     const float *earlier = self->k + k > 0 ? sums_of(self, row) : NULL;
     for (int64_t j = 0; j < self->columns; j += TILE_COLUMNS) {
         int64_t vectors = cairn_ceil_div(cairn_min(self->columns - j, TILE_COLUMNS), VEC_LANES);
@@ -165,14 +190,15 @@ static void multiply_panel(block *self, int64_t row, int64_t k, int64_t direct_c
                      ? (const float *)gemm->b.data + (self->k + k) * work.b_pitch + self->left + j
                      : self->packed + (j - self->packed_from) * self->k_size + k * TILE_COLUMNS;
         for (int64_t i = 0; i < rows; i += TILE_ROWS) {
-            work.a = panel + (self->column_major ? i : i * work.a_pitch);
+            work.a = panel + i * (self->column_major ? (int64_t)sizeof(float) : work.a_pitch);
+            work.starts = starts + i;
             work.earlier = earlier ? earlier + i * self->pitch + j : NULL;
             set_destination(self, &work, row, i, j, j < direct_columns);
             if (!take_bursts(&self->next_a, burst_count, &work.ahead) &&
                 !(prefetches_b && take_bursts(&self->next_b, burst_count, &work.ahead)))
                 work.ahead.count = 0;
             int64_t steps = (cairn_min(rows - i, TILE_ROWS) - 1) / ROW_STEP;
-            ISA(microkernels)[steps][vectors - 1][self->column_major](&work);
+            (*tiles)[steps][vectors - 1](&work);
         }
     }
 }
@@ -188,7 +214,7 @@ static void finish_band(const block *self, int64_t end) {
 
 static void multiply_block(block *self) {
     const cairn_gemm *gemm = &self->gemm;
-    const bool is_last = self->k + self->k_size == gemm->k_size;
+    const bool is_last = self->k + self->k_size == self->words;
     for (int64_t row = 0; row < self->rows; row += PANEL_ROWS) {
         int64_t rows = cairn_min(PANEL_ROWS, self->rows - row);
         int64_t direct = is_last && rows % ROW_STEP == 0 ? self->direct_columns : 0;
@@ -209,7 +235,7 @@ static void multiply_block(block *self) {
 static void enter_block(block *self, int64_t width, int64_t span) {
     const cairn_gemm *gemm = &self->gemm;
     self->columns = cairn_min(width, gemm->columns - self->left);
-    self->k_size = cairn_min(span, gemm->k_size - self->k);
+    self->k_size = cairn_min(span, self->words - self->k);
     int64_t whole = self->columns - (self->columns % VEC_LANES ? self->columns % TILE_COLUMNS : 0);
     bool is_direct =
         !self->untransposed && is_plain(gemm->out) && (gemm->beta == 0 || is_plain(gemm->bias));
@@ -220,44 +246,47 @@ static void enter_block(block *self, int64_t width, int64_t span) {
         is_plain(gemm->b) && is_compact && self->rows <= MOST_ROWS_FOR_B_IN_PLACE ? whole : 0;
     if (self->packed_from < self->columns)
         ISA(pack_b)
-    (self->packed, cairn_matrix_from(gemm->b, self->k, self->left + self->packed_from),
-     self->k_size, self->columns - self->packed_from);
-    bool has_more_k = self->k + span < gemm->k_size;
+    (self->packed, b_from(self, self->k, self->left + self->packed_from),
+     elements_in(self, self->k, self->k_size), self->columns - self->packed_from, self->format);
+    bool has_more_k = self->k + span < self->words;
     int64_t k = has_more_k ? self->k + span : 0;
     int64_t left = has_more_k ? self->left : self->left + width;
-    self->next_b = left < gemm->columns ? lines_of(cairn_matrix_from(gemm->b, k, left),
-                                                   cairn_min(span, gemm->k_size - k),
-                                                   cairn_min(width, gemm->columns - left))
-                                        : (prefetches){0};
+    self->next_b = left < gemm->columns
+                       ? lines_of(b_from(self, k, left), elements_in(self, k, span),
+                                  cairn_min(width, gemm->columns - left))
+                       : (prefetches){0};
 }
 
 /* Computing the transpose means transposing `a` and the output instead of b. */
-static bool should_transpose(const cairn_gemm *gemm) {
+static bool should_transpose(const cairn_gemm *gemm, int64_t words) {
     return gemm->b.row_stride == 1 && gemm->b.column_stride != 1 && gemm->rows >= VEC_LANES &&
-           (double)gemm->rows * (double)(gemm->k_size + gemm->columns) <
-               0.8 * (double)gemm->columns * (double)gemm->k_size;
+           (double)gemm->rows * (double)(words + gemm->columns) <
+               0.8 * (double)gemm->columns * (double)words;
 }
 
-void ISA(multiply_packed)(const cairn_gemm *given, float *scratch) {
+void ISA(multiply_packed)(const cairn_gemm *given, float *scratch, word_format format) {
     block self;
-    self.untransposed = should_transpose(given) ? given : NULL;
+    self.format = format;
+    self.words = cairn_ceil_div(given->k_size, word_depth(format));
+    self.untransposed = should_transpose(given, self.words) ? given : NULL;
     self.gemm = self.untransposed ? cairn_gemm_transposed(given) : *given;
     const cairn_gemm *gemm = &self.gemm;
-    int64_t blocks = cairn_ceil_div(gemm->columns, widest_block(gemm->k_size));
+    int64_t blocks = cairn_ceil_div(gemm->columns, widest_block(self.words));
     int64_t width = cairn_round_up(cairn_ceil_div(gemm->columns, blocks), TILE_COLUMNS);
     int64_t span =
         cairn_max(block_floats() / width / CAIRN_PACKED_K_BLOCK, 1) * CAIRN_PACKED_K_BLOCK;
-    self.column_major = gemm->a.row_stride == 1 && gemm->a.column_stride != 1;
+    self.column_major =
+        format == ONE_FLOAT && gemm->a.row_stride == 1 && gemm->a.column_stride != 1;
     self.pitch = sums_pitch(width);
     self.panel = scratch;
     self.strip = scratch + PANEL_FLOATS;
     self.band = self.strip + (self.untransposed ? BAND_ROWS : PANEL_ROWS) * self.pitch;
     self.packed = self.band + (self.untransposed ? BAND_PITCH * self.pitch : 0);
-    self.running = self.packed + cairn_min(gemm->k_size, span) * width;
+    self.running = self.packed + cairn_min(self.words, span) * width;
     for (self.top = 0; self.top < gemm->rows; self.top += MAX_BLOCK_ROWS) {
         self.rows = cairn_min(MAX_BLOCK_ROWS, gemm->rows - self.top);
         for (self.left = 0; self.left < gemm->columns; self.left += width) {
-            for (self.k = 0; self.k < gemm->k_size; self.k += span) {
+            for (self.k = 0; self.k < self.words; self.k += span) {
                 enter_block(&self, width, span);
                 multiply_block(&self);
             }

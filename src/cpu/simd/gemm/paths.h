@@ -2,15 +2,18 @@
 #ifndef CAIRN_CPU_SIMD_GEMM_PATHS_H
 #define CAIRN_CPU_SIMD_GEMM_PATHS_H
 
-#include "cpu/simd/parts.h"
+#include "cpu/simd/gemm/words.h"
 
-/* Each path says how many floats of scratch it needs. K is at least 1. */
+enum { MOST_DOT_ROWS = 24 };
+
+/* Each path says how many floats of scratch it needs. K is at least 1, and counts words for the
+ * packed path. */
 int64_t ISA(packed_floats)(int64_t rows, int64_t columns, int64_t k_size);
 int64_t ISA(axpy_floats)(int64_t rows, int64_t columns, int64_t k_size);
 int64_t ISA(dot_floats)(int64_t rows, int64_t columns, int64_t k_size);
-void ISA(multiply_packed)(const cairn_gemm *given, float *scratch);
+void ISA(multiply_packed)(const cairn_gemm *given, float *scratch, word_format format);
 void ISA(multiply_axpy)(const cairn_gemm *gemm, float *scratch);
 void ISA(sum_k_blocks)(const cairn_gemm *gemm, float *sums, int64_t pitch);
-void ISA(multiply_dot)(const cairn_gemm *gemm, float *scratch);
+void ISA(multiply_dot)(const cairn_gemm *gemm, float *scratch, word_format format);
 
 #endif
