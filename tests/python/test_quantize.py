@@ -193,6 +193,7 @@ READS = {
     "both factors": lambda w: F.linear(w, w),
     "einsum": lambda w: torch.einsum("nk,mk->nm", w, w),
     "copies": lambda w: torch.zeros_like(w).copy_(w) + w.clone() + w.data + w.to(torch.int32),
+    "text": lambda w: torch.tensor(float(f"{w[1, 2]:.9f}")),
     "numbers": lambda w: torch.tensor(w.tolist()) + torch.from_numpy(w.cpu().numpy()),
 }
 
@@ -225,6 +226,22 @@ def test_a_write_is_refused(write):
     with pytest.raises(RuntimeError, match="cannot be changed in place"):
         write(layer.weight)
     assert_state_is(layer, before)
+
+
+def test_a_weight_may_be_shared_and_overwritten_with_its_own_values():
+    layer = quantize(nn.Linear(70, 33), "int4").share_memory()
+    before = snapshot(layer)
+    layer.weight.copy_(values_of(layer.weight))
+    assert_state_is(layer, before)
+    assert layer.weight.packed.is_shared()
+
+
+def test_a_model_may_be_quantised_and_moved_in_inference_mode():
+    model, x = mlp(), torch.randn(3, 70, device="npu")
+    expected = quantize(copy.deepcopy(model), "int4").npu()
+    with torch.inference_mode():
+        assert_same_bits(quantize(model, "int4").npu().float()(x), expected(x))
+    assert_state_is(model, snapshot(expected))
 
 
 def test_a_weight_stays_frozen_and_gradients_pass_through_it():

@@ -65,14 +65,18 @@ def test_loading_gives_what_quantize_does_and_survives_a_save(
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])
-def test_no_float_weight_reaches_the_device(transformers, load, tmp_path, kind):
+def test_no_float_weight_reaches_the_device(transformers, load, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(packing, "BAND", 1 << 14)
     sizes = {"vocab_size": 4096, "hidden_size": 128, "intermediate_size": 512}
     language_model(transformers, kind, **sizes).save_pretrained(tmp_path)
     torch.npu.reset_peak_memory_stats()
     model = load(tmp_path, "int4")
     above = torch.npu.max_memory_allocated() - torch.npu.memory_allocated()
-    assert above < 512 * 128 * 4 * (2 if kind == "mixtral" else 1)  # their packed stacks are copied
+    # Less than one float matrix of a layer; but a layer's packed experts are copied to join them.
+    assert above < 512 * 128 * 4 * (2 if kind == "mixtral" else 1)
     assert model.lm_head.weight.is_npu
+    stored = {own.data_ptr(): own.nbytes for own in model.state_dict().values() if own.is_npu}
+    assert model.get_memory_footprint(return_buffers=False) == sum(stored.values())
 
 
 def test_loading_skips_layers_on_the_cpu_and_from_pickled_weights(transformers, load, tmp_path):
@@ -158,11 +162,14 @@ def test_any_model_goes_through_safetensors(tmp_path):
     assert again[0].weight is again[1].weight
 
 
-def test_a_model_on_meta_takes_a_checkpoint_by_assignment():
+@pytest.mark.parametrize("assign", [False, True])
+def test_a_model_on_meta_takes_a_checkpoint(assign):
     model, x = quantize(mlp().npu(), "int4"), torch.randn(3, 70, device="npu")
     with torch.device("meta"):
         empty = quantize(mlp(), "int4")
-    empty.load_state_dict(model.state_dict(), assign=True)
+    if not assign:
+        empty.to_empty(device="npu")
+    empty.load_state_dict(model.state_dict(), assign=assign)
     assert_same_bits(empty(x), model(x))
 
 

@@ -59,6 +59,8 @@ def _matrices(module: nn.Module) -> Iterator[tuple[str, int, bool]]:
         yield from ((name, 3, bool(module.is_transposed)) for name in _EXPERT_WEIGHTS)
     elif is_instance(module, "Llama4TextExperts"):
         yield from ((name, 3, True) for name in _EXPERT_WEIGHTS)
+    elif is_instance(module, "JetMoeParallelExperts"):
+        yield "weight", 3, False
 
 
 def _stays_float(parent: nn.Module, name: str, child: nn.Module) -> bool:

@@ -39,7 +39,7 @@ def pack_in_bands(
     dtype: torch.dtype,
     device: torch.device,
 ) -> QuantizedWeight:
-    """`read(index)` gives that part of the float weight, which must be finite."""
+    """`read(index)` gives that part of the float weight."""
     weight = _empty(shape, format, transposed, dtype, device)
     if weight.packed.is_meta:
         return weight

@@ -15,6 +15,7 @@ from torch_cairn._quantization.weight import (
 )
 
 aten = torch.ops.aten
+_quantized_linear = torch.ops.cairn.quantized_linear.default
 
 
 def _is_packed(weight: object, axes: int, transposed: bool) -> TypeGuard[QuantizedWeight]:
@@ -27,14 +28,9 @@ def _is_packed(weight: object, axes: int, transposed: bool) -> TypeGuard[Quantiz
 
 def _fits(x: Tensor, weight: QuantizedWeight) -> bool:
     """Where it does not, PyTorch's own op gives the result or the error."""
-    return (
-        not isinstance(x, QuantizedWeight)
-        and not x.is_nested
-        and x.layout == torch.strided
-        and x.dtype in KERNEL_DTYPES
-        and x.dim() > 0
-        and x.shape[-1] == weight.columns
-    )
+    if isinstance(x, QuantizedWeight) or x.is_nested or x.layout != torch.strided:
+        return False
+    return x.dtype in KERNEL_DTYPES and x.ndim > 0 and x.size(-1) == weight.columns
 
 
 def _product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Any:
@@ -42,15 +38,11 @@ def _product(x: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> 
         return NotImplemented
     if bias is not None and bias.dtype != x.dtype:
         bias = bias.to(x.dtype)
-    return torch.ops.cairn.quantized_linear.default(
-        x, weight.packed, weight.format, weight.rows, bias
-    )
+    return _quantized_linear(x, weight.packed, weight.format, weight.rows, bias)
 
 
 def _grouped_product(x: Tensor, weight: QuantizedWeight, ends: Tensor) -> Tensor:
-    result: Tensor = torch.ops.cairn.quantized_linear.default(
-        x, weight.packed, weight.format, weight.rows, None, ends
-    )
+    result: Tensor = _quantized_linear(x, weight.packed, weight.format, weight.rows, None, ends)
     return result
 
 

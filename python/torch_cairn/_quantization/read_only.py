@@ -61,6 +61,9 @@ class ReadOnly(Tensor):
                 result if isinstance(result, torch.Size) else tree_map_only(Tensor, guard, result)
             )
 
+    def __format__(self, specification: str) -> str:
+        return format(self.as_subclass(Tensor), specification)
+
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         return copy.deepcopy(self.as_subclass(Tensor), memo)
 

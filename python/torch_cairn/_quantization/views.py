@@ -53,10 +53,22 @@ def _to_copy(
 @handles(OPERATORS, aten.copy_.default)
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
     """The bytes stay where they are, for the graphs that hold them."""
-    if not isinstance(target, QuantizedWeight) or not _are_alike([target, source]):
+    if not isinstance(target, QuantizedWeight):
         return NotImplemented
-    target.packed.copy_(source.packed)  # type: ignore[attr-defined]
-    return target
+    if isinstance(source, QuantizedWeight) and _are_alike([target, source]):
+        target.packed.copy_(source.packed)
+        return target
+    # DistributedDataParallel starts by copying each parameter from the first rank.
+    changes_nothing = torch.equal(target.dequantize(), source.to(target.device, target.dtype))
+    return target if changes_nothing else NotImplemented
+
+
+@handles(OPERATORS, aten.empty_like.default)
+def _empty_like(weight: QuantizedWeight, device: torch.device | None = None, **options: Any) -> Any:
+    """`Module.to_empty` makes room for a checkpoint."""
+    if not weight.is_meta or device is None or options.get("dtype") not in (None, weight.dtype):
+        return NotImplemented
+    return weight.but(packed=torch.empty_like(weight.packed, device=device))
 
 
 @handles(OPERATORS, aten.equal.default)

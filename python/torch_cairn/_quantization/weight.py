@@ -104,8 +104,8 @@ class QuantizedWeight(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         with DisableTorchFunctionSubclass():
-            if func in FUNCTIONS:
-                result = FUNCTIONS[func](*args, **kwargs)
+            if (handler := FUNCTIONS.get(func)) is not None:
+                result = handler(*args, **kwargs)
                 if result is not NotImplemented:
                     return result
             result = func(*args, **kwargs)
@@ -224,6 +224,12 @@ def _stay_frozen(weight: Tensor, requires_grad: bool = True) -> Any:
             "or name the layer in `skip` when you quantise"
         )
     return NotImplemented
+
+
+@handles(FUNCTIONS, Tensor.share_memory_)
+def _share_memory(weight: QuantizedWeight) -> Tensor:
+    weight.packed.share_memory_()
+    return weight
 
 
 def _on_values(method: Handler) -> Handler:

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import core_model_loading as core
 from transformers.modeling_utils import load_state_dict
 
+from torch_cairn import npu
 from torch_cairn._quantization.formats import PANEL
 from torch_cairn._quantization.huggingface.sources import FileTensor, open_safetensors
 from torch_cairn._quantization.layers import Target
@@ -99,11 +100,18 @@ def _read_float(
     key: str, source: Any, target: Target, dtype: torch.dtype, device: torch.device
 ) -> QuantizedWeight:
     def read(index: object) -> Tensor:
-        band: Tensor = source[index].to(dtype)  # as if the model were loaded first
-        check_finite(key, band)
-        return band
+        # The device's allocator reuses a band's memory, where the heap would keep many of them.
+        band: Tensor = source[index].to(device)
+        return band.to(dtype)  # as if the model were loaded first
 
-    return pack_in_bands(read, source.shape, target.format, target.transposed, dtype, device)
+    try:
+        weight = pack_in_bands(read, source.shape, target.format, target.transposed, dtype, device)
+        if device.type == "npu":
+            npu.current_stream(device).synchronize()
+    except RuntimeError:  # the kernel finds a bad value, but does not know the weight's name
+        check_finite(key, source[...].to(dtype))
+        raise
+    return weight
 
 
 def _keeps_panels(converter: Any, rows: int) -> bool:

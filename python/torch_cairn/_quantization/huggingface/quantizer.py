@@ -141,7 +141,8 @@ def _load(stock: Callable[..., Any]) -> Callable[..., Any]:
         if not isinstance(quantizer, Quantizer) or not quantizer.is_loading:
             return stock(model, state_dict, checkpoint_files, load_config, **options)
         quantizer.is_loading = False  # adapters come this way too, later
-        inner = functools.partial(stock, **options)
+        # With no keys to expect, it reserves no memory for the float model.
+        inner = functools.partial(stock, **options | {"expected_keys": []})
         return quantizer.load(inner, model, state_dict, checkpoint_files, load_config)
 
     return load
@@ -157,6 +158,15 @@ def _cast(stock: Callable[..., Any]) -> Callable[..., Any]:
     return cast
 
 
+def _footprint(stock: Callable[..., int]) -> Callable[..., int]:
+    @functools.wraps(stock)
+    def get_memory_footprint(model: Any, return_buffers: bool = True) -> int:
+        weights = [own for own in model.parameters() if isinstance(own, QuantizedWeight)]
+        return stock(model, return_buffers) - sum(own.nbytes - own.packed.nbytes for own in weights)
+
+    return get_memory_footprint
+
+
 @functools.cache
 def _extend_transformers() -> None:
     """It has no hooks for these. A process that never quantises is never changed."""
@@ -166,6 +176,7 @@ def _extend_transformers() -> None:
     base._load_pretrained_model = staticmethod(_load(base._load_pretrained_model))
     # It refuses these for every quantised model.
     base.half, base.float = _cast(base.half), _cast(base.float)
+    base.get_memory_footprint = _footprint(base.get_memory_footprint)
     # Under torch.compile, its experts call this unless they are bfloat16.
     FUNCTIONS[torch.ops.transformers.grouped_mm_fallback] = products.grouped_mm
 

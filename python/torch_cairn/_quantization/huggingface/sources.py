@@ -39,7 +39,8 @@ class FileTensor:
             size, offset = self.end - self.start + lead, self.start - lead
             mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=offset)
         whole = torch.frombuffer(mapping, dtype=self.dtype, offset=lead).view(self.shape)
-        return whole[index].clone()  # which also aligns it
+        # Old files do not align their tensors.
+        return whole[index].clone() if self.start % self.dtype.itemsize else whole[index]
 
 
 def open_safetensors(path: str) -> dict[str, Any]:
