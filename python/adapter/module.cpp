@@ -1,5 +1,6 @@
 // torch_cairn._C: registration, and what Python cannot reach through PyTorch's own bindings.
 #include "compile/plans.h"
+#include "compile/snapshot.h"
 #include "device/autograd.h"
 #include "device/device.h"
 #include "device/errors.h"
@@ -120,6 +121,15 @@ pybind11::tuple run_plans(Plans &plans, const pybind11::args &given) {
     return plans.run(given);
 }
 
+void trace_plan_into(PlanCache &cache, const pybind11::function &function,
+                     const pybind11::tuple &given) {
+    cache.trace(function, given);
+}
+
+pybind11::object replay_plan(PlanCache &cache, const pybind11::tuple &given) {
+    return cache.replay(given);
+}
+
 uintptr_t start_profile(const std::string &path) {
     cairn_profile *profile = nullptr;
     check(cairn_profile_start(path.c_str(), &profile));
@@ -168,6 +178,13 @@ PYBIND11_MODULE(_C, module) {
     pybind11::class_<npu::Plans>(module, "Plans")
         .def(pybind11::init<pybind11::function, bool, c10::DeviceIndex>())
         .def("run", torch::wrap_pybind_function(&npu::run_plans));
+    pybind11::class_<npu::PlanCache>(module, "PlanCache")
+        .def(pybind11::init<bool, c10::DeviceIndex>())
+        .def("trace", torch::wrap_pybind_function(&npu::trace_plan_into))
+        .def("replay", torch::wrap_pybind_function(&npu::replay_plan));
+    pybind11::class_<npu::Snapshot>(module, "Snapshot")
+        .def(pybind11::init<pybind11::list, pybind11::list, pybind11::list>())
+        .def("read", &npu::Snapshot::read);
     npu::define_graphs(module);
     npu::define_placement(module);
     npu::define_hccl(module);

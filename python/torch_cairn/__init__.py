@@ -15,13 +15,18 @@ _built_for.check()
 from torch_cairn import _C, _compile, _cuda_ops, _dlpack, _hccl, _sharing, _sync_batch_norm  # noqa: E402  (another PyTorch may not even load it)
 
 if TYPE_CHECKING:
+    from torch_cairn._optimize import optimize
     from torch_cairn._quantization import quantize
     from torch_cairn._quantization.huggingface.config import (
         QuantizationConfig as QuantizationConfig,
     )
 
 # Imported at first use, since every `import torch` runs this file.
-_LAZY = {"quantize": "_quantization", "QuantizationConfig": "_quantization.huggingface.config"}
+_LAZY = {
+    "optimize": "_optimize",
+    "quantize": "_quantization",
+    "QuantizationConfig": "_quantization.huggingface.config",
+}
 
 __version__: str = _C.version
 
@@ -85,4 +90,4 @@ vars(torch.nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(
 atexit.register(_report_last_error)
 atexit.register(_wait_for_autograd)  # runs first
 
-__all__ = ["npu", "quantize"]  # not QuantizationConfig, which needs transformers
+__all__ = ["npu", "optimize", "quantize"]  # not QuantizationConfig, which needs transformers

@@ -235,22 +235,55 @@ std::unique_ptr<Plan> trace_plan(const py::function &function, const py::tuple &
     }
 }
 
-// A plan holds Python objects. The cache calls this only from `run` and `~Plans`, with the GIL
-// held.
+// A plan holds Python objects. Only PlanCache's methods get here, and they hold the GIL.
 void free_plan(void *plan) {
     delete static_cast<Plan *>(plan);
 }
 
+// Running a plan releases the GIL, so another thread may evict it meanwhile.
+using HeldEntry = std::unique_ptr<cairn_plan_entry, decltype(&cairn_plan_entry_release)>;
+
 } // namespace
 
-Plans::Plans(py::function function, bool exact_offsets, c10::DeviceIndex index)
-    : function_(std::move(function)), exact_offsets_(exact_offsets), index_(index) {
+PlanCache::PlanCache(bool exact_offsets, c10::DeviceIndex index)
+    : exact_offsets_(exact_offsets), index_(index) {
     check(cairn_plan_cache_create(free_plan, &cache_));
 }
 
-Plans::~Plans() {
+PlanCache::~PlanCache() {
     cairn_plan_cache_destroy(cache_);
 }
+
+void PlanCache::trace(const py::function &function, const py::tuple &given) {
+    OnDevice on(c10::Device(kType, index_));
+    Arguments arguments(given, exact_offsets_);
+    TORCH_CHECK(arguments.plannable, "A tensor is not in the memory of ", device());
+    std::unique_ptr<Plan> plan;
+    try {
+        at::AutoDispatchBelowADInplaceOrView no_autograd;
+        plan = std::make_unique<Plan>(function, given, arguments);
+    } catch (const ResultIsElsewhere &) {
+        TORCH_CHECK(false, "A result is not in the memory of ", device());
+    }
+    cairn_plan_entry *entry = nullptr;
+    check(cairn_plan_cache_add(cache_, arguments.signature.get(), plan.release(), &entry));
+    cairn_plan_entry_release(entry);
+}
+
+py::object PlanCache::replay(const py::tuple &given) {
+    OnDevice on(c10::Device(kType, index_));
+    Arguments arguments(given, exact_offsets_);
+    if (!arguments.plannable)
+        return py::none();
+    HeldEntry held(cairn_plan_cache_find(cache_, arguments.signature.get()),
+                   cairn_plan_entry_release);
+    if (!held)
+        return py::none();
+    return static_cast<const Plan *>(cairn_plan_entry_plan(held.get()))->run(arguments);
+}
+
+Plans::Plans(py::function function, bool exact_offsets, c10::DeviceIndex index)
+    : PlanCache(exact_offsets, index), function_(std::move(function)) {}
 
 py::tuple Plans::run_eagerly(const py::tuple &given) const {
     at::AutoDispatchBelowADInplaceOrView no_autograd;
@@ -267,9 +300,7 @@ py::tuple Plans::run(const py::tuple &given) {
     if (!entry)
         check(cairn_plan_cache_add(cache_, signature,
                                    trace_plan(function_, given, arguments).release(), &entry));
-    // Running a plan releases the GIL, so another thread may evict it meanwhile.
-    std::unique_ptr<cairn_plan_entry, decltype(&cairn_plan_entry_release)> held(
-        entry, cairn_plan_entry_release);
+    HeldEntry held(entry, cairn_plan_entry_release);
     const auto *plan = static_cast<const Plan *>(cairn_plan_entry_plan(entry));
     return plan ? plan->run(arguments) : run_eagerly(given);
 }

@@ -7,14 +7,33 @@
 
 namespace npu {
 
-class Plans {
+// The plans of one function, which the caller traces when it sees fit.
+class PlanCache {
 public:
-    // The function returns a tuple. `exact_offsets` says that it reads its tensors' storage
-    // offsets. A call with a tensor that is not on the device with this index runs eagerly.
+    // `exact_offsets` says that the function reads its tensors' storage offsets.
+    PlanCache(bool exact_offsets, c10::DeviceIndex index);
+    PlanCache(const PlanCache &) = delete;
+    PlanCache &operator=(const PlanCache &) = delete;
+    ~PlanCache();
+
+    // Calls the function, which returns a tuple, and keeps its ops as a plan without running them.
+    // Throws what the function does, or if a tensor is not on the device with this index.
+    void trace(const pybind11::function &function, const pybind11::tuple &given);
+
+    // The function's results, or None if there is no plan for such arguments.
+    pybind11::object replay(const pybind11::tuple &given);
+
+protected:
+    bool exact_offsets_;
+    c10::DeviceIndex index_;
+    cairn_plan_cache *cache_ = nullptr;
+};
+
+// Traces at the first call with each signature.
+class Plans : private PlanCache {
+public:
+    // The function returns a tuple. A call with a tensor that is not on the device runs eagerly.
     Plans(pybind11::function function, bool exact_offsets, c10::DeviceIndex index);
-    Plans(const Plans &) = delete;
-    Plans &operator=(const Plans &) = delete;
-    ~Plans();
 
     // Under capture, the function's ops simply join the capture.
     pybind11::tuple run(const pybind11::tuple &given);
@@ -23,9 +42,6 @@ private:
     pybind11::tuple run_eagerly(const pybind11::tuple &given) const;
 
     pybind11::function function_;
-    bool exact_offsets_;
-    c10::DeviceIndex index_;
-    cairn_plan_cache *cache_ = nullptr;
 };
 
 } // namespace npu

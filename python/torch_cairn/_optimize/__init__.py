@@ -1,0 +1,111 @@
+"""`torch_cairn.optimize`, which gives a model a subclass whose calls are graph replays."""
+
+import copy
+import copyreg
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from torch_cairn._optimize import effects
+from torch_cairn._optimize.graphs import Call, Graphs
+from torch_cairn._optimize.snapshot import GRAPHS
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_subclasses: "weakref.WeakValueDictionary[type, type]" = weakref.WeakValueDictionary()
+
+
+def optimize(model: Model) -> Model:
+    """Make the model's calls, and transformers' `generate()`, run as graph replays.
+
+    It changes the model in place and returns it, before or after `.to("npu")`. A call that cannot
+    be captured runs eagerly, and a warning gives the reason once.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"optimize takes a torch.nn.Module, not {type(model).__name__}")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("optimize cannot take a TorchScript module; give it the original one")
+    for part in (model, *_called_by_generate(model)):
+        if not hasattr(type(part), GRAPHS):
+            part.__class__ = _subclass_of(type(part))
+        vars(part).setdefault(GRAPHS, Graphs())
+        if "forward" in vars(part):
+            _graphs_of(part).explain(part, "its forward method is replaced by an attribute")
+    return model
+
+
+def _can_generate(kind: type) -> bool:
+    module = sys.modules.get("transformers.generation.utils")
+    return module is not None and issubclass(kind, module.GenerationMixin)
+
+
+def _called_by_generate(model: nn.Module) -> Iterator[nn.Module]:
+    """A wrapper such as peft's hands generate() on, and generate() calls an encoder directly."""
+    for part in model.modules():
+        if _can_generate(type(part)):
+            yield part
+            generator: Any = part
+            if generator.config.is_encoder_decoder:
+                yield generator.get_encoder()
+
+
+def _graphs_of(model: nn.Module) -> Graphs:
+    """`type(model)(...)` makes an instance that has none yet."""
+    graphs: Graphs = vars(model).get(GRAPHS) or vars(model).setdefault(GRAPHS, Graphs())
+    return graphs
+
+
+def _run(graphs: Graphs, model: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+    return graphs.run(model, Call(lambda: forward(model, *args, **kwargs), (args, kwargs)))
+
+
+def _subclass_of(base: Any) -> Any:
+    """It has its base's names, which transformers writes into files and looks classes up by."""
+    if known := _subclasses.get(base):
+        return known
+    run: Callable[..., Any] = _run
+    members: dict[str, Any] = {}
+    if _can_generate(base):
+        from torch_cairn._optimize import generation
+
+        run, members = generation.with_steps(_run), generation.overrides(base)
+
+    @functools.wraps(base.forward)
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or effects.is_being_traced():
+            return base.forward(self, *args, **kwargs)
+        return run(_graphs_of(self), self, base.forward, args, kwargs)
+
+    def _apply(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        _graphs_of(self).clear()
+        return base._apply(self, *args, **kwargs)
+
+    def as_base(self: nn.Module) -> Any:
+        plain = base.__new__(base)
+        vars(plain).update({name: own for name, own in vars(self).items() if name != GRAPHS})
+        return plain
+
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        """A pickle holds the plain model, which loads without Cairn."""
+        make, arguments, *rest = as_base(self).__reduce_ex__(protocol)
+        if make is vars(copyreg)["__newobj__"]:  # pickle would check that against our class
+            make, arguments = vars(copyreg)["_reconstructor"], (base, object, None)
+        return make, arguments, *rest
+
+    def deep_copy(self: nn.Module, memo: dict[int, Any]) -> Any:
+        if hasattr(base, "__deepcopy__"):
+            return optimize(base.__deepcopy__(self, memo))
+        memo[id(self)] = twin = base.__new__(base)
+        twin.__setstate__(copy.deepcopy(as_base(self).__getstate__(), memo))
+        return optimize(twin)
+
+    members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members |= {"forward": forward, "_apply": _apply, GRAPHS: None}
+    members |= {"__reduce_ex__": reduce, "__deepcopy__": deep_copy}
+    made = _subclasses[base] = type(base)(base.__name__, (base,), members)
+    return made

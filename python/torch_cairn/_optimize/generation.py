@@ -1,0 +1,68 @@
+"""Where transformers' generate() meets an optimised model."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from transformers import cache_utils
+
+from torch_cairn._optimize import effects, kv_cache, trees
+from torch_cairn._optimize.graphs import Graphs
+from torch_cairn._optimize.snapshot import GRAPHS
+from torch_cairn._optimize.steps import Steps, obstacle_to
+
+_DECODING_METHODS = ("_sample", "_beam_search", "_assisted_decoding")
+
+# The generate() calls under way, by the id of their cache. None is one that runs eagerly.
+_under_way: dict[int, Steps | None] = {}
+
+trees.records += [cache_utils.Cache, cache_utils.CacheLayerMixin, cache_utils.DummyLayer]
+trees.records += [cache_utils.LinearAttentionCacheLayerMixin]
+
+
+def with_steps(run: Callable[..., Any]) -> Callable[..., Any]:
+    """`run` takes the model's calls that are no step of generate()."""
+
+    def run_step(graphs: Graphs, model: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+        key = id(kwargs.get("cache"))
+        if key not in _under_way:
+            return run(graphs, model, forward, args, kwargs)
+        steps = _under_way[key]
+        if steps is None or steps.model is not model or args:
+            return forward(model, *args, **kwargs)
+        return steps.run(graphs, forward, kwargs)
+
+    return run_step
+
+
+def overrides(base: Any) -> dict[str, Any]:
+    members = {name: _with_growing_cache(getattr(base, name)) for name in _DECODING_METHODS}
+    # transformers would otherwise work out a subclass's anew, from annotations.
+    return members | {"config_class": getattr(base, "config_class", None)}
+
+
+def _with_growing_cache(decode: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(decode)
+    def method(model: Any, *args: Any, **kwargs: Any) -> Any:
+        cache = kwargs.get("cache")
+        if cache is None or id(cache) in _under_way or effects.is_being_traced():
+            return decode(model, *args, **kwargs)
+        # The steps of a static cache have one layout already, and are calls like any other.
+        if type(kv_cache.own_part(cache)) is cache_utils.StaticCache:
+            return decode(model, *args, **kwargs)
+        obstacle = obstacle_to(model, cache)
+        if model.device.type != "npu":
+            obstacle = f"it is on {model.device}, and not on the npu"
+        try:
+            if obstacle:
+                vars(model).setdefault(GRAPHS, Graphs()).explain(model, obstacle)
+                _under_way[id(cache)] = None
+                return decode(model, *args, **kwargs)
+            longest = kwargs["generation_config"].max_length
+            with kv_cache.growing(kv_cache.own_part(cache), longest):
+                _under_way[id(cache)] = Steps(model, cache, longest)
+                return decode(model, *args, **kwargs)
+        finally:
+            _under_way.pop(id(cache), None)
+
+    return method

@@ -1,0 +1,285 @@
+"""One model's graphs, and the choice between running a call eagerly, tracing it and replaying it.
+
+A call's first run is eager, and is watched for effects that a replay would not repeat. The next
+call like it is traced. Tracing runs no op, so nothing is ever done twice.
+"""
+
+import contextlib
+import dataclasses
+import gc
+import threading
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.modules import module as every_module
+
+from torch_cairn import _C, _capture_hooks
+from torch_cairn._optimize import effects
+from torch_cairn._optimize.snapshot import Snapshot
+from torch_cairn._optimize.trees import Spec, Tree, Uncapturable, rebuild
+
+# Enough for the shapes that a server meets again and again. A miss costs one trace.
+_MOST_GRAPHS = 32
+# Calls that have no graph are cheap to remember, and must not push out those that have.
+_MOST_NOTES = 256
+# Enough to go back and forth between train() and eval(), with adapters on and off.
+_MOST_SNAPSHOTS = 4
+# A model may set itself up in its first calls. One that changes in this many running is stateful.
+_MOST_CHANGES = 3
+# A stateful model is watched again after this many calls, as taking its snapshot is slow.
+_CALLS_UNWATCHED = 64
+
+_needs_grad = attrgetter("requires_grad")
+
+
+@dataclasses.dataclass
+class Call:
+    function: Callable[[], Any]
+    inputs: Any  # the function's arguments, nested in any way
+    # What the function reads besides the model and the inputs: its tensors, and a key for the rest.
+    tensors: tuple[Tensor, ...] = ()
+    key: Hashable = None
+    eager: Callable[[], Any] | None = None  # gives the same result, and is better outside a trace
+    is_worth_tracing: bool = False  # even the first time
+
+
+@dataclasses.dataclass
+class _Graph:
+    plans: _C.PlanCache
+    results: Spec
+    written: list[int]  # which of the call's tensors it changes in place
+
+
+class _Attempt:
+    """A call, with the state of the model that it meets."""
+
+    def __init__(
+        self, model: nn.Module, call: Call, snapshot: Snapshot, weights: tuple[Tensor, ...]
+    ) -> None:
+        self.model, self.call, self.snapshot = model, call, snapshot
+        self.inputs = Tree(call.inputs)
+        self.tensors = (*self.inputs.tensors, *call.tensors, *weights)
+        self.key = (snapshot, call.key, self.inputs.spec, self.inputs.layouts(), effects.modes())
+
+    def check(self) -> None:
+        if self.snapshot.hooked:
+            raise Uncapturable(f"its {self.snapshot.hooked} has a forward hook")
+        if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
+            raise Uncapturable("there is a global forward hook")
+        if torch.is_grad_enabled() and any(map(_needs_grad, self.tensors)):
+            raise Uncapturable("it records gradients; for inference, use torch.no_grad()")
+
+    def check_devices(self) -> None:
+        devices = {own.device for own in self.tensors}
+        if len(devices) != 1 or self.tensors[0].device.type != "npu":
+            found = " and ".join(sorted(map(str, devices))) or "no device"
+            raise Uncapturable(f"a graph needs all tensors on one npu, and they are on {found}")
+
+    def replay(self, graph: _Graph) -> tuple[Any] | None:
+        results = graph.plans.replay(self.tensors)
+        if results is None:
+            return None
+        if graph.written:
+            torch.autograd.graph.increment_version([self.tensors[i] for i in graph.written])
+        return (rebuild(graph.results, iter(results), self.inputs.objects),)
+
+    def watch(self) -> Callable[[], str | None]:
+        """Gives a function that names an effect since now, which a replay would not repeat."""
+        places, random = effects.places(self.tensors), effects.host_random_state()
+
+        def find_effect() -> str | None:
+            try:
+                after = Tree(self.call.inputs)
+            except Uncapturable as error:
+                return str(error)
+            if after.spec != self.inputs.spec or any(
+                new is not old for new, old in zip(after.objects, self.inputs.objects, strict=True)
+            ):
+                return "it changes a container that it is given, such as a cache that grows"
+            if effects.places(self.tensors) != places:
+                return "it changes the shape or the memory of an argument or a weight"
+            if effects.host_random_state() != random:
+                return "it draws random numbers on the CPU"
+            return None
+
+        return find_effect
+
+    def trace(self, written: list[int]) -> _Graph:
+        graph = _Graph(_C.PlanCache(False, self.tensors[0].device.index), (), written)
+        made: list[StorageWeakRef] = []
+
+        def record(*tensors: Tensor) -> tuple[Tensor, ...]:
+            results = Tree(self.call.function(), self.inputs)
+            graph.results = results.spec
+            storages = {StorageWeakRef(own.untyped_storage()) for own in results.tensors}
+            made.extend(storages - {StorageWeakRef(own.untyped_storage()) for own in tensors})
+            return tuple(results.tensors)
+
+        try:
+            with _tracing():
+                graph.plans.trace(record, self.tensors)
+        except Exception as error:  # if the fault is not the trace's, the eager run raises it too
+            raise Uncapturable(str(error).partition("\n")[0] or repr(error)) from None
+        # A replay gives new memory for each result, which is wrong for one that exists elsewhere.
+        if not all(own.expired() for own in made):
+            gc.collect()
+        if not all(own.expired() for own in made):
+            raise Uncapturable("it returns a tensor that it also keeps")
+        return graph
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    """A trace must hold the casts of autocast itself, and only sees its own thread's ops."""
+    _capture_hooks.before_capture()
+    caches_casts = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(caches_casts)
+
+
+class Graphs:
+    """Safe from any thread. It holds no weights: each replay is given those that the model has."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._snapshots: list[Snapshot] = []  # the most recently used first
+        self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
+        # Why a call cannot be traced; or, after a clean eager run, which tensors that wrote.
+        self._notes: OrderedDict[Hashable, str | list[int]] = OrderedDict()
+        self._reasons: set[str] = set()
+        self._changes = 0
+        self._calls_unwatched = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Graphs, ()
+
+    def clear(self) -> None:
+        self._snapshots, self._changes, self._calls_unwatched = [], 0, 0
+        self._drop_unreachable()
+
+    def explain(self, model: nn.Module, reason: str) -> None:
+        with self._lock:
+            is_new = reason not in self._reasons and len(self._reasons) < _MOST_NOTES
+            if is_new:
+                self._reasons.add(reason)
+        if is_new:
+            message = f"torch_cairn.optimize: {type(model).__name__} runs eagerly: {reason}"
+            warnings.warn(message, stacklevel=2)
+
+    def run(self, model: nn.Module, call: Call) -> Any:
+        eager = call.eager or call.function
+        if self._calls_unwatched > 0:
+            self._calls_unwatched -= 1
+            return eager()
+        try:
+            attempt = _Attempt(model, call, *self._read(model))
+            attempt.check()
+            graph = self._find(attempt.key)
+            result = graph and attempt.replay(graph)
+            if not result:
+                note = self._notes.get(attempt.key)
+                if isinstance(note, str):
+                    raise Uncapturable(note)
+                attempt.check_devices()
+                if graph:
+                    note = graph.written
+                if note is not None or (call.is_worth_tracing and attempt.snapshot.is_settled):
+                    result = self._trace_and_replay(attempt, note or [])
+        except Uncapturable as error:
+            reason = str(error)
+        else:
+            return result[0] if result else self._run_and_watch(attempt, eager)
+        self.explain(model, reason)
+        return eager()
+
+    def _read(self, model: nn.Module) -> tuple[Snapshot, tuple[Tensor, ...]]:
+        known = self._snapshots
+        for snapshot in known:
+            if (weights := snapshot.read(model)) is not None:
+                break
+        else:
+            snapshot = Snapshot(model)
+            if (weights := snapshot.read(model)) is None:
+                raise Uncapturable("another thread was changing it")
+        if not known or snapshot is not known[0]:
+            others = [other for other in known if other is not snapshot]
+            self._snapshots = [snapshot, *others[: _MOST_SNAPSHOTS - 1]]
+            self._drop_unreachable()
+        return snapshot, weights
+
+    def _drop_unreachable(self) -> None:
+        with self._lock:
+            dropped = [
+                table.pop(key)
+                for table in (self._graphs, self._notes)
+                for key in list(table)
+                if key[0] not in self._snapshots  # type: ignore[index]
+            ]
+        del dropped  # outside the lock, since freeing a graph waits for its replays
+
+    def _find(self, key: Hashable) -> _Graph | None:
+        with self._lock:
+            graph = self._graphs.get(key)
+            if graph:
+                self._graphs.move_to_end(key)
+        return graph
+
+    def _remember(self, key: Hashable, entry: _Graph | str | list[int]) -> None:
+        table: OrderedDict[Hashable, Any]
+        is_graph = isinstance(entry, _Graph)
+        table, most = (self._graphs, _MOST_GRAPHS) if is_graph else (self._notes, _MOST_NOTES)
+        with self._lock:
+            dropped = [table.pop(key, None)]
+            table[key] = entry
+            if len(table) > most:
+                dropped.append(table.popitem(last=False))
+        del dropped
+
+    def _has_changed(self, attempt: _Attempt) -> bool:
+        if attempt.snapshot.read(attempt.model) is not None:
+            attempt.snapshot.is_settled, self._changes = True, 0
+            return False
+        self._changes += 1
+        if self._changes >= _MOST_CHANGES:
+            self._calls_unwatched = _CALLS_UNWATCHED
+            self.explain(attempt.model, "each call changes one of its attributes or variables")
+        return True
+
+    def _run_and_watch(self, attempt: _Attempt, eager: Callable[[], Any]) -> Any:
+        find_effect, before = attempt.watch(), effects.versions(attempt.tensors)
+        result = eager()
+        if self._has_changed(attempt):
+            return result
+        if effect := find_effect():
+            self._remember(attempt.key, effect)
+            self.explain(attempt.model, effect)
+        else:
+            after = effects.versions(attempt.tensors)
+            self._remember(attempt.key, [i for i, old in enumerate(before) if after[i] != old])
+        return result
+
+    def _trace_and_replay(self, attempt: _Attempt, written: list[int]) -> tuple[Any] | None:
+        find_effect = attempt.watch()
+        try:
+            graph = attempt.trace(written)
+        except Uncapturable as error:
+            self._remember(attempt.key, str(error))
+            raise
+        effect = find_effect()
+        # Whatever else the function did, these are this call's ops, so they run once.
+        result = attempt.replay(graph)
+        if effect:
+            self._remember(attempt.key, effect)
+        elif not self._has_changed(attempt):
+            self._remember(attempt.key, graph)
+        return result

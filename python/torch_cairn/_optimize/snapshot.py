@@ -1,0 +1,234 @@
+"""The Python state that a model's ops may depend on, and a quick check that it is unchanged.
+
+That is whatever the model's attributes lead to, and the class attributes, globals and closures
+that its own code names. Tensors on the npu count only as objects, since each replay reads them.
+"""
+
+import contextlib
+import functools
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_cairn import _C
+
+# The attribute in which a model keeps its graphs.
+GRAPHS = "_cairn_graphs"
+
+# A larger container is data, such as a vocabulary, and would take too long to check at each call.
+_MOST_ITEMS = 4096
+# How far to follow objects other than modules.
+_DEEPEST = 6
+# A CPU tensor or an array up to this size is compared by value.
+_MOST_BYTES = 1024
+
+_LIBRARIES = {"numpy", "peft", "torch", "torch_cairn", "torch_npu", "torchao", "transformers"}
+_LIBRARIES |= sys.stdlib_module_names
+# The standard library's objects, such as loggers and locks, are not looked into.
+_OPAQUE = sys.stdlib_module_names - {"types", "argparse", "collections"}
+_ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
+_CODE: tuple[type, ...] = (type, types.FunctionType, types.MethodType, functools.partial)
+_CODE += (staticmethod, classmethod, property)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+# nn.Module's other bookkeeping has no part in a forward pass without gradients.
+_IGNORED = (set(vars(nn.Module())) | {GRAPHS, "generation_config"}) - {
+    "training",
+    "_parameters",
+    "_buffers",
+    "_modules",
+    *_HOOKS,
+}
+# transformers installs these for good, and they only collect the outputs that a call asks for.
+_PURE_HOOKS = "transformers.utils.output_capturing"
+
+
+def _package(code: object) -> str:
+    return (getattr(code, "__module__", None) or "").partition(".")[0]
+
+
+def _is_library(module: str) -> bool:
+    """A library's globals are not a model's settings. `__main__` is never one."""
+    return module.partition(".")[0] in _LIBRARIES
+
+
+def _names_in(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _names_in(inner)
+
+
+def _contents(cell: types.CellType) -> object:
+    with contextlib.suppress(ValueError):
+        return cell.cell_contents
+    return None
+
+
+def _value_of(own: Any) -> object:
+    """For what can change without holding other objects."""
+    if isinstance(own, set | deque):
+        return [item if type(item) in _ATOMS else id(item) for item in own]
+    if not isinstance(own, Tensor):
+        return own.shape, own.tobytes() if own.nbytes <= _MOST_BYTES else None
+    is_small = own.is_cpu and own.layout == torch.strided and own.nbytes <= _MOST_BYTES
+    version = None if own.is_inference() else own._version
+    return own.shape, own.dtype, own.device, repr(own.tolist()) if is_small else version
+
+
+class _Walk:
+    """Breadth first, so that each container comes after one that holds it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.containers: list[Any] = []
+        self.tensors: list[Tensor] = []
+        self.other_tensors: list[Tensor] = []
+        self.by_value: list[Any] = []
+        self.kept: list[Any] = []
+        self.variables: list[tuple[Mapping[str, Any], str]] = []
+        self.cells: list[types.CellType] = []
+        self.hooked: str | None = None
+        self._seen: dict[int, Any] = {}
+        self._waiting: deque[tuple[Any, int]] = deque([(model, 0)])
+        self._code: list[Any] = []
+        self._drain()
+        while self._code:
+            self._read_code(self._code.pop())
+            self._drain()
+
+    def _drain(self) -> None:
+        while self._waiting:
+            self._visit(*self._waiting.popleft())
+
+    def _follow(self, items: Iterable[Any], depth: int) -> None:
+        for item in items:
+            if type(item) in _ATOMS:
+                self.kept.append(item)
+            elif id(item) not in self._seen:
+                self._waiting.append((item, depth))
+
+    def _open(self, container: Any, items: Any, depth: int) -> None:
+        self.containers.append(container)
+        self.kept.append(type(container))
+        if isinstance(items, dict):
+            self.kept += dict.keys(items)
+            items = dict.values(items)
+        self._follow(list(items), depth + 1)
+
+    def _visit(self, own: Any, depth: int) -> None:
+        if id(own) in self._seen:
+            return
+        self._seen[id(own)] = own
+        kind = type(own)
+        if isinstance(own, nn.Module):
+            self._visit_module(own)
+        elif isinstance(own, Tensor):
+            self._visit_tensor(own)
+        elif depth > _DEEPEST:
+            self.kept.append(own)
+        elif isinstance(own, dict | list | tuple) and len(own) <= _MOST_ITEMS:
+            self._open(own, own, depth)
+        elif (isinstance(own, set | deque) and len(own) <= _MOST_ITEMS) or (
+            kind.__name__ == "ndarray" and _package(kind) == "numpy"
+        ):
+            self.by_value.append(own)
+        elif isinstance(own, _CODE):
+            self.kept.append(own)
+            self._code.append(own)
+        elif kind.__dictoffset__ and _package(kind) not in _OPAQUE and not isinstance(own, dict | list | tuple | types.ModuleType):
+            self._open(own, vars(own), depth)
+            self._follow([kind], 0)
+        else:
+            self.kept.append(own)
+
+    def _visit_module(self, module: nn.Module) -> None:
+        attributes = dict(vars(module))
+        self.containers.append(module)
+        self.kept += attributes
+        self._follow([type(module), *(v for k, v in attributes.items() if k not in _IGNORED)], 0)
+        for name in _HOOKS:
+            hooks = attributes.get(name, {}).values()
+            # The model's own hooks run round its forward method, and so outside its graphs.
+            if len(self.containers) > 1 and any(_module_of(hook) != _PURE_HOOKS for hook in hooks):
+                self.hooked = type(module).__name__
+
+    def _visit_tensor(self, tensor: Tensor) -> None:
+        # A wrapper's memory is in its attributes. A lazy tensor changes class once it has any.
+        if hasattr(tensor, "__tensor_flatten__") or nn.parameter.is_lazy(tensor):
+            self._open(tensor, vars(tensor), 0)
+        elif tensor.device.type == "npu" and tensor.numel() > 0:
+            self.tensors.append(tensor)
+        else:
+            self.other_tensors.append(tensor)
+
+    def _watch(self, namespace: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
+        found = [name for name in names if name in namespace and not name.startswith("__")]
+        self.variables += [(namespace, name) for name in found]
+        self._follow([namespace[name] for name in found], 1)
+        return [namespace[name] for name in found]
+
+    def _read_code(self, code: Any) -> None:
+        if isinstance(code, type):
+            self._follow(code.__bases__, 0)
+            # An optimised model's class has the module name of the class that it extends.
+            is_library = _is_library(code.__module__) or GRAPHS in vars(code)
+            self._watch(vars(code), ["forward"] if is_library else list(vars(code)))
+        elif isinstance(code, types.MethodType):
+            self._watch({"method": code.__func__, "owner": code.__self__}, ["method", "owner"])
+        elif isinstance(code, functools.partial):
+            parts = {"function": code.func, "args": code.args, "keywords": code.keywords}
+            self._watch(parts, parts)
+        elif isinstance(code, staticmethod | classmethod):
+            self._code.append(code.__func__)
+        elif isinstance(code, property):
+            self._code.append(code.fget)
+        elif isinstance(code, types.FunctionType):
+            self._read_function(code)
+
+    def _read_function(self, function: types.FunctionType) -> None:
+        if isinstance(inner := vars(function).get("__wrapped__"), types.FunctionType):
+            self._follow([inner], 1)
+        if _is_library(function.__globals__.get("__name__", "")):
+            return
+        names = set(_names_in(function.__code__))
+        for value in self._watch(function.__globals__, names):
+            if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
+                self._watch(vars(value), names)
+        self.cells += function.__closure__ or ()
+        self._follow(map(_contents, function.__closure__ or ()), 1)
+
+
+def _module_of(hook: object) -> str | None:
+    return getattr(hook, "__module__", None)
+
+
+class Snapshot:
+    """It keeps neither the model's modules nor its tensors alive."""
+
+    def __init__(self, model: nn.Module) -> None:
+        walk = _Walk(model)
+        self.hooked = walk.hooked  # the class of a submodule that has a forward hook
+        self.is_settled = False  # whether a call has been seen to leave it as it is
+        self._kept, self._by_value = walk.kept, walk.by_value
+        self._variables = list({(id(own), key): (own, key) for own, key in walk.variables}.values())
+        self._cells = walk.cells
+        self._count = len(walk.tensors)
+        self._values = [_value_of(own) for own in (*walk.other_tensors, *walk.by_value)]
+        tensors = walk.tensors + walk.other_tensors
+        self._addresses = _C.Snapshot(self._roots(model), walk.containers, tensors)
+
+    def _roots(self, model: nn.Module) -> list[Any]:
+        variables = [namespace.get(name) for namespace, name in self._variables]
+        return [model, *variables, *map(_contents, self._cells)]
+
+    def read(self, model: nn.Module) -> tuple[Tensor, ...] | None:
+        """The model's npu tensors, or None if it has changed."""
+        tensors = self._addresses.read(self._roots(model))
+        if tensors is None or not self._values:
+            return tensors
+        values = [_value_of(own) for own in (*tensors[self._count :], *self._by_value)]
+        return tensors[: self._count] if values == self._values else None

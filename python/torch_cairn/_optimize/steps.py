@@ -1,0 +1,223 @@
+"""The forward passes of one generate() call: its prompt in chunks, then a replay for each token."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import cache_utils
+from transformers.integrations import sdpa_attention
+
+from torch_cairn._optimize import kv_cache
+from torch_cairn._optimize.graphs import Call, Graphs
+from torch_cairn._optimize.kv_cache import GrowingLayer
+from torch_cairn._optimize.trees import Tree, Uncapturable
+
+# A step of up to this many tokens, such as a draft to verify, shares a graph with every length.
+_LONGEST_STEP = 32
+# A prompt is read this many tokens at a time, which bounds its activations. Matmuls gain no more.
+_CHUNK = 512
+# A last chunk that is shorter joins the one before, since matmuls round few rows another way.
+_SHORTEST_CHUNK = 128
+# From this many tokens, fusing a prompt's ops saves more than tracing them costs.
+_WORTH_TRACING = 256
+
+_PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids")
+
+_this_thread = threading.local()
+
+
+def _let_attention_group_heads() -> None:
+    """With a mask, transformers would copy each key and value head once for each query head."""
+    original = sdpa_attention.use_gqa_in_sdpa
+
+    def use_gqa_in_sdpa(*args: Any, **kwargs: Any) -> bool:
+        if not torch.compiler.is_compiling() and getattr(_this_thread, "groups_heads", False):
+            return True
+        return bool(original(*args, **kwargs))
+
+    sdpa_attention.use_gqa_in_sdpa = use_gqa_in_sdpa
+
+
+_let_attention_group_heads()
+
+
+@contextlib.contextmanager
+def _grouping_heads() -> Iterator[None]:
+    _this_thread.groups_heads = True
+    try:
+        yield
+    finally:
+        _this_thread.groups_heads = False
+
+
+def obstacle_to(model: Any, cache: Any) -> str | None:
+    """Why the model's steps cannot share a graph."""
+    if obstacle := kv_cache.obstacle_in(cache):
+        return obstacle
+    if not model._can_compile_fullgraph:
+        return "transformers does not support a cache of fixed size for it"
+    if any(kv_cache.own_part(cache).is_sliding) and not _masks_its_window(model):
+        return "only its cache applies its sliding window"
+    return None
+
+
+def _masks_its_window(model: Any) -> bool:
+    sources = (type(model), type(model.get_decoder()))
+    makers = {"create_sliding_window_causal_mask", "create_chunked_causal_mask"}
+    return any(makers & vars(sys.modules[kind.__module__]).keys() for kind in sources)
+
+
+def _reads_left_to_right(config: Any) -> bool:
+    """Some rotary embeddings depend on the length of the whole prompt."""
+    config = config.get_text_config(decoder=True)
+    rope = str(getattr(config, "rope_parameters", ""))
+    return (
+        not ("dynamic" in rope or "longrope" in rope)
+        and getattr(config, "is_causal", True)
+        and not getattr(config, "use_bidirectional_attention", False)
+    )
+
+
+class Steps:
+    """`cache` must have growing layers for as long as this is used."""
+
+    def __init__(self, model: Any, cache: Any, longest: int) -> None:
+        self.model, self.cache, self.longest = model, cache, longest
+        self._own = kv_cache.own_part(cache)
+        self._prefix = "decoder_" if model.config.is_encoder_decoder else ""
+        self._records = model.config.output_attentions
+        self._has_run = False
+
+    def layers(self) -> list[GrowingLayer]:
+        return [layer for layer in self._own.layers if type(layer) is GrowingLayer]
+
+    def _others(self) -> list[Any]:
+        return [own for own in self._own.layers if type(own) is cache_utils.LinearAttentionLayer]
+
+    def run(self, graphs: Graphs, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        """Does what `forward(model, **inputs)` would."""
+        tokens = inputs.get(f"{self._prefix}input_ids")
+        if tokens is None:
+            tokens = inputs.get(f"{self._prefix}inputs_embeds")
+        if tokens is None or tokens.dim() < 2 or not inputs.get("return_dict", True):
+            return forward(self.model, **inputs)
+        if inputs.get("output_attentions") or self._records:
+            graphs.explain(self.model, "generate() returns attention weights, whose shapes grow")
+            return forward(self.model, **inputs)
+        inputs = {name: value for name, value in inputs.items() if name != "cache"}
+        has_run, self._has_run = self._has_run, True
+        count = tokens.shape[1]
+        if has_run and count <= _LONGEST_STEP:
+            return self.step(graphs, forward, inputs, count)
+        self._reserve(count)
+        for chunk, size in self._chunks(inputs, count):
+            output = self._read_prompt(graphs, forward, chunk, tokens.shape[0] * size)
+        return output
+
+    def _reserve(self, count: int) -> tuple[list[GrowingLayer], int, int]:
+        """Gives the layers, their length and their capacity."""
+        layers = self.layers()
+        if not layers:
+            return layers, 0, 0
+        length, capacity = layers[0].length, layers[0].capacity
+        if length + count > capacity:
+            capacity = kv_cache.capacity_for(length + count, self.longest)
+        for layer in layers:
+            if layer.capacity < capacity:
+                layer.reserve(capacity)
+        return layers, length, capacity
+
+    def _chunks(self, inputs: dict[str, Any], count: int) -> Iterator[tuple[dict[str, Any], int]]:
+        mask, kept = inputs.get("attention_mask"), inputs.get("logits_to_keep")
+        plain = (*_PER_TOKEN, "attention_mask")
+        if (
+            count < _CHUNK + _SHORTEST_CHUNK
+            or self._prefix
+            or self._others()
+            or not (isinstance(kept, int) and 0 < kept <= _SHORTEST_CHUNK)
+            or (mask is not None and (not isinstance(mask, Tensor) or mask.dim() != 2))
+            or inputs.get("output_hidden_states", self.model.config.output_hidden_states)
+            or any(not isinstance(inputs[name], int | None) for name in inputs.keys() - plain)
+            or any(inputs[name].shape[1] != count for name in _PER_TOKEN if _has(inputs, name))
+            or not _reads_left_to_right(self.model.config)
+        ):
+            yield inputs, count
+            return
+        starts = range(0, count - _SHORTEST_CHUNK + 1, _CHUNK)
+        for start, end in zip(starts, [*starts[1:], count], strict=True):
+            chunk = {name: inputs[name][:, start:end] for name in _PER_TOKEN if _has(inputs, name)}
+            if mask is not None:
+                chunk["attention_mask"] = mask[:, : mask.shape[1] - count + end]
+            chunk = {n: own.clone(memory_format=torch.contiguous_format) for n, own in chunk.items()}
+            yield inputs | chunk, end - start
+
+    def _read_prompt(
+        self, graphs: Graphs, forward: Callable[..., Any], inputs: dict[str, Any], tokens: int
+    ) -> Any:
+        """Its graph is for these exact lengths, so it has no padding to compute."""
+        if self._others():  # they set themselves up from tensors on the CPU
+            return forward(self.model, cache=self.cache, **inputs)
+
+        def read() -> tuple[Any, Any]:
+            cache = Tree(self.cache).copy()  # since a replay cannot change Python objects
+            with _grouping_heads():
+                return forward(self.model, cache=cache, **inputs), cache
+
+        call = Call(read, (inputs, self.cache), (), "prompt", None, tokens >= _WORTH_TRACING)
+        output, cache = graphs.run(self.model, call)
+        kv_cache.assign(self.cache, cache)
+        if output.get("cache") is cache:
+            output["cache"] = self.cache
+        return output
+
+    def step(
+        self, graphs: Graphs, forward: Callable[..., Any], inputs: dict[str, Any], count: int
+    ) -> Any:
+        layers, length, capacity = self._reserve(count)
+        tensors = [own for layer in layers for own in layer.buffers]
+        if not tensors:
+            return forward(self.model, cache=self.cache, **inputs)
+        device = tensors[0].device
+        fixed = dict(inputs)
+        if (mask := inputs.get(name := f"{self._prefix}attention_mask")) is not None:
+            if not isinstance(mask, Tensor) or mask.shape[1:] != (length + count,):
+                return forward(self.model, cache=self.cache, **inputs)
+            fixed[name] = mask.new_zeros((len(mask), capacity))
+            fixed[name][:, : length + count] = mask
+        position = torch.full((), length, device=device)
+        if self._own is not self.cache:
+            crossed = self.cache.cross_attention_cache.layers
+            tensors += [t for own in crossed if own.is_initialized for t in (own.keys, own.values)]
+
+        def trace() -> Any:
+            cache = kv_cache.with_length(self.cache, position)
+            with _grouping_heads():
+                output = forward(self.model, cache=cache, **fixed)
+            if output.get("cache") is not cache:
+                raise Uncapturable("it replaces the cache that generate() gives it")
+            output["cache"] = _CACHE
+            return output
+
+        def eager() -> Any:
+            return forward(self.model, cache=self.cache, **inputs)
+
+        key = tensors[0].shape, tensors[-1].shape, tuple([own.sliding_window for own in layers])
+        call = Call(trace, (fixed, self._others()), (position, *tensors), key, eager, count == 1)
+        output = graphs.run(self.model, call)
+        if output.get("cache") is _CACHE:
+            output["cache"] = self.cache
+            for layer in layers:
+                if layer.buffers:
+                    layer.length = length + count
+        return output
+
+
+_CACHE = ...  # stands for the cache in a step's traced output
+
+
+def _has(inputs: dict[str, Any], name: str) -> bool:
+    return inputs.get(name) is not None
