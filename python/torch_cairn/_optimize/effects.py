@@ -44,7 +44,10 @@ def modes() -> Hashable:
 
 
 def host_random_state() -> object:
-    states: list[object] = [random.getstate(), torch.default_generator.get_state().numpy().tobytes()]
+    states: list[object] = [
+        random.getstate(),
+        torch.default_generator.get_state().numpy().tobytes(),
+    ]
     if numpy_random := sys.modules.get("numpy.random"):
         _, key, *rest = numpy_random.get_state()
         states += [key.tobytes(), rest]

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import cache_utils
 
-from torch_cairn._optimize import effects, kv_cache, trees
+from torch_cairn._optimize import effects, kv_cache, sampling, trees
 from torch_cairn._optimize.graphs import Graphs
 from torch_cairn._optimize.snapshot import GRAPHS
 from torch_cairn._optimize.steps import Steps, obstacle_to
@@ -36,12 +36,14 @@ def with_steps(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def overrides(base: Any) -> dict[str, Any]:
-    members = {name: _with_growing_cache(getattr(base, name)) for name in _DECODING_METHODS}
+    members = {name: _with_growing_cache(base, name) for name in _DECODING_METHODS}
     # transformers would otherwise work out a subclass's anew, from annotations.
     return members | {"config_class": getattr(base, "config_class", None)}
 
 
-def _with_growing_cache(decode: Callable[..., Any]) -> Callable[..., Any]:
+def _with_growing_cache(base: Any, name: str) -> Callable[..., Any]:
+    decode = getattr(base, name)
+
     @functools.wraps(decode)
     def method(model: Any, *args: Any, **kwargs: Any) -> Any:
         cache = kwargs.get("cache")
@@ -61,6 +63,12 @@ def _with_growing_cache(decode: Callable[..., Any]) -> Callable[..., Any]:
             longest = kwargs["generation_config"].max_length
             with kv_cache.growing(kv_cache.own_part(cache), longest):
                 _under_way[id(cache)] = Steps(model, cache, longest)
+                if (
+                    name == "_sample"
+                    and len(args) == 1
+                    and sampling.fits(model, base, *args, kwargs)
+                ):
+                    return sampling.sample(model, *args, **kwargs)
                 return decode(model, *args, **kwargs)
         finally:
             _under_way.pop(id(cache), None)

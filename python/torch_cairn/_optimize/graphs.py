@@ -56,6 +56,17 @@ class _Graph:
     written: list[int]  # which of the call's tensors it changes in place
 
 
+@dataclasses.dataclass
+class _Note:
+    """About a call whose eager run had no effect that a replay would miss."""
+
+    written: list[int]
+    traces: int = 0
+    # A call whose graph was pushed out waits longer each time, or a cycle of more layouts than
+    # there are graphs would trace at every call.
+    calls_to_wait: int = 0
+
+
 class _Attempt:
     """A call, with the state of the model that it meets."""
 
@@ -110,8 +121,8 @@ class _Attempt:
 
         return find_effect
 
-    def trace(self, written: list[int]) -> _Graph:
-        graph = _Graph(_C.PlanCache(False, self.tensors[0].device.index), (), written)
+    def trace(self, plans: _C.PlanCache, written: list[int]) -> _Graph:
+        graph = _Graph(plans, (), written)
         made: list[StorageWeakRef] = []
 
         def record(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -154,8 +165,7 @@ class Graphs:
         self._lock = threading.Lock()
         self._snapshots: list[Snapshot] = []  # the most recently used first
         self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
-        # Why a call cannot be traced; or, after a clean eager run, which tensors that wrote.
-        self._notes: OrderedDict[Hashable, str | list[int]] = OrderedDict()
+        self._notes: OrderedDict[Hashable, _Note | str] = OrderedDict()  # or why it has no graph
         self._reasons: set[str] = set()
         self._changes = 0
         self._calls_unwatched = 0
@@ -185,22 +195,32 @@ class Graphs:
             attempt = _Attempt(model, call, *self._read(model))
             attempt.check()
             graph = self._find(attempt.key)
-            result = graph and attempt.replay(graph)
-            if not result:
-                note = self._notes.get(attempt.key)
-                if isinstance(note, str):
-                    raise Uncapturable(note)
-                attempt.check_devices()
-                if graph:
-                    note = graph.written
-                if note is not None or (call.is_worth_tracing and attempt.snapshot.is_settled):
-                    result = self._trace_and_replay(attempt, note or [])
+            result = (graph and attempt.replay(graph)) or self._trace_if_due(attempt, graph)
         except Uncapturable as error:
             reason = str(error)
-        else:
-            return result[0] if result else self._run_and_watch(attempt, eager)
+        else:  # the eager run is outside the handler, so that its errors stand alone
+            if result:
+                return result[0]
+            return eager() if attempt.key in self._notes else self._run_and_watch(attempt, eager)
         self.explain(model, reason)
         return eager()
+
+    def _trace_if_due(self, attempt: _Attempt, graph: _Graph | None) -> tuple[Any] | None:
+        """`graph` is one that lacks a plan for this aliasing, or these layouts of the weights."""
+        note = self._notes.get(attempt.key)
+        if isinstance(note, str):
+            raise Uncapturable(note)
+        attempt.check_devices()
+        if graph or (attempt.call.is_worth_tracing and attempt.snapshot.is_settled):
+            return self._trace_and_replay(attempt, note.written if note else [], graph)
+        if note is None:
+            return None
+        note.calls_to_wait -= 1
+        if note.calls_to_wait >= 0:
+            return None
+        note.traces += 1
+        note.calls_to_wait = 4**note.traces
+        return self._trace_and_replay(attempt, note.written, None)
 
     def _read(self, model: nn.Module) -> tuple[Snapshot, tuple[Tensor, ...]]:
         known = self._snapshots
@@ -234,7 +254,7 @@ class Graphs:
                 self._graphs.move_to_end(key)
         return graph
 
-    def _remember(self, key: Hashable, entry: _Graph | str | list[int]) -> None:
+    def _remember(self, key: Hashable, entry: _Graph | _Note | str) -> None:
         table: OrderedDict[Hashable, Any]
         is_graph = isinstance(entry, _Graph)
         table, most = (self._graphs, _MOST_GRAPHS) if is_graph else (self._notes, _MOST_NOTES)
@@ -244,6 +264,15 @@ class Graphs:
             if len(table) > most:
                 dropped.append(table.popitem(last=False))
         del dropped
+
+    def _forget(self, key: Hashable) -> None:
+        with self._lock:
+            dropped = self._graphs.pop(key, None)
+        del dropped
+
+    def _refuse(self, key: Hashable, reason: str) -> None:
+        self._forget(key)
+        self._remember(key, reason)
 
     def _has_changed(self, attempt: _Attempt) -> bool:
         if attempt.snapshot.read(attempt.model) is not None:
@@ -265,21 +294,27 @@ class Graphs:
             self.explain(attempt.model, effect)
         else:
             after = effects.versions(attempt.tensors)
-            self._remember(attempt.key, [i for i, old in enumerate(before) if after[i] != old])
+            written = [i for i, old in enumerate(before) if after[i] != old]
+            self._remember(attempt.key, _Note(written))
         return result
 
-    def _trace_and_replay(self, attempt: _Attempt, written: list[int]) -> tuple[Any] | None:
+    def _trace_and_replay(
+        self, attempt: _Attempt, written: list[int], known: _Graph | None
+    ) -> tuple[Any] | None:
         find_effect = attempt.watch()
+        plans = known.plans if known else _C.PlanCache(False, attempt.tensors[0].device.index)
         try:
-            graph = attempt.trace(written)
+            graph = attempt.trace(plans, known.written if known else written)
         except Uncapturable as error:
-            self._remember(attempt.key, str(error))
+            self._refuse(attempt.key, str(error))
             raise
         effect = find_effect()
         # Whatever else the function did, these are this call's ops, so they run once.
         result = attempt.replay(graph)
         if effect:
-            self._remember(attempt.key, effect)
-        elif not self._has_changed(attempt):
+            self._refuse(attempt.key, effect)
+        elif self._has_changed(attempt):
+            self._forget(attempt.key)
+        else:
             self._remember(attempt.key, graph)
         return result

@@ -111,7 +111,9 @@ class GrowingLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
         """The dynamic layer's tensors are not written, since other caches may share them."""
         if length := layer.get_seq_length():
             capacity, start = capacity_for(length + 1, longest), length - layer.keys.shape[-2]
-            self.buffers = tuple(_room_for(own, capacity, start) for own in (layer.keys, layer.values))
+            self.buffers = tuple(
+                _room_for(own, capacity, start) for own in (layer.keys, layer.values)
+            )
             self.length, self.capacity = length, capacity
             layer.keys = layer.values = None
 
@@ -121,7 +123,9 @@ class GrowingLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
         if not layer.is_initialized:
             layer.lazy_initialization(*self.buffers)
         # A layer that records its past can be cropped back to before its window.
-        layer.keys, layer.values = self._visible(0 if getattr(layer, "record_past", 0) else self.length)
+        layer.keys, layer.values = self._visible(
+            0 if getattr(layer, "record_past", 0) else self.length
+        )
         if self.is_sliding:
             layer.cumulative_length = self.length
 

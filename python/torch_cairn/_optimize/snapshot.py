@@ -5,6 +5,7 @@ that its own code names. Tensors on the npu count only as objects, since each re
 """
 
 import contextlib
+import dis
 import functools
 import sys
 import types
@@ -20,7 +21,7 @@ from torch_cairn import _C
 # The attribute in which a model keeps its graphs.
 GRAPHS = "_cairn_graphs"
 
-# A larger container is data, such as a vocabulary, and would take too long to check at each call.
+# A larger container is data, such as a vocabulary, and only its length is checked.
 _MOST_ITEMS = 4096
 # How far to follow objects other than modules.
 _DEEPEST = 6
@@ -34,17 +35,15 @@ _OPAQUE = sys.stdlib_module_names - {"types", "argparse", "collections"}
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 _CODE: tuple[type, ...] = (type, types.FunctionType, types.MethodType, functools.partial)
 _CODE += (staticmethod, classmethod, property)
+_COLLECTIONS = (dict, list, tuple, set, deque)
+_ARRAY = ("numpy", "ndarray")
+_MEMBERS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 # nn.Module's other bookkeeping has no part in a forward pass without gradients.
-_IGNORED = (set(vars(nn.Module())) | {GRAPHS, "generation_config"}) - {
-    "training",
-    "_parameters",
-    "_buffers",
-    "_modules",
-    *_HOOKS,
-}
+_IGNORED = (set(vars(nn.Module())) | {GRAPHS, "generation_config"}) - {"training"}
 # transformers installs these for good, and they only collect the outputs that a call asks for.
-_PURE_HOOKS = "transformers.utils.output_capturing"
+# A lazy module's is gone after the first call, which is always eager.
+_PURE_HOOKS = ("transformers.utils.output_capturing", "torch.nn.modules.lazy")
 
 
 def _package(code: object) -> str:
@@ -56,11 +55,18 @@ def _is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            yield from _names_in(inner)
+            yield from _instructions(inner)
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: types.CodeType) -> tuple[set[str], set[str]]:
+    """The globals that it uses, and every name, which may be of a module's variable."""
+    named = [own for own in _instructions(code) if own.opcode in dis.hasname]
+    return {own.argval for own in named if "GLOBAL" in own.opname}, {own.argval for own in named}
 
 
 def _contents(cell: types.CellType) -> object:
@@ -71,7 +77,9 @@ def _contents(cell: types.CellType) -> object:
 
 def _value_of(own: Any) -> object:
     """For what can change without holding other objects."""
-    if isinstance(own, set | deque):
+    if isinstance(own, _COLLECTIONS):
+        if len(own) > _MOST_ITEMS:
+            return len(own)
         return [item if type(item) in _ATOMS else id(item) for item in own]
     if not isinstance(own, Tensor):
         return own.shape, own.tobytes() if own.nbytes <= _MOST_BYTES else None
@@ -130,16 +138,14 @@ class _Walk:
             self._visit_tensor(own)
         elif depth > _DEEPEST:
             self.kept.append(own)
-        elif isinstance(own, dict | list | tuple) and len(own) <= _MOST_ITEMS:
+        elif isinstance(own, dict | list | tuple) and (len(own) <= _MOST_ITEMS or depth < 0):
             self._open(own, own, depth)
-        elif (isinstance(own, set | deque) and len(own) <= _MOST_ITEMS) or (
-            kind.__name__ == "ndarray" and _package(kind) == "numpy"
-        ):
+        elif isinstance(own, _COLLECTIONS) or (_package(kind), kind.__name__) == _ARRAY:
             self.by_value.append(own)
         elif isinstance(own, _CODE):
             self.kept.append(own)
             self._code.append(own)
-        elif kind.__dictoffset__ and _package(kind) not in _OPAQUE and not isinstance(own, dict | list | tuple | types.ModuleType):
+        elif kind.__dictoffset__ and _package(kind) not in _OPAQUE and kind is not types.ModuleType:
             self._open(own, vars(own), depth)
             self._follow([kind], 0)
         else:
@@ -149,11 +155,15 @@ class _Walk:
         attributes = dict(vars(module))
         self.containers.append(module)
         self.kept += attributes
+        self._follow([attributes[name] for name in _MEMBERS], -1)  # however many there are
         self._follow([type(module), *(v for k, v in attributes.items() if k not in _IGNORED)], 0)
+        if len(self.containers) == 1:
+            return  # the model's own hooks run round its forward method, and so outside its graphs
         for name in _HOOKS:
-            hooks = attributes.get(name, {}).values()
-            # The model's own hooks run round its forward method, and so outside its graphs.
-            if len(self.containers) > 1 and any(_module_of(hook) != _PURE_HOOKS for hook in hooks):
+            hooks = attributes[name]
+            self.containers.append(hooks)
+            self.kept += [*hooks, *hooks.values()]
+            if any(getattr(own, "__module__", None) not in _PURE_HOOKS for own in hooks.values()):
                 self.hooked = type(module).__name__
 
     def _visit_tensor(self, tensor: Tensor) -> None:
@@ -166,7 +176,7 @@ class _Walk:
             self.other_tensors.append(tensor)
 
     def _watch(self, namespace: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
-        found = [name for name in names if name in namespace and not name.startswith("__")]
+        found = [name for name in names if name in namespace]
         self.variables += [(namespace, name) for name in found]
         self._follow([namespace[name] for name in found], 1)
         return [namespace[name] for name in found]
@@ -174,9 +184,10 @@ class _Walk:
     def _read_code(self, code: Any) -> None:
         if isinstance(code, type):
             self._follow(code.__bases__, 0)
+            names = [name for name in vars(code) if name == "__call__" or name[:2] != "__"]
             # An optimised model's class has the module name of the class that it extends.
             is_library = _is_library(code.__module__) or GRAPHS in vars(code)
-            self._watch(vars(code), ["forward"] if is_library else list(vars(code)))
+            self._watch(vars(code), ["forward"] if is_library else names)
         elif isinstance(code, types.MethodType):
             self._watch({"method": code.__func__, "owner": code.__self__}, ["method", "owner"])
         elif isinstance(code, functools.partial):
@@ -194,16 +205,12 @@ class _Walk:
             self._follow([inner], 1)
         if _is_library(function.__globals__.get("__name__", "")):
             return
-        names = set(_names_in(function.__code__))
-        for value in self._watch(function.__globals__, names):
+        variables, names = _names_in(function.__code__)
+        for value in self._watch(function.__globals__, variables):
             if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
                 self._watch(vars(value), names)
         self.cells += function.__closure__ or ()
         self._follow(map(_contents, function.__closure__ or ()), 1)
-
-
-def _module_of(hook: object) -> str | None:
-    return getattr(hook, "__module__", None)
 
 
 class Snapshot:

@@ -1,6 +1,7 @@
 """The forward passes of one generate() call: its prompt in chunks, then a replay for each token."""
 
 import contextlib
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -58,9 +59,10 @@ def obstacle_to(model: Any, cache: Any) -> str | None:
     """Why the model's steps cannot share a graph."""
     if obstacle := kv_cache.obstacle_in(cache):
         return obstacle
-    if not model._can_compile_fullgraph:
+    own = kv_cache.own_part(cache)
+    if not model._can_compile_fullgraph and not (own.layers and all(own.is_linear)):
         return "transformers does not support a cache of fixed size for it"
-    if any(kv_cache.own_part(cache).is_sliding) and not _masks_its_window(model):
+    if any(own.is_sliding) and not _masks_its_window(model):
         return "only its cache applies its sliding window"
     return None
 
@@ -90,6 +92,7 @@ class Steps:
         self._own = kv_cache.own_part(cache)
         self._prefix = "decoder_" if model.config.is_encoder_decoder else ""
         self._records = model.config.output_attentions
+        self._device = model.device
         self._has_run = False
 
     def layers(self) -> list[GrowingLayer]:
@@ -152,7 +155,9 @@ class Steps:
             chunk = {name: inputs[name][:, start:end] for name in _PER_TOKEN if _has(inputs, name)}
             if mask is not None:
                 chunk["attention_mask"] = mask[:, : mask.shape[1] - count + end]
-            chunk = {n: own.clone(memory_format=torch.contiguous_format) for n, own in chunk.items()}
+            chunk = {
+                n: own.clone(memory_format=torch.contiguous_format) for n, own in chunk.items()
+            }
             yield inputs | chunk, end - start
 
     def _read_prompt(
@@ -179,11 +184,8 @@ class Steps:
     ) -> Any:
         layers, length, capacity = self._reserve(count)
         tensors = [own for layer in layers for own in layer.buffers]
-        if not tensors:
-            return forward(self.model, cache=self.cache, **inputs)
-        device = tensors[0].device
-        fixed = dict(inputs)
-        if (mask := inputs.get(name := f"{self._prefix}attention_mask")) is not None:
+        device, fixed = self._device, dict(inputs)
+        if (mask := inputs.get(name := f"{self._prefix}attention_mask")) is not None and layers:
             if not isinstance(mask, Tensor) or mask.shape[1:] != (length + count,):
                 return forward(self.model, cache=self.cache, **inputs)
             fixed[name] = mask.new_zeros((len(mask), capacity))
@@ -194,9 +196,13 @@ class Steps:
             tensors += [t for own in crossed if own.is_initialized for t in (own.keys, own.values)]
 
         def trace() -> Any:
-            cache = kv_cache.with_length(self.cache, position)
+            cache, masked = kv_cache.with_length(self.cache, position), dict(fixed)
+            # Some models would make a mask as long as the cache, whose length is now a tensor.
+            if mask is None and layers and name in inspect.signature(forward).parameters:
+                is_used = torch.arange(capacity, device=device) < position + count
+                masked[name] = is_used.long().expand(len(tensors[0]), -1)
             with _grouping_heads():
-                output = forward(self.model, cache=cache, **fixed)
+                output = forward(self.model, cache=cache, **masked)
             if output.get("cache") is not cache:
                 raise Uncapturable("it replaces the cache that generate() gives it")
             output["cache"] = _CACHE
@@ -205,7 +211,8 @@ class Steps:
         def eager() -> Any:
             return forward(self.model, cache=self.cache, **inputs)
 
-        key = tensors[0].shape, tensors[-1].shape, tuple([own.sliding_window for own in layers])
+        key = tuple([own.sliding_window for own in layers]), *[own.shape for own in tensors[-1:]]
+        key += (capacity,)
         call = Call(trace, (fixed, self._others()), (position, *tensors), key, eager, count == 1)
         output = graphs.run(self.model, call)
         if output.get("cache") is _CACHE:
