@@ -27,6 +27,7 @@ OPTIONS = {
     "mixtral": EXPERTS | {"intermediate_size": 48},
     "qwen3_moe": EXPERTS | {"num_experts": 4, "moe_intermediate_size": 40},
     "gpt_oss": EXPERTS | {"head_dim": 16, "intermediate_size": 40},  # transposed, with biases
+    "jetmoe": EXPERTS | {"num_key_value_heads": 2, "kv_channels": 16},
     "llama4_text": EXPERTS | {"head_dim": 16, "intermediate_size_mlp": 64},
 }
 

@@ -44,7 +44,7 @@ def no_widening(monkeypatch):
     monkeypatch.setattr(QuantizedWeight, "dequantize", lambda _: pytest.fail("a weight is widened"))
 
 
-@pytest.mark.parametrize(("format", "bits", "error"), [("int4", 4.5, 0.1), ("int8", 8.5, 0.007)])
+@pytest.mark.parametrize(("format", "bits", "error"), [("int4", 4.625, 0.09), ("int8", 8.5, 0.007)])
 def test_a_weight_shrinks_and_stays_close(format, bits, error):
     layer = nn.Linear(256, 64)
     before = nn.init.normal_(layer.weight).detach()

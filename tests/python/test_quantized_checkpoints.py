@@ -196,9 +196,9 @@ def test_float_and_packed_values_take_the_form_of_the_layer_they_load_into():
 def test_the_record_is_as_documented():
     state = quantize(nn.Linear(70, 33, bias=False), "int4").state_dict()
     *numbers, checksum = state.pop("weight_format").tolist()
-    assert numbers == [1, 4, 32, 0, 2, 0, 33, 70, 0]
+    assert numbers == [1, 4, 4096, 32, 2, 1, 33, 70, 0]
     assert checksum == zlib.crc32(state["weight"].numpy().tobytes() + struct.pack("<9q", *numbers))
-    assert {key: own.shape for key, own in state.items()} == {"weight": (3, 3 * (32 + 256))}
+    assert {key: own.shape for key, own in state.items()} == {"weight": (3, 64 + 3 * (32 + 256))}
 
 
 def set_field(place, value):
@@ -209,7 +209,7 @@ DAMAGE = {
     "version 2": set_field(0, 2),
     "bits": set_field(1, 3),
     "group": set_field(2, 48),
-    "group size of 64 pack into": set_field(2, 64),
+    "group size of 32 pack into": set_field(2, 32),
     "checksum": lambda state, key: state[key][0, 40:41].bitwise_xor_(1),
     "but these are torch.uint8 of shape": lambda state, key: state.update(
         {key: state[key][:, :-2].clone()}

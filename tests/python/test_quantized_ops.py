@@ -18,8 +18,10 @@ from support import (
 ops = torch.ops.cairn
 
 FORMATS = {
-    "int4": [4, 32, 0, 2, 0],
-    "int6": [6, 32, 0, 2, 0],
+    "int4": [4, 4096, 32, 2, 1],
+    "int4's head": [6, 4096, 32, 2, 0],
+    "4 bits": [4, 32, 0, 2, 0],
+    "6 bits": [6, 32, 0, 2, 0],
     "int8": [8, 32, 0, 2, 0],
     "Q4_0": [4, 32, 0, 1, 0],
     "Q5_0": [5, 32, 0, 1, 0],
@@ -33,7 +35,7 @@ FORMATS = {
     "5 bits with subscales": [5, 64, 32, 2, 0],
     "a scale a row": [8, 4096, 0, 0, 0],
 }
-INT4 = FORMATS["int4"]
+INT4 = FORMATS["4 bits"]
 SHAPES = [(1, 1), (16, 32), (37, 75), (83, 600)]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 ROUNDING = 0.012  # of the activations to 8 bits, and of the result to 16
@@ -81,9 +83,10 @@ def test_dequantizing_gives_the_values(format):
             assert_same_bits(picked, whole.cpu()[indices].to(dtype))
 
 
-@pytest.mark.parametrize("name", [name for name, own in FORMATS.items() if not own[2]])
+@pytest.mark.parametrize("name", [name for name, own in FORMATS.items() if own[2] != 16])
 def test_quantizing_is_no_worse_than_rounding(name):
-    format = bits, group, *_ = FORMATS[name]
+    format = FORMATS[name]
+    bits, group = format[0], format[2] or format[1]
     for (rows, columns), dtype in zip(SHAPES[1:], DTYPES, strict=True):
         values = torch.randn(columns, rows).to(dtype).T
         values[3] = 0
@@ -100,11 +103,12 @@ def test_quantizing_is_no_worse_than_rounding(name):
         assert not actual[3].any()
 
 
-@pytest.mark.parametrize("size", [1e-30, 1e30])
-def test_tiny_and_huge_weights_keep_their_precision(size):
-    values = torch.randn(16, 64) * size
-    packed = ops.quantize(values.npu(), INT4)
-    assert relative_error(reference.dequantize(packed, INT4, 16, 64), values) < 0.11
+@pytest.mark.parametrize("name", ["int4", "int4's head", "4 bits", "int8"])
+@pytest.mark.parametrize(("size", "mean"), [(1e-30, 0), (1e30, 0), (1, 50), (1, -50), (0, 3)])
+def test_weights_of_any_size_or_sign_keep_their_precision(name, size, mean):
+    values, format = torch.randn(16, 64) * size + mean, FORMATS[name]
+    packed = ops.quantize(values.npu(), format)
+    assert relative_error(reference.dequantize(packed, format, 16, 64), values) < 0.11
 
 
 @each_format
@@ -309,7 +313,7 @@ def test_operands_that_do_not_fit_are_refused(device):
         lambda: ops.pack(codes, scales, None, None, None, [4, 32, 0, 2, 1]),
         lambda: ops.pack(codes + 16, scales, None, None, None, INT4),
         lambda: ops.quantize(x[0], INT4),
-        lambda: ops.quantize(x, FORMATS["Q4_K"]),
+        lambda: ops.quantize(x, FORMATS["Q6_K"]),
         lambda: ops.quantize(x * torch.nan, INT4),
         lambda: ops.quantize(x * torch.inf, INT4),
         lambda: ops.quantize(x * 1e9, FORMATS["Q4_0"]),  # its scales are float16

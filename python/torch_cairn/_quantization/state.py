@@ -43,10 +43,10 @@ def _before_load(
         with about(key):
             value = _decode(value, stored, own)
         if isinstance(own, QuantizedWeight) and not isinstance(value, QuantizedWeight):
-            if own.format.subgroup:
+            if own.format.subgroup == 16:
                 raise ValueError(
-                    f"cannot load {key}: it is float, and the model's is in a format of GGUF's "
-                    "that Cairn only reads"
+                    f"cannot load {key}: it is float, and the model's is in GGUF's Q6_K, "
+                    "which Cairn only reads; load it into a float model"
                 )
             check_finite(key, value)
             value = pack(value, own.format, own.transposed)

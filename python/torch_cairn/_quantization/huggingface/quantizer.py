@@ -11,7 +11,7 @@ from transformers.quantizers.base import HfQuantizer
 
 from torch_cairn import npu
 from torch_cairn._quantization import layers, products, state
-from torch_cairn._quantization.formats import scheme_named
+from torch_cairn._quantization.formats import PANEL, packed_shape, scheme_named
 from torch_cairn._quantization.huggingface.config import METHOD, QuantizationConfig
 from torch_cairn._quantization.weight import FUNCTIONS, QuantizedWeight
 
@@ -60,8 +60,9 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     def quantized_element_size(self) -> float | None:
         if not self.targets:
             return None
-        format = scheme_named(self.quantization_config.format).body
-        return (format.bits + 16 / format.group) / 8
+        width = 4096  # a typical one; others differ by a few percent
+        _, size = packed_shape(scheme_named(self.quantization_config.format).body, PANEL, width)
+        return size / (PANEL * width)
 
     def get_quantize_ops(self) -> Any:
         return self.last_step
