@@ -349,7 +349,8 @@ def test_an_error_is_the_models_own():
 
 def test_it_joins_a_capture():
     plain, fast = pair(Net())
-    assert agree(plain, fast, x := sample())
+    x = sample()
+    assert agree(plain, fast, x)
     graph = torch.npu.NPUGraph()
     with torch.npu.graph(graph):
         result = fast(x)

@@ -61,7 +61,7 @@ def _graphs_of(model: nn.Module) -> Graphs:
 
 
 def _run(graphs: Graphs, model: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-    return graphs.run(model, Call(lambda: forward(model, *args, **kwargs), (args, kwargs)))
+    return graphs.run(model, Call(lambda: forward(model, *args, **kwargs), (args, kwargs)))[0]
 
 
 def _subclass_of(base: Any) -> Any:

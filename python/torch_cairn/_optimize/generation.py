@@ -62,15 +62,16 @@ def _with_growing_cache(base: Any, name: str) -> Callable[..., Any]:
                 return decode(model, *args, **kwargs)
             longest = kwargs["generation_config"].max_length
             with kv_cache.growing(kv_cache.own_part(cache), longest):
-                _under_way[id(cache)] = Steps(model, cache, longest)
+                _under_way[id(cache)] = steps = Steps(model, cache, longest)
                 if (
                     name == "_sample"
                     and len(args) == 1
                     and sampling.fits(model, base, *args, kwargs)
                 ):
-                    return sampling.sample(model, *args, **kwargs)
+                    return sampling.sample(steps, *args, **kwargs)
                 return decode(model, *args, **kwargs)
         finally:
-            _under_way.pop(id(cache), None)
+            if ended := _under_way.pop(id(cache), None):
+                ended.latest = None  # a cycle, which would keep the cache's memory
 
     return method

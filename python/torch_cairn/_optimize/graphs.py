@@ -6,6 +6,7 @@ call like it is traced. Tracing runs no op, so nothing is ever done twice.
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import threading
 import warnings
@@ -49,6 +50,11 @@ class Call:
     is_worth_tracing: bool = False  # even the first time
 
 
+# Replays a call again on the same tensors, or gives None if it cannot. It looks for changes to the
+# model, which is most of a call's cost, only if its argument says so.
+Repeat = Callable[[bool], tuple[Any] | None]
+
+
 @dataclasses.dataclass
 class _Graph:
     plans: _C.PlanCache
@@ -67,6 +73,10 @@ class _Note:
     calls_to_wait: int = 0
 
 
+def _has_global_hooks() -> bool:
+    return bool(every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
+
+
 class _Attempt:
     """A call, with the state of the model that it meets."""
 
@@ -76,12 +86,13 @@ class _Attempt:
         self.model, self.call, self.snapshot = model, call, snapshot
         self.inputs = Tree(call.inputs)
         self.tensors = (*self.inputs.tensors, *call.tensors, *weights)
-        self.key = (snapshot, call.key, self.inputs.spec, self.inputs.layouts(), effects.modes())
+        self.modes = effects.modes()
+        self.key = (snapshot, call.key, self.inputs.spec, self.inputs.layouts(), self.modes)
 
     def check(self) -> None:
         if self.snapshot.hooked:
             raise Uncapturable(f"its {self.snapshot.hooked} has a forward hook")
-        if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
+        if _has_global_hooks():
             raise Uncapturable("there is a global forward hook")
         if torch.is_grad_enabled() and any(map(_needs_grad, self.tensors)):
             raise Uncapturable("it records gradients; for inference, use torch.no_grad()")
@@ -98,7 +109,14 @@ class _Attempt:
             return None
         if graph.written:
             torch.autograd.graph.increment_version([self.tensors[i] for i in graph.written])
-        return (rebuild(graph.results, iter(results), self.inputs.objects),)
+        return (rebuild(graph.results, iter(results), list(self.inputs.objects)),)
+
+    def repeat(self, graph: _Graph, checks: bool) -> tuple[Any] | None:
+        if checks and (
+            self.snapshot.read(self.model) is None or _has_global_hooks() or self.modes != effects.modes()
+        ):
+            return None
+        return self.replay(graph)
 
     def watch(self) -> Callable[[], str | None]:
         """Gives a function that names an effect since now, which a replay would not repeat."""
@@ -186,24 +204,29 @@ class Graphs:
             message = f"torch_cairn.optimize: {type(model).__name__} runs eagerly: {reason}"
             warnings.warn(message, stacklevel=2)
 
-    def run(self, model: nn.Module, call: Call) -> Any:
+    def run(self, model: nn.Module, call: Call) -> tuple[Any, Repeat | None]:
+        """The call's result, and a way to repeat it if it found its graph."""
         eager = call.eager or call.function
         if self._calls_unwatched > 0:
             self._calls_unwatched -= 1
-            return eager()
+            return eager(), None
         try:
             attempt = _Attempt(model, call, *self._read(model))
             attempt.check()
             graph = self._find(attempt.key)
-            result = (graph and attempt.replay(graph)) or self._trace_if_due(attempt, graph)
+            if graph and (result := attempt.replay(graph)):
+                return result[0], functools.partial(attempt.repeat, graph)
+            result = self._trace_if_due(attempt, graph)
         except Uncapturable as error:
             reason = str(error)
         else:  # the eager run is outside the handler, so that its errors stand alone
             if result:
-                return result[0]
-            return eager() if attempt.key in self._notes else self._run_and_watch(attempt, eager)
+                return result[0], None
+            if attempt.key in self._notes:
+                return eager(), None
+            return self._run_and_watch(attempt, eager), None
         self.explain(model, reason)
-        return eager()
+        return eager(), None
 
     def _trace_if_due(self, attempt: _Attempt, graph: _Graph | None) -> tuple[Any] | None:
         """`graph` is one that lacks a plan for this aliasing, or these layouts of the weights."""

@@ -15,6 +15,9 @@ _LEAST_GROWTH = 256
 # For a whole generation that is no longer than this.
 _SMALLEST = 128
 
+# Room for the next turn of a conversation, in a cache that already holds some.
+_SPARE = 32
+
 _DYNAMIC = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
 
@@ -110,7 +113,7 @@ class GrowingLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
     def take_over(self, layer: Any, longest: int) -> None:
         """The dynamic layer's tensors are not written, since other caches may share them."""
         if length := layer.get_seq_length():
-            capacity, start = capacity_for(length + 1, longest), length - layer.keys.shape[-2]
+            capacity, start = capacity_for(length + _SPARE, longest), length - layer.keys.shape[-2]
             self.buffers = tuple(
                 _room_for(own, capacity, start) for own in (layer.keys, layer.values)
             )

@@ -136,7 +136,7 @@ class _Walk:
             self._visit_module(own)
         elif isinstance(own, Tensor):
             self._visit_tensor(own)
-        elif depth > _DEEPEST:
+        elif depth > _DEEPEST or (isinstance(own, tuple) and _ATOMS.issuperset(map(type, own))):
             self.kept.append(own)
         elif isinstance(own, dict | list | tuple) and (len(own) <= _MOST_ITEMS or depth < 0):
             self._open(own, own, depth)

@@ -1,6 +1,7 @@
 """The forward passes of one generate() call: its prompt in chunks, then a replay for each token."""
 
 import contextlib
+import dataclasses
 import inspect
 import sys
 import threading
@@ -13,7 +14,7 @@ from transformers import cache_utils
 from transformers.integrations import sdpa_attention
 
 from torch_cairn._optimize import kv_cache
-from torch_cairn._optimize.graphs import Call, Graphs
+from torch_cairn._optimize.graphs import Call, Graphs, Repeat
 from torch_cairn._optimize.kv_cache import GrowingLayer
 from torch_cairn._optimize.trees import Tree, Uncapturable
 
@@ -25,6 +26,9 @@ _CHUNK = 512
 _SHORTEST_CHUNK = 128
 # From this many tokens, fusing a prompt's ops saves more than tracing them costs.
 _WORTH_TRACING = 256
+
+# Room after a prompt, so that its cache is not copied again for the first few tokens.
+_SPARE = 16
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids")
 
@@ -84,16 +88,49 @@ def _reads_left_to_right(config: Any) -> bool:
     )
 
 
+@dataclasses.dataclass
+class Step:
+    """A replay for one token. The caller writes the next token and position over its inputs."""
+
+    repeat: Repeat
+    layers: list[GrowingLayer]
+    position: Tensor
+    mask: Tensor | None
+    length: int  # of the cache before the step
+    capacity: int
+
+    def advance(self) -> bool:
+        """Gives whether the cache has room for the next token."""
+        self.length += 1
+        if self.length >= self.capacity:
+            return False
+        self.position.add_(1)
+        if self.mask is not None:
+            self.mask[:, self.length] = 1
+        return True
+
+    def run(self, checks: bool) -> Tensor | None:
+        """The logits, or None if the model has changed."""
+        result = self.repeat(checks)
+        if result is None:
+            return None
+        for layer in self.layers:
+            layer.length = self.length + 1
+        logits: Tensor = result[0].logits
+        return logits
+
+
 class Steps:
     """`cache` must have growing layers for as long as this is used."""
 
     def __init__(self, model: Any, cache: Any, longest: int) -> None:
         self.model, self.cache, self.longest = model, cache, longest
         self._own = kv_cache.own_part(cache)
-        self._prefix = "decoder_" if model.config.is_encoder_decoder else ""
+        self.prefix = "decoder_" if model.config.is_encoder_decoder else ""
         self._records = model.config.output_attentions
         self._device = model.device
         self._has_run = False
+        self.latest: Step | None = None  # the latest forward pass, if it can serve the next token
 
     def layers(self) -> list[GrowingLayer]:
         return [layer for layer in self._own.layers if type(layer) is GrowingLayer]
@@ -103,9 +140,10 @@ class Steps:
 
     def run(self, graphs: Graphs, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         """Does what `forward(model, **inputs)` would."""
-        tokens = inputs.get(f"{self._prefix}input_ids")
+        self.latest = None
+        tokens = inputs.get(f"{self.prefix}input_ids")
         if tokens is None:
-            tokens = inputs.get(f"{self._prefix}inputs_embeds")
+            tokens = inputs.get(f"{self.prefix}inputs_embeds")
         if tokens is None or tokens.dim() < 2 or not inputs.get("return_dict", True):
             return forward(self.model, **inputs)
         if inputs.get("output_attentions") or self._records:
@@ -115,8 +153,8 @@ class Steps:
         has_run, self._has_run = self._has_run, True
         count = tokens.shape[1]
         if has_run and count <= _LONGEST_STEP:
-            return self.step(graphs, forward, inputs, count)
-        self._reserve(count)
+            return self._step(graphs, forward, inputs, count)
+        self._reserve(count + _SPARE)
         for chunk, size in self._chunks(inputs, count):
             output = self._read_prompt(graphs, forward, chunk, tokens.shape[0] * size)
         return output
@@ -139,7 +177,7 @@ class Steps:
         plain = (*_PER_TOKEN, "attention_mask")
         if (
             count < _CHUNK + _SHORTEST_CHUNK
-            or self._prefix
+            or self.prefix
             or self._others()
             or not (isinstance(kept, int) and 0 < kept <= _SHORTEST_CHUNK)
             or (mask is not None and (not isinstance(mask, Tensor) or mask.dim() != 2))
@@ -173,19 +211,19 @@ class Steps:
                 return forward(self.model, cache=cache, **inputs), cache
 
         call = Call(read, (inputs, self.cache), (), "prompt", None, tokens >= _WORTH_TRACING)
-        output, cache = graphs.run(self.model, call)
+        (output, cache), _ = graphs.run(self.model, call)
         kv_cache.assign(self.cache, cache)
         if output.get("cache") is cache:
             output["cache"] = self.cache
         return output
 
-    def step(
+    def _step(
         self, graphs: Graphs, forward: Callable[..., Any], inputs: dict[str, Any], count: int
     ) -> Any:
         layers, length, capacity = self._reserve(count)
         tensors = [own for layer in layers for own in layer.buffers]
         device, fixed = self._device, dict(inputs)
-        if (mask := inputs.get(name := f"{self._prefix}attention_mask")) is not None and layers:
+        if (mask := inputs.get(name := f"{self.prefix}attention_mask")) is not None and layers:
             if not isinstance(mask, Tensor) or mask.shape[1:] != (length + count,):
                 return forward(self.model, cache=self.cache, **inputs)
             fixed[name] = mask.new_zeros((len(mask), capacity))
@@ -214,12 +252,16 @@ class Steps:
         key = tuple([own.sliding_window for own in layers]), *[own.shape for own in tensors[-1:]]
         key += (capacity,)
         call = Call(trace, (fixed, self._others()), (position, *tensors), key, eager, count == 1)
-        output = graphs.run(self.model, call)
-        if output.get("cache") is _CACHE:
-            output["cache"] = self.cache
-            for layer in layers:
-                if layer.buffers:
-                    layer.length = length + count
+        output, repeat = graphs.run(self.model, call)
+        if output.get("cache") is not _CACHE:
+            return output
+        output["cache"] = self.cache
+        written = [layer for layer in layers if layer.buffers]
+        for layer in written:
+            layer.length = length + count
+        if repeat and count == 1 and (layers or mask is None):
+            room = capacity if layers else sys.maxsize
+            self.latest = Step(repeat, written, position, fixed.get(name), length, room)
         return output
 
 
