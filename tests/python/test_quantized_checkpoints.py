@@ -219,6 +219,7 @@ DAMAGE = {
         {key + "_format": state[key + "_format"][:-1].clone()}
     ),
     "_format is missing": lambda state, key: state.pop(key + "_format"),
+    "not its bytes": dict.pop,
 }
 
 
@@ -246,10 +247,10 @@ def saved(tmp_path):
     return Path(shutil.copytree(VERSION_1, tmp_path / "model"))
 
 
-@pytest.mark.parametrize("cause", [*DAMAGE, "not its bytes"])
+@pytest.mark.parametrize("cause", DAMAGE)
 def test_a_damaged_checkpoint_names_the_cause(load, saved, cause):
     state = {key: own.clone() for key, own in load_file(saved / "model.safetensors").items()}
-    DAMAGE.get(cause, dict.pop)(state, UP)
+    DAMAGE[cause](state, UP)
     save_file(state, saved / "model.safetensors")
     with pytest.raises(ValueError, match=f"cannot load {UP}: .*{cause}"):
         load(saved)

@@ -103,4 +103,6 @@ class Record(NamedTuple):
     def verify(self, crc: int) -> None:
         """Takes the CRC-32 of the packed bytes."""
         if self._checksum(crc) != self.checksum:
-            raise ValueError("its bytes or its format do not match its checksum: the file is damaged")
+            raise ValueError(
+                "its bytes or its format do not match its checksum: the file is damaged"
+            )

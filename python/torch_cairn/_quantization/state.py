@@ -36,8 +36,11 @@ def _before_load(
 ) -> None:
     """Checks every parameter under the module before any is changed. `state` is PyTorch's copy."""
     weights = {prefix + name: own for name, own in module.named_parameters(remove_duplicate=False)}
+    given = {id(own) for key, own in weights.items() if key in state}  # tied ones may come once
     for key, own in weights.items():
         stored = state.pop(key + SUFFIX, None) if key + SUFFIX not in weights else None
+        if stored is not None and id(own) not in given:
+            raise ValueError(f"cannot load {key}: it has a format record, but not its bytes")
         if not isinstance(value := state.get(key), Tensor):
             continue
         with about(key):

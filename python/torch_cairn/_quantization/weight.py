@@ -142,7 +142,8 @@ class QuantizedWeight(Tensor):
         )
 
     def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
-        return _rebuild(self.packed.clone(), *self.__reduce_ex__(0)[1][1:])
+        copy = self.but(packed=self.packed.clone())
+        return copy.as_parameter() if isinstance(self, torch.nn.Parameter) else copy
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         is_parameter = isinstance(self, torch.nn.Parameter)

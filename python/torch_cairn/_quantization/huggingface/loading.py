@@ -83,7 +83,7 @@ def with_stored_weights(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
             record = Record.parse(stored[...])
             if key not in tensors:
                 if key in parameters and key not in tied:
-                    raise ValueError("the checkpoint has its format record, but not its bytes")
+                    raise ValueError("it has a format record, but not its bytes")
                 continue  # a tied weight's bytes are stored once
             if not isinstance(source := tensors[key], FileTensor | Tensor):
                 raise ValueError(f"its bytes are stored as {source.get_dtype()}, not as uint8")
