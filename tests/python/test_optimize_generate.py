@@ -1,6 +1,7 @@
 """generate() on optimised transformers models, against the same models left as they were."""
 
 import copy
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -244,3 +245,31 @@ def test_a_forward_pass_gives_transformers_own_output_and_saves_as_before(make, 
         model.save_pretrained(tmp_path / name)
     for file in (tmp_path / "plain").iterdir():
         assert file.read_bytes() == (tmp_path / "fast" / file.name).read_bytes()
+
+
+def test_a_callback_may_change_the_model_between_tokens(make):
+    inputs, results = prompt(2), []
+    for model in make():
+
+        def switch(ids, scores, model=model):
+            if ids.shape[1] == 14:
+                model.model.layers[1].mlp = torch.nn.Identity()
+            return torch.zeros(2, dtype=torch.bool, device="npu")
+
+        unchanged = model.generate(**inputs, max_new_tokens=12)
+        results.append(model.generate(**inputs, max_new_tokens=12, stopping_criteria=[switch]))
+        assert not torch.equal(results[-1], unchanged)
+    assert torch.equal(*results)
+
+
+def test_generate_frees_its_cache_without_the_garbage_collector(make):
+    (_, fast), inputs = make(), prompt()
+    fast.generate(**inputs, max_new_tokens=5)
+    gc.collect()
+    gc.disable()
+    try:
+        before = torch.npu.memory_allocated()
+        fast.generate(**inputs, max_new_tokens=5)
+        assert torch.npu.memory_allocated() == before
+    finally:
+        gc.enable()

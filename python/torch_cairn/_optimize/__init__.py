@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from torch_cairn._optimize import effects
-from torch_cairn._optimize.graphs import Call, Graphs
+from torch_cairn._optimize.graphs import Call, Graphs, graphs_of
 from torch_cairn._optimize.snapshot import GRAPHS
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -33,9 +33,9 @@ def optimize(model: Model) -> Model:
     for part in (model, *_called_by_generate(model)):
         if not hasattr(type(part), GRAPHS):
             part.__class__ = _subclass_of(type(part))
-        vars(part).setdefault(GRAPHS, Graphs())
+        graphs = graphs_of(part)
         if "forward" in vars(part):
-            _graphs_of(part).explain(part, "its forward method is replaced by an attribute")
+            graphs.explain(part, "its forward method is replaced by an attribute")
     return model
 
 
@@ -52,12 +52,6 @@ def _called_by_generate(model: nn.Module) -> Iterator[nn.Module]:
             generator: Any = part
             if generator.config.is_encoder_decoder:
                 yield generator.get_encoder()
-
-
-def _graphs_of(model: nn.Module) -> Graphs:
-    """`type(model)(...)` makes an instance that has none yet."""
-    graphs: Graphs = vars(model).get(GRAPHS) or vars(model).setdefault(GRAPHS, Graphs())
-    return graphs
 
 
 def _run(graphs: Graphs, model: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
@@ -79,10 +73,10 @@ def _subclass_of(base: Any) -> Any:
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or effects.is_being_traced():
             return base.forward(self, *args, **kwargs)
-        return run(_graphs_of(self), self, base.forward, args, kwargs)
+        return run(graphs_of(self), self, base.forward, args, kwargs)
 
     def _apply(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        _graphs_of(self).clear()
+        graphs_of(self).clear()
         return base._apply(self, *args, **kwargs)
 
     def as_base(self: nn.Module) -> Any:

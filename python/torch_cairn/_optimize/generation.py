@@ -7,8 +7,7 @@ from typing import Any
 from transformers import cache_utils
 
 from torch_cairn._optimize import effects, kv_cache, sampling, trees
-from torch_cairn._optimize.graphs import Graphs
-from torch_cairn._optimize.snapshot import GRAPHS
+from torch_cairn._optimize.graphs import Graphs, graphs_of
 from torch_cairn._optimize.steps import Steps, obstacle_to
 
 _DECODING_METHODS = ("_sample", "_beam_search", "_assisted_decoding")
@@ -30,7 +29,7 @@ def with_steps(run: Callable[..., Any]) -> Callable[..., Any]:
         steps = _under_way[key]
         if steps is None or steps.model is not model or args:
             return forward(model, *args, **kwargs)
-        return steps.run(graphs, forward, kwargs)
+        return steps.run(forward, kwargs)
 
     return run_step
 
@@ -57,18 +56,18 @@ def _with_growing_cache(base: Any, name: str) -> Callable[..., Any]:
             obstacle = f"it is on {model.device}, and not on the npu"
         try:
             if obstacle:
-                vars(model).setdefault(GRAPHS, Graphs()).explain(model, obstacle)
+                graphs_of(model).explain(model, obstacle)
                 _under_way[id(cache)] = None
                 return decode(model, *args, **kwargs)
             longest = kwargs["generation_config"].max_length
             with kv_cache.growing(kv_cache.own_part(cache), longest):
-                _under_way[id(cache)] = steps = Steps(model, cache, longest)
+                _under_way[id(cache)] = steps = Steps(model, graphs_of(model), cache, longest)
                 if (
                     name == "_sample"
                     and len(args) == 1
                     and sampling.fits(model, base, *args, kwargs)
                 ):
-                    return sampling.sample(steps, *args, **kwargs)
+                    return sampling.sample(steps, base.forward, *args, **kwargs)
                 return decode(model, *args, **kwargs)
         finally:
             if ended := _under_way.pop(id(cache), None):

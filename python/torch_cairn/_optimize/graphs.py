@@ -22,7 +22,7 @@ from torch.nn.modules import module as every_module
 
 from torch_cairn import _C, _capture_hooks
 from torch_cairn._optimize import effects
-from torch_cairn._optimize.snapshot import Snapshot
+from torch_cairn._optimize.snapshot import GRAPHS, Snapshot
 from torch_cairn._optimize.trees import Spec, Tree, Uncapturable, rebuild
 
 # Enough for the shapes that a server meets again and again. A miss costs one trace.
@@ -113,7 +113,9 @@ class _Attempt:
 
     def repeat(self, graph: _Graph, checks: bool) -> tuple[Any] | None:
         if checks and (
-            self.snapshot.read(self.model) is None or _has_global_hooks() or self.modes != effects.modes()
+            self.snapshot.read(self.model) is None
+            or _has_global_hooks()
+            or self.modes != effects.modes()
         ):
             return None
         return self.replay(graph)
@@ -341,3 +343,9 @@ class Graphs:
         else:
             self._remember(attempt.key, graph)
         return result
+
+
+def graphs_of(model: nn.Module) -> Graphs:
+    """`type(model)(...)` makes an instance that has none yet."""
+    graphs: Graphs = vars(model).get(GRAPHS) or vars(model).setdefault(GRAPHS, Graphs())
+    return graphs

@@ -4,6 +4,7 @@ That loop launches some thirty small ops a token, and each finds the CPU's cache
 weights. This one keeps its bookkeeping in Python lists, and prepares the model's inputs once.
 """
 
+import contextlib
 import functools
 import inspect
 import math
@@ -16,7 +17,8 @@ from torch.nn.modules import module as every_module
 from transformers import generation
 from transformers.generation import utils
 
-from torch_cairn._optimize.steps import Step, Steps
+from torch_cairn import _C
+from torch_cairn._optimize.steps import Forward, Step, Steps
 
 _LOOP_METHODS = ("_sample", "prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 # The tensors that this loop knows how to carry from token to token.
@@ -144,34 +146,56 @@ class _Stopping:
 
 
 class _Decoder:
-    """The model's forward pass for each token after the prompt."""
+    """The forward pass for each token after the prompt. It also readies its own next inputs.
 
-    def __init__(self, steps: Steps, inputs: dict[str, Any], checks: bool) -> None:
-        self._steps, self._inputs, self._checks = steps, inputs, checks
-        self._tokens = inputs[f"{steps.prefix}input_ids"]
-        self._positions = inputs.get(f"{steps.prefix}position_ids")
+    If it `picks`, that includes the likeliest tokens. Otherwise the caller writes `tokens`.
+    """
+
+    def __init__(self, steps: Steps, forward: Forward, inputs: dict[str, Any], picks: bool) -> None:
+        self._steps, self._forward, self._inputs, self._picks = steps, forward, inputs, picks
+        self.tokens: Tensor = inputs[f"{steps.prefix}input_ids"]
         self._unmasked = 0  # tokens that the mask among the inputs has no columns for yet
         self._step: Step | None = None
 
-    def feed(self, tokens: Tensor) -> None:
-        """It queues its ops before the tokens are known."""
-        self._tokens.copy_(tokens)
-        if self._positions is not None:
-            self._positions.add_(1)
-        self._unmasked += 1
-        if self._step and not self._step.advance():
-            self._step = None
+    def _run_and_advance(self, model: Any, **inputs: Any) -> dict[str, Any]:
+        output = self._forward(model, **inputs, return_dict=True)
+        if (positions := inputs.get(f"{self._steps.prefix}position_ids")) is not None:
+            positions.add_(1)
+        logits = output.logits[:, -1]
+        if not self._picks:
+            return {"cache": output.get("cache"), "result": logits.to(torch.float32, copy=True)}
+        tokens = logits.argmax(-1, keepdim=True)
+        self.tokens.copy_(tokens)
+        return {"cache": output.get("cache"), "result": tokens}
 
-    def logits(self) -> Tensor:
-        if self._step and (logits := self._step.run(self._checks)) is not None:
-            return logits
-        if (mask := self._inputs.get(name := f"{self._steps.prefix}attention_mask")) is not None:
-            self._inputs[name] = torch.nn.functional.pad(mask, (0, self._unmasked), value=1)
-        self._unmasked, self._steps.latest = 0, None
-        output = self._steps.model(**self._inputs, return_dict=True)
-        self._inputs["cache"], self._step = output.get("cache"), self._steps.latest
-        last: Tensor = output.logits
-        return last
+    def run(self, checks: bool) -> Tensor:
+        """The tokens that it picks, or else the logits."""
+        output = self._step and self._step.run(checks)
+        if not output:
+            name = f"{self._steps.prefix}attention_mask"
+            if (mask := self._inputs.get(name)) is not None:
+                self._inputs[name] = torch.nn.functional.pad(mask, (0, self._unmasked), value=1)
+            output = self._steps.run(self._run_and_advance, self._inputs, ("sample", self._picks))
+            self._inputs["cache"] = output["cache"]
+            self._unmasked, self._step, self._steps.latest = 0, self._steps.latest, None
+        self._unmasked += 1
+        result: Tensor = output["result"]
+        return result
+
+    def close(self) -> None:
+        self._step = None  # a cycle, which would keep the cache's memory
+
+
+@functools.cache
+def _chooser(samples: bool, device: int) -> Callable[[Tensor], tuple[Tensor, ...]]:
+    """Over a vocabulary, generated code is several times as fast as these ops are alone."""
+
+    def choose(scores: Tensor) -> tuple[Tensor]:
+        if samples:
+            return (torch.multinomial(scores.softmax(-1), 1),)
+        return (scores.argmax(-1, keepdim=True),)
+
+    return _C.Plans(choose, False, device).run
 
 
 def _runs_users_code(*callbacks: Any) -> bool:
@@ -185,6 +209,7 @@ def _runs_users_code(*callbacks: Any) -> bool:
 
 def sample(
     steps: Steps,
+    forward: Forward,
     ids: Tensor,
     logits_processor: Any,
     stopping_criteria: Any,
@@ -199,40 +224,42 @@ def sample(
     is_dict, has_encoder = config.return_dict_in_generate, model.config.is_encoder_decoder
     all_scores: Any = () if is_dict and config.output_scores else None
     all_logits: Any = () if is_dict and config.output_logits else None
+    picks = not (processors or config.do_sample) and all_scores is None and all_logits is None
+    choose = _chooser(bool(config.do_sample), ids.device.index)
     output = model._prefill(ids, config, options)
     options = model._update_model_kwargs_for_generation(output, options, has_encoder)
-    logits, decoder = output.logits, None
+    result, decoder = output.logits[:, -1].to(torch.float32, copy=True), None
     del output
-    while True:
-        scores = logits = logits[:, -1]
-        if processors or is_dict or config.do_sample:  # the largest is the same in any dtype
-            scores = logits = logits.to(torch.float32, copy=True)
-        for process in processors:
-            scores = process(text, scores)
-        if all_scores is not None:
-            all_scores += (scores,)
-        if all_logits is not None:
-            all_logits += (logits,)
-        if config.do_sample:
-            tokens = torch.multinomial(scores.softmax(-1), 1)
-        else:
-            tokens = scores.argmax(-1, keepdim=True)
-        if stopping.pads and any(stopping.finished):
-            finished = torch.tensor(stopping.finished, device=ids.device)[:, None]
-            tokens = torch.where(finished, config._pad_token_tensor.view(-1, 1), tokens)
-        text.append(tokens)
-        if decoder:
-            decoder.feed(tokens)
-        chosen = [token for (token,) in tokens.tolist()]
-        stopping.update(text, chosen, all_scores)
-        if streamer is not None:
-            streamer.put(torch.tensor(chosen, device="cpu"))
-        if all(stopping.finished):
-            break
-        if not decoder:
-            inputs = model.prepare_inputs_for_generation(text.ids(), 1, **options)
-            decoder = _Decoder(steps, inputs, checks)
-        logits = decoder.logits()
+    with contextlib.ExitStack() as stack:
+        while True:
+            if decoder and picks:
+                tokens = result
+            else:
+                scores = result
+                for process in processors:
+                    scores = process(text, scores)
+                if all_scores is not None:
+                    all_scores += (scores,)
+                if all_logits is not None:
+                    all_logits += (result,)
+                (tokens,) = choose(scores)
+            if stopping.pads and any(stopping.finished):
+                finished = torch.tensor(stopping.finished, device=ids.device)[:, None]
+                tokens = torch.where(finished, config._pad_token_tensor.view(-1, 1), tokens)
+            if decoder and tokens is not result:
+                decoder.tokens.copy_(tokens)
+            chosen = [token for (token,) in tokens.tolist()]
+            text.append(tokens)
+            stopping.update(text, chosen, all_scores)
+            if streamer is not None:
+                streamer.put(torch.tensor(chosen, device="cpu"))
+            if all(stopping.finished):
+                break
+            if not decoder:
+                inputs = model.prepare_inputs_for_generation(text.ids(), 1, **options)
+                decoder = _Decoder(steps, forward, inputs, picks)
+                stack.callback(decoder.close)
+            result = decoder.run(checks)
     if streamer is not None:
         streamer.end()
     if not is_dict:

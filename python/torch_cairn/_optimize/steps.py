@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -31,6 +31,10 @@ _WORTH_TRACING = 256
 _SPARE = 16
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids")
+
+_CACHE = ...  # stands for the cache in a traced step's output
+
+Forward = Callable[..., Any]
 
 _this_thread = threading.local()
 
@@ -90,83 +94,79 @@ def _reads_left_to_right(config: Any) -> bool:
 
 @dataclasses.dataclass
 class Step:
-    """A replay for one token. The caller writes the next token and position over its inputs."""
+    """A replay for one token, which serves the next once its inputs have been overwritten."""
 
     repeat: Repeat
     layers: list[GrowingLayer]
-    position: Tensor
-    mask: Tensor | None
-    length: int  # of the cache before the step
+    length: int
     capacity: int
 
-    def advance(self) -> bool:
-        """Gives whether the cache has room for the next token."""
-        self.length += 1
-        if self.length >= self.capacity:
-            return False
-        self.position.add_(1)
-        if self.mask is not None:
-            self.mask[:, self.length] = 1
-        return True
-
-    def run(self, checks: bool) -> Tensor | None:
-        """The logits, or None if the model has changed."""
-        result = self.repeat(checks)
+    def run(self, checks: bool) -> Any:
+        """The output, or None if the cache is full or the model has changed."""
+        result = self.repeat(checks) if self.length < self.capacity else None
         if result is None:
             return None
+        self.length += 1
         for layer in self.layers:
-            layer.length = self.length + 1
-        logits: Tensor = result[0].logits
-        return logits
+            layer.length = self.length
+        return result[0]
 
 
 class Steps:
     """`cache` must have growing layers for as long as this is used."""
 
-    def __init__(self, model: Any, cache: Any, longest: int) -> None:
-        self.model, self.cache, self.longest = model, cache, longest
-        self._own = kv_cache.own_part(cache)
+    def __init__(self, model: Any, graphs: Graphs, cache: Any, longest: int) -> None:
+        self.model, self.cache = model, cache
         self.prefix = "decoder_" if model.config.is_encoder_decoder else ""
-        self._records = model.config.output_attentions
-        self._device = model.device
+        self.latest: Step | None = None  # the latest forward pass, if it can be repeated
+        self._graphs, self._longest, self._device = graphs, longest, model.device
+        self._own = kv_cache.own_part(cache)
         self._has_run = False
-        self.latest: Step | None = None  # the latest forward pass, if it can serve the next token
 
-    def layers(self) -> list[GrowingLayer]:
+    def _layers(self) -> list[GrowingLayer]:
         return [layer for layer in self._own.layers if type(layer) is GrowingLayer]
 
-    def _others(self) -> list[Any]:
+    def _recurrent(self) -> list[Any]:
         return [own for own in self._own.layers if type(own) is cache_utils.LinearAttentionLayer]
 
-    def run(self, graphs: Graphs, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
-        """Does what `forward(model, **inputs)` would."""
+    def _has_past(self) -> bool:
+        if self._has_run:
+            return True
+        is_crossed = self._own is self.cache or self.cache.cross_attention_cache.is_initialized
+        return is_crossed and any(layer.length for layer in self._layers())
+
+    def run(self, forward: Forward, inputs: dict[str, Any], key: Hashable = None) -> Any:
+        """Does what `forward(model, **inputs)` would. Each function needs its own key."""
         self.latest = None
+        if inputs.get("cache") is not self.cache:
+            return forward(self.model, **inputs)
         tokens = inputs.get(f"{self.prefix}input_ids")
         if tokens is None:
             tokens = inputs.get(f"{self.prefix}inputs_embeds")
         if tokens is None or tokens.dim() < 2 or not inputs.get("return_dict", True):
             return forward(self.model, **inputs)
-        if inputs.get("output_attentions") or self._records:
-            graphs.explain(self.model, "generate() returns attention weights, whose shapes grow")
+        if inputs.get("output_attentions") or self.model.config.output_attentions:
+            reason = "generate() returns attention weights, whose shapes grow"
+            self._graphs.explain(self.model, reason)
             return forward(self.model, **inputs)
         inputs = {name: value for name, value in inputs.items() if name != "cache"}
-        has_run, self._has_run = self._has_run, True
+        has_past, self._has_run = self._has_past(), True
         count = tokens.shape[1]
-        if has_run and count <= _LONGEST_STEP:
-            return self._step(graphs, forward, inputs, count)
+        if has_past and count <= _LONGEST_STEP:
+            return self._step(forward, inputs, count, key)
         self._reserve(count + _SPARE)
         for chunk, size in self._chunks(inputs, count):
-            output = self._read_prompt(graphs, forward, chunk, tokens.shape[0] * size)
+            output = self._read_prompt(forward, chunk, tokens.shape[0] * size)
         return output
 
     def _reserve(self, count: int) -> tuple[list[GrowingLayer], int, int]:
         """Gives the layers, their length and their capacity."""
-        layers = self.layers()
+        layers = self._layers()
         if not layers:
             return layers, 0, 0
         length, capacity = layers[0].length, layers[0].capacity
         if length + count > capacity:
-            capacity = kv_cache.capacity_for(length + count, self.longest)
+            capacity = kv_cache.capacity_for(length + count, self._longest)
         for layer in layers:
             if layer.capacity < capacity:
                 layer.reserve(capacity)
@@ -178,7 +178,7 @@ class Steps:
         if (
             count < _CHUNK + _SHORTEST_CHUNK
             or self.prefix
-            or self._others()
+            or self._recurrent()
             or not (isinstance(kept, int) and 0 < kept <= _SHORTEST_CHUNK)
             or (mask is not None and (not isinstance(mask, Tensor) or mask.dim() != 2))
             or inputs.get("output_hidden_states", self.model.config.output_hidden_states)
@@ -198,11 +198,9 @@ class Steps:
             }
             yield inputs | chunk, end - start
 
-    def _read_prompt(
-        self, graphs: Graphs, forward: Callable[..., Any], inputs: dict[str, Any], tokens: int
-    ) -> Any:
+    def _read_prompt(self, forward: Forward, inputs: dict[str, Any], tokens: int) -> Any:
         """Its graph is for these exact lengths, so it has no padding to compute."""
-        if self._others():  # they set themselves up from tensors on the CPU
+        if self._recurrent():  # those layers set themselves up from tensors on the CPU
             return forward(self.model, cache=self.cache, **inputs)
 
         def read() -> tuple[Any, Any]:
@@ -211,61 +209,57 @@ class Steps:
                 return forward(self.model, cache=cache, **inputs), cache
 
         call = Call(read, (inputs, self.cache), (), "prompt", None, tokens >= _WORTH_TRACING)
-        (output, cache), _ = graphs.run(self.model, call)
+        (output, cache), _ = self._graphs.run(self.model, call)
         kv_cache.assign(self.cache, cache)
         if output.get("cache") is cache:
             output["cache"] = self.cache
         return output
 
-    def _step(
-        self, graphs: Graphs, forward: Callable[..., Any], inputs: dict[str, Any], count: int
-    ) -> Any:
+    def _step(self, forward: Forward, inputs: dict[str, Any], count: int, key: Hashable) -> Any:
+        """Its graph is for the cache's capacity, and takes the length as a tensor."""
+
+        def eager() -> Any:
+            return forward(self.model, cache=self.cache, **inputs)
+
         layers, length, capacity = self._reserve(count)
-        tensors = [own for layer in layers for own in layer.buffers]
-        device, fixed = self._device, dict(inputs)
-        if (mask := inputs.get(name := f"{self.prefix}attention_mask")) is not None and layers:
+        fixed, name = dict(inputs), f"{self.prefix}attention_mask"
+        if (mask := inputs.get(name)) is not None and layers:
             if not isinstance(mask, Tensor) or mask.shape[1:] != (length + count,):
-                return forward(self.model, cache=self.cache, **inputs)
-            fixed[name] = mask.new_zeros((len(mask), capacity))
-            fixed[name][:, : length + count] = mask
-        position = torch.full((), length, device=device)
+                return eager()
+            fixed[name] = torch.nn.functional.pad(mask, (0, capacity - length - count), value=1)
+        position = torch.full((), length, device=self._device)
+        tensors = [own for layer in layers for own in layer.buffers]
         if self._own is not self.cache:
             crossed = self.cache.cross_attention_cache.layers
             tensors += [t for own in crossed if own.is_initialized for t in (own.keys, own.values)]
 
         def trace() -> Any:
             cache, masked = kv_cache.with_length(self.cache, position), dict(fixed)
-            # Some models would make a mask as long as the cache, whose length is now a tensor.
-            if mask is None and layers and name in inspect.signature(forward).parameters:
-                is_used = torch.arange(capacity, device=device) < position + count
-                masked[name] = is_used.long().expand(len(tensors[0]), -1)
+            # With no mask, some models would make one as long as the cache, which is now a tensor.
+            if layers and name in inspect.signature(self.model.forward).parameters:
+                is_used = torch.arange(capacity, device=self._device) < position + count
+                given = is_used.new_ones(len(tensors[0]), 1).long() if mask is None else fixed[name]
+                masked[name] = given * is_used
             with _grouping_heads():
                 output = forward(self.model, cache=cache, **masked)
             if output.get("cache") is not cache:
                 raise Uncapturable("it replaces the cache that generate() gives it")
+            position.add_(count)
             output["cache"] = _CACHE
             return output
 
-        def eager() -> Any:
-            return forward(self.model, cache=self.cache, **inputs)
-
-        key = tuple([own.sliding_window for own in layers]), *[own.shape for own in tensors[-1:]]
-        key += (capacity,)
-        call = Call(trace, (fixed, self._others()), (position, *tensors), key, eager, count == 1)
-        output, repeat = graphs.run(self.model, call)
-        if output.get("cache") is not _CACHE:
-            return output
-        output["cache"] = self.cache
-        written = [layer for layer in layers if layer.buffers]
-        for layer in written:
-            layer.length = length + count
-        if repeat and count == 1 and (layers or mask is None):
-            room = capacity if layers else sys.maxsize
-            self.latest = Step(repeat, written, position, fixed.get(name), length, room)
+        windows = tuple([layer.sliding_window for layer in layers])
+        key = key, capacity, windows, *[own.shape for own in tensors[-1:]]
+        call = Call(trace, (fixed, self._recurrent()), (position, *tensors), key, eager, count == 1)
+        output, repeat = self._graphs.run(self.model, call)
+        if output.get("cache") is _CACHE:
+            output["cache"] = self.cache
+            layers = [layer for layer in layers if layer.buffers]
+            for layer in layers:
+                layer.length = length + count
+            if repeat and count == 1 and (layers or mask is None):
+                self.latest = Step(repeat, layers, length + 1, capacity or sys.maxsize)
         return output
-
-
-_CACHE = ...  # stands for the cache in a step's traced output
 
 
 def _has(inputs: dict[str, Any], name: str) -> bool:
