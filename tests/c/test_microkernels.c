@@ -11,24 +11,35 @@ static const int64_t sizes[][3] = {{1, 1, 1},      {3, 0, 37},     {0, 5, 3},   
                                    {10, 259, 17},  {14, 96, 130},  {26, 802, 200}, {33, 3, 65},
                                    {37, 1603, 50}, {130, 61, 2},   {24, 4096, 9},  {40, 192, 600}};
 
-/* Makes the table choose one row, and calls `check`, for each row with these factors. */
+static unsigned own_features;
+
+static int restore_features(void **state) {
+    int result = end_test(state);
+    cairn_cpu_features = own_features;
+    return result;
+}
+
+/* For each row with these factors, makes the table choose it, and calls `check`. */
 static void with_each_row(cairn_factors factors, void (*check)(void)) {
-    const unsigned present = cairn_cpu_features;
+    bool any = false;
+    own_features = cairn_cpu_features;
     for (const cairn_microkernel *const *row = cairn_cpu_isa->microkernels; *row; row++) {
 #ifdef CAIRN_EMULATED_DOTS
         bool runs = (*row)->needs != 0;
 #else
-        bool runs = ((*row)->needs & ~present) == 0;
+        bool runs = ((*row)->needs & ~own_features) == 0;
 #endif
         if ((*row)->factors != factors || !runs)
             continue;
+        any = true;
         print_message("%s\n", (*row)->name);
         cairn_cpu_features = (*row)->needs;
         assert_ptr_equal(cairn_microkernel_for(factors), *row);
         check();
         OK(cairn_stream_synchronize(stream));
-        cairn_cpu_features = present;
     }
+    if (!any)
+        skip();
 }
 
 /* Whole numbers of a size that every dtype holds, so that sums are exact. */
@@ -82,9 +93,16 @@ static void check_bfloat16(void) {
     check_products(CAIRN_BFLOAT16);
 }
 
-TEST(each_row_matches_a_plain_loop) {
+TEST(int8_rows_match_a_plain_loop) {
     with_each_row(CAIRN_FACTORS_INT8, check_int8);
+}
+
+TEST(bfloat16_rows_match_a_plain_loop) {
     with_each_row(CAIRN_FACTORS_BFLOAT16, check_bfloat16);
+}
+
+/* This is how a CPU with no bf16 instructions multiplies. */
+TEST(the_float_row_widens_bfloat16) {
     with_each_row(CAIRN_FACTORS_FLOAT, check_bfloat16);
 }
 
@@ -156,5 +174,8 @@ TEST(bfloat16_dots_stop_at_an_odd_k) {
     with_each_row(CAIRN_FACTORS_BFLOAT16, check_odd_depth);
 }
 
-MAIN(CASE(each_row_matches_a_plain_loop), CASE(int8_sums_never_saturate),
-     CASE(bfloat16_dots_keep_the_fixed_order), CASE(bfloat16_dots_stop_at_an_odd_k))
+#define ROWS(name) cmocka_unit_test_setup_teardown(name, start_test, restore_features)
+
+MAIN(ROWS(int8_rows_match_a_plain_loop), ROWS(bfloat16_rows_match_a_plain_loop),
+     ROWS(the_float_row_widens_bfloat16), ROWS(int8_sums_never_saturate),
+     ROWS(bfloat16_dots_keep_the_fixed_order), ROWS(bfloat16_dots_stop_at_an_odd_k))

@@ -33,7 +33,7 @@ typedef struct sweep {
  * the instructions of widening them in order. */
 ALWAYS_INLINE void load_pair(vec pair[2], const char *from, cairn_dtype dtype) {
     if (dtype == CAIRN_BFLOAT16) {
-        vec_bits both = (vec_bits)vec_load((const float *)from);
+        vec_bits both = vec_load_bytes(from, sizeof(vec));
         pair[0] = (vec)(both << 16);
         pair[1] = (vec)(both & 0xFFFF0000);
     } else {

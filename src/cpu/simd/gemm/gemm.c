@@ -11,7 +11,7 @@ static size_t packed_size(int64_t rows, int64_t columns, int64_t k_size, word_fo
                                        cairn_ceil_div(cairn_max(k_size, 1), word_depth(format))));
 }
 
-/* Returns false if that leaves a product to compute. */
+/* Finishes a GEMM that has nothing to multiply, and returns whether this is one. */
 static bool finish_if_empty(const cairn_gemm *gemm) {
     static const float zeros[VEC_LANES];
     if (gemm->rows == 0 || gemm->columns == 0)
@@ -39,7 +39,7 @@ static bool finish_if_empty(const cairn_gemm *gemm) {
 DEFINE_ROW(float32_fma, FLOAT, 0, ONE_FLOAT, VEC_LANES > 8 ? MOST_DOT_ROWS : 12, 10)
 DEFINE_ROW(int8_pairs, INT8, 0, TWO_INT16, 12, 0)
 #ifdef VEC_VNNI
-DEFINE_ROW(int8_vnni, INT8, VEC_VNNI, FOUR_INT8, VEC_LANES > 8 ? 15 : 7, 0)
+DEFINE_ROW(int8_vnni, INT8, VEC_VNNI, FOUR_INT8, VEC_LANES - 1, 0)
 #endif
 #ifdef CAIRN_FOR_AVX512
 DEFINE_ROW(bfloat16_dot, BFLOAT16, CAIRN_FAST_BF16, TWO_BFLOAT16, MOST_DOT_ROWS, 4)

@@ -30,7 +30,7 @@ ALWAYS_INLINE vec words_across(const char *from, int64_t step, int64_t lines, in
         vec_bits elements = vec_load_to_lanes(from + k * step, lines, factor_bytes(format));
         if (format == TWO_INT16)
             elements = (vec_bits)((vec_shorts)(elements << 8) >> 8);
-        words |= elements << (k * 32 / word_depth(format));
+        words |= elements << (32 / word_depth(format) * k);
     }
     return (vec)words;
 }
