@@ -19,7 +19,8 @@ C_FILES := $(shell find include src cli examples bench tests python -name '*.[ch
 MAKEFLAGS += --no-print-directory
 
 run: setup
-	@$(BIN)/python -m torch_cairn demo $(if $(MODEL),--model "$(MODEL)") $(if $(BUDGET),--budget "$(BUDGET)")
+	@$(BIN)/python -m torch_cairn demo $(if $(MODEL),--model "$(MODEL)") \
+		$(if $(QUANTIZE),--quantize "$(QUANTIZE)") $(if $(BUDGET),--budget "$(BUDGET)")
 
 setup: packages .venv/installed .venv/compat-installed
 

@@ -17,6 +17,8 @@ from typing import Any, ClassVar
 
 import torch
 
+from cases import capture
+
 MODEL = "openai-community/gpt2"
 PROMPT = [32, 1275, 77, 318, 257, 14540, 286, 14966, 326]
 TOKENS = 12
@@ -55,6 +57,28 @@ def _start_eager(model: Any, device: str) -> Step:
     return step
 
 
+@torch.no_grad()
+def _replayer(model: Any) -> Callable[[], Step]:
+    """Each token after the first is one replay, over a static cache."""
+    from transformers import StaticCache
+
+    cache = StaticCache(model.config, max_cache_len=len(PROMPT) + TOKENS + 3)
+    prompt = torch.tensor([PROMPT], device="npu")
+
+    def following(tokens: torch.Tensor) -> Any:
+        return model(tokens, cache=cache, logits_to_keep=1).logits.argmax(-1)
+
+    token = following(prompt)
+    replay = capture(lambda: token.copy_(following(token)))
+
+    def start() -> Step:
+        cache.reset()
+        token.copy_(following(prompt))
+        return lambda: int(replay().item())
+
+    return start
+
+
 class Contender:
     """What runs inside one process."""
 
@@ -65,25 +89,15 @@ class Contender:
     @classmethod
     def start_npu(cls, folder: str) -> tuple[int, int]:
         """Gives the bytes that a token reads, and those in RAM."""
-        from torch_cairn.demo.decoding import Graphed, load
+        from torch_cairn.demo.decoding import load_model
         from torch_cairn.npu import placement
 
         shapes = _weights_on_meta()
         budget = int(_size(shapes) * SHARE)
         placement.configure(ram=budget, spill_dir=folder)
-        _, model = load(MODEL, device_map="npu")
-        graphed = Graphed(model, torch.tensor([PROMPT]), TOKENS + 3)
-
-        def replay() -> int:
-            graphed.graph.replay()
-            return int(graphed.token.item())
-
-        def start_replay() -> Step:
-            graphed.restart()
-            return replay
-
+        model = load_model(MODEL, "npu", torch.float32)
         cls.starts["npu, eager"] = lambda: _start_eager(model, "npu")
-        cls.starts["npu, replay"] = start_replay
+        cls.starts["npu, replay"] = _replayer(model)
         cls.loaded = lambda: placement.stats()["bytes_loaded"]
         return _size(shapes) - _size(shapes.transformer.wpe), budget
 

@@ -1,13 +1,18 @@
 """Generate with a model that is larger than the RAM budget."""
 
+import copy
 import time
 from collections.abc import Callable
 from functools import partial
 
-from torch_cairn.demo.decoding import Graphed, encode, greedy, load
+import torch
+
+import torch_cairn
+from torch_cairn.demo.decoding import encode, greedy, load_model, load_tokenizer, weight_bytes
 from torch_cairn.npu import placement
 
 MIB = 2**20
+WARM_UP_TOKENS = 4  # enough for a step to be captured
 
 
 def _measure(run: Callable[[], list[int]], tokens: int) -> tuple[list[int], float, float]:
@@ -18,20 +23,20 @@ def _measure(run: Callable[[], list[int]], tokens: int) -> tuple[list[int], floa
     return output, tokens / seconds, (placement.stats()["bytes_loaded"] - loaded) / tokens / MIB
 
 
-def generate_within(budget: str, name: str, text: str, tokens: int) -> None:
+def generate_within(budget: str, name: str, text: str, tokens: int, quantize: str | None) -> None:
     placement.configure(ram=budget)
-    tokenizer, model = load(name, device_map="npu")
+    model = load_model(name, "npu", "auto" if quantize else torch.float32, quantize)
+    tokenizer = load_tokenizer(name)
     prompt = encode(tokenizer, text)
-    ways: dict[str, Callable[[], list[int]]] = {"npu": partial(greedy, model, prompt, tokens)}
-    try:
-        ways["graph"] = Graphed(model, prompt, tokens)
-    except RuntimeError as error:
-        print(f"This model cannot be captured: {error}")
+    optimized = torch_cairn.optimize(copy.copy(model))  # with the same weights
+    greedy(optimized, prompt, min(tokens, WARM_UP_TOKENS))
+    models = {"npu": model, "graph": optimized}
+    ways = {way: partial(greedy, own, prompt, tokens) for way, own in models.items()}
     outputs, speeds, loads = zip(*(_measure(run, tokens) for run in ways.values()), strict=True)
 
     for output in dict.fromkeys(map(tuple, outputs)):
         print(f"\n{tokenizer.decode(output)}\n")
-    size = sum(parameter.nbytes for parameter in model.parameters()) / MIB
+    size = weight_bytes(model) / MIB
     peak = placement.stats()["peak_resident_bytes"] / MIB
     print(f"The weights take {size:.0f} MiB, and at most {peak:.0f} MiB of tensors were in RAM.\n")
     print(placement.summary())

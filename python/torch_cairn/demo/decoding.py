@@ -6,20 +6,56 @@ from typing import Any
 
 import torch
 
-from torch_cairn import npu
+import torch_cairn
 
 
-def load(name: str, **options: Any) -> tuple[Any, Any]:
+def _transformers() -> Any:
     # transformers changes its attention, on the CPU too, wherever it can import torch_npu.
     sys.modules.setdefault("torch_npu", None)  # type: ignore[arg-type]
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    import transformers
 
-    if name.startswith(("~", "/", ".")):
-        name = str(Path(name).expanduser())
-        if not Path(name).is_dir():
-            raise ValueError(f"there is no folder {name}")
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, **options)
-    return AutoTokenizer.from_pretrained(name), model
+    return transformers
+
+
+def _locate(name: str) -> tuple[str, dict[str, str]]:
+    """`from_pretrained`'s arguments for a hub name, a folder or a GGUF file."""
+    path = Path(name).expanduser()
+    if path.suffix.lower() == ".gguf":
+        if not path.is_file():
+            raise ValueError(f"there is no file {path}")
+        return str(path.parent.absolute()), {"gguf_file": path.name}
+    if not name.startswith(("~", "/", ".")):
+        return name, {}
+    if not path.is_dir():
+        raise ValueError(f"there is no folder {path}")
+    return str(path), {}
+
+
+def load_tokenizer(name: str) -> Any:
+    place, file = _locate(name)
+    return _transformers().AutoTokenizer.from_pretrained(place, **file)
+
+
+def load_model(
+    name: str,
+    device: str | None = None,
+    dtype: torch.dtype | str = "auto",
+    quantize: str | None = None,
+) -> Any:
+    place, file = _locate(name)
+    load = _transformers().AutoModelForCausalLM.from_pretrained
+    if not quantize:
+        return load(place, dtype=dtype, device_map=device, **file)
+    config = torch_cairn.QuantizationConfig(quantize)
+    if not file:
+        return load(place, dtype=dtype, device_map=device, quantization_config=config)
+    # transformers takes no quantization_config beside a GGUF file.
+    return torch_cairn.quantize(load(place, dtype=dtype, device_map=device, **file), quantize)
+
+
+def weight_bytes(model: torch.nn.Module) -> int:
+    """A quantised weight has the shape and dtype of its values, and its bytes in `packed`."""
+    return sum(getattr(weight, "packed", weight).nbytes for weight in model.parameters())
 
 
 def greedy(model: Any, prompt: torch.Tensor, tokens: int, **options: Any) -> list[int]:
@@ -35,39 +71,6 @@ def greedy(model: Any, prompt: torch.Tensor, tokens: int, **options: Any) -> lis
     )
     result: list[int] = out[0].tolist()
     return result
-
-
-class Graphed:
-    """Greedy decoding in which each token after the first is one replay, over a static cache."""
-
-    @torch.no_grad()
-    def __init__(self, model: Any, prompt: torch.Tensor, tokens: int) -> None:
-        from transformers import StaticCache
-
-        self.model, self.prompt, self.tokens = model, prompt.to("npu"), tokens
-        self.cache = StaticCache(model.config, max_cache_len=prompt.numel() + tokens)
-        self.token = self._next(self.prompt)
-        self.graph = npu.NPUGraph()
-        with npu.graph(self.graph):
-            self.token.copy_(self._next(self.token))
-
-    def _next(self, tokens: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self.model(tokens, cache=self.cache, logits_to_keep=1).logits
-        return logits.argmax(-1)
-
-    @torch.no_grad()
-    def restart(self) -> None:
-        """Read the prompt, which gives the first token."""
-        self.cache.reset()
-        self.token.copy_(self._next(self.prompt))
-
-    def __call__(self) -> list[int]:
-        self.restart()
-        parts = [self.prompt, self.token.clone()]
-        for _ in range(self.tokens - 1):
-            self.graph.replay()
-            parts.append(self.token.clone())
-        return torch.cat(parts, 1)[0].tolist()
 
 
 def encode(tokenizer: Any, text: str) -> torch.Tensor:

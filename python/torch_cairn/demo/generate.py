@@ -2,32 +2,22 @@
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
 
-from torch_cairn.demo.decoding import Graphed, encode, greedy, load
-from torch_cairn.demo.table import print_comparison
+import torch_cairn
+from torch_cairn.demo.decoding import encode, greedy, load_model, load_tokenizer, weight_bytes
+from torch_cairn.demo.table import print_comparison, print_row
 
 ROUNDS = 3
 
 
-def generate(name: str, text: str, tokens: int) -> None:
-    tokenizer, model = load(name)
-    prompt = encode(tokenizer, text)
-    placed = copy.deepcopy(model).to("npu")
-    ways: dict[str, Callable[[], list[int]]] = {
-        "cpu": partial(greedy, model, prompt, tokens),
-        "npu": partial(greedy, placed, prompt, tokens),
-    }
-    try:
-        ways["graph"] = Graphed(placed, prompt, tokens)
-    except RuntimeError as error:
-        print(f"This model cannot be captured: {error}")
-    compiled = copy.copy(placed)  # with the same weights
-    compiled.forward = torch.compile(placed.forward)
-    ways["compile"] = partial(greedy, compiled, prompt, tokens, cache_implementation="static")
+def _race(
+    ways: Mapping[str, Callable[[], list[int]]], tokens: int
+) -> tuple[dict[str, list[int]], dict[str, float]]:
+    """Each way's output, and its best tokens a second."""
     outputs: dict[str, list[int]] = {}
     best = dict.fromkeys(ways, 0.0)
     for _ in range(ROUNDS):
@@ -35,6 +25,23 @@ def generate(name: str, text: str, tokens: int) -> None:
             start = time.perf_counter()
             outputs[way] = run()
             best[way] = max(best[way], tokens / (time.perf_counter() - start))
+    return outputs, best
+
+
+def generate(name: str, text: str, tokens: int) -> None:
+    model, tokenizer = load_model(name, dtype=torch.float32), load_tokenizer(name)
+    prompt = encode(tokenizer, text)
+    placed = copy.deepcopy(model).to("npu")
+    # Shallow copies have the same weights.
+    optimized, compiled = torch_cairn.optimize(copy.copy(placed)), copy.copy(placed)
+    compiled.forward = torch.compile(placed.forward)
+    ways = {
+        "cpu": partial(greedy, model, prompt, tokens),
+        "npu": partial(greedy, placed, prompt, tokens),
+        "graph": partial(greedy, optimized, prompt, tokens),
+        "compile": partial(greedy, compiled, prompt, tokens, cache_implementation="static"),
+    }
+    outputs, speeds = _race(ways, tokens)
 
     print(f"\n{tokenizer.decode(outputs['npu'])}\n")
     others = {way: output for way, output in outputs.items() if output != outputs["npu"]}
@@ -42,4 +49,22 @@ def generate(name: str, text: str, tokens: int) -> None:
         print(f"The {way} column gave other tokens:\n\n{tokenizer.decode(output)}\n")
     if not others:
         print(f"Every column gave the same {tokens} tokens.")
-    print_comparison("tokens/s", best, best)
+    print_comparison("tokens/s", speeds, speeds)
+
+
+def generate_quantized(name: str, text: str, tokens: int, quantize: str) -> None:
+    """The CPU device runs the checkpoint in its own dtype."""
+    quantized = torch_cairn.optimize(load_model(name, "npu", quantize=quantize))
+    models = {"cpu": load_model(name), f"npu {quantize}": quantized}
+    tokenizer = load_tokenizer(name)
+    prompt = encode(tokenizer, text)
+    ways = {way: partial(greedy, model, prompt, tokens) for way, model in models.items()}
+    outputs, speeds = _race(ways, tokens)
+
+    dtype = str(models["cpu"].dtype).removeprefix("torch.")
+    for title, output in zip(
+        (f"cpu in {dtype}", f"npu in {quantize}"), outputs.values(), strict=True
+    ):
+        print(f"\nOn {title}:\n\n{tokenizer.decode(output)}")
+    print_comparison("tokens/s", speeds, speeds)
+    print_row("weights, MiB", [weight_bytes(model) / 2**20 for model in models.values()])
