@@ -132,13 +132,17 @@ format: setup
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format --quiet
 
-.venv/bench-ready: .venv/ready requirements-bench.txt
-	@$(BIN)/pip install --quiet -r requirements-bench.txt
+# llama.cpp is built for this CPU, so a wheel that pip has kept will not do.
+.venv/bench-ready: .venv/ready requirements-bench.txt bench/llama.cmake
+	@echo "Installing the peers; building llama.cpp takes a few minutes"
+	@CMAKE_ARGS="-DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/bench/llama.cmake" \
+		$(BIN)/pip install --quiet --no-cache-dir -r requirements-bench.txt
 	@touch $@
 
 bench: setup .venv/bench-ready
 	@$(BIN)/python bench/peers.py build/bench $(ROWS)
 	@$(BIN)/python bench/run.py $(ROWS)
+	@$(BIN)/python bench/quantized.py build/bench $(ROWS) $(if $(SIZES),--sizes $(SIZES))
 	@$(if $(ROWS),,$(BIN)/python bench/scaling.py)
 	@$(if $(ROWS),,$(BIN)/python bench/compiling.py)
 	@$(if $(ROWS),,$(BIN)/python bench/paging.py)

@@ -1,8 +1,10 @@
 """Models as ONNX Runtime runs them."""
 
 import logging
+import os
 import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,21 +12,29 @@ from torch import Tensor, nn
 
 from cases import Work
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-def _session(model: nn.Module, inputs: dict[str, Tensor], **export_options: Any) -> Any:
+
+def _open(path: str | Path) -> Any:
     import onnxruntime
 
-    logging.disable(logging.WARNING)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Its threads spin after a run, which would slow whoever has the next turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    return onnxruntime.InferenceSession(path, options)
+
+
+def _export(model: nn.Module, inputs: dict[str, Tensor], path: str, **options: Any) -> None:
+    logging.disable(logging.WARNING)
+    examples = tuple(inputs.values())
+    torch.onnx.export(model, examples, path, input_names=list(inputs), verbose=False, **options)
+
+
+def _session(model: nn.Module, inputs: dict[str, Tensor], **export_options: Any) -> Any:
     with tempfile.TemporaryDirectory() as folder:
-        path, examples = f"{folder}/model.onnx", tuple(inputs.values())
-        torch.onnx.export(
-            model, examples, path, input_names=list(inputs), verbose=False, **export_options
-        )
-        return onnxruntime.InferenceSession(path, options)
+        _export(model, inputs, f"{folder}/model.onnx", **export_options)
+        return _open(f"{folder}/model.onnx")
 
 
 def inference(model: nn.Module, x: Tensor) -> Work:
@@ -67,3 +77,40 @@ def decoding(model: Any, tokens: Sequence[Tensor]) -> Work:
         return logits
 
     return work
+
+
+def fusable_attention(
+    _: nn.Module, query: Tensor, key: Tensor, value: Tensor, *__: Any, **___: Any
+) -> tuple[Tensor, None]:
+    """Attention without a mask, in a form that ONNX Runtime's optimiser recognises."""
+    scores = query @ key.transpose(2, 3) / query.shape[-1] ** 0.5
+    return (scores.softmax(-1) @ value).transpose(1, 2).contiguous(), None
+
+
+def write_int8_bert(model: nn.Module, config: Any, path: Path, fuses_attention: bool) -> None:
+    """The transformer optimiser's fusions, and then dynamic quantisation."""
+    from onnx import TensorProto
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.transformers.fusion_options import FusionOptions
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    fusions = FusionOptions("bert")
+    fusions.enable_attention = fuses_attention
+    any_size = dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)
+    with tempfile.TemporaryDirectory() as folder:
+        plain, tokens = f"{folder}/model.onnx", torch.ones(2, 16, dtype=torch.int64)
+        _export(model, {"x": tokens}, plain, dynamic_shapes=(any_size,))
+        sizes = config.num_attention_heads, config.hidden_size
+        fused = optimize_model(plain, "bert", *sizes, fusions)
+    if fuses_attention and len(fused.get_nodes_by_op_type("Attention")) < config.num_hidden_layers:
+        raise RuntimeError(f"ONNX Runtime did not fuse the attention of {config.name_or_path}")
+    # Shape inference does not know the fused ops, so their results' type must be given.
+    options = {"DefaultTensorType": TensorProto.FLOAT}
+    unfinished = path.with_suffix(".part")
+    quantize_dynamic(fused.model, unfinished, per_channel=True, extra_options=options)
+    unfinished.rename(path)
+
+
+def saved_inference(path: Path, x: Tensor) -> Work:
+    session, feed = _open(path), {"x": x.numpy()}
+    return lambda: session.run(None, feed)[0]

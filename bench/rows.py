@@ -53,7 +53,7 @@ def _infer(make: Callable[[], tuple[nn.Module, Tensor]], way: str) -> Work:
     return exported.inference(model, x) if way == ONNX else _run_as(way, model, x)
 
 
-class _FirstResult(nn.Module):
+class FirstResult(nn.Module):
     def __init__(self, model: nn.Module, **options: Any) -> None:
         super().__init__()
         self.model, self.options = model, options
@@ -62,7 +62,7 @@ class _FirstResult(nn.Module):
         return self.model(x, **self.options)[0]
 
 
-def _transformers() -> Any:
+def quiet_transformers() -> Any:
     import transformers
 
     transformers.utils.logging.disable_progress_bar()
@@ -75,17 +75,17 @@ def _mlp() -> tuple[nn.Module, Tensor]:
 
 
 def _minilm(batch: int, length: int) -> tuple[nn.Module, Tensor]:
-    model = _transformers().AutoModel.from_pretrained(
+    model = quiet_transformers().AutoModel.from_pretrained(
         "sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False
     )
-    return _FirstResult(model), torch.randint(1000, 30000, (batch, length))
+    return FirstResult(model), torch.randint(1000, 30000, (batch, length))
 
 
 def _resnet(batch: int) -> tuple[nn.Module, Tensor]:
-    library = _transformers()
+    library = quiet_transformers()
     sizes = {"depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512], "num_labels": 1000}
     model = library.ResNetForImageClassification(library.ResNetConfig(layer_type="basic", **sizes))
-    return _FirstResult(model), torch.randn(batch, 3, 224, 224)
+    return FirstResult(model), torch.randn(batch, 3, 224, 224)
 
 
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -94,11 +94,11 @@ PROMPT_TARGET = None if torch.cpu._is_avx512_bf16_supported() else 5
 
 
 def _language_model(name: str, dtype: torch.dtype) -> Any:
-    return _transformers().AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    return quiet_transformers().AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 
 
 def _prompt() -> tuple[nn.Module, Tensor]:
-    model = _FirstResult(_language_model(SMOL, torch.bfloat16), use_cache=False, logits_to_keep=1)
+    model = FirstResult(_language_model(SMOL, torch.bfloat16), use_cache=False, logits_to_keep=1)
     return model, torch.randint(1000, 30000, (1, 512))
 
 
@@ -109,7 +109,7 @@ def _decode(name: str, dtype: torch.dtype, way: str) -> Work:
     tokens = torch.arange(1000, 1000 + TOKENS, device=model.device).view(-1, 1, 1).unbind()
     if way == ONNX:
         return exported.decoding(model, tokens)
-    cache = _transformers().StaticCache(model.config, max_cache_len=TOKENS)
+    cache = quiet_transformers().StaticCache(model.config, max_cache_len=TOKENS)
     token = tokens[0].clone()
 
     def step() -> Tensor:

@@ -65,9 +65,13 @@ class Contender:
         return statistics.median(times)
 
 
+def resident_bytes(field: str) -> int:
+    """This process's: VmRSS is what it has now, and VmHWM the most that it has had."""
+    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
+
+
 def peak_mebibytes() -> int:
-    """The most that this process has had resident."""
-    return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) >> 10
+    return resident_bytes("VmHWM") >> 20
 
 
 def new_process(
