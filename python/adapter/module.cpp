@@ -117,6 +117,12 @@ pybind11::object accuracy_tolerances() {
         pybind11::reinterpret_steal<pybind11::str>(PyUnicode_DecodeFSDefault(found.folder)));
 }
 
+uint64_t stamp(const c10::Storage &storage) {
+    cairn_buffer *buffer = place_of(storage).first;
+    TORCH_CHECK(buffer, "Expected a storage in npu memory");
+    return cairn_buffer_stamp(buffer);
+}
+
 pybind11::tuple run_plans(Plans &plans, const pybind11::args &given) {
     return plans.run(given);
 }
@@ -189,6 +195,7 @@ PYBIND11_MODULE(_C, module) {
     npu::define_placement(module);
     npu::define_hccl(module);
     define("lend", &npu::lend);
+    define("stamp", &npu::stamp);
     define("start_profile", &npu::start_profile);
     define("stop_profile", &npu::stop_profile);
     define("runtime_counts", &npu::runtime_counts);

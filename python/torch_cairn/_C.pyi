@@ -33,6 +33,9 @@ def over_gloo(gloo: Any, /) -> Any: ...
 # Waits for the tensor, and gives one on the same memory, which stays in RAM while that lives.
 def lend(tensor: torch.Tensor, /) -> torch.Tensor: ...
 
+# It changes when a write to the npu storage is submitted, and no other storage ever has it.
+def stamp(storage: torch.UntypedStorage, /) -> int: ...
+
 # The rtol of float32, float16 and bfloat16, then atol, then the folder for saved inputs.
 Tolerances: TypeAlias = tuple[tuple[float, float, float], float, str]
 

@@ -165,6 +165,18 @@ static void set_up(replay_task *self, cairn_replayer *replayer, const cairn_bind
     }
 }
 
+static void clear_written_stamps(const cairn_replayer *replayer, const cairn_binding *bindings) {
+    const cairn_executable *executable = replayer->executable;
+    for (int i = 0; i < executable->shared_slot_count; i++) {
+        int slot = executable->shared_slots[i];
+        const cairn_slot *own = &executable->source->slots[slot];
+        if (executable->plan.slots[slot].is_written)
+            cairn_buffer_clear_stamp(own->kind == CAIRN_SLOT_PARAMETER
+                                         ? bindings[own->parameter].buffer
+                                         : replayer->capture->buffers.items[slot]);
+    }
+}
+
 /* The keys come last, as taking them moves the generators on. */
 static cairn_status equip(replay_task *self, cairn_stream *stream, int mode, cairn_block **block) {
     cairn_replayer *replayer = self->replayer;
@@ -191,6 +203,7 @@ cairn_status cairn_queue_replay(cairn_replayer *replayer, cairn_stream *stream,
     cairn_task *task = NULL;
     cairn_block *block = NULL;
     int64_t began = cairn_span_begin();
+    clear_written_stamps(replayer, bindings);
     cairn_queue_lock(stream->queue);
     cairn_status status = cairn_queue_new_task(stream->queue, &stream->client, size, mode, &task);
     if (status == CAIRN_OK) {

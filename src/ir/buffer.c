@@ -20,6 +20,21 @@ void cairn_buffer_drop(cairn_buffer *buffer) {
     }
 }
 
+void cairn_clear_stamps(const cairn_operand *operands, int count) {
+    for (int i = 0; i < count; i++)
+        if ((operands[i].access & CAIRN_WRITE) && operands[i].tensor.buffer)
+            cairn_buffer_clear_stamp(operands[i].tensor.buffer);
+}
+
+uint64_t cairn_buffer_stamp(cairn_buffer *buffer) {
+    static _Atomic uint64_t latest;
+    uint64_t stamp = atomic_load(&buffer->stamp);
+    if (stamp != 0)
+        return stamp;
+    uint64_t fresh = atomic_fetch_add(&latest, 1) + 1;
+    return atomic_compare_exchange_strong(&buffer->stamp, &stamp, fresh) ? fresh : stamp;
+}
+
 cairn_status cairn_buffer_wrap(void *data, size_t size, cairn_buffer **out) {
     CAIRN_REQUIRE_POINTER(out);
     CAIRN_REQUIRE(data || size == 0, "cairn_buffer_wrap: data is NULL");

@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 
 #include "base/status.h"
+#include "cairn/host.h"
 #include "cairn/private.h"
 
 typedef enum cairn_home {
@@ -29,6 +30,7 @@ struct cairn_buffer {
     _Atomic uint64_t made_in;              /* the capture that made it, or 0 */
     _Atomic(struct cairn_poison *) poison; /* NULL while every byte is valid */
     _Atomic uint64_t version;              /* changes with each write, in the order that ops run */
+    _Atomic uint64_t stamp;                /* 0 from a write's submission until one is asked for */
 };
 
 /* With the user's hold, and no memory yet. */
@@ -37,6 +39,14 @@ cairn_status cairn_buffer_create(cairn_home home, size_t size, cairn_buffer **ou
 static inline void cairn_buffer_hold(cairn_buffer *buffer) {
     atomic_fetch_add_explicit(&buffer->holds, 1, memory_order_relaxed);
 }
+
+/* Call it when a write is submitted, on the caller's thread: see cairn_buffer_stamp. */
+static inline void cairn_buffer_clear_stamp(cairn_buffer *buffer) {
+    atomic_store_explicit(&buffer->stamp, 0, memory_order_relaxed);
+}
+
+/* The same, for each operand that is written. */
+void cairn_clear_stamps(const cairn_operand *operands, int count);
 
 void cairn_buffer_drop(cairn_buffer *buffer);
 

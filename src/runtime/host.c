@@ -59,6 +59,7 @@ cairn_status cairn_host_end(const char *name, const cairn_operand *operands, int
     CAIRN_REQUIRE((unsigned)outcome <= CAIRN_HOST_FAILED, "%s: %d is not an outcome", name,
                   (int)outcome);
     cairn_pager_close(operands, count);
+    cairn_clear_stamps(operands, count);
     if (outcome != CAIRN_HOST_ACCESSED) {
         cairn_count_one(CAIRN_COUNT_HOST_CALLS);
         cairn_span_end(host_began, CAIRN_TRACK_CALLER, name);

@@ -6,6 +6,7 @@
 #include "stream/startup.h"
 
 cairn_status cairn_stream_submit(cairn_stream *stream, cairn_op *op, cairn_generator *generator) {
+    cairn_clear_stamps(op->operands, op->operand_count);
     cairn_capture *capture = cairn_recording_lock(stream);
     if (capture)
         return cairn_captures_unlock(cairn_recording_add(capture, stream, op, generator));

@@ -173,8 +173,10 @@ bool cairn_try_running_short(cairn_stream *stream, const cairn_op *op, int64_t p
     int64_t began = cairn_span_begin();
     bool has_run =
         cairn_queue_is_idle(queue) && is_untroubled(stream, op) && cairn_cpu_run_short(op, points);
-    if (has_run)
+    if (has_run) {
+        cairn_clear_stamps(op->operands, op->operand_count);
         cairn_mark_written(op->operands, op->operand_count);
+    }
     if (has_run && began) {
         cairn_queue_claim_spans(queue);
         cairn_span_end(began, CAIRN_TRACK_QUEUE, op->name);
