@@ -16,6 +16,9 @@ typedef struct cairn_weight_format {
     int subgroup;
     cairn_dtype scale_dtype; /* float32, float16 or bfloat16 */
     bool has_offsets;
+    /* The codes stand for each 32 columns after a fixed Hadamard transform, which a product also
+     * applies to its input. That spreads outliers, so both lose less when they are rounded. */
+    bool is_rotated;
 } cairn_weight_format;
 
 /* A matrix W[rows, columns], with a row for each output of a linear layer. `packed` is uint8
@@ -32,8 +35,9 @@ CAIRN_API cairn_status cairn_packed_shape(const cairn_weight_format *format, int
                                           int64_t columns, int64_t out_shape[2]);
 
 /* Fills `out` from float32, bfloat16 or float16 values[rows, columns], and searches for each
- * group's scale with the least squared error. The format may not have subgroups. It fails when it
- * runs if a value is not finite, or is too large for the scales' dtype. */
+ * group's scale with the least squared error. The format may not have subgroups of 16. It fails
+ * with CAIRN_BAD_VALUE when it runs if a value is not finite, or is too large for the scales'
+ * dtype. */
 CAIRN_API cairn_status cairn_quantize(cairn_stream *stream, const cairn_quantized *out,
                                       const cairn_tensor *values);
 
@@ -44,8 +48,8 @@ typedef struct cairn_weight_codes {
     const cairn_tensor *subscales, *suboffsets; /* int8 [rows, subgroups] */
 } cairn_weight_codes;
 
-/* Fills `out` with exactly these values. It fails when it runs if a code has too many bits, or a
- * scale or offset is not finite. */
+/* Fills `out` with exactly these values. The format may not be rotated. It fails with
+ * CAIRN_BAD_VALUE when it runs if a code has too many bits, or a scale or offset is not finite. */
 CAIRN_API cairn_status cairn_pack_codes(cairn_stream *stream, const cairn_quantized *out,
                                         const cairn_weight_codes *codes);
 

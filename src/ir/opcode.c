@@ -60,7 +60,8 @@ static bool cairn_same_quantized(const cairn_op *a, const cairn_op *b) {
     const cairn_weight_format *y = &b->quantized.format;
     return x->bits == y->bits && x->group == y->group && x->subgroup == y->subgroup &&
            x->scale_dtype == y->scale_dtype && x->has_offsets == y->has_offsets &&
-           a->quantized.rows == b->quantized.rows && a->quantized.columns == b->quantized.columns;
+           x->is_rotated == y->is_rotated && a->quantized.rows == b->quantized.rows &&
+           a->quantized.columns == b->quantized.columns;
 }
 
 static bool cairn_same_attention(const cairn_op *a, const cairn_op *b) {

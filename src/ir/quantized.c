@@ -82,6 +82,8 @@ cairn_status cairn_validate_pack(const cairn_op *op) {
                       "%s: subgroups of 16 can only be packed from codes", op->name);
         return require_float_matrix(op, "the weight", CAIRN_PACK_SOURCE);
     }
+    CAIRN_REQUIRE(!format->is_rotated, "%s: a rotated format can only be made from floats",
+                  op->name);
     const cairn_dtype dtype = format->scale_dtype;
     const int64_t offsets = format->has_offsets;
     CAIRN_TRY(require_list(op, "the codes", CAIRN_PACK_SOURCE, CAIRN_UINT8, 1));

@@ -114,13 +114,14 @@ static cairn_status check_product(const char *name, const cairn_tensor *inputs,
 
 static const char matmul_name[] = "quantized_matmul";
 
-/* Only the weights' bits and zero point matter to the activations. */
+/* The op names only what matters to the activations, so that more layers can share it. */
 static cairn_status quantize_activations(cairn_stream *stream, cairn_scratch *scratch,
                                          const cairn_tensor *x, const cairn_quantized *weight,
                                          cairn_tensor *out) {
-    const cairn_quantized kind = {
-        .format = {.bits = weight->format.bits, .has_offsets = weight->format.has_offsets},
-        .columns = weight->columns};
+    const cairn_quantized kind = {.format = {.bits = weight->format.bits,
+                                             .has_offsets = weight->format.has_offsets,
+                                             .is_rotated = weight->format.is_rotated},
+                                  .columns = weight->columns};
     CAIRN_TRY(cairn_scratch_tensor(scratch, stream, CAIRN_INT32, 2,
                                    (int64_t[]){x->shape[0], cairn_activation_words(x->shape[1])},
                                    out));

@@ -5,13 +5,13 @@
 #include "support.h"
 
 static const cairn_weight_format formats[] = {
-    {4, 32, 0, CAIRN_BFLOAT16, false},  {8, 32, 0, CAIRN_FLOAT16, false},
-    {5, 32, 0, CAIRN_FLOAT16, false},   {6, 64, 0, CAIRN_BFLOAT16, false},
-    {4, 256, 32, CAIRN_FLOAT16, true},  {5, 256, 32, CAIRN_FLOAT16, true},
-    {6, 256, 16, CAIRN_FLOAT16, false}, {4, 128, 0, CAIRN_FLOAT32, true},
-    {6, 32, 0, CAIRN_BFLOAT16, true},   {8, 4096, 0, CAIRN_FLOAT32, true}};
+    {4, 32, 0, CAIRN_BFLOAT16, false, false},  {8, 32, 0, CAIRN_FLOAT16, false, false},
+    {5, 32, 0, CAIRN_FLOAT16, false, false},   {6, 64, 0, CAIRN_BFLOAT16, false, false},
+    {4, 256, 32, CAIRN_FLOAT16, true, false},  {5, 256, 32, CAIRN_FLOAT16, true, false},
+    {6, 256, 16, CAIRN_FLOAT16, false, false}, {4, 128, 0, CAIRN_FLOAT32, true, false},
+    {6, 32, 0, CAIRN_BFLOAT16, true, false},   {8, 4096, 0, CAIRN_FLOAT32, true, false}};
 
-static const cairn_weight_format two_levels = {4, 4096, 32, CAIRN_BFLOAT16, true};
+static const cairn_weight_format two_levels = {4, 4096, 32, CAIRN_BFLOAT16, true, false};
 
 typedef struct weight {
     cairn_quantized packed;
@@ -209,14 +209,14 @@ TEST(quantising_beats_scaling_by_the_extreme_at_any_magnitude) {
     const double units[] = {1, 0x1p-80, 0x1p+100};
     for (int i = 0; i < CAIRN_LENGTH(units); i++) {
         assert_true(relative_error(formats[0], values, units[i]) < 0.083);
-        assert_true(relative_error((cairn_weight_format){8, 32, 0, CAIRN_BFLOAT16, false}, values,
-                                   units[i]) < 0.005);
-        assert_true(relative_error((cairn_weight_format){4, 32, 0, CAIRN_BFLOAT16, true}, values,
-                                   units[i]) < 0.075);
+        assert_true(relative_error((cairn_weight_format){8, 32, 0, CAIRN_BFLOAT16, false, false},
+                                   values, units[i]) < 0.005);
+        assert_true(relative_error((cairn_weight_format){4, 32, 0, CAIRN_BFLOAT16, true, false},
+                                   values, units[i]) < 0.075);
         assert_true(relative_error(two_levels, values, units[i]) < 0.073);
     }
-    assert_true(relative_error((cairn_weight_format){6, 4096, 32, CAIRN_BFLOAT16, false}, values,
-                               1) < 0.021);
+    assert_true(relative_error((cairn_weight_format){6, 4096, 32, CAIRN_BFLOAT16, false, false},
+                               values, 1) < 0.021);
     assert_true(relative_error(formats[2], values, 1) < 0.042);
     assert_true(relative_error(formats[3], values, 1) < 0.024);
     assert_true(relative_error(formats[9], values, 1) < 0.008);
@@ -227,6 +227,34 @@ TEST(quantising_beats_scaling_by_the_extreme_at_any_magnitude) {
     assert_true(relative_error(formats[0], same, 1) == 0);
     assert_true(relative_error(formats[7], same, 1) == 0);
     assert_true(relative_error(two_levels, same, 1) < 0.01);
+}
+
+/* Without the rotation, rounding these inputs costs over 1% of the result. */
+TEST(a_rotation_keeps_the_product_and_tames_outliers) {
+    enum { M = 18, N = 21, K = 650 };
+    cairn_tensor source = normal(CAIRN_FLOAT32, SHAPE(N, K));
+    cairn_tensor x = normal(CAIRN_FLOAT32, SHAPE(M, K));
+    double *inputs = values_of(&x);
+    for (int i = 0; i < M * K; i++)
+        inputs[i] *= i % K % 32 == 7 ? 60 : 1;
+    x = holding(inputs, CAIRN_FLOAT32, SHAPE(M, K));
+    weight w = {unfilled((cairn_weight_format){8, 64, 0, CAIRN_BFLOAT16, false, true}, N, K),
+                values_of(&source)};
+    OK(cairn_quantize(stream, &w.packed, &source));
+    OK(cairn_dequantize(stream, &source, &w.packed, NULL));
+    CLOSE(&source, w.values, 0.03);
+    w.values = values_of(&source);
+    cairn_tensor out = empty(CAIRN_FLOAT32, SHAPE(M, N));
+    OK(cairn_quantized_matmul(stream, &out, &x, &w.packed, NULL, NULL));
+    const double *got = values_of(&out);
+    const double *expected = product(inputs, M, &w, NULL);
+    double error = 0;
+    double size = 0;
+    for (int i = 0; i < M * N; i++) {
+        error += pow(got[i] - expected[i], 2);
+        size += pow(expected[i], 2);
+    }
+    assert_true(sqrt(error / size) < 0.004);
 }
 
 static double *gradient(const double *grad, int64_t rows, const weight *w) {
@@ -286,13 +314,16 @@ static cairn_status awaited(cairn_status status) {
 
 TEST(bad_formats_shapes_and_values_are_refused) {
     int64_t shape[2];
-    REFUSED(cairn_packed_shape(&(cairn_weight_format){3, 32, 0, CAIRN_FLOAT32, 0}, 1, 1, shape),
-            "not 3");
-    REFUSED(cairn_packed_shape(&(cairn_weight_format){4, 48, 0, CAIRN_FLOAT32, 0}, 1, 1, shape),
-            "not 48");
-    REFUSED(cairn_packed_shape(&(cairn_weight_format){4, 32, 16, CAIRN_FLOAT32, 0}, 1, 1, shape),
-            "subgroup");
-    REFUSED(cairn_packed_shape(&(cairn_weight_format){4, 32, 0, CAIRN_INT8, 0}, 1, 1, shape),
+    REFUSED(
+        cairn_packed_shape(&(cairn_weight_format){3, 32, 0, CAIRN_FLOAT32, 0, false}, 1, 1, shape),
+        "not 3");
+    REFUSED(
+        cairn_packed_shape(&(cairn_weight_format){4, 48, 0, CAIRN_FLOAT32, 0, false}, 1, 1, shape),
+        "not 48");
+    REFUSED(
+        cairn_packed_shape(&(cairn_weight_format){4, 32, 16, CAIRN_FLOAT32, 0, false}, 1, 1, shape),
+        "subgroup");
+    REFUSED(cairn_packed_shape(&(cairn_weight_format){4, 32, 0, CAIRN_INT8, 0, false}, 1, 1, shape),
             "scales");
     REFUSED(cairn_packed_shape(&formats[0], -1, 1, shape), "-1 rows");
     cairn_quantized w = unfilled(formats[2], 2, 40);
@@ -304,17 +335,19 @@ TEST(bad_formats_shapes_and_values_are_refused) {
     REFUSED(
         cairn_pack_codes(stream, &w, &(cairn_weight_codes){&codes, &scales, &scales, NULL, NULL}),
         "does not take the offsets");
-    REFUSED(awaited(cairn_pack_codes(stream, &w,
-                                     &(cairn_weight_codes){.codes = &codes, .scales = &scales})),
-            "over 5 bits");
+    FAILS(awaited(cairn_pack_codes(stream, &w,
+                                   &(cairn_weight_codes){.codes = &codes, .scales = &scales})),
+          CAIRN_BAD_VALUE, "over 5 bits");
     const double bad[] = {NAN, INFINITY, 1e12};
     for (int i = 0; i < 2 * CAIRN_LENGTH(bad); i++) {
         double *values = zeros(80);
         values[i % 2 ? 77 : 0] = bad[i / 2];
         cairn_tensor source = holding(values, CAIRN_FLOAT32, SHAPE(2, 40));
-        REFUSED(awaited(cairn_quantize(stream, &w, &source)), "NaN or infinite, or too large");
+        FAILS(awaited(cairn_quantize(stream, &w, &source)), CAIRN_BAD_VALUE,
+              "NaN or infinite, or too large");
         cairn_quantized other = unfilled(formats[4], 2, 40);
-        REFUSED(awaited(cairn_quantize(stream, &other, &source)), "NaN or infinite, or too large");
+        FAILS(awaited(cairn_quantize(stream, &other, &source)), CAIRN_BAD_VALUE,
+              "NaN or infinite, or too large");
     }
     w = random_weight(formats[0], 20, 64).packed;
     cairn_tensor x = normal(CAIRN_FLOAT32, SHAPE(1, 64));
@@ -330,7 +363,7 @@ TEST(bad_formats_shapes_and_values_are_refused) {
 static void run_large_layer(const cairn_tensor *source, const cairn_tensor *indices,
                             const cairn_tensor *out) {
     const int64_t count = indices->shape[0];
-    cairn_quantized w = unfilled((cairn_weight_format){8, 32, 0, CAIRN_FLOAT32, true},
+    cairn_quantized w = unfilled((cairn_weight_format){8, 32, 0, CAIRN_FLOAT32, true, false},
                                  source->shape[0], source->shape[1]);
     cairn_tensor x = empty(CAIRN_FLOAT32, SHAPE(count, w.columns));
     cairn_graph *graph = NULL;
@@ -370,6 +403,7 @@ MAIN(CASE(packing_keeps_each_value),
      CASE(activations_keep_small_values_beside_an_outlier_and_pass_on_nan),
      CASE(quantising_beats_scaling_by_the_extreme_at_any_magnitude),
      CASE(an_outlier_leaves_the_other_subgroups_of_its_row_usable),
+     CASE(a_rotation_keeps_the_product_and_tames_outliers),
      CASE(the_inputs_gradient_is_right_in_one_band_and_in_several),
      CASE(each_group_of_rows_has_its_own_weight), CASE(bad_formats_shapes_and_values_are_refused),
      PLACED(a_weight_larger_than_the_budget_gives_the_same_bits))

@@ -23,7 +23,7 @@ def ceil_div(count, size):
 
 
 def random_parts(format, rows, columns):
-    bits, group, subgroup, scale_type, has_offsets = format
+    bits, group, subgroup, scale_type, has_offsets = format[:5]
 
     def floats():
         size = 2.0**-bits / (40 if subgroup else 1)
@@ -42,7 +42,7 @@ def random_parts(format, rows, columns):
 
 
 def values_of(parts, format):
-    bits, group, subgroup, _, has_offsets = format
+    bits, group, subgroup, _, has_offsets = format[:5]
     column = torch.arange(parts.codes.shape[1])
 
     def spread(by_group, by_subgroup):
@@ -57,7 +57,7 @@ def values_of(parts, format):
 
 def _fields(format, columns):
     """A panel's contents in order, as (the part, its column or chunk)."""
-    _, group, subgroup, _, has_offsets = format
+    _, group, subgroup, _, has_offsets = format[:5]
     for chunk in range(ceil_div(columns, 32)):
         if chunk * 32 % group == 0:
             yield "scales", chunk * 32 // group
@@ -119,11 +119,21 @@ def unpack(packed, format, rows, columns):
     return parts._replace(codes=parts.codes[:, :columns])
 
 
+def rotation():
+    def entry(i, j):
+        return (-1) ** ((i & j).bit_count() + (j & 3 == 3) + (j & 12 == 12))
+
+    return torch.tensor([[entry(i, j) for j in range(32)] for i in range(32)]).double()
+
+
 def dequantize(packed, format, rows, columns):
     """Of one matrix, or of a stack."""
     if packed.dim() == 3:
         return torch.stack([dequantize(own, format, rows, columns) for own in packed])
-    return values_of(unpack(packed.cpu(), format, rows, columns), format)
+    if not any(format[5:]):
+        return values_of(unpack(packed.cpu(), format, rows, columns), format)
+    rotated = values_of(unpack(packed.cpu(), format, rows, ceil_div(columns, 32) * 32), format)
+    return (rotated.view(rows, -1, 32).double() @ rotation()).flatten(1)[:, :columns].float()
 
 
 def relative_error(actual, expected):

@@ -166,7 +166,7 @@ def test_autocast_sets_the_dtype_of_the_result():
 def test_embeddings_keep_their_padding_and_refuse_a_bad_index():
     model, twin = with_twin(nn.Embedding(50, 40, padding_idx=3))
     ids = torch.tensor([[3, 49], [0, 7]])
-    assert_same_bits(model(ids.npu()), twin(ids))
+    torch.testing.assert_close(model(ids.npu()).cpu(), twin(ids))
     assert not model(ids.npu())[0, 0].any()
     with pytest.raises(IndexError):
         model(torch.tensor([50], device="npu")).cpu()

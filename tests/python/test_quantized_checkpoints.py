@@ -196,8 +196,8 @@ def test_float_and_packed_values_take_the_form_of_the_layer_they_load_into():
 def test_the_record_is_as_documented():
     state = quantize(nn.Linear(70, 33, bias=False), "int4").state_dict()
     *numbers, checksum = state.pop("weight_format").tolist()
-    assert numbers == [1, 4, 4096, 32, 2, 1, 33, 70, 0]
-    assert checksum == zlib.crc32(state["weight"].numpy().tobytes() + struct.pack("<9q", *numbers))
+    assert numbers == [1, 4, 4096, 32, 2, 1, 1, 33, 70, 0]
+    assert checksum == zlib.crc32(state["weight"].numpy().tobytes() + struct.pack("<10q", *numbers))
     assert {key: own.shape for key, own in state.items()} == {"weight": (3, 64 + 3 * (32 + 256))}
 
 
@@ -215,7 +215,7 @@ DAMAGE = {
         {key: state[key][:, :-2].clone()}
     ),
     "but these are torch.float16": lambda state, key: state.update({key: state[key].half()}),
-    "has 9 numbers": lambda state, key: state.update(
+    "has 10 numbers": lambda state, key: state.update(
         {key + "_format": state[key + "_format"][:-1].clone()}
     ),
     "_format is missing": lambda state, key: state.pop(key + "_format"),

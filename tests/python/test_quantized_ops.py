@@ -18,11 +18,11 @@ from support import (
 ops = torch.ops.cairn
 
 FORMATS = {
-    "int4": [4, 4096, 32, 2, 1],
-    "int4's head": [6, 4096, 32, 2, 0],
+    "4 bits in two levels": [4, 4096, 32, 2, 1],
+    "6 bits in two levels": [6, 4096, 32, 2, 0],
     "4 bits": [4, 32, 0, 2, 0],
     "6 bits": [6, 32, 0, 2, 0],
-    "int8": [8, 32, 0, 2, 0],
+    "8 bits": [8, 32, 0, 2, 0],
     "Q4_0": [4, 32, 0, 1, 0],
     "Q5_0": [5, 32, 0, 1, 0],
     "Q8_0": [8, 32, 0, 1, 0],
@@ -34,6 +34,11 @@ FORMATS = {
     "8 bits with everything": [8, 64, 32, 0, 1],
     "5 bits with subscales": [5, 64, 32, 2, 0],
     "a scale a row": [8, 4096, 0, 0, 0],
+}
+ROTATED = {
+    "int4": [4, 4096, 32, 2, 1, 1],
+    "int4's head": [6, 4096, 32, 2, 0, 1],
+    "int8": [8, 32, 0, 2, 0, 1],
 }
 INT4 = FORMATS["4 bits"]
 SHAPES = [(1, 1), (16, 32), (37, 75), (83, 600)]
@@ -103,12 +108,27 @@ def test_quantizing_is_no_worse_than_rounding(name):
         assert not actual[3].any()
 
 
-@pytest.mark.parametrize("name", ["int4", "int4's head", "4 bits", "int8"])
+@pytest.mark.parametrize("name", [*ROTATED, "4 bits", "4 bits in two levels"])
 @pytest.mark.parametrize(("size", "mean"), [(1e-30, 0), (1e30, 0), (1, 50), (1, -50), (0, 3)])
 def test_weights_of_any_size_or_sign_keep_their_precision(name, size, mean):
-    values, format = torch.randn(16, 64) * size + mean, FORMATS[name]
+    values, format = torch.randn(16, 64) * size + mean, (FORMATS | ROTATED)[name]
     packed = ops.quantize(values.npu(), format)
     assert relative_error(reference.dequantize(packed, format, 16, 64), values) < 0.11
+
+
+@pytest.mark.parametrize("format", ROTATED.values(), ids=ROTATED)
+def test_a_rotated_weight_has_the_documented_values_and_survives_outliers(format):
+    for rows, columns in SHAPES:
+        source, x = torch.randn(rows, columns), torch.randn(20, columns)
+        x[:, 7::32] *= 60
+        packed = ops.quantize(source.npu(), format)
+        values = reference.dequantize(packed, format, rows, columns)
+        assert relative_error(values, source) < 1.5 * 2.0 ** -format[0]
+        widened = ops.dequantize(packed, format, rows, columns, None, torch.float32)
+        assert relative_error(widened, values) < 1e-6
+        out = ops.quantized_linear(x.npu(), packed, format, rows)
+        assert relative_error(out, x @ values.T) < 0.004  # 0.011 without the rotation
+        assert_same_bits(ops.quantized_linear(x[:1].npu(), packed, format, rows), out[:1])
 
 
 @each_format
@@ -126,7 +146,7 @@ def test_products_of_exact_rows_are_exact(format):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", ["int4", "int8", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("name", ["4 bits in two levels", "8 bits", "Q4_K", "Q6_K"])
 def test_products_and_their_gradients_in_each_dtype(name, dtype):
     def run(function, *leaves):
         leaves = [own.requires_grad_() for own in leaves]

@@ -14,18 +14,24 @@ namespace {
 
 using MaybeTensor = std::optional<at::Tensor>;
 
-// [bits, group, subgroup, scale type, has offsets], which is also how a format is stored.
+// [bits, group, subgroup, scale type, has offsets, is rotated], which is also how a format is
+// stored. The last may be left out, for 0.
 cairn_weight_format format_of(at::IntArrayRef numbers) {
     constexpr std::array scale_dtypes = {CAIRN_FLOAT32, CAIRN_FLOAT16, CAIRN_BFLOAT16};
-    TORCH_CHECK(
-        numbers.size() == 5 &&
-            std::ranges::all_of(numbers, [](int64_t n) { return std::in_range<int>(n); }) &&
-            numbers[3] >= 0 && numbers[3] <= 2 && numbers[4] >= 0 && numbers[4] <= 1,
-        "A weight's format is [bits, group, subgroup, scale type from 0 to 2, has offsets], "
-        "not ",
-        numbers);
-    return {static_cast<int>(numbers[0]), static_cast<int>(numbers[1]),
-            static_cast<int>(numbers[2]), scale_dtypes.at(numbers[3]), numbers[4] == 1};
+    auto is_int = [](int64_t number) { return std::in_range<int>(number); };
+    auto is_flag = [](int64_t number) { return number == 0 || number == 1; };
+    TORCH_CHECK((numbers.size() == 5 || numbers.size() == 6) &&
+                    std::ranges::all_of(numbers, is_int) && numbers[3] >= 0 && numbers[3] <= 2 &&
+                    std::ranges::all_of(numbers.slice(4), is_flag),
+                "A weight's format is [bits, group, subgroup, scale type from 0 to 2, has offsets, "
+                "is rotated], not ",
+                numbers);
+    return {static_cast<int>(numbers[0]),
+            static_cast<int>(numbers[1]),
+            static_cast<int>(numbers[2]),
+            scale_dtypes.at(numbers[3]),
+            numbers[4] == 1,
+            numbers.size() == 6 && numbers[5] == 1};
 }
 
 std::vector<int64_t> packed_size(at::IntArrayRef numbers, int64_t rows, int64_t columns) {

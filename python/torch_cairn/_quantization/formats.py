@@ -16,6 +16,7 @@ class Format(NamedTuple):
     subgroup: int
     scale_type: int
     has_offsets: int
+    is_rotated: int = 0
 
 
 class Scheme(NamedTuple):
@@ -26,8 +27,8 @@ class Scheme(NamedTuple):
 
 
 SCHEMES = {
-    "int4": Scheme(body=Format(4, 4096, 32, 2, 1), head=Format(6, 4096, 32, 2, 0)),
-    "int8": Scheme(body=Format(8, 32, 0, 2, 0), head=Format(8, 32, 0, 2, 0)),
+    "int4": Scheme(body=Format(4, 4096, 32, 2, 1, 1), head=Format(6, 4096, 32, 2, 0, 1)),
+    "int8": Scheme(body=Format(8, 32, 0, 2, 0, 1), head=Format(8, 32, 0, 2, 0, 1)),
 }
 
 

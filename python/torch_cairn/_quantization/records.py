@@ -78,12 +78,12 @@ class Record(NamedTuple):
             )
         version, *fields = stored.tolist()
         check_version(version)
-        if len(fields) != 9:
-            raise ValueError(f"its format record has {len(fields) + 1} numbers, not 10")
-        rows, columns, transposed, checksum = fields[5:]
+        if len(fields) != 10:
+            raise ValueError(f"its format record has {len(fields) + 1} numbers, not 11")
+        rows, columns, transposed, checksum = fields[6:]
         if transposed not in (0, 1):
             raise ValueError(f"its format record has {transposed} for `transposed`, not 0 or 1")
-        record = Record(Format(*fields[:5]), rows, columns, bool(transposed), checksum)
+        record = Record(Format(*fields[:6]), rows, columns, bool(transposed), checksum)
         packed_shape(record.format, rows, columns)
         return record
 
@@ -91,7 +91,7 @@ class Record(NamedTuple):
         return [VERSION, *self.format, self.rows, self.columns, int(self.transposed)]
 
     def _checksum(self, crc: int) -> int:
-        return zlib.crc32(struct.pack("<9q", *self._numbers()), crc)
+        return zlib.crc32(struct.pack("<10q", *self._numbers()), crc)
 
     def as_tensor(self) -> Tensor:
         return torch.tensor([*self._numbers(), self.checksum], dtype=torch.int64, device="cpu")

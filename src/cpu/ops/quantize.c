@@ -76,7 +76,8 @@ const cairn_executor cairn_activations_executor = {
     .launch_size = launch_size, .prepare = prepare_activations, .run = run_activations};
 
 static size_t prepare_pack(const cairn_op *op, void *launch) {
-    int64_t group = cairn_min(op->quantized.format.group, op->quantized.columns);
+    int64_t group =
+        cairn_min(op->quantized.format.group, cairn_round_up(op->quantized.columns, CAIRN_CHUNK));
     return share_rows(op, launch, (int64_t)PACK_PS * CAIRN_PANEL_ROWS,
                       (size_t)group * CAIRN_PANEL_ROWS * sizeof(float));
 }
@@ -102,11 +103,13 @@ static cairn_status run_pack(const cairn_op *op, const void *launch, void *works
     job shared = {.op = op, .config = launch, .run_unit = write_panel, .workspace = workspace};
     run_units(&shared);
     if (shared.failed && cairn_op_has(op, CAIRN_PACK_SCALES))
-        return CAIRN_FAIL(CAIRN_INVALID_ARGUMENT,
+        return CAIRN_FAIL(CAIRN_BAD_VALUE,
                           "%s: a scale or offset is NaN or infinite, or a code has over %d bits",
                           op->name, op->quantized.format.bits);
-    CAIRN_REQUIRE(!shared.failed, "%s: a weight is NaN or infinite, or too large for %s scales",
-                  op->name, cairn_dtype_name(op->quantized.format.scale_dtype));
+    if (shared.failed)
+        return CAIRN_FAIL(CAIRN_BAD_VALUE,
+                          "%s: a weight is NaN or infinite, or too large for %s scales", op->name,
+                          cairn_dtype_name(op->quantized.format.scale_dtype));
     return CAIRN_OK;
 }
 

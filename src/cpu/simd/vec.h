@@ -13,6 +13,7 @@
 #define CAIRN_ISA_SUFFIX avx512
 #define VEC_NAME "avx512"
 #define VEC_LANES 16
+#define VEC_XOR(n) VEC_FOUR(0, n), VEC_FOUR(4, n), VEC_FOUR(8, n), VEC_FOUR(12, n)
 #define VEC_REGISTERS 32
 #define VEC_LOW_HALVES 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23
 #define VEC_HIGH_HALVES 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31
@@ -23,6 +24,7 @@
 #define CAIRN_ISA_SUFFIX avx2
 #define VEC_NAME "avx2"
 #define VEC_LANES 8
+#define VEC_XOR(n) VEC_FOUR(0, n), VEC_FOUR(4, n)
 #define VEC_REGISTERS 16
 #define VEC_LOW_HALVES 0, 8, 1, 9, 2, 10, 3, 11
 #define VEC_HIGH_HALVES 4, 12, 5, 13, 6, 14, 7, 15
@@ -31,6 +33,7 @@
 #else
 #define CAIRN_ISA_SUFFIX baseline
 #define VEC_LANES 4
+#define VEC_XOR(n) VEC_FOUR(0, n)
 #define VEC_LOW_HALVES 0, 4, 1, 5
 #define VEC_HIGH_HALVES 2, 6, 3, 7
 #define VEC_EVENS 0, 2, 4, 6
@@ -44,6 +47,10 @@
 #define VEC_REGISTERS 16
 #endif
 #endif
+
+/* VEC_XOR(n) lists the lanes' numbers, each with the bits of n flipped. */
+#define VEC_FOUR(first, n)                                                                         \
+    (first) ^ (n), ((first) + 1) ^ (n), ((first) + 2) ^ (n), ((first) + 3) ^ (n)
 
 /* Marks a loop whose iterations are independent, for the compiler to vectorise. */
 #define SIMD _Pragma("omp simd")

@@ -233,10 +233,47 @@ static cairn_status draws(void) {
     }
 }
 
+/* The packed tensor mostly has the shape that its format needs, over whatever bytes are there. */
+static cairn_status quantized(void) {
+    static const char *const shapes[] = {"ab ac b? Id?", "bc", "dc Id?", "ac ab Id?"};
+    const int which = below(&from->in, CAIRN_LENGTH(shapes));
+    const drawn d = draw(shapes[which], 3, 3);
+    const cairn_tensor *ends = which == 0 ? d.t[3] : which == 3 ? d.t[2] : NULL;
+    cairn_quantized weight = {or_nothing(tensor(from, "ab")),
+                              {.group = (int)(32 * (uint32_t)d.n[0] + 32),
+                               .subgroup = (int)(16 * (uint32_t)d.n[1]),
+                               .scale_dtype = from->dtype,
+                               d.flags[0],
+                               d.flags[1]},
+                              from->sizes[1],
+                              from->sizes[2]};
+    weight.format.bits = 4 + below(&from->in, 5);
+    int64_t shape[2];
+    if (!one_in(&from->in, 16) &&
+        cairn_packed_shape(&weight.format, weight.rows, weight.columns, shape) == CAIRN_OK) {
+        weight.packed = (cairn_tensor){weight.packed.buffer, below(&from->in, 3), CAIRN_UINT8, 2,
+                                       {shape[0], shape[1]}, {shape[1], 1}};
+        if (ends)
+            weight.packed = (cairn_tensor){
+                weight.packed.buffer, 0, CAIRN_UINT8, 3, {from->sizes[3], shape[0], shape[1]},
+                {1, shape[1], 1}};
+    }
+    switch (which) {
+    case 0:
+        return CALL(cairn_quantized_matmul(stream, d.t[0], d.t[1], &weight, d.t[2], ends));
+    case 1:
+        return CALL(cairn_quantize(stream, &weight, d.t[0]));
+    case 2:
+        return CALL(cairn_dequantize(stream, d.t[0], &weight, d.t[1]));
+    default:
+        return CALL(cairn_quantized_matmul_backward(stream, d.t[0], d.t[1], &weight, ends));
+    }
+}
+
 cairn_status call_some_op(source *given, cairn_stream *on, cairn_generator *drawing) {
     static cairn_status (*const families[])(void) = {
         map,     map,       map,   layout, views,  along_axes, along_axes, indexed,
-        matmuls, attention, norms, layers, losses, optimisers, draws};
+        matmuls, attention, norms, layers, losses, optimisers, draws,      quantized};
     from = given;
     stream = on;
     generator = drawing;

@@ -255,23 +255,34 @@ static bool quantize_group(char *to, lanes own, const float *values, int64_t cou
     return true;
 }
 
+/* Divides by 32 too, so that the product with a rotated input is unchanged. */
+static void rotate_columns(vec *columns, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        columns[i] *= rotation_sign(i) / CAIRN_CHUNK;
+    for (int64_t i = 0; i < count; i += CAIRN_CHUNK)
+        butterflies(columns + i, CAIRN_CHUNK);
+}
+
 bool ISA(quantize_panel)(char *panel, cairn_matrix values, int64_t rows, int64_t columns,
                          const cairn_weight_format *format, void *scratch) {
     const cairn_panel_layout layout = cairn_layout_of(format);
     memset(panel, 0, (size_t)cairn_panel_bytes(format, columns));
     for (int64_t left = 0; left < columns; left += format->group) {
         int64_t count = cairn_min(format->group, columns - left);
+        int64_t coded = format->is_rotated ? cairn_round_up(count, CAIRN_CHUNK) : count;
         for (int64_t lane = 0; lane < rows; lane += VEC_LANES) {
             int64_t own_rows = cairn_min(rows - lane, VEC_LANES);
             lanes own = {.first = lane};
             for (int64_t i = 0; i < own_rows; i++)
                 own.is_row[i] = -1;
-            if (own_rows < VEC_LANES)
-                memset(scratch, 0, (size_t)count * sizeof(vec));
+            if (own_rows < VEC_LANES || coded > count)
+                memset(scratch, 0, (size_t)coded * sizeof(vec));
             widen_block(scratch, VEC_LANES, cairn_transposed(cairn_matrix_from(values, lane, left)),
                         count, own_rows);
+            if (format->is_rotated)
+                rotate_columns(scratch, coded);
             if (!quantize_group(panel + place_of_chunk(&layout, left / CAIRN_CHUNK).group, own,
-                                scratch, count, format))
+                                scratch, coded, format))
                 return false;
         }
     }

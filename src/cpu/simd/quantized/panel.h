@@ -66,6 +66,25 @@ ALWAYS_INLINE vec vec_choose(vec_ints condition, vec when_true, vec when_false) 
     return (vec)(((vec_ints)when_true & condition) | ((vec_ints)when_false & ~condition));
 }
 
+/* A rotation flips these signs and then applies Sylvester's Hadamard matrix, unscaled. The signs
+ * keep a chunk's mean from landing on one value. */
+ALWAYS_INLINE float rotation_sign(int64_t column) {
+    return ((column & 3) == 3) != ((column & 12) == 12) ? -1.0F : 1.0F;
+}
+
+/* The Hadamard transform across `count` vectors, in each lane. */
+ALWAYS_INLINE void butterflies(vec *values, int count) {
+    UNROLLED for (int round = 0; round < __builtin_ctz((unsigned)count); round++) {
+        UNROLLED for (int i = 0; i < count; i++) {
+            if (i >> round & 1)
+                continue;
+            vec other = values[i | 1 << round];
+            values[i | 1 << round] = values[i] - other;
+            values[i] += other;
+        }
+    }
+}
+
 /* cairn_quantized_kernels, in isa.h, says what these do. */
 void ISA(quantize_activations)(cairn_activations *out, cairn_matrix row, int64_t columns,
                                const cairn_weight_format *format);

@@ -4,6 +4,34 @@
 
 enum { STRIP = 512, HALF = CAIRN_CHUNK / 2, CHUNK_VECTORS = CAIRN_CHUNK / VEC_LANES };
 
+/* One round of the Hadamard transform, between the lanes whose numbers differ in bit `n`. */
+#define LANE_BUTTERFLIES(value, n)                                                                 \
+    (VEC_SHUFFLE(value, value, VEC_XOR(n)) +                                                       \
+     (vec)((vec_bits)(value) ^ ((vec_bits){VEC_XOR(0)} / (n)) << 31))
+
+/* Rotates a chunk, or with `is_inverse` applies the transpose, which undoes it 32 times over. */
+ALWAYS_INLINE void rotate_chunk(float *values, bool is_inverse) {
+    vec parts[CHUNK_VECTORS];
+    vec signs[CHUNK_VECTORS];
+    UNROLLED for (int64_t i = 0; i < CHUNK_VECTORS; i++) {
+        UNROLLED for (int lane = 0; lane < VEC_LANES; lane++) signs[i][lane] =
+            rotation_sign(i * VEC_LANES + lane);
+        vec part = vec_load(values + i * VEC_LANES) * (is_inverse ? vec_splat(1) : signs[i]);
+        part = LANE_BUTTERFLIES(part, 1);
+        part = LANE_BUTTERFLIES(part, 2);
+#if VEC_LANES >= 8
+        part = LANE_BUTTERFLIES(part, 4);
+#endif
+#if VEC_LANES == 16
+        part = LANE_BUTTERFLIES(part, 8);
+#endif
+        parts[i] = part;
+    }
+    butterflies(parts, CHUNK_VECTORS);
+    UNROLLED for (int64_t i = 0; i < CHUNK_VECTORS; i++)
+        vec_store(values + i * VEC_LANES, is_inverse ? parts[i] * signs[i] : parts[i]);
+}
+
 /* As an integer, a NaN's magnitude is above all others, so it reaches the scale and the results. */
 ALWAYS_INLINE float largest_magnitude(const float *values) {
     int32_t largest = 0;
@@ -44,6 +72,8 @@ void ISA(quantize_activations)(cairn_activations *out, cairn_matrix row, int64_t
         widen_block(values, STRIP, cairn_matrix_from(row, 0, left), 1, count);
         for (int64_t i = count; i % CAIRN_CHUNK != 0; i++)
             values[i] = 0;
+        for (int64_t i = 0; format->is_rotated && i < count; i += CAIRN_CHUNK)
+            rotate_chunk(values + i, false);
         for (int64_t i = 0; i < count; i += CAIRN_CHUNK)
             WITH_BITS(format->bits, quantize_chunk, out++, values + i, zero_point);
     }
@@ -102,6 +132,8 @@ void ISA(dequantize_row)(cairn_matrix out, const char *panel, int64_t row, int64
                 vec_store(values + i,
                           __builtin_convertvector(steps, vec) * scales[half] + offsets[half]);
             }
+        for (int64_t i = 0; format->is_rotated && i < count; i += CAIRN_CHUNK)
+            rotate_chunk(values + i, true);
         cairn_grid grid = cairn_run_of(count, out.column_stride);
         ISA(transfers).store[out.dtype](cairn_matrix_from(out, 0, left).data, values, &grid);
     }
