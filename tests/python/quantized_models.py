@@ -39,8 +39,8 @@ def language_model(transformers, kind="llama", **options):
         for name, parameter in model.named_parameters():
             if name.endswith("bias"):
                 parameter.normal_(std=0.02)
-            elif "router" in name or "gate." in name:  # so that rounding changes no choice
-                parameter.mul_(50)
+            elif "router" in name or "gate." in name:  # so that experts get uneven shares
+                parameter.mul_(10)
     return model
 
 

@@ -55,7 +55,8 @@ def gradients(model):
     ],
 )
 def test_adapters_get_the_gradients_of_a_float_model(transformers, peft, kind, options):
-    original = language_model(transformers, kind)
+    # Every token takes every expert, since rounding may tip a router's choice.
+    original = language_model(transformers, kind, num_experts_per_tok=4)
     base = quantize(copy.deepcopy(original), "int4")
     twin = with_lora(peft, float_twin(base, original), **options).eval()
     model = with_lora(peft, base, **options).npu().eval()

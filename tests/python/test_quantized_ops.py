@@ -202,7 +202,7 @@ def test_a_slice_of_panels_is_a_weight():
     assert relative_error(out, x @ values[32:52].T) < 1e-5
 
 
-@pytest.mark.parametrize("name", ["int4", "int8", "Q5_K"])
+@pytest.mark.parametrize("name", ["4 bits in two levels", "8 bits", "Q5_K"])
 @pytest.mark.parametrize("ends", [[1, 1, 4, 60], [0, 0, 0, 0], [0, 20, 21, 21]])
 def test_experts_take_their_own_rows(name, ends):
     format = FORMATS[name]
@@ -226,10 +226,10 @@ def network():
     def run(ids, bias, ends):
         x = ops.dequantize(table, INT4, 50, 75, ids, torch.float32)
         hidden = ops.quantized_linear(x, matrix, FORMATS["Q4_K"], 37, bias).tanh()
-        return ops.quantized_linear(hidden, stack, FORMATS["int8"], 20, None, ends) + 1
+        return ops.quantized_linear(hidden, stack, FORMATS["8 bits"], 20, None, ends) + 1
 
     table, matrix = weight(INT4, 50, 75)[0], weight(FORMATS["Q4_K"], 37, 75)[0]
-    stack = experts(FORMATS["int8"], 3, 20, 37)[0]
+    stack = experts(FORMATS["8 bits"], 3, 20, 37)[0]
     return run, on_npu((torch.randint(50, (9,)), torch.randn(37), torch.tensor([2, 2, 9])))
 
 
@@ -272,7 +272,7 @@ def test_a_ram_budget_changes_no_bit(placement):
             ops.dequantize(packed, format, 4608, 4096, ids, torch.bfloat16),
         ]
 
-    format = FORMATS["int8"]
+    format = FORMATS["8 bits"]
     values = torch.randn(72, 4096).bfloat16().npu().repeat(64, 1)
     values *= torch.rand(4608, 1, device="npu")
     x = torch.randn(3, 4096, device="npu", requires_grad=True)
