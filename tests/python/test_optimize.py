@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import gc
 import inspect
+import itertools
 import pickle
 import random
 import weakref
@@ -30,17 +31,22 @@ class Result:
     label: str
 
 
+@dataclasses.dataclass(slots=True)
+class Options:
+    shift: float = 0.0
+
+
 class Net(nn.Module):
     offset = 1.0
 
     def __init__(self):
         super().__init__()
         self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
-        self.settings = {"gain": [1.0]}
+        self.settings, self.options = {"gain": [1.0]}, Options()
         self.host, self.array = torch.tensor(1.0), np.ones(1)
 
     def forward(self, x, power=1):
-        gain = self.settings["gain"][0] * SCALE * float(self.array[0])
+        gain = self.settings["gain"][0] * SCALE * float(self.array[0]) + self.options.shift
         return self.second(self.first(x).relu() * gain * self.host) ** power + self.offset
 
 
@@ -193,6 +199,7 @@ CHANGES = {
     "patched": lambda m: setattr(m.first, "forward", torch.tanh),
     "quantised": lambda m: torch_cairn.quantize(m, "int8"),
     "nested attribute": lambda m: m.settings["gain"].__setitem__(0, 3.0),
+    "slot": lambda m: setattr(m.options, "shift", 3.0),
     "CPU tensor": lambda m: m.host.data.fill_(3),
     "array": lambda m: m.array.fill(3),
     "class attribute": lambda m: setattr(Net, "offset", 3.0),
@@ -293,6 +300,11 @@ def replace_data(self, x):
     return self.layer(x)
 
 
+def count_with_iterator(self, x):
+    self.counter = getattr(self, "counter", None) or itertools.count(1)
+    return self.layer(x) * next(self.counter)
+
+
 def look_up(self, x):
     return self.layer(x), eval("TABLE")["kept"]
 
@@ -302,8 +314,10 @@ UNCAPTURABLE = {
     "depends on the data": lambda self, x: self.layer(x)[x > 0],
     "random numbers on the CPU": lambda self, x: self.layer(x) * random.random(),
     "draws random": lambda self, x: self.layer(x) * torch.rand(()),
-    "changes one of its attributes": count_calls,
+    "changes at every call": count_calls,
     "attributes or variables": keep_state,
+    "one of its attributes": lambda self, x: self.layer(x) * self.rng.random(),
+    "holds an iterator": count_with_iterator,
     "the memory of an argument or a weight": replace_data,
     "also keeps": look_up,
     "not in the memory of npu": lambda self, x: (self.layer(x), torch.ones(2)),
@@ -317,6 +331,7 @@ def test_what_cannot_be_captured_runs_eagerly_and_says_why_once(reason, monkeypa
     with reasons() as given:
         for model in pair(Apply(UNCAPTURABLE[reason])):
             random.seed(0)
+            model.rng = np.random.default_rng(0)
             torch.manual_seed(0)
             results.append([model(x) for x in inputs])
     torch.testing.assert_close(results[1], results[0], rtol=0, atol=0)

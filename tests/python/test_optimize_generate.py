@@ -73,6 +73,10 @@ def test_whisper_decodes_in_replays(make):
     assert agree(*make("whisper"), 3, input_features=torch.randn(2, 80, 32).npu()) == 0
 
 
+def test_the_steps_over_a_static_cache_are_replays(make):
+    assert agree(*make(), **prompt(2), cache_implementation="static") == 2  # the prompt
+
+
 def test_a_new_prompt_shares_the_graph_of_the_steps(make):
     plain, fast = make()
     assert agree(plain, fast, 1, **prompt()) == 4  # two layers, in the prompt and in one trace

@@ -23,10 +23,13 @@ def with_steps(run: Callable[..., Any]) -> Callable[..., Any]:
     """`run` takes the model's calls that are no step of generate()."""
 
     def run_step(graphs: Graphs, model: Any, forward: Any, args: Any, kwargs: Any) -> Any:
-        key = id(kwargs.get("cache"))
-        if key not in _under_way:
+        cache = kwargs.get("cache")
+        if id(cache) not in _under_way:
+            own = kv_cache.own_part(cache)
+            if type(own) is cache_utils.StaticCache and not own.is_initialized:
+                return forward(model, *args, **kwargs)  # which allocates it, once
             return run(graphs, model, forward, args, kwargs)
-        steps = _under_way[key]
+        steps = _under_way[id(cache)]
         if steps is None or steps.model is not model or args:
             return forward(model, *args, **kwargs)
         return steps.run(forward, kwargs)

@@ -33,8 +33,12 @@ _MOST_NOTES = 256
 _MOST_SNAPSHOTS = 4
 # A model may set itself up in its first calls. One that changes in this many running is stateful.
 _MOST_CHANGES = 3
-# A stateful model is watched again after this many calls, as taking its snapshot is slow.
+# Or its caller may change it between all of this many calls.
+_MOST_MISSES = 16
+# Such a model is watched again after this many calls, as taking its snapshot is slow.
 _CALLS_UNWATCHED = 64
+
+_KEEPS_CHANGING = "one of its attributes or variables changes at every call"
 
 _needs_grad = attrgetter("requires_grad")
 
@@ -90,8 +94,8 @@ class _Attempt:
         self.key = (snapshot, call.key, self.inputs.spec, self.inputs.layouts(), self.modes)
 
     def check(self) -> None:
-        if self.snapshot.hooked:
-            raise Uncapturable(f"its {self.snapshot.hooked} has a forward hook")
+        if self.snapshot.obstacle:
+            raise Uncapturable(self.snapshot.obstacle)
         if _has_global_hooks():
             raise Uncapturable("there is a global forward hook")
         if torch.is_grad_enabled() and any(map(_needs_grad, self.tensors)):
@@ -187,7 +191,7 @@ class Graphs:
         self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
         self._notes: OrderedDict[Hashable, _Note | str] = OrderedDict()  # or why it has no graph
         self._reasons: set[str] = set()
-        self._changes = 0
+        self._changes = self._misses = 0
         self._calls_unwatched = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -251,8 +255,13 @@ class Graphs:
         known = self._snapshots
         for snapshot in known:
             if (weights := snapshot.read(model)) is not None:
+                self._misses = 0
                 break
         else:
+            self._misses += 1
+            if self._misses >= _MOST_MISSES:
+                self._misses, self._calls_unwatched = 0, _CALLS_UNWATCHED
+                raise Uncapturable(_KEEPS_CHANGING)
             snapshot = Snapshot(model)
             if (weights := snapshot.read(model)) is None:
                 raise Uncapturable("another thread was changing it")
@@ -306,7 +315,7 @@ class Graphs:
         self._changes += 1
         if self._changes >= _MOST_CHANGES:
             self._calls_unwatched = _CALLS_UNWATCHED
-            self.explain(attempt.model, "each call changes one of its attributes or variables")
+            self.explain(attempt.model, _KEEPS_CHANGING)
         return True
 
     def _run_and_watch(self, attempt: _Attempt, eager: Callable[[], Any]) -> Any:

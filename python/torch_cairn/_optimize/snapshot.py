@@ -7,6 +7,7 @@ that its own code names. Tensors on the npu count only as objects, since each re
 import contextlib
 import dis
 import functools
+import random
 import sys
 import types
 from collections import deque
@@ -36,7 +37,8 @@ _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch
 _CODE: tuple[type, ...] = (type, types.FunctionType, types.MethodType, functools.partial)
 _CODE += (staticmethod, classmethod, property)
 _COLLECTIONS = (dict, list, tuple, set, deque)
-_ARRAY = ("numpy", "ndarray")
+_BY_VALUE = (*_COLLECTIONS, random.Random, torch.Generator)
+_NUMPY = ("ndarray", "Generator", "RandomState")
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 # nn.Module's other bookkeeping has no part in a forward pass without gradients.
@@ -81,11 +83,35 @@ def _value_of(own: Any) -> object:
         if len(own) > _MOST_ITEMS:
             return len(own)
         return [item if type(item) in _ATOMS else id(item) for item in own]
+    if isinstance(own, random.Random):
+        return own.getstate()
+    if isinstance(own, torch.Generator):  # a replay moves an npu generator on, as it should
+        return own.get_state().numpy().tobytes() if own.device.type == "cpu" else None
+    if type(own).__name__ == "Generator":
+        return repr(own.bit_generator.state)
+    if type(own).__name__ == "RandomState":
+        return [part.tobytes() if hasattr(part, "shape") else part for part in own.get_state()]
     if not isinstance(own, Tensor):
         return own.shape, own.tobytes() if own.nbytes <= _MOST_BYTES else None
     is_small = own.is_cpu and own.layout == torch.strided and own.nbytes <= _MOST_BYTES
     version = None if own.is_inference() else own._version
     return own.shape, own.dtype, own.device, repr(own.tolist()) if is_small else version
+
+
+class _Slots:
+    """An object's attributes, as much like a dict as `_Walk` needs."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+
+    def get(self, name: str) -> object:
+        return getattr(self._owner, name, None)
+
+    def __contains__(self, name: str) -> bool:
+        return hasattr(self._owner, name)
+
+
+_Namespace = Mapping[str, Any] | _Slots
 
 
 class _Walk:
@@ -97,9 +123,9 @@ class _Walk:
         self.other_tensors: list[Tensor] = []
         self.by_value: list[Any] = []
         self.kept: list[Any] = []
-        self.variables: list[tuple[Mapping[str, Any], str]] = []
+        self.variables: list[tuple[_Namespace, str]] = []
         self.cells: list[types.CellType] = []
-        self.hooked: str | None = None
+        self.obstacle: str | None = None
         self._seen: dict[int, Any] = {}
         self._waiting: deque[tuple[Any, int]] = deque([(model, 0)])
         self._code: list[Any] = []
@@ -140,8 +166,11 @@ class _Walk:
             self.kept.append(own)
         elif isinstance(own, dict | list | tuple) and (len(own) <= _MOST_ITEMS or depth < 0):
             self._open(own, own, depth)
-        elif isinstance(own, _COLLECTIONS) or (_package(kind), kind.__name__) == _ARRAY:
+        elif isinstance(own, _BY_VALUE) or (_package(kind) == "numpy" and kind.__name__ in _NUMPY):
             self.by_value.append(own)
+        elif _package(kind) in ("builtins", "itertools") and hasattr(kind, "__next__"):
+            self.kept.append(own)
+            self.obstacle = f"it holds an iterator, a {kind.__name__}, whose state cannot be seen"
         elif isinstance(own, _CODE):
             self.kept.append(own)
             self._code.append(own)
@@ -150,6 +179,9 @@ class _Walk:
             self._follow([kind], 0)
         else:
             self.kept.append(own)
+            if _package(kind) not in _LIBRARIES:
+                slots = [vars(base).get("__slots__", ()) for base in kind.__mro__]
+                self._watch(_Slots(own), [name for names in slots for name in names])
 
     def _visit_module(self, module: nn.Module) -> None:
         attributes = dict(vars(module))
@@ -164,7 +196,7 @@ class _Walk:
             self.containers.append(hooks)
             self.kept += [*hooks, *hooks.values()]
             if any(getattr(own, "__module__", None) not in _PURE_HOOKS for own in hooks.values()):
-                self.hooked = type(module).__name__
+                self.obstacle = f"its {type(module).__name__} has a forward hook"
 
     def _visit_tensor(self, tensor: Tensor) -> None:
         # A wrapper's memory is in its attributes. A lazy tensor changes class once it has any.
@@ -175,11 +207,12 @@ class _Walk:
         else:
             self.other_tensors.append(tensor)
 
-    def _watch(self, namespace: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
+    def _watch(self, namespace: _Namespace, names: Iterable[str]) -> list[Any]:
         found = [name for name in names if name in namespace]
         self.variables += [(namespace, name) for name in found]
-        self._follow([namespace[name] for name in found], 1)
-        return [namespace[name] for name in found]
+        values = [namespace.get(name) for name in found]
+        self._follow(values, 1)
+        return values
 
     def _read_code(self, code: Any) -> None:
         if isinstance(code, type):
@@ -218,7 +251,7 @@ class Snapshot:
 
     def __init__(self, model: nn.Module) -> None:
         walk = _Walk(model)
-        self.hooked = walk.hooked  # the class of a submodule that has a forward hook
+        self.obstacle = walk.obstacle  # to any graph
         self.is_settled = False  # whether a call has been seen to leave it as it is
         self._kept, self._by_value = walk.kept, walk.by_value
         self._variables = list({(id(own), key): (own, key) for own, key in walk.variables}.values())

@@ -203,8 +203,13 @@ class Steps:
         if self._recurrent():  # those layers set themselves up from tensors on the CPU
             return forward(self.model, cache=self.cache, **inputs)
 
+        try:
+            tree = Tree(self.cache)
+        except Uncapturable:  # the caller has put something of its own on the cache
+            return forward(self.model, cache=self.cache, **inputs)
+
         def read() -> tuple[Any, Any]:
-            cache = Tree(self.cache).copy()  # since a replay cannot change Python objects
+            cache = tree.copy()  # since a replay cannot change Python objects
             with _grouping_heads():
                 return forward(self.model, cache=cache, **inputs), cache
 
