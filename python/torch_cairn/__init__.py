@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils import backend_registration
 
-from torch_cairn import _built_for, _quantizer_hook
+from torch_cairn import _built_for, _foreign_hooks, _quantizer_hook
 
 _built_for.check()
 
@@ -83,6 +83,7 @@ for _part in (_cuda_ops, _dlpack, _hccl, _sharing, _sync_batch_norm):
 backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
 _compile.register()
 _quantizer_hook.register()
+_foreign_hooks.register()
 # A lazy module's parameters refuse every method but these until they have a shape.
 vars(torch.nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(
     vars(torch.Tensor)["npu"]

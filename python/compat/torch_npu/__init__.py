@@ -7,6 +7,10 @@ from typing import Any
 import torch
 
 from torch_cairn import npu
+from torch_cairn._quantization.foreign.npu_ops import (
+    npu_convert_weight_to_int4pack,
+    npu_weight_quant_batchmatmul,
+)
 from torch_npu import _C, _library
 from torch_npu._attention import npu_fusion_attention
 from torch_npu._experts import npu_grouped_matmul, npu_moe_token_permute, npu_moe_token_unpermute
@@ -20,6 +24,7 @@ __all__ = [
     "_C",
     "npu",
     "npu_add_rms_norm",
+    "npu_convert_weight_to_int4pack",
     "npu_fusion_attention",
     "npu_grouped_matmul",
     "npu_moe_token_permute",
@@ -27,6 +32,7 @@ __all__ = [
     "npu_rms_norm",
     "npu_rotary_mul",
     "npu_swiglu",
+    "npu_weight_quant_batchmatmul",
 ]
 
 _library.define(globals())

@@ -36,6 +36,11 @@ def is_on_npu(value: object) -> bool:
     return isinstance(value, torch.Tensor) and value.device.type == "npu"
 
 
+def is_packed_copy(node: fx.Node) -> bool:
+    """By name, since the op is defined only once a library needs it."""
+    return str(node.target) == "cairn.packed_copy.default"
+
+
 def is_in_place(node: fx.Node) -> bool:
     if node.target is helpers.assign:
         return True

@@ -13,12 +13,16 @@ from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch_cairn._compile import helpers
 from torch_cairn._compile.layouts import STRIDE_READERS
 from torch_cairn._compile.nodes import (
+    aliases_behind,
+    base_of,
     is_in_place,
     is_on_npu,
+    is_packed_copy,
     results_of,
     storages_of,
     tensors_of,
     value_of,
+    written_by,
 )
 
 SET_ASIDE = "cairn_graph"
@@ -87,11 +91,33 @@ def _must_wait_for(region: _Region, node: fx.Node) -> bool:
     return any(storages_of(given) & storages_of(inputs[0]) for given in reads)
 
 
+def _copies_of_inputs(graph: fx.Graph) -> set[fx.Node]:
+    """The packed copies of inputs that the graph never writes, with the views that they read. They
+    are kept from call to call if their op runs outside a region, and made anew inside one."""
+    copies = list(filter(is_packed_copy, graph.nodes))
+    if not copies:
+        return set()
+    written = {base_of(target) for node in graph.nodes for target in written_by(node)}
+    found = set()
+    for node in copies:
+        views = {view for given in node.all_input_nodes for view in aliases_behind(given)}
+        if written.isdisjoint(views) and all(
+            view.op == "placeholder"
+            or (getattr(view.target, "is_view", False) and views.issuperset(view.all_input_nodes))
+            for view in views
+        ):
+            found |= views | {node}
+    return found
+
+
 def _divide(graph: fx.Graph) -> list[fx.Node | _Region]:
     steps: list[fx.Node | _Region] = []
-    region = _Region()
+    region, ahead = _Region(), _copies_of_inputs(graph)
     for node in graph.nodes:
         if node.op in ("placeholder", "output"):
+            continue
+        if node in ahead:
+            steps.append(node)
             continue
         if node.op == "call_function" and _belongs_in(region, node):
             region.nodes.append(node)

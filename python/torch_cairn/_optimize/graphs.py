@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.modules import module as every_module
 
-from torch_cairn import _C, _capture_hooks
+from torch_cairn import _C, _capture_hooks, _packed_copies
 from torch_cairn._optimize import effects
 from torch_cairn._optimize.snapshot import GRAPHS, Snapshot
 from torch_cairn._optimize.trees import Spec, Tree, Uncapturable, rebuild
@@ -89,9 +89,10 @@ class _Attempt:
     ) -> None:
         self.model, self.call, self.snapshot = model, call, snapshot
         self.inputs = Tree(call.inputs)
-        self.tensors = (*self.inputs.tensors, *call.tensors, *weights)
-        self.modes = effects.modes()
-        self.key = (snapshot, call.key, self.inputs.spec, self.inputs.layouts(), self.modes)
+        origins, self.copies = _packed_copies.copies_of(weights)
+        self.tensors = (*self.inputs.tensors, *call.tensors, *weights, *self.copies)
+        self.modes, layouts = effects.modes(), self.inputs.layouts()
+        self.key = (snapshot, call.key, self.inputs.spec, layouts, origins, self.modes)
 
     def check(self) -> None:
         if self.snapshot.obstacle:
@@ -122,6 +123,8 @@ class _Attempt:
             or self.modes != effects.modes()
         ):
             return None
+        if checks and self.copies:
+            _packed_copies.copies_of(self.tensors)  # which brings them up to date
         return self.replay(graph)
 
     def watch(self) -> Callable[[], str | None]:
@@ -157,7 +160,7 @@ class _Attempt:
             return tuple(results.tensors)
 
         try:
-            with _tracing():
+            with _tracing(), _packed_copies.tracing(self.copies):
                 graph.plans.trace(record, self.tensors)
         except Exception as error:  # if the fault is not the trace's, the eager run raises it too
             raise Uncapturable(str(error).partition("\n")[0] or repr(error)) from None

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ class NPUGraph:
 
     def __init__(self) -> None:
         self._graph = _C.Graph()
+        self._before_replay: set[Callable[[], None]] = set()
 
     def capture_begin(self, pool: Pool | None = None, capture_error_mode: str = "global") -> None:
         if capture_error_mode not in _ERROR_MODES:
@@ -37,17 +40,28 @@ class NPUGraph:
                 f"Unknown capture error mode {capture_error_mode!r}: expected one of {_ERROR_MODES}"
             )
         self._graph.begin(pool or (0, 0), _ERROR_MODES.index(capture_error_mode))
+        _captures[streams.current_stream()] = self
 
     def capture_end(self) -> None:
+        self._forget_stream()
         self._graph.end()
+
+    def _forget_stream(self) -> None:
+        for stream, own in list(_captures.items()):
+            if own is self:
+                _captures.pop(stream, None)
 
     def replay(self) -> None:
         """Queue the captured work on the current stream."""
+        for action in self._before_replay:
+            action()
         self._graph.replay()
 
     def reset(self) -> None:
         """Abandon the capture or drop the captured work, and give back the memory that it kept."""
+        self._forget_stream()
         self._graph.reset()
+        self._before_replay.clear()
 
     def pool(self) -> Pool:
         return self._graph.pool()
@@ -66,6 +80,18 @@ class NPUGraph:
         A path that ends in `.dot` or `.gv` gets a Graphviz picture, and any other gets JSON.
         """
         self._graph.dump(os.fsencode(debug_path))
+
+
+# Each graph that is being captured, by the stream that it began on.
+_captures: weakref.WeakValueDictionary[torch.Stream, NPUGraph] = weakref.WeakValueDictionary()
+
+
+def _call_before_replays(action: Callable[[], None]) -> bool:
+    """Gives the action to the graph that began capturing on the current stream, if there is one."""
+    own = _captures.get(streams.current_stream())
+    if own is not None:
+        own._before_replay.add(action)
+    return own is not None
 
 
 class graph:

@@ -1,0 +1,1 @@
+"""Products with integer weights in other libraries' layouts: torchao's and torch_npu's."""
