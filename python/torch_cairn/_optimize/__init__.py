@@ -30,7 +30,8 @@ def optimize(model: Model) -> Model:
         raise TypeError(f"optimize takes a torch.nn.Module, not {type(model).__name__}")
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("optimize cannot take a TorchScript module; give it the original one")
-    for part in (model, *_called_by_generate(model)):
+    parts: list[nn.Module] = [model, *_called_by_generate(model)]
+    for part in parts:
         if not hasattr(type(part), GRAPHS):
             part.__class__ = _subclass_of(type(part))
         graphs = graphs_of(part)

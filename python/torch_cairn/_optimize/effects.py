@@ -56,7 +56,7 @@ def host_random_state() -> object:
 
 def places(tensors: Sequence[Tensor]) -> object:
     """It changes with `resize_`, `unsqueeze_` or `.data =`, none of which is an op."""
-    return [(own.device, own.const_data_ptr(), own.shape, own.stride()) for own in tensors]
+    return [(own.device, own.data_ptr(), own.shape, own.stride()) for own in tensors]
 
 
 def versions(tensors: Sequence[Tensor]) -> list[int]:

@@ -292,9 +292,9 @@ class Graphs:
         return graph
 
     def _remember(self, key: Hashable, entry: _Graph | _Note | str) -> None:
-        table: OrderedDict[Hashable, Any]
         is_graph = isinstance(entry, _Graph)
-        table, most = (self._graphs, _MOST_GRAPHS) if is_graph else (self._notes, _MOST_NOTES)
+        table: Any = self._graphs if is_graph else self._notes
+        most = _MOST_GRAPHS if is_graph else _MOST_NOTES
         with self._lock:
             dropped = [table.pop(key, None)]
             table[key] = entry

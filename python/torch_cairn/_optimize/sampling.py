@@ -48,8 +48,8 @@ Processor = Callable[[_Text, Tensor], Tensor]
 def fits(model: Any, base: Any, ids: Tensor, options: dict[str, Any]) -> bool:
     """Whether `sample` does all that `base._sample` would with these keyword arguments."""
     config = options["generation_config"]
-    hooks = (model._forward_hooks, model._forward_pre_hooks)
-    hooks += (every_module._global_forward_hooks, every_module._global_forward_pre_hooks)
+    hooks = [model._forward_hooks, model._forward_pre_hooks]
+    hooks += [every_module._global_forward_hooks, every_module._global_forward_pre_hooks]
     inputs = options.keys() - inspect.signature(base._sample).parameters.keys() - _KNOWN_INPUTS
     return (
         all(getattr(base, name) is getattr(utils.GenerationMixin, name) for name in _LOOP_METHODS)

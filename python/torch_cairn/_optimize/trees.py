@@ -114,7 +114,8 @@ def rebuild(spec: Spec, tensors: Iterator[Tensor], objects: list[Any]) -> Any:
         return objects[spec[1]]
     kind = spec[1]
     if node is _TUPLE:
-        return getattr(kind, "_make", kind)([rebuild(item, tensors, objects) for item in spec[2]])
+        items = [rebuild(item, tensors, objects) for item in spec[2]]
+        return kind._make(items) if hasattr(kind, "_make") else kind(items)
     value = kind.__new__(kind)
     objects.append(value)
     for key, item in spec[2]:
