@@ -130,7 +130,10 @@ def test_streamers_criteria_and_processors_see_the_same(make, transformers):
 
 @pytest.mark.parametrize("name", ["llama", "mistral"])
 def test_the_context_grows_past_a_graphs_capacity(make, name):
-    assert agree(*make(name), **prompt(2, 250), max_new_tokens=12) in (0, 2)
+    plain, fast = make(name)
+    inputs = prompt(2, 220) | {"max_new_tokens": 45}
+    assert agree(plain, fast, 1, **inputs) == 6  # the prompt, and a trace for each capacity
+    assert agree(plain, fast, 2, **inputs) == 0
 
 
 def test_a_long_prompt_is_read_in_chunks(make):

@@ -62,7 +62,7 @@ def _with_growing_cache(base: Any, name: str) -> Callable[..., Any]:
                 graphs_of(model).explain(model, obstacle)
                 _under_way[id(cache)] = None
                 return decode(model, *args, **kwargs)
-            longest = kwargs["generation_config"].max_length
+            longest = kwargs["generation_config"].max_length - 1  # the last token is never read
             with kv_cache.growing(kv_cache.own_part(cache), longest):
                 _under_way[id(cache)] = steps = Steps(model, graphs_of(model), cache, longest)
                 if (

@@ -52,6 +52,7 @@ class Call:
     key: Hashable = None
     eager: Callable[[], Any] | None = None  # gives the same result, and is better outside a trace
     is_worth_tracing: bool = False  # even the first time
+    is_likely_again: bool = True  # or else its first graph, which takes megabytes, is not kept
 
 
 # Replays a call again on the same tensors, or gives None if it cannot. It looks for changes to the
@@ -352,6 +353,8 @@ class Graphs:
             self._refuse(attempt.key, effect)
         elif self._has_changed(attempt):
             self._forget(attempt.key)
+        elif not (known or attempt.call.is_likely_again or attempt.key in self._notes):
+            self._remember(attempt.key, _Note(written))
         else:
             self._remember(attempt.key, graph)
         return result

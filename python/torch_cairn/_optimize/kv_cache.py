@@ -12,20 +12,23 @@ from transformers import cache_utils
 # A cache grows by this many positions, or by an eighth to a quarter if that is more. Each capacity
 # has its own graph, whose trace takes as long as a few tokens do.
 _LEAST_GROWTH = 256
-# For a whole generation that is no longer than this.
-_SMALLEST = 128
-
-# Room for the next turn of a conversation, in a cache that already holds some.
+# It grows less, to a multiple of this, if the text must end sooner.
+_UNIT = 128
+# Room beyond what is needed now, so that a prompt's cache is not copied again a few tokens later.
 _SPARE = 32
 
 _DYNAMIC = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 
 
+def _round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
+
+
 def capacity_for(length: int, longest: int) -> int:
-    if max(length, longest) <= _SMALLEST:
-        return _SMALLEST
+    """`longest` is the most that the cache is expected to hold."""
     step = max(_LEAST_GROWTH, 1 << max(length.bit_length() - 3, 0))
-    return -(-length // step) * step
+    capacity = _round_up(length + _SPARE, step)
+    return min(capacity, _round_up(longest, _UNIT)) if length <= longest else capacity
 
 
 def _room_for(states: Tensor, capacity: int, start: int = 0) -> Tensor:
@@ -73,7 +76,7 @@ class GrowingLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         past, end = self.length, self.length + keys.shape[-2]
         if end > self.capacity:
-            self.reserve(capacity_for(end, end))
+            self.reserve(capacity_for(end, 0))
         if self.buffers:
             for buffer, states in zip(self.buffers, (keys, values), strict=True):
                 buffer[..., past:end, :] = states
@@ -113,7 +116,7 @@ class GrowingLayer(cache_utils.DynamicLayer):  # type: ignore[misc]
     def take_over(self, layer: Any, longest: int) -> None:
         """The dynamic layer's tensors are not written, since other caches may share them."""
         if length := layer.get_seq_length():
-            capacity, start = capacity_for(length + _SPARE, longest), length - layer.keys.shape[-2]
+            capacity, start = capacity_for(length + 1, longest), length - layer.keys.shape[-2]
             self.buffers = tuple(
                 _room_for(own, capacity, start) for own in (layer.keys, layer.values)
             )

@@ -27,8 +27,6 @@ _SHORTEST_CHUNK = 128
 # From this many tokens, fusing a prompt's ops saves more than tracing them costs.
 _WORTH_TRACING = 256
 
-# Room after a prompt, so that its cache is not copied again for the first few tokens.
-_SPARE = 16
 
 _PER_TOKEN = ("input_ids", "inputs_embeds", "position_ids")
 
@@ -154,7 +152,7 @@ class Steps:
         count = tokens.shape[1]
         if has_past and count <= _LONGEST_STEP:
             return self._step(forward, inputs, count, key)
-        self._reserve(count + _SPARE)
+        self._reserve(count)
         for chunk, size in self._chunks(inputs, count):
             output = self._read_prompt(forward, chunk, tokens.shape[0] * size)
         return output
@@ -213,7 +211,8 @@ class Steps:
             with _grouping_heads():
                 return forward(self.model, cache=cache, **inputs), cache
 
-        call = Call(read, (inputs, self.cache), (), "prompt", None, tokens >= _WORTH_TRACING)
+        call = Call(read, (inputs, self.cache), key="prompt", is_likely_again=False)
+        call.is_worth_tracing = tokens >= _WORTH_TRACING
         (output, cache), _ = self._graphs.run(self.model, call)
         kv_cache.assign(self.cache, cache)
         if output.get("cache") is cache:
