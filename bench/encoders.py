@@ -82,6 +82,7 @@ def _setup(row: Row, way: str, folder: Path) -> Work:
     if way == EXACT:
         return functools.partial(FirstResult(_load(row.model)), x)
     model, x = _in_cairn(row.model), x.to("npu")
+    model(x)  # so that the next call, whose result is compared, is a replay
     return lambda: model(x)[0]
 
 

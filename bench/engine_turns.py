@@ -27,7 +27,10 @@ def weight_bytes(engine: Engine) -> int:
 
 
 def answers(engine: Engine, job: Job) -> list[list[int]]:
-    return _prepared(engine, job)()
+    """Of a second run, since `optimize` traces a call when it comes again."""
+    generate = _prepared(engine, job)
+    generate()
+    return generate()
 
 
 def take_turn(engine: Engine, job: Job) -> float:

@@ -24,6 +24,8 @@ Generate = Callable[[], list[list[int]]]  # gives each prompt's new tokens
 class Engine(Protocol):
     """A description, small enough to send to a process. Its methods run in that process."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def weights(self) -> str:
         """The format's name. Engines with the same one share a process."""

@@ -14,10 +14,10 @@ import torch
 import engine_turns
 import limits
 from cairn_engine import Cairn
-from gguf_files import gguf_file
 from jobs import Engine, Job, Tokens
 from lines import line, ratios, verdict
 from llama_engine import Llama
+from llama_files import gguf_file
 from prose import passages
 from rows import quiet_transformers
 from turns import new_process
@@ -30,9 +30,8 @@ PASSAGE = 256  # tokens of each passage, for the KL divergence
 # A turn of decoding reads about this much, which takes a second or two, within these many tokens.
 TURN_BYTES, FEWEST_TOKENS, MOST_TOKENS = 32e9, 16, 96
 PROMPT_ROUNDS = 3  # at most, since a turn takes many seconds
-# A setting of llama.cpp's leaves the race once its best turn is this much longer than the best of
-# any. From the second round on, only the fastest few stay.
-SLACK, FINALISTS = 1.25, 2
+HEATS, HEAT_PROMPT = 3, 128  # the rounds that choose llama.cpp's format, and their long prompt
+SLACK = 1.25  # a peer drops out once its best turn is this much longer than another's
 # Two quantisations of a model disagree by a fraction of a nat, and a wrong token costs about ten.
 MOST_SHORTFALL = 2.5
 
@@ -54,7 +53,7 @@ class Contest:
         weight_bytes = self.parameters * {"int4": 0.6, "int8": 1.1, "bf16": 2}[weights]
         tokens = min(max(int(TURN_BYTES / weight_bytes), FEWEST_TOKENS), MOST_TOKENS)
         self.short_job = Job((self.passages[0][:SHORT_PROMPT],), tokens)
-        self.best_decoder: Llama | None = None
+        self.winners: dict[Job, Llama] = {}
         self.processes: dict[str, ProcessPoolExecutor] = {}
 
     def close(self) -> None:
@@ -69,16 +68,23 @@ class Contest:
     def _llama(self, weights: str) -> Llama:
         return Llama(gguf_file(self.folder, self.name, weights), weights)
 
-    def _settings(self) -> list[Llama]:
-        """Each way in which llama.cpp might be fastest. K-quants have a second GEMM, which only
-        weights that are not repacked reach."""
+    def _formats(self) -> list[Llama]:
+        """K-quants have a second GEMM, which only weights that are not repacked reach."""
         formats = [self._llama(weights) for weights in FORMATS[self.own.weights]]
-        formats += [replace(own, repacks=False) for own in formats if "_K" in own.weights]
-        return [replace(own, flash_attention=flash) for own in formats for flash in (False, True)]
+        return formats + [replace(own, repacks=False) for own in formats if "_K" in own.weights]
+
+    def _finalists(self, heat: Job) -> list[Llama]:
+        """The fastest format, with each kind of attention. A format does not change what attention
+        costs, so a short job chooses it."""
+        if heat not in self.winners:
+            formats = self._formats()
+            is_open = len(formats) > 1
+            self.winners[heat] = self._race([], formats, heat, HEATS)[1] if is_open else formats[0]
+        return [replace(self.winners[heat], flash_attention=flash) for flash in (True, False)]
 
     def _check(self, engine: Engine, job: Job, judge: Llama) -> None:
         """Rounding may change a greedy choice, so llama.cpp reads Cairn's tokens and scores them.
-        This is also the run in which Cairn captures its graphs."""
+        Cairn also captures its graphs here."""
         answers = self._call(engine_turns.answers, engine, job)
         for prompt, answer in zip(job.prompts, answers, strict=True):
             gap = self._call(engine_turns.shortfall, judge, replace(job, prompts=(prompt,)), answer)
@@ -96,14 +102,15 @@ class Contest:
             self._check(own, job, peers[0])
         times: Times = {}
         bandwidths = []
-        for done in range(rounds):
+        for _ in range(rounds):
             # The likely winner's turn is next to Cairn's.
-            for engine in (*reversed(peers), *ours):
+            engines: list[Engine] = [*reversed(peers), *ours]
+            for engine in engines:
                 self._take_turn(times, engine, job)
             bandwidths.append(limits.gigabytes_a_second() * 1e9)
             best = {peer: min(times[peer, job]) for peer in peers}
             near = [peer for peer in peers if best[peer] <= SLACK * min(best.values())]
-            peers = sorted(near, key=best.__getitem__)[: FINALISTS if done else None]
+            peers = sorted(near, key=best.__getitem__)
         for process in self.processes.values():
             process.submit(engine_turns.forget_jobs).result()
         return times, min(peers, key=lambda peer: median(times[peer, job])), bandwidths
@@ -131,8 +138,7 @@ class Contest:
 
     def decoding(self) -> Iterator[str]:
         job = self.short_job
-        times, peer, bandwidths = self._race([self.own], self._settings(), job, self.rounds)
-        self.best_decoder = peer
+        times, peer, bandwidths = self._race([self.own], self._finalists(job), job, self.rounds)
 
         def share(engine: Engine) -> float:
             read = job.new_tokens * self._call(engine_turns.weight_bytes, engine)
@@ -152,12 +158,9 @@ class Contest:
         yield line(work, unit, figure(self.own), str(peer), figure(peer), rounds, met)
 
     def cached(self) -> Iterator[str]:
-        """The weights' format does not change attention, so only the best decoder takes part."""
-        best = self.best_decoder or self._race([], self._settings(), self.short_job, 2)[1]
         text = self.passages[0]
         job = Job((text[CONTEXT : CONTEXT + 1],), self.short_job.new_tokens, text[:CONTEXT])
-        peers = [replace(best, flash_attention=flash) for flash in (False, True)]
-        times, peer, _ = self._race([self.own], peers, job, self.rounds)
+        times, peer, _ = self._race([self.own], self._finalists(self.short_job), job, self.rounds)
         own, other = times[self.own, job], (str(peer), times[peer, job])
         yield self._speed_line(f"{CONTEXT:,} tokens cached", job.new_tokens, own, other, 1)
 
@@ -176,7 +179,8 @@ class Contest:
     def prompt(self) -> Iterator[str]:
         job, dense = Job((self.passages[0][:LONG_PROMPT],), 1), Cairn(self.name, "bf16")
         rounds = min(self.rounds, PROMPT_ROUNDS)
-        times, peer, _ = self._race([self.own, dense], self._settings(), job, rounds)
+        peers = self._finalists(Job((self.passages[0][:HEAT_PROMPT],), 1))
+        times, peer, _ = self._race([self.own, dense], peers, job, rounds)
         work, own = f"{LONG_PROMPT}-token prompt", times[self.own, job]
         yield self._speed_line(work, LONG_PROMPT, own, (str(peer), times[peer, job]), 1.3)
         yield self._speed_line(work, LONG_PROMPT, own, (str(dense), times[dense, job]), 1)

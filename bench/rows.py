@@ -1,5 +1,6 @@
 """The work that every peer is given. A setup takes the way in which it is to be run."""
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -63,6 +64,8 @@ class FirstResult(nn.Module):
 
 
 def quiet_transformers() -> Any:
+    # transformers imports torchao if it is there, which PyTorch then warns about.
+    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
     import transformers
 
     transformers.utils.logging.disable_progress_bar()

@@ -5,6 +5,7 @@ import re
 import signal
 import sys
 
+import gguf
 import pytest
 import torch
 
@@ -199,6 +200,52 @@ def test_chat_quantizes(command, save):
     quantized = answers_to(torch_cairn.quantize(model, "int4"), ["one", "two"], 8)
     result = command("chat", folder, "--quantize", "int4", "--tokens", 8, typed="one\ntwo\n")
     assert result.out.splitlines() == quantized != exact
+
+
+def write_gguf(path, model, tokenizer, kind=gguf.GGMLQuantizationType.F32):
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(CONTEXT)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_token_list([*tokenizer.convert_ids_to_tokens(range(END + 1)), "zz"])
+    writer.add_token_types(
+        [gguf.TokenType.NORMAL] * END + [gguf.TokenType.CONTROL, gguf.TokenType.NORMAL]
+    )
+    writer.add_token_merges(["z z"])
+    writer.add_eos_token_id(END)
+    writer.add_chat_template(TEMPLATE)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    model.resize_token_embeddings(END + 2, mean_resizing=False)
+    for name, weight in model.state_dict().items():
+        own = kind if weight.dim() == 2 else gguf.GGMLQuantizationType.F32
+        data = gguf.quantize(weight.numpy(), own)
+        writer.add_tensor(names.get_name(name, [".weight"]), data, raw_dtype=own)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+@pytest.mark.parametrize("flags", [[], ["--quantize", "int4"]], ids=str)
+def test_chat_reads_a_gguf_file(command, save, tokenizer, transformers, tmp_path, flags):
+    folder, model = tmp_path, save()[1]
+    write_gguf(folder / "tiny.gguf", model, tokenizer)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, gguf_file="tiny.gguf")
+    if flags:
+        torch_cairn.quantize(model, "int4")
+    result = command("chat", folder / "tiny.gguf", *flags, "--tokens", 8, typed="one\n")
+    assert result.out == answer_to(model, prompt_of("one"), 8) + "\n"
+
+
+def test_a_gguf_file_is_not_quantized_twice(command, save, tokenizer, tmp_path):
+    write_gguf(tmp_path / "tiny.gguf", save()[1], tokenizer, gguf.GGMLQuantizationType.Q8_0)
+    with pytest.raises(SystemExit, match="gguf is already quantised, and needs no --quantize"):
+        command("chat", tmp_path / "tiny.gguf", "--quantize", "int4")
 
 
 def test_a_model_with_no_chat_template_is_refused(command, save):

@@ -1,5 +1,6 @@
 """Loading a real model, and greedy decoding with it."""
 
+import logging
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ import torch_cairn
 def _transformers() -> Any:
     # transformers changes its attention, on the CPU too, wherever it can import torch_npu.
     sys.modules.setdefault("torch_npu", None)  # type: ignore[arg-type]
+    # transformers imports torchao if it is there, which PyTorch then warns about.
+    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
     import transformers
 
     return transformers
@@ -50,7 +53,10 @@ def load_model(
     if not file:
         return load(place, dtype=dtype, device_map=device, quantization_config=config)
     # transformers takes no quantization_config beside a GGUF file.
-    return torch_cairn.quantize(load(place, dtype=dtype, device_map=device, **file), quantize)
+    model = load(place, dtype=dtype, device_map=device, **file)
+    if any(hasattr(weight, "packed") for weight in model.parameters()):
+        raise ValueError(f"{name} is already quantised, and needs no --quantize")
+    return torch_cairn.quantize(model, quantize)
 
 
 def weight_bytes(model: torch.nn.Module) -> int:

@@ -44,7 +44,8 @@ def _describe_tokenizer(writer: Any, checkpoint: Path) -> None:
 
 def _interleave_halves(weight: Tensor, head_size: int) -> Tensor:
     """transformers rotates a head's first half with its second, and llama.cpp adjacent pairs."""
-    return weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+    halves = weight.view(-1, 2, head_size // 2, weight.shape[1])
+    return halves.transpose(1, 2).reshape(weight.shape)
 
 
 def _convert(name: str, path: Path) -> None:
