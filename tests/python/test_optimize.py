@@ -305,6 +305,11 @@ def count_with_iterator(self, x):
     return self.layer(x) * next(self.counter)
 
 
+def seed_and_draw(self, x):
+    torch.npu.manual_seed(0)
+    return self.layer(x) + torch.rand_like(x)
+
+
 def look_up(self, x):
     return self.layer(x), eval("TABLE")["kept"]
 
@@ -317,6 +322,7 @@ UNCAPTURABLE = {
     "changes at every call": count_calls,
     "attributes or variables": keep_state,
     "one of its attributes": lambda self, x: self.layer(x) * self.rng.random(),
+    "seeds a generator": seed_and_draw,
     "holds an iterator": count_with_iterator,
     "the memory of an argument or a weight": replace_data,
     "also keeps": look_up,
@@ -337,6 +343,19 @@ def test_what_cannot_be_captured_runs_eagerly_and_says_why_once(reason, monkeypa
     torch.testing.assert_close(results[1], results[0], rtol=0, atol=0)
     assert len(given) == 1
     assert reason in given[0]
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_another_threads_random_numbers_are_not_taken_for_the_models(draws):
+    def function(self, x):
+        eval("TABLE")["pool"].submit(torch.rand, 1).result()
+        return self.layer(x) * (random.random() if draws else 2)
+
+    _, fast = pair(Apply(function))
+    with ThreadPoolExecutor(1) as TABLE["pool"], reasons() as given, module_calls() as calls:
+        for _ in range(5):
+            fast(sample())
+    assert (calls.count("Linear"), len(given)) == ((5, 1) if draws else (3, 0))
 
 
 def test_a_list_that_the_model_fills_is_filled_at_every_call():

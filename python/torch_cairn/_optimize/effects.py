@@ -1,7 +1,9 @@
 """What a call depends on, and what it does, besides its ops on the npu."""
 
+import pickle
 import random
 import sys
+import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,6 +12,18 @@ from torch import Tensor
 from torch.utils._device import DeviceContext
 
 from torch_cairn import _C
+
+# Parts of the names of Python's and PyTorch's functions that draw.
+_DRAWING: tuple[str, ...] = (
+    "rand",
+    "normal",
+    "uniform",
+    "bernoulli",
+    "multinomial",
+    "exponential",
+    "poisson",
+)
+_DRAWING += ("gamma", "dirichlet", "binomial", "cauchy", "geometric")
 
 
 def is_being_traced() -> bool:
@@ -43,15 +57,51 @@ def modes() -> Hashable:
     )
 
 
-def host_random_state() -> object:
-    states: list[object] = [
-        random.getstate(),
-        torch.default_generator.get_state().numpy().tobytes(),
-    ]
-    if numpy_random := sys.modules.get("numpy.random"):
-        _, key, *rest = numpy_random.get_state()
-        states += [key.tobytes(), rest]
-    return states
+def _numpy_state() -> object:
+    module = sys.modules.get("numpy.random")
+    return module and pickle.dumps(module.get_state())
+
+
+def _host_states() -> object:
+    return random.getstate(), torch.default_generator.get_state().numpy().tobytes()
+
+
+class Draws:
+    """A context that notices random numbers drawn on the CPU, and generators seeded.
+
+    Other threads draw from the same generators. Only following this thread's calls, which is
+    slow, tells their draws from its own.
+    """
+
+    def __init__(self, follows: bool) -> None:
+        self._follows = follows and sys.getprofile() is None
+        self._before = _host_states(), _numpy_state()
+        self._may_draw = self._seeds = False
+        self.effect: str | None = None
+        self.is_unsure = False
+
+    def __enter__(self) -> "Draws":
+        if self._follows:
+            sys.setprofile(self._note_call)
+        return self
+
+    def _note_call(self, frame: object, event: str, function: Any) -> None:
+        if event == "c_call":
+            name = function.__name__
+            self._seeds |= name == "manual_seed"
+            self._may_draw |= any(part in name for part in _DRAWING)
+
+    def __exit__(self, *details: object) -> None:
+        if self._follows:
+            sys.setprofile(None)
+        has_moved = _host_states() != self._before[0]
+        is_own = self._may_draw if self._follows else threading.active_count() == 1
+        if self._seeds:
+            self.effect = "it seeds a generator"
+        elif (has_moved and is_own) or _numpy_state() != self._before[1]:
+            self.effect = "it draws random numbers on the CPU"
+        else:
+            self.is_unsure = has_moved and not self._follows
 
 
 def places(tensors: Sequence[Tensor]) -> object:

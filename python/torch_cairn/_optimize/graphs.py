@@ -89,6 +89,8 @@ class _Attempt:
         self, model: nn.Module, call: Call, snapshot: Snapshot, weights: tuple[Tensor, ...]
     ) -> None:
         self.model, self.call, self.snapshot = model, call, snapshot
+        self.effect: str | None = None
+        self.is_unsure = False
         self.inputs = Tree(call.inputs)
         origins, self.copies = _packed_copies.copies_of(weights)
         self.tensors = (*self.inputs.tensors, *call.tensors, *weights, *self.copies)
@@ -128,26 +130,18 @@ class _Attempt:
             _packed_copies.copies_of(self.tensors)  # which brings them up to date
         return self.replay(graph)
 
-    def watch(self) -> Callable[[], str | None]:
-        """Gives a function that names an effect since now, which a replay would not repeat."""
-        places, random = effects.places(self.tensors), effects.host_random_state()
-
-        def find_effect() -> str | None:
-            try:
-                after = Tree(self.call.inputs)
-            except Uncapturable as error:
-                return str(error)
-            if after.spec != self.inputs.spec or any(
-                new is not old for new, old in zip(after.objects, self.inputs.objects, strict=True)
-            ):
-                return "it changes a container that it is given, such as a cache that grows"
-            if effects.places(self.tensors) != places:
-                return "it changes the shape or the memory of an argument or a weight"
-            if effects.host_random_state() != random:
-                return "it draws random numbers on the CPU"
-            return None
-
-        return find_effect
+    @contextlib.contextmanager
+    def watch(self) -> Iterator[None]:
+        """Sets `effect` to one that a replay would miss, and `is_unsure` if it cannot tell."""
+        places = effects.places(self.tensors)
+        with effects.Draws(self.snapshot.follows_draws) as draws:
+            yield
+        self.effect, self.is_unsure = draws.effect, draws.is_unsure
+        self.snapshot.follows_draws |= draws.is_unsure
+        if effects.places(self.tensors) != places:
+            self.effect = "it changes the shape or the memory of an argument or a weight"
+        if not self.inputs.describes(self.call.inputs):
+            self.effect = "it changes a container that it is given, such as a cache that grows"
 
     def trace(self, plans: _C.PlanCache, written: list[int]) -> _Graph:
         graph = _Graph(plans, (), written)
@@ -244,7 +238,8 @@ class Graphs:
         if isinstance(note, str):
             raise Uncapturable(note)
         attempt.check_devices()
-        if graph or (attempt.call.is_worth_tracing and attempt.snapshot.is_settled):
+        is_trusted = attempt.snapshot.is_settled and not attempt.snapshot.may_seed
+        if graph or (attempt.call.is_worth_tracing and is_trusted):
             return self._trace_and_replay(attempt, note.written if note else [], graph)
         if note is None:
             return None
@@ -323,14 +318,15 @@ class Graphs:
         return True
 
     def _run_and_watch(self, attempt: _Attempt, eager: Callable[[], Any]) -> Any:
-        find_effect, before = attempt.watch(), effects.versions(attempt.tensors)
-        result = eager()
+        before = effects.versions(attempt.tensors)
+        with attempt.watch():
+            result = eager()
         if self._has_changed(attempt):
             return result
-        if effect := find_effect():
-            self._remember(attempt.key, effect)
-            self.explain(attempt.model, effect)
-        else:
+        if attempt.effect:
+            self._remember(attempt.key, attempt.effect)
+            self.explain(attempt.model, attempt.effect)
+        elif not attempt.is_unsure:
             after = effects.versions(attempt.tensors)
             written = [i for i, old in enumerate(before) if after[i] != old]
             self._remember(attempt.key, _Note(written))
@@ -339,20 +335,21 @@ class Graphs:
     def _trace_and_replay(
         self, attempt: _Attempt, written: list[int], known: _Graph | None
     ) -> tuple[Any] | None:
-        find_effect = attempt.watch()
         plans = known.plans if known else _C.PlanCache(False, attempt.tensors[0].device.index)
         try:
-            graph = attempt.trace(plans, known.written if known else written)
+            with attempt.watch():
+                graph = attempt.trace(plans, known.written if known else written)
         except Uncapturable as error:
             self._refuse(attempt.key, str(error))
             raise
-        effect = find_effect()
         # Whatever else the function did, these are this call's ops, so they run once.
         result = attempt.replay(graph)
-        if effect:
-            self._refuse(attempt.key, effect)
-        elif self._has_changed(attempt):
+        if attempt.effect:
+            self._refuse(attempt.key, attempt.effect)
+        elif self._has_changed(attempt) or attempt.is_unsure:
             self._forget(attempt.key)
+            if attempt.is_unsure:
+                self._remember(attempt.key, _Note(written))  # so that the next call tries again
         elif not (known or attempt.call.is_likely_again or attempt.key in self._notes):
             self._remember(attempt.key, _Note(written))
         else:

@@ -126,6 +126,7 @@ class _Walk:
         self.variables: list[tuple[_Namespace, str]] = []
         self.cells: list[types.CellType] = []
         self.obstacle: str | None = None
+        self.may_seed = False
         self._seen: dict[int, Any] = {}
         self._waiting: deque[tuple[Any, int]] = deque([(model, 0)])
         self._code: list[Any] = []
@@ -239,6 +240,7 @@ class _Walk:
         if _is_library(function.__globals__.get("__name__", "")):
             return
         variables, names = _names_in(function.__code__)
+        self.may_seed |= "manual_seed" in names
         for value in self._watch(function.__globals__, variables):
             if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
                 self._watch(vars(value), names)
@@ -252,6 +254,8 @@ class Snapshot:
     def __init__(self, model: nn.Module) -> None:
         walk = _Walk(model)
         self.obstacle = walk.obstacle  # to any graph
+        self.may_seed = walk.may_seed  # a trace would ignore that, so an eager call must come first
+        self.follows_draws = walk.may_seed  # see effects.Draws
         self.is_settled = False  # whether a call has been seen to leave it as it is
         self._kept, self._by_value = walk.kept, walk.by_value
         self._variables = list({(id(own), key): (own, key) for own, key in walk.variables}.values())

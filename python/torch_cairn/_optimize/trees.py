@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import operator
 import types
 from collections import OrderedDict, UserDict
 from collections.abc import Hashable, Iterator
@@ -50,6 +51,14 @@ class Tree:
 
     def layouts(self) -> Hashable:
         return tuple([(own.shape, own.stride(), own.dtype, own.device) for own in self.tensors])
+
+    def describes(self, value: Any) -> bool:
+        """Whether the value still has the same objects in the same places."""
+        try:
+            other = Tree(value)
+        except Uncapturable:
+            return False
+        return other.spec == self.spec and all(map(operator.is_, other.objects, self.objects))
 
     def copy(self) -> Any:
         """The value again, with new containers round the same tensors."""
