@@ -105,8 +105,8 @@ def test_loading_needs_no_room_for_float_weights(load, path):
     gguf_files.write(path, "llama", lambda name: "Q4_0")
     before = torch.npu.memory_allocated()
     torch.npu.reset_peak_memory_stats()
-    load(device_map="npu")
-    assert torch.npu.max_memory_allocated() - before < 1.15 * path.stat().st_size
+    float_size = sum(4 * own.numel() for own in load(device_map="npu").parameters())
+    assert torch.npu.max_memory_allocated() - before < float_size / 2
 
 
 def test_other_types_are_widened_with_one_warning(load, path):

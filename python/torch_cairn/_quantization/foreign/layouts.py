@@ -1,5 +1,6 @@
 """Integer weights with a scale for each group, and the op that gives their packed copy."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ _SCALE_TYPES = (torch.float32, torch.float16, torch.bfloat16)  # as a format num
 
 def to_nibbles(values: Tensor) -> Tensor:
     """Eight values in -8..7 to an int32 along the last axis, the first in the lowest bits."""
-    low, high = values.unflatten(-1, (-1, 2)).unbind(-1)
+    low, high = torch.unbind(values.unflatten(-1, (-1, 2)), -1)
     return (low % 16 + high * 16).to(torch.int8).contiguous().view(torch.int32)
 
 
@@ -42,8 +43,7 @@ class Layout(NamedTuple):
         scale_type = _SCALE_TYPES.index(scale.dtype) if is_kept else 0
         return [self.bits, self.group, 0, scale_type, int(offset is not None)]
 
-    def __call__(self, weight: Tensor, scale: Tensor, offset: Tensor | None = None) -> Tensor:
-        """Packs the weight."""
+    def pack(self, weight: Tensor, scale: Tensor, offset: Tensor | None = None) -> Tensor:
         middle, packing = 1 << self.bits - 1, self.format(scale, offset)
         if self.nibble_axis is None:
             codes = weight.view(torch.uint8) + middle  # which wraps round
@@ -57,8 +57,14 @@ class Layout(NamedTuple):
         return packed
 
 
+@functools.cache
+def _packer(*fields: Any) -> _packed_copies.Packer:
+    """One for each layout, since copies are found by it."""
+    return Layout(*fields).pack
+
+
 def _packed_copy(parts: list[Tensor], *fields: Any) -> Tensor:
-    return _packed_copies.packed(Layout(*fields), *parts)
+    return _packed_copies.packed(_packer(*fields), *parts)
 
 
 def _fake_packed_copy(parts: list[Tensor], *fields: Any) -> Tensor:

@@ -63,4 +63,4 @@ def per_group_linear(
     packed = torch.ops.cairn.packed_copy.default([own.detach() for own in parts], *layout)
     rows, bias = layout.shape(parts[0])[0], None if bias is None else bias.to(x.dtype)
     y: Tensor = torch.ops.cairn.quantized_linear(x, packed, layout.format(*parts[1:]), rows, bias)
-    return y
+    return y.to(x.dtype)  # under autocast too

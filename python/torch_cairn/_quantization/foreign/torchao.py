@@ -20,7 +20,7 @@ from torch_cairn._quantization.foreign import (
 )
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_UP_TO_4_BITS = (torch.int1, torch.int2, torch.int3, torch.int4)
+_UP_TO_4_BITS = [getattr(torch, f"int{bits}") for bits in range(1, 5)]
 
 
 def _prescaled(x: Tensor, weight: Any) -> Tensor:
@@ -98,13 +98,13 @@ def _look_up(weight: Any, indices: Tensor) -> Tensor | None:
     def pick(table: Tensor) -> Tensor:
         return functional.embedding(indices, table).float()
 
-    values = pick(weight.qdata).unflatten(-1, (weight.scale.shape[-1], -1))
+    values: Tensor = pick(weight.qdata).unflatten(-1, (weight.scale.shape[-1], -1))
     if weight.zero_point is not None:
         values = values - pick(weight.zero_point)[..., None]
     return (values * pick(weight.scale)[..., None]).flatten(-2).to(weight.dtype)
 
 
-def _is_npu_matrix(weight: Any, kind: type) -> bool:
+def _is_npu_matrix(weight: Any, kind: type[Tensor]) -> bool:
     return isinstance(weight, kind) and weight.device.type == "npu" and weight.dim() == 2
 
 

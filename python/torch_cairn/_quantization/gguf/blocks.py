@@ -43,7 +43,8 @@ def _split(data: Array, bits: int, run: int) -> Array:
 def _five_bits(data: Array) -> Array:
     """A 32-bit mask of the fifth bits, and then the nibbles."""
     high = np.unpackbits(np.ascontiguousarray(data[..., :4]), bitorder="little")
-    return _split(data[..., 4:], 4, 16) | high.reshape(*data.shape[:2], 32) * np.uint8(16)
+    codes: Array = _split(data[..., 4:], 4, 16) | high.reshape(*data.shape[:2], 32) * np.uint8(16)
+    return codes
 
 
 def _with_minima(blocks: Array, codes: Array) -> Fields:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_cairn._quantization.formats import PANEL, Format
-from torch_cairn._quantization.gguf.blocks import BLOCK_TYPES, Array, Fields
+from torch_cairn._quantization.gguf.blocks import BLOCK_TYPES, Array
 from torch_cairn._quantization.gguf.conversions import SHAPE_ERRORS, Conversion, arrangement
 from torch_cairn._quantization.gguf.file import Stored, damaged
 from torch_cairn._quantization.weight import QuantizedWeight
@@ -44,7 +44,9 @@ def _group_after(columns: Array, group: int) -> int:
     return math.gcd(group, *runs.tolist(), *columns[runs].tolist(), int(columns[0]))
 
 
-def _move_columns(fields: Fields, columns: Array, packing: Format) -> list[Array | None]:
+def _move_columns(
+    fields: list[Array | None], columns: Array, packing: Format
+) -> list[Array | None]:
     steps = 1, packing.group, packing.group, packing.subgroup, packing.subgroup
     return [
         None if own is None else own.take(columns[::step] * own.shape[1] // len(columns), 1)
@@ -91,17 +93,18 @@ class PendingTensor:
             first += own.rows
         return data
 
-    def _pack(self, rows: Array, packing: Format) -> Tensor:
+    def _pack(self, rows: Array, packing: Format, device: torch.device) -> Tensor:
         size = gguf.GGML_QUANT_SIZES[self.source.type][1]
         blocks = self._read(rows).reshape(len(rows), -1, size)
         decoded = BLOCK_TYPES[self.source.type.name].decode(blocks)
-        fields = Fields(*(None if own is None else own.reshape(len(rows), -1) for own in decoded))
+        fields = [None if own is None else own.reshape(len(rows), -1) for own in decoded]
         if not all(own is None or np.isfinite(own).all() for own in fields[1:3]):
             names = " or ".join(own.name for own in self.conversion.sources)
             raise damaged(self.source.path, f"a scale of the tensor {names} is NaN or infinite")
         columns = self.arrangement.columns
         arrays = fields if columns is None else _move_columns(fields, columns, packing)
-        tensors = [None if own is None else torch.from_numpy(own) for own in arrays]
+        # On the device, since CPU tensors of this size fragment the heap, which then keeps growing.
+        tensors = [None if own is None else torch.from_numpy(own).to(device) for own in arrays]
         packed: Tensor = torch.ops.cairn.pack(*tensors, packing)
         return packed
 
@@ -114,7 +117,7 @@ class PendingTensor:
         ):
             for band in _bands(rows, self.columns):
                 panels = matrix[band.start // PANEL : band.stop // PANEL]
-                panels.copy_(self._pack(numbers[band], packing))
+                panels.copy_(self._pack(numbers[band], packing, device))
         transposed = self.arrangement.transposed
         return QuantizedWeight(
             packed, packing, rows, self.columns, dtype, transposed
