@@ -185,8 +185,14 @@ def test_assisted_decoding_gives_the_same_tokens(make, name):
     draft.lm_head.weight.data[:30] = 0
     inputs = prompt() | {"max_new_tokens": 20}
     expected = plain.generate(**inputs)
-    for options in ({"assistant_model": draft}, {"prompt_lookup_num_tokens": 3}) * 2:
-        assert torch.equal(fast.generate(**inputs, **options), expected)
+    draft.generation_config.update(num_assistant_tokens=3, assistant_confidence_threshold=0)
+    for options in ({"prompt_lookup_num_tokens": 3}, {"assistant_model": draft}):
+        counts = []
+        for _ in range(3):
+            with module_calls() as names:
+                assert torch.equal(fast.generate(**inputs, **options), expected)
+            counts.append(sum(name.endswith("DecoderLayer") for name in names))
+        assert counts[-1] < counts[0]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ namespace npu {
 namespace {
 
 // Stops at the first item for which `visit` gives false. A dict's keys are items too.
-template <class Visit> bool all_items(PyObject *container, Visit visit) {
+template <class Visit>
+bool all_items(PyObject *container, Visit visit) {
     if (PyList_Check(container) || PyTuple_Check(container)) {
         PyObject **items = PySequence_Fast_ITEMS(container);
         return std::all_of(items, items + PySequence_Fast_GET_SIZE(container), visit);

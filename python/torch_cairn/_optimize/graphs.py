@@ -52,6 +52,7 @@ class Call:
     key: Hashable = None
     eager: Callable[[], Any] | None = None  # gives the same result, and is better outside a trace
     is_worth_tracing: bool = False  # even the first time
+    calls_to_wait: int = 0  # otherwise, how many more eager calls come before its trace
     is_likely_again: bool = True  # or else its first graph, which takes megabytes, is not kept
 
 
@@ -329,7 +330,7 @@ class Graphs:
         elif not attempt.is_unsure:
             after = effects.versions(attempt.tensors)
             written = [i for i, old in enumerate(before) if after[i] != old]
-            self._remember(attempt.key, _Note(written))
+            self._remember(attempt.key, _Note(written, 0, attempt.call.calls_to_wait))
         return result
 
     def _trace_and_replay(

@@ -20,6 +20,8 @@ from torch_cairn._optimize.trees import Tree, Uncapturable
 
 # A step of up to this many tokens, such as a draft to verify, shares a graph with every length.
 _LONGEST_STEP = 32
+# Drafts vary in length, and a trace costs as much as this many replays save. So it waits for them.
+_RARE_STEPS = 4
 # A prompt is read this many tokens at a time, which bounds its activations. Matmuls gain no more.
 _CHUNK = 512
 # A last chunk that is shorter joins the one before, since matmuls round few rows another way.
@@ -255,6 +257,7 @@ class Steps:
         windows = tuple([layer.sliding_window for layer in layers])
         key = key, capacity, windows, *[own.shape for own in tensors[-1:]]
         call = Call(trace, (fixed, self._recurrent()), (position, *tensors), key, eager, count == 1)
+        call.calls_to_wait = 0 if count == 1 else _RARE_STEPS
         output, repeat = self._graphs.run(self.model, call)
         if output.get("cache") is _CACHE:
             output["cache"] = self.cache
