@@ -91,7 +91,7 @@ def test_a_new_prompt_shares_the_graph_of_the_steps(make):
         {"eos_token_id": list(range(2, 30))},
         {"eos_token_id": list(range(2, 60)), "min_new_tokens": 4},
         {"num_beams": 3, "eos_token_id": 5},
-        {"guidance_scale": 1.0, "no_repeat_ngram_size": 1, "prefill_chunk_size": 4},
+        {"no_repeat_ngram_size": 1, "prefill_chunk_size": 8},
     ],
     ids=["top-p", "sequences", "ends", "least length", "beams", "chunks"],
 )
