@@ -35,8 +35,8 @@ def _generation(model: Any, job: Job) -> Generate:
     if not job.context:
         return lambda: generate()[:, -job.new_tokens :].tolist()
     cache = quiet_transformers().DynamicCache(config=model.config)
-    with torch.no_grad():
-        model(inputs[:, : len(job.context)], cache=cache, logits_to_keep=1)
+    context = inputs[:, : len(job.context)]
+    model.generate(context, attention_mask=torch.ones_like(context), cache=cache, max_new_tokens=1)
 
     def resume() -> Any:
         cache.crop(len(job.context) - int(cache.get_seq_length()))
