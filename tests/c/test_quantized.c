@@ -139,7 +139,7 @@ static void check_product(cairn_weight_format format, int64_t m, int64_t n, int6
 
 TEST(products_are_right_and_have_the_same_bits_for_any_rows_and_instructions) {
     const int64_t sizes[][3] = {{1, 1, 1},    {2, 70, 300},  {3, 33, 31},
-                                {6, 17, 530}, {20, 35, 930}, {37, 130, 64}};
+                                {6, 17, 530}, {34, 35, 930}, {37, 130, 64}};
     for (int i = 0; i < CAIRN_LENGTH(formats); i++)
         for (int k = 0; k < CAIRN_LENGTH(sizes); k++)
             check_product(formats[i], sizes[k][0], sizes[k][1], sizes[k][2]);

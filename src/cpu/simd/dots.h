@@ -90,14 +90,15 @@ ALWAYS_INLINE vec_ints vec_load_unsigned_bytes(const void *from) {
     return vec_load_signed_bytes(from) & 0xFF;
 }
 
-/* Each lane is from -128 to 127. */
+/* Stores each lane's low byte. */
 ALWAYS_INLINE void vec_store_bytes(int8_t *to, vec_ints values) {
 #if defined(CAIRN_FOR_AVX512)
     _mm_storeu_si128((__m128i *)to, _mm512_cvtepi32_epi8((__m512i)values));
 #elif defined(CAIRN_FOR_AVX2)
+    values &= 0xFF;
     __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values),
                                      _mm256_extracti128_si256((__m256i)values, 1));
-    _mm_storel_epi64((__m128i *)to, _mm_packs_epi16(shorts, shorts));
+    _mm_storel_epi64((__m128i *)to, _mm_packus_epi16(shorts, shorts));
 #else
     for (int i = 0; i < VEC_LANES; i++)
         to[i] = (int8_t)values[i];

@@ -22,7 +22,7 @@ enum {
                                  : 2,
     MOST_VECTORS = 4,
     MOST_ROWS = 6,
-    LEAST_ROWS_TO_UNPACK = 17,
+    LEAST_ROWS_TO_UNPACK = 33,
     /* An unpacked strip takes half of L1. */
     STRIP_CHUNKS = 28 / STRIP_PANELS,
     /* The sums that are finished together, which repays a call of the epilogue. */
@@ -271,7 +271,10 @@ static void multiply_streaming(const cairn_gemm *gemm, const tiles *own, float *
             for (int64_t top = 0; top < gemm->rows; top += FEW_ROWS) {
                 set_rows(&work, gemm, top, 0);
                 work.sums = sums + top * work.pitch + first;
-                work.ahead = top == 0 ? PREFETCH_BYTES : 0;
+                /* A second pass over these panels fetches the next ones. */
+                work.ahead = gemm->rows <= FEW_ROWS ? PREFETCH_BYTES
+                             : top == FEW_ROWS      ? gemm->b.row_stride
+                                                    : 0;
                 (gemm->rows == 1         ? own->one_row
                  : gemm->rows - top <= 2 ? own->two_rows
                                          : own->few_rows)(&work);
@@ -289,10 +292,6 @@ ALWAYS_INLINE void unpack(unpacked_chunk *strip, const tile *self, int64_t first
         factors group[STRIP_VECTORS];
         read_group(group, self, place, STRIP_VECTORS);
         for (int64_t j = 0; j < STRIP_VECTORS; j++) {
-            const char *panel = self->panels[j / PANEL_VECTORS];
-            /* The next strip's bytes arrive while this one is multiplied. */
-            for (int64_t line = j % PANEL_VECTORS; line <= bits; line += PANEL_VECTORS)
-                vec_prefetch(panel + place.chunk, self->ahead + line * CAIRN_CACHE_LINE);
             UNROLLED for (int quad = 0; quad < CAIRN_QUADS; quad++) strip[chunk].quads[quad][j] =
                 load_weights(self, chunk, place.chunk + layout->chunk_header, quad, j, kind);
             strip[chunk].of[j] = factors_of_chunk(group, self, place, j, bits);
@@ -300,23 +299,47 @@ ALWAYS_INLINE void unpack(unpacked_chunk *strip, const tile *self, int64_t first
     }
 }
 
+/* Prefetches share `index` of `count` of the `size` bytes at `start` in each of a strip's panels.
+ */
+static void prefetch_share(const tile *self, int64_t start, int64_t size, int64_t index,
+                           int64_t count) {
+    const int64_t share = cairn_round_up(cairn_ceil_div(size, count), CAIRN_CACHE_LINE);
+    for (int64_t at = index * share; at < (index + 1) * share; at += CAIRN_CACHE_LINE)
+        UNROLLED for (int j = 0; j < STRIP_PANELS; j++) vec_prefetch(self->panels[j], start + at);
+}
+
+static void prefetch_output(const cairn_gemm *gemm, int64_t top, int64_t left) {
+    const int64_t bytes = float_bytes(gemm->out.dtype);
+    const char *corner = cairn_matrix_from(gemm->out, top, left).data;
+    for (int64_t at = 0; at < STRIP_COLUMNS * bytes; at += CAIRN_CACHE_LINE)
+        UNROLLED for (int64_t i = 0; i < TILE_ROWS; i++)
+            vec_prefetch(corner, i * gemm->out.row_stride * bytes + at);
+}
+
+/* While the rows pass one span of K, the next span and the output come in from memory. */
 static void multiply_strip(const cairn_gemm *gemm, const tiles *own, int64_t top, int64_t rows,
                            int64_t left, unpacked_chunk *strip, float *sums) {
     tile work = start_tile(gemm, BLOCK_PITCH);
     const int64_t chunks = work.chunks;
     const int64_t span = cairn_ceil_div(chunks, cairn_ceil_div(chunks, STRIP_CHUNKS));
+    const int64_t span_bytes = place_of_chunk(&work.layout, span).chunk;
+    const int64_t tile_count = cairn_ceil_div(rows, TILE_ROWS);
     work.strip = strip;
+    work.ahead = TILE_ROWS * gemm->a.row_stride * 4;
     for (int64_t j = 0; j < STRIP_PANELS; j++)
         work.panels[j] = panel_at(gemm, left + j * CAIRN_PANEL_ROWS);
     for (int64_t chunk = 0; chunk < chunks; chunk += span) {
-        int64_t next = chunk + span < chunks ? place_of_chunk(&work.layout, chunk + span).chunk
-                                             : STRIP_PANELS * gemm->b.row_stride;
+        const bool is_last = chunk + span >= chunks;
+        const int64_t next = is_last ? STRIP_PANELS * gemm->b.row_stride
+                                     : place_of_chunk(&work.layout, chunk + span).chunk;
         work.chunks = cairn_min(span, chunks - chunk);
         work.continues = chunk > 0;
-        work.ahead = next - place_of_chunk(&work.layout, chunk).chunk;
         WITH_BITS(gemm->format->bits, unpack, strip, &work, chunk);
-        work.ahead = TILE_ROWS * gemm->a.row_stride * 4;
-        for (int64_t row = 0; row < rows; row += TILE_ROWS) {
+        for (int64_t index = 0; index < tile_count; index++) {
+            const int64_t row = index * TILE_ROWS;
+            prefetch_share(&work, next, span_bytes, index, tile_count);
+            if (is_last)
+                prefetch_output(gemm, top + row, left);
             set_rows(&work, gemm, top + row, chunk);
             work.sums = sums + row * work.pitch;
             own->unpacked(&work);

@@ -57,9 +57,12 @@ DEFINE_QUAD_READER(read_quad, uint32_t)
      : (bits) == 6 ? function(__VA_ARGS__, 6)                                                      \
                    : function(__VA_ARGS__, 5))
 
-/* The magic number makes the addition round to an integer. |value| is below 2^22. */
+/* Adding this to a float of less than 2^22 rounds it to an integer, which is then in the low bits.
+ */
+#define ROUNDER 0x1.8p23F
+
 ALWAYS_INLINE vec vec_round(vec value) {
-    return value + 0x1.8p23F - 0x1.8p23F;
+    return value + ROUNDER - ROUNDER;
 }
 
 ALWAYS_INLINE vec vec_choose(vec_ints condition, vec when_true, vec when_false) {
