@@ -181,6 +181,24 @@ def test_a_layer_saves_and_loads_under_another_owner():
     assert other[0].weight.packed.data_ptr() == address
 
 
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+def test_a_checksum_follows_each_load(device):
+    model, other = (quantize(mlp().to(device), "int4") for _ in range(2))
+    first = snapshot(model)
+    model.load_state_dict(other.state_dict())
+    assert_state_is(model, snapshot(other))
+    model.load_state_dict(first | {"0.weight": first["0.weight"].repeat_interleave(2, 1)[:, ::2]})
+    assert_state_is(model, first)
+
+
+def test_a_load_before_backward_is_noticed():
+    model = quantize(mlp().npu(), "int4")
+    out = model[0](torch.randn(3, 70, device="npu", requires_grad=True))
+    model.load_state_dict(mlp().state_dict())
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        out.sum().backward()
+
+
 def test_float_and_packed_values_take_the_form_of_the_layer_they_load_into():
     original, model = mlp(), quantize(mlp().npu(), "int4", skip="2")
     model.load_state_dict(original.state_dict())

@@ -11,32 +11,37 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from torch_cairn import _C
 from torch_cairn._quantization.formats import VERSION, Format, packed_shape
 from torch_cairn._quantization.weight import QuantizedWeight
 
 SUFFIX = "_format"  # of the record's key
 _CHUNK = 1 << 20  # the bytes that are fetched from the device at a time
-_crcs = WeakTensorKeyDictionary()  # each with the version of the tensor that it is of
+_crcs = WeakTensorKeyDictionary()  # each with the stamp that its tensor had
 
 
 def crc_of(packed: Tensor, crc: int = 0) -> int:
     """Continues a CRC-32 over these bytes."""
     for chunk in packed.reshape(-1).split(_CHUNK):
-        on_host = chunk.cpu()
+        on_host = chunk.cpu().contiguous()
         crc = zlib.crc32((ctypes.c_char * on_host.numel()).from_address(on_host.data_ptr()), crc)
     return crc
 
 
 def _cached_crc(packed: Tensor) -> int:
-    """peft and Trainer ask for the state_dict at every checkpoint, and keep only the adapters."""
+    """peft and Trainer ask for the state_dict at every checkpoint, and keep only the adapters.
+
+    Only npu's stamps show every write. A tensor's version misses those through an alias.
+    """
     if packed.is_meta:
         return 0
-    if packed.is_inference():  # which counts no writes
+    if packed.device.type != "npu":
         return crc_of(packed)
-    version, crc = _crcs.get(packed, (None, 0))
-    if version != packed._version:
+    stamp = _C.stamp(packed.untyped_storage())
+    known, crc = _crcs.get(packed, (None, 0))
+    if known != stamp:
         crc = crc_of(packed)
-        _crcs[packed] = packed._version, crc
+        _crcs[packed] = stamp, crc
     return int(crc)
 
 

@@ -57,6 +57,7 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
         return NotImplemented
     if isinstance(source, QuantizedWeight) and _are_alike([target, source]):
         target.packed.copy_(source.packed)
+        torch.autograd.graph.increment_version(target.packed)  # no op does, below autograd
         return target
     # DistributedDataParallel starts by copying each parameter from the first rank.
     changes_nothing = torch.equal(target.dequantize(), source.to(target.device, target.dtype))
