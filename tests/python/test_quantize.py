@@ -300,6 +300,29 @@ def test_bad_input_leaves_the_model_as_it_was(device, value, format, skip, messa
     assert_state_is(model, before)
 
 
+def test_a_layer_that_is_too_wide_leaves_the_model_as_it_was():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(2**24 + 1, 1, device="meta"))
+    with pytest.raises(ValueError, match=r"1\.weight, which is too wide"):
+        quantize(model, "int8")
+    assert not quantized_names(model)
+
+
+def test_a_failure_on_the_device_loses_no_weight(monkeypatch):
+    monkeypatch.setattr("torch_cairn._quantization.model.check_finite", lambda *_: None)
+    layer = nn.Linear(512, 512, device="npu")
+    layer.weight.data[-1, -1] = torch.nan  # so that the kernel fails, after its call has returned
+    before = snapshot(layer)
+    with pytest.raises(RuntimeError, match="NaN"):
+        quantize(layer, "int4")
+    assert_state_is(layer, before)
+
+
+def test_picking_no_experts_gives_an_empty_tensor(transformers):
+    model = quantize(language_model(transformers, "mixtral"), "int4")
+    picked = model.model.layers[0].mlp.experts.down_proj[torch.arange(0)]
+    assert torch.bmm(picked, torch.ones(0, 48, 1)).shape == (0, 72, 1)
+
+
 def test_a_second_call_finishes_the_first_but_changes_no_format():
     model = quantize(mlp(), "int4", skip="2")
     first, before = model[0].weight, snapshot(model)
@@ -326,7 +349,8 @@ def test_each_float_weight_is_freed_before_the_next_is_packed(capsys):
     finally:
         gc.enable()
     assert alive == [3, 2, 1]
-    assert "Quantising to int4: 100%" in capsys.readouterr().err
+    (line,) = capsys.readouterr().err.removesuffix("\n").split("\n")
+    assert line.rpartition("\r")[2].startswith("Quantising to int4: 100%")
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral"])

@@ -9,7 +9,7 @@ from tqdm.auto import tqdm
 
 from torch_cairn import npu
 from torch_cairn._quantization import layers, state
-from torch_cairn._quantization.formats import scheme_named
+from torch_cairn._quantization.formats import packed_shape, scheme_named
 from torch_cairn._quantization.packing import check_finite, pack
 from torch_cairn._quantization.weight import KERNEL_DTYPES, QuantizedWeight
 
@@ -33,8 +33,13 @@ def _needs_packing(target: layers.Target, format: str) -> bool:
     elif weight.is_meta and hasattr(target.holders[0][0], "_hf_hook"):
         problem = "is offloaded by accelerate"
     else:
-        check_finite(name, weight)
-        return True
+        try:
+            packed_shape(target.format, 1, weight.shape[-2 if target.transposed else -1])
+        except ValueError as error:
+            problem = f"is too wide ({error})"
+        else:
+            check_finite(name, weight)
+            return True
     raise ValueError(f"cannot quantise {name}, which {problem}; change that, or name it in `skip`")
 
 
@@ -66,11 +71,9 @@ def quantize(model: Model, format: str, *, skip: str | Iterable[str] | None = No
         return model
     uses_npu = any(own.get().device.type == "npu" for own in targets)
     total = sum(own.get().numel() for own in targets)
+    bar = tqdm(desc=f"Quantising to {format}", total=total, unit=" weights", unit_scale=True)
     try:
-        with (
-            torch.inference_mode(False),  # or the weights could not take part in training
-            tqdm(desc=f"Quantising to {format}", total=total, unit="w", unit_scale=True) as bar,
-        ):
+        with bar, torch.inference_mode(False):  # or the weights could not take part in training
             for target in targets:
                 target.set(pack(target.get(), target.format, target.transposed).as_parameter())
                 bar.update(target.get().numel())

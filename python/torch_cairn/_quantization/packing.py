@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from torch_cairn import npu
 from torch_cairn._quantization.formats import PANEL, Format, packed_shape
 from torch_cairn._quantization.weight import KERNEL_DTYPES, QuantizedWeight
 
@@ -39,7 +40,10 @@ def pack_in_bands(
     dtype: torch.dtype,
     device: torch.device,
 ) -> QuantizedWeight:
-    """`read(index)` gives that part of the float weight."""
+    """`read(index)` gives that part of the float weight.
+
+    It waits for the device, so that a failure is raised while the caller still has that weight.
+    """
     weight = _empty(shape, format, transposed, dtype, device)
     if weight.packed.is_meta:
         return weight
@@ -51,6 +55,8 @@ def pack_in_bands(
             band = band if band.dtype in KERNEL_DTYPES else band.float()
             target = weight.packed[(*expert, slice(first, first + panels))]
             target.copy_(torch.ops.cairn.quantize(band, format))
+    if device.type == "npu":
+        npu.current_stream(device).synchronize()
     return weight
 
 

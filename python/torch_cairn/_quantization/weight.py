@@ -92,10 +92,12 @@ class QuantizedWeight(Tensor):
 
     def dequantize(self) -> Tensor:
         """The values, in a plain tensor with the same strides."""
-        if self.packed.dim() == 3:
-            values = torch.stack([self.but(packed=own).look_up(None) for own in self.packed])
-        else:
+        if self.packed.dim() == 2:
             values = self.look_up(None)
+        elif self.packed.shape[0] == 0:
+            values = self.packed.new_empty(0, self.rows, self.columns, dtype=self.dtype)
+        else:
+            values = torch.stack([self.but(packed=own).look_up(None) for own in self.packed])
         return values.mT if self.transposed else values
 
     @classmethod

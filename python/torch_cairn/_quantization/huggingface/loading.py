@@ -14,7 +14,6 @@ from torch import Tensor
 from transformers import core_model_loading as core
 from transformers.modeling_utils import load_state_dict
 
-from torch_cairn import npu
 from torch_cairn._quantization.formats import PANEL
 from torch_cairn._quantization.huggingface.sources import FileTensor, open_safetensors
 from torch_cairn._quantization.layers import Target
@@ -105,13 +104,10 @@ def _read_float(
         return band.to(dtype)  # as if the model were loaded first
 
     try:
-        weight = pack_in_bands(read, source.shape, target.format, target.transposed, dtype, device)
-        if device.type == "npu":
-            npu.current_stream(device).synchronize()
+        return pack_in_bands(read, source.shape, target.format, target.transposed, dtype, device)
     except RuntimeError:  # the kernel finds a bad value, but does not know the weight's name
         check_finite(key, source[...].to(dtype))
         raise
-    return weight
 
 
 def _keeps_panels(converter: Any, rows: int) -> bool:
