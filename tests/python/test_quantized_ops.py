@@ -195,6 +195,13 @@ def test_no_rows_give_no_results():
     assert ops.dequantize(packed, INT4, 20, 70, none, torch.float32).shape == (0, 70)
 
 
+def test_the_rows_of_a_weight_without_columns_are_not_walked():
+    values = torch.empty(2**40, 0, device="npu")
+    assert ops.quantize(values, INT4).shape == (2**36, 0)
+    assert ops.pack(values.byte(), values.bfloat16(), None, None, None, INT4).shape == (2**36, 0)
+    torch.npu.synchronize()
+
+
 def test_a_slice_of_panels_is_a_weight():
     packed, values = weight(INT4, 83, 75)
     x = exact_rows(2, 75)

@@ -100,6 +100,18 @@ def test_a_call_takes_less_memory_than_the_weight(name):
     assert torch.npu.max_memory_allocated() - torch.npu.memory_allocated() < 1024 * COLUMNS // 4
 
 
+@pytest.mark.parametrize("name", CONFIGS)
+def test_no_rows_give_no_results(name):
+    assert quantized(CONFIGS[name])(activations(2, 0)).shape == (2, 0, ROWS)
+
+
+def test_a_packed_copy_is_made_under_the_smallest_budget(placement):
+    layer, x = quantized(INT8["groups"], shape=(4096, 2304)), torch.randn(3, 4096).bfloat16().npu()
+    expected = copy.deepcopy(layer)(x).cpu()
+    placement.configure("16M")
+    assert_same_bits(layer(x), expected)
+
+
 @pytest.mark.parametrize("name", ["rows", "int4"])
 def test_the_input_has_its_gradient(name):
     layer, x = quantized(CONFIGS[name]), activations(5).requires_grad_()

@@ -33,7 +33,8 @@ static size_t launch_size(const cairn_op *op) {
 }
 
 static size_t share_rows(const cairn_op *op, config *chosen, int64_t picoseconds, size_t scratch) {
-    int64_t units = cairn_op_tensor(op, 0)->shape[0];
+    /* A weight without columns may still have 2^48 rows, which nothing should walk. */
+    int64_t units = op->quantized.columns > 0 ? cairn_op_tensor(op, 0)->shape[0] : 0;
     double values = (double)units * (double)op->quantized.columns;
     double cost = values * (double)picoseconds * 0.016 / cairn_cpu_isa->lanes;
     *chosen = (config){units, cairn_thread_pool_task_count(units, cost), scratch};
@@ -78,8 +79,10 @@ const cairn_executor cairn_activations_executor = {
 static size_t prepare_pack(const cairn_op *op, void *launch) {
     int64_t group =
         cairn_min(op->quantized.format.group, cairn_round_up(op->quantized.columns, CAIRN_CHUNK));
+    /* Given codes need no scratch, whose page the smallest budget could not spare. */
+    int64_t floats = cairn_op_has(op, CAIRN_PACK_SCALES) ? 0 : group * CAIRN_PANEL_ROWS;
     return share_rows(op, launch, (int64_t)PACK_PS * CAIRN_PANEL_ROWS,
-                      (size_t)group * CAIRN_PANEL_ROWS * sizeof(float));
+                      (size_t)floats * sizeof(float));
 }
 
 static void write_panel(job *shared, int64_t panel, void *scratch) {

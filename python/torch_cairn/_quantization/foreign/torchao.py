@@ -68,7 +68,7 @@ def _int8_linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:
     if not _has_row_scales(weight):
         is_packable = _has_group_scales(weight) and weight.act_quant_kwargs is None
         return _in_groups(_prescaled(x, weight), weight, bias, 8) if is_packable else None
-    if weight.act_quant_kwargs is not None:
+    if weight.act_quant_kwargs is not None and x.numel() > 0:  # torchao cannot round no rows
         return _with_int8_activations(x, weight, bias)
     return products.per_row_linear(_prescaled(x, weight), weight.qdata, weight.scale, None, bias)
 
@@ -76,7 +76,7 @@ def _int8_linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:
 def _intx_linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor | None:
     if not _has_row_scales(weight) and not _has_group_scales(weight):
         return None
-    if weight.activation_quantization is not None:
+    if weight.activation_quantization is not None and x.numel() > 0:
         x = intx._apply_int8_act_asym_per_token_quant_dequant(x)
     if _has_row_scales(weight):
         offset = -weight.zero_point.float()
