@@ -137,6 +137,7 @@ def dequantize(packed, format, rows, columns):
 
 
 def relative_error(actual, expected):
+    """Never NaN, which `max` would pass over."""
     actual, expected = actual.detach().cpu().double(), expected.detach().cpu().double()
     assert actual.shape == expected.shape
-    return ((actual - expected).norm() / expected.norm()).item()
+    return ((actual - expected).norm() / expected.norm()).nan_to_num(torch.inf).item()
