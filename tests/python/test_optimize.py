@@ -10,6 +10,7 @@ import pickle
 import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -143,6 +144,24 @@ def test_graphs_keep_neither_the_model_nor_its_old_weights():
         assert alive() is None
     finally:
         gc.enable()
+
+
+def test_a_lazy_module_stays_optimised():
+    model, x = torch_cairn.optimize(nn.LazyLinear(8).npu()), sample()
+    with torch.no_grad():
+        for _ in range(3):
+            model(x)
+        with mock.patch.object(nn.functional, "linear", side_effect=AssertionError):
+            result = model(x)
+        torch.testing.assert_close(result, x @ model.weight.T + model.bias)
+
+
+def test_a_copy_keeps_a_parametrisation_that_came_later():
+    model, x = torch_cairn.optimize(nn.Linear(8, 8).npu()), sample()
+    with torch.no_grad():
+        expected = x @ model.weight.T + model.bias
+        twin = copy.deepcopy(nn.utils.parametrizations.weight_norm(model))
+        torch.testing.assert_close([twin(x) for _ in range(3)], [expected] * 3)
 
 
 def test_only_a_module_is_taken():
@@ -314,7 +333,23 @@ def look_up(self, x):
     return self.layer(x), eval("TABLE")["kept"]
 
 
+def catch_refusal(self, x):
+    try:
+        scale = float(x.sum())
+    except RuntimeError:
+        scale = 1.0
+    return self.layer(x) * scale
+
+
+def label_result(self, x):
+    result = self.layer(x)
+    result.label = "mine"
+    return result
+
+
 UNCAPTURABLE = {
+    "a tensor's value": catch_refusal,
+    "the attribute label": label_result,
     "item": lambda self, x: self.layer(x) if x.sum() > 0 else -self.layer(x),
     "depends on the data": lambda self, x: self.layer(x)[x > 0],
     "random numbers on the CPU": lambda self, x: self.layer(x) * random.random(),

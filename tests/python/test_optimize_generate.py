@@ -136,6 +136,31 @@ def test_the_context_grows_past_a_graphs_capacity(make, name):
     assert agree(plain, fast, 2, **inputs) == 0
 
 
+def test_a_hook_meets_a_long_prompt_whole(make):
+    def steer_the_last_token(module, args):
+        lengths.append(args[0].shape[1])
+        args[0][:, -1] += 1
+
+    inputs, lengths, tokens = prompt(1, 700), [], []
+    for model in make():
+        model.model.layers[1].register_forward_pre_hook(steer_the_last_token)
+        with reasons():
+            tokens.append(model.generate(**inputs, max_new_tokens=3).tolist())
+    assert lengths == [700, 1, 1] * 2
+    assert tokens[1] == tokens[0]
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_stop_strings_end_replayed_rows(make, transformers, beams):
+    from tokenizers import Tokenizer, decoders, models
+
+    core = Tokenizer(models.BPE({chr(32 + i): i for i in range(96)}, []))
+    core.decoder = decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core)
+    options = {"stop_strings": list("abcdefghij"), "tokenizer": tokenizer, "num_beams": beams}
+    assert agree(*make(), 3, **prompt(2), **options) == 0
+
+
 def test_a_long_prompt_is_read_in_chunks(make):
     plain, fast = make()
     inputs = prompt(2, 700)

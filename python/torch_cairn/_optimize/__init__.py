@@ -95,10 +95,12 @@ def _subclass_of(base: Any) -> Any:
     def deep_copy(self: nn.Module, memo: dict[int, Any]) -> Any:
         if hasattr(base, "__deepcopy__"):
             return optimize(base.__deepcopy__(self, memo))
-        memo[id(self)] = twin = base.__new__(base)
+        memo[id(self)] = twin = base.__new__(type(self))  # a parametrisation extends our class
         twin.__setstate__(copy.deepcopy(as_base(self).__getstate__(), memo))
         return optimize(twin)
 
+    if final := getattr(base, "cls_to_become", None):  # a lazy module's, after its first call
+        members["cls_to_become"] = _subclass_of(final)
     members |= {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"forward": forward, "_apply": _apply, GRAPHS: None}
     members |= {"__reduce_ex__": reduce, "__deepcopy__": deep_copy}

@@ -1,6 +1,7 @@
 """Where transformers' generate() meets an optimised model."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -45,9 +46,13 @@ def overrides(base: Any) -> dict[str, Any]:
 
 def _with_growing_cache(base: Any, name: str) -> Callable[..., Any]:
     decode = getattr(base, name)
+    # generate() lets a tokenizer, which stop_strings needs, fall through to the forward pass.
+    taken = {*inspect.signature(decode).parameters, *inspect.signature(base.forward).parameters}
+    unused = {"tokenizer", "assistant_tokenizer"} - taken
 
     @functools.wraps(decode)
     def method(model: Any, *args: Any, **kwargs: Any) -> Any:
+        kwargs = {key: value for key, value in kwargs.items() if key not in unused}
         cache = kwargs.get("cache")
         if cache is None or id(cache) in _under_way or effects.is_being_traced():
             return decode(model, *args, **kwargs)

@@ -18,11 +18,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.nn.modules import module as every_module
 
 from torch_cairn import _C, _capture_hooks, _packed_copies
 from torch_cairn._optimize import effects
-from torch_cairn._optimize.snapshot import GRAPHS, Snapshot
+from torch_cairn._optimize.snapshot import GRAPHS, Snapshot, has_global_hooks
 from torch_cairn._optimize.trees import Spec, Tree, Uncapturable, rebuild
 
 # Enough for the shapes that a server meets again and again. A miss costs one trace.
@@ -79,10 +78,6 @@ class _Note:
     calls_to_wait: int = 0
 
 
-def _has_global_hooks() -> bool:
-    return bool(every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
-
-
 class _Attempt:
     """A call, with the state of the model that it meets."""
 
@@ -101,7 +96,7 @@ class _Attempt:
     def check(self) -> None:
         if self.snapshot.obstacle:
             raise Uncapturable(self.snapshot.obstacle)
-        if _has_global_hooks():
+        if has_global_hooks():
             raise Uncapturable("there is a global forward hook")
         if torch.is_grad_enabled() and any(map(_needs_grad, self.tensors)):
             raise Uncapturable("it records gradients; for inference, use torch.no_grad()")
@@ -123,7 +118,7 @@ class _Attempt:
     def repeat(self, graph: _Graph, checks: bool) -> tuple[Any] | None:
         if checks and (
             self.snapshot.read(self.model) is None
-            or _has_global_hooks()
+            or has_global_hooks()
             or self.modes != effects.modes()
         ):
             return None
@@ -149,7 +144,8 @@ class _Attempt:
         made: list[StorageWeakRef] = []
 
         def record(*tensors: Tensor) -> tuple[Tensor, ...]:
-            results = Tree(self.call.function(), self.inputs)
+            with effects.raising_caught_refusals(self.snapshot.may_catch):
+                results = Tree(self.call.function(), self.inputs)
             graph.results = results.spec
             storages = {StorageWeakRef(own.untyped_storage()) for own in results.tensors}
             made.extend(storages - {StorageWeakRef(own.untyped_storage()) for own in tensors})

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as every_module
 
 from torch_cairn import _C
 
@@ -57,6 +58,15 @@ def _is_library(module: str) -> bool:
     return module.partition(".")[0] in _LIBRARIES
 
 
+def has_hook(module: nn.Module) -> bool:
+    hooks = [hook for name in _HOOKS for hook in list(vars(module)[name].values())]
+    return any(getattr(hook, "__module__", None) not in _PURE_HOOKS for hook in hooks)
+
+
+def has_global_hooks() -> bool:
+    return bool(every_module._global_forward_hooks or every_module._global_forward_pre_hooks)
+
+
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for inner in code.co_consts:
@@ -69,6 +79,12 @@ def _names_in(code: types.CodeType) -> tuple[set[str], set[str]]:
     """The globals that it uses, and every name, which may be of a module's variable."""
     named = [own for own in _instructions(code) if own.opcode in dis.hasname]
     return {own.argval for own in named if "GLOBAL" in own.opname}, {own.argval for own in named}
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_handler(code: types.CodeType) -> bool:
+    handlers = ("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH")  # the last two in Python 3.10
+    return any(own.opname in handlers for own in _instructions(code))
 
 
 def _contents(cell: types.CellType) -> object:
@@ -126,7 +142,7 @@ class _Walk:
         self.variables: list[tuple[_Namespace, str]] = []
         self.cells: list[types.CellType] = []
         self.obstacle: str | None = None
-        self.may_seed = False
+        self.may_seed = self.may_catch = False
         self._seen: dict[int, Any] = {}
         self._waiting: deque[tuple[Any, int]] = deque([(model, 0)])
         self._code: list[Any] = []
@@ -196,8 +212,8 @@ class _Walk:
             hooks = attributes[name]
             self.containers.append(hooks)
             self.kept += [*hooks, *hooks.values()]
-            if any(getattr(own, "__module__", None) not in _PURE_HOOKS for own in hooks.values()):
-                self.obstacle = f"its {type(module).__name__} has a forward hook"
+        if has_hook(module):
+            self.obstacle = f"its {type(module).__name__} has a forward hook"
 
     def _visit_tensor(self, tensor: Tensor) -> None:
         # A wrapper's memory is in its attributes. A lazy tensor changes class once it has any.
@@ -241,6 +257,7 @@ class _Walk:
             return
         variables, names = _names_in(function.__code__)
         self.may_seed |= "manual_seed" in names
+        self.may_catch |= _has_handler(function.__code__)
         for value in self._watch(function.__globals__, variables):
             if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
                 self._watch(vars(value), names)
@@ -255,6 +272,7 @@ class Snapshot:
         walk = _Walk(model)
         self.obstacle = walk.obstacle  # to any graph
         self.may_seed = walk.may_seed  # a trace would ignore that, so an eager call must come first
+        self.may_catch = walk.may_catch  # see effects.raising_caught_refusals
         self.follows_draws = walk.may_seed  # see effects.Draws
         self.is_settled = False  # whether a call has been seen to leave it as it is
         self._kept, self._by_value = walk.kept, walk.by_value

@@ -16,6 +16,7 @@ from transformers.integrations import sdpa_attention
 from torch_cairn._optimize import kv_cache
 from torch_cairn._optimize.graphs import Call, Graphs, Repeat
 from torch_cairn._optimize.kv_cache import GrowingLayer
+from torch_cairn._optimize.snapshot import has_global_hooks, has_hook
 from torch_cairn._optimize.trees import Tree, Uncapturable
 
 # A step of up to this many tokens, such as a draft to verify, shares a graph with every length.
@@ -185,6 +186,9 @@ class Steps:
             or any(not isinstance(inputs[name], int | None) for name in inputs.keys() - plain)
             or any(inputs[name].shape[1] != count for name in _PER_TOKEN if _has(inputs, name))
             or not _reads_left_to_right(self.model.config)
+            # A hook would take each chunk for the prompt.
+            or has_global_hooks()
+            or any(has_hook(own) for own in self.model.modules() if own is not self.model)
         ):
             yield inputs, count
             return

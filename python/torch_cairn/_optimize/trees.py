@@ -84,6 +84,8 @@ class Tree:
             raise Uncapturable(f"it takes or returns a {kind.__name__} with layout {value.layout}")
         if value.is_nested:
             raise Uncapturable("it takes or returns a nested tensor")
+        if kind is Tensor and (names := [name for name in vars(value) if name[0] != "_"]):
+            raise Uncapturable(f"it takes or returns a tensor with the attribute {names[0]}")
         self.tensors.append(value)
         return (_TENSOR,)
 
