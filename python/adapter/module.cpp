@@ -179,6 +179,7 @@ PYBIND11_MODULE(_C, module) {
     define("memory_total", &cairn_memory_total);
     define("set_memory_limit", &cairn_memory_set_limit);
     define("is_capturing", &npu::is_capturing);
+    define("capture_refusal_count", &npu::capture_refusal_count);
     define("new_graph_pool", &cairn_graph_new_pool);
     define("accuracy_tolerances", &npu::accuracy_tolerances);
     pybind11::class_<npu::Plans>(module, "Plans")

@@ -2,6 +2,13 @@
 
 enum layout { ROW_MAJOR, COLUMN_MAJOR, GAPPED, LAYOUTS };
 
+/* ThreadSanitizer is slow, and a few layouts of each size share the work in every way. */
+#ifdef __SANITIZE_THREAD__
+enum { LAYOUT_STEP = 4 };
+#else
+enum { LAYOUT_STEP = 1 };
+#endif
+
 static cairn_tensor matrices(cairn_dtype dtype, int64_t batch, int64_t rows, int64_t columns,
                              int layout) {
     if (layout == COLUMN_MAJOR)
@@ -48,7 +55,7 @@ TEST(every_path_matches_a_plain_loop) {
         {5, 50, 16, 50},    {1, 70, 801, 131},  {1, 2101, 390, 17}, {1, 40, 20, 1100},
         {1, 16, 1300, 210}, {1, 27, 130, 2200}, {1, 24, 1024, 64},  {1, 11, 140, 90}};
     for (int i = 0; i < CAIRN_LENGTH(sizes); i++) {
-        for (int layouts = 0; layouts < LAYOUTS * LAYOUTS; layouts++) {
+        for (int layouts = i % LAYOUT_STEP; layouts < LAYOUTS * LAYOUTS; layouts += LAYOUT_STEP) {
             cairn_dtype narrow = (i + layouts) % 2 ? CAIRN_FLOAT16 : CAIRN_BFLOAT16;
             check_matmul(CAIRN_FLOAT32, CAIRN_FLOAT32, sizes[i], layouts);
             check_matmul(narrow, narrow, sizes[i], layouts);

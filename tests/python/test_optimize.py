@@ -348,7 +348,7 @@ def label_result(self, x):
 
 
 UNCAPTURABLE = {
-    "a tensor's value": catch_refusal,
+    "catches the error": catch_refusal,
     "the attribute label": label_result,
     "item": lambda self, x: self.layer(x) if x.sum() > 0 else -self.layer(x),
     "depends on the data": lambda self, x: self.layer(x)[x > 0],

@@ -236,7 +236,7 @@ std::unique_ptr<Plan> trace_plan(const py::function &function, const py::tuple &
 }
 
 // A plan holds Python objects. Only PlanCache's methods get here, and they hold the GIL.
-void free_plan(void *plan) {
+void delete_plan(void *plan) {
     delete static_cast<Plan *>(plan);
 }
 
@@ -247,7 +247,7 @@ using HeldEntry = std::unique_ptr<cairn_plan_entry, decltype(&cairn_plan_entry_r
 
 PlanCache::PlanCache(bool exact_offsets, c10::DeviceIndex index)
     : exact_offsets_(exact_offsets), index_(index) {
-    check(cairn_plan_cache_create(free_plan, &cache_));
+    check(cairn_plan_cache_create(delete_plan, &cache_));
 }
 
 PlanCache::~PlanCache() {

@@ -6,7 +6,7 @@ namespace npu {
 
 namespace {
 
-thread_local uint64_t capture_reports;
+thread_local uint64_t capture_reports, capture_refusals;
 
 // The runtime's own message, unless PyTorch's users know the error by the name of a class.
 std::string message_for(cairn_reason reason) {
@@ -44,6 +44,7 @@ void raise(cairn_status status) {
 
 void refuse_under_capture(const std::string &message) {
     capture_reports++;
+    capture_refusals++;
     TORCH_CHECK(false, message);
 }
 
@@ -51,6 +52,10 @@ bool report_capture(bool is_capturing) {
     if (is_capturing)
         capture_reports++;
     return is_capturing;
+}
+
+uint64_t capture_refusal_count() {
+    return capture_refusals;
 }
 
 uint64_t capture_report_count() {

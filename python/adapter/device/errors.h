@@ -27,4 +27,7 @@ bool report_capture(bool is_capturing);
 // one. If this grew while a function failed under capture, the function may still work eagerly.
 uint64_t capture_report_count();
 
+// The refusals alone.
+uint64_t capture_refusal_count();
+
 } // namespace npu

@@ -1,11 +1,10 @@
 """What a call depends on, and what it does, besides its ops on the npu."""
 
-import contextlib
 import pickle
 import random
 import sys
 import threading
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -103,30 +102,6 @@ class Draws:
             self.effect = "it draws random numbers on the CPU"
         else:
             self.is_unsure = has_moved and not self._follows
-
-
-@contextlib.contextmanager
-def raising_caught_refusals(follows: bool) -> Iterator[None]:
-    """A model that catches a capture's refusal takes a path that its eager calls never take.
-
-    Following this thread's frames is slow, and displaces a debugger meanwhile.
-    """
-    refusals: list[str] = []
-
-    def note(frame: Any, event: str, details: Any) -> Any:
-        frame.f_trace_lines = False
-        if event == "exception" and "graph capture" in str(details[1]):
-            refusals.append(str(details[1]))
-        return note
-
-    previous = sys.gettrace()
-    sys.settrace(note if follows else previous)
-    try:
-        yield
-    finally:
-        sys.settrace(previous)
-    if refusals:
-        raise RuntimeError(refusals[0])
 
 
 def places(tensors: Sequence[Tensor]) -> object:

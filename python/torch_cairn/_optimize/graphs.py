@@ -144,8 +144,10 @@ class _Attempt:
         made: list[StorageWeakRef] = []
 
         def record(*tensors: Tensor) -> tuple[Tensor, ...]:
-            with effects.raising_caught_refusals(self.snapshot.may_catch):
-                results = Tree(self.call.function(), self.inputs)
+            refusals = _C.capture_refusal_count()
+            results = Tree(self.call.function(), self.inputs)
+            if _C.capture_refusal_count() != refusals:  # it took a path that eager calls never do
+                raise RuntimeError("it catches the error of an op that graph capture refuses")
             graph.results = results.spec
             storages = {StorageWeakRef(own.untyped_storage()) for own in results.tensors}
             made.extend(storages - {StorageWeakRef(own.untyped_storage()) for own in tensors})

@@ -81,12 +81,6 @@ def _names_in(code: types.CodeType) -> tuple[set[str], set[str]]:
     return {own.argval for own in named if "GLOBAL" in own.opname}, {own.argval for own in named}
 
 
-@functools.lru_cache(maxsize=1024)
-def _has_handler(code: types.CodeType) -> bool:
-    handlers = ("PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH")  # the last two in Python 3.10
-    return any(own.opname in handlers for own in _instructions(code))
-
-
 def _contents(cell: types.CellType) -> object:
     with contextlib.suppress(ValueError):
         return cell.cell_contents
@@ -142,7 +136,7 @@ class _Walk:
         self.variables: list[tuple[_Namespace, str]] = []
         self.cells: list[types.CellType] = []
         self.obstacle: str | None = None
-        self.may_seed = self.may_catch = False
+        self.may_seed = False
         self._seen: dict[int, Any] = {}
         self._waiting: deque[tuple[Any, int]] = deque([(model, 0)])
         self._code: list[Any] = []
@@ -257,7 +251,6 @@ class _Walk:
             return
         variables, names = _names_in(function.__code__)
         self.may_seed |= "manual_seed" in names
-        self.may_catch |= _has_handler(function.__code__)
         for value in self._watch(function.__globals__, variables):
             if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
                 self._watch(vars(value), names)
@@ -272,7 +265,6 @@ class Snapshot:
         walk = _Walk(model)
         self.obstacle = walk.obstacle  # to any graph
         self.may_seed = walk.may_seed  # a trace would ignore that, so an eager call must come first
-        self.may_catch = walk.may_catch  # see effects.raising_caught_refusals
         self.follows_draws = walk.may_seed  # see effects.Draws
         self.is_settled = False  # whether a call has been seen to leave it as it is
         self._kept, self._by_value = walk.kept, walk.by_value

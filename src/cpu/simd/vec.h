@@ -323,6 +323,14 @@ ALWAYS_INLINE void scalar_store_as(void *to, float value, cairn_dtype dtype) {
         *(uint16_t *)to = dtype == CAIRN_BFLOAT16 ? maths_to_bf16(value) : maths_to_f16(value);
 }
 
+#if VEC_LANES == 4 && !defined(__aarch64__)
+/* Not inlined: copies of it in every unrolled tile are slow to compile. */
+static __attribute__((noinline, unused, const)) vec vec_widen_float16(vec_halves halves) {
+    return (vec){maths_from_f16(halves[0]), maths_from_f16(halves[1]), maths_from_f16(halves[2]),
+                 maths_from_f16(halves[3])};
+}
+#endif
+
 ALWAYS_INLINE vec vec_widen(vec_halves halves, cairn_dtype dtype) {
 #if defined(CAIRN_FOR_AVX512)
     if (dtype == CAIRN_FLOAT16)
@@ -338,8 +346,7 @@ ALWAYS_INLINE vec vec_widen(vec_halves halves, cairn_dtype dtype) {
 #ifdef __aarch64__
     return vcvt_f32_f16((float16x4_t)halves);
 #else
-    return (vec){maths_from_f16(halves[0]), maths_from_f16(halves[1]), maths_from_f16(halves[2]),
-                 maths_from_f16(halves[3])};
+    return vec_widen_float16(halves);
 #endif
 #endif
 }
