@@ -119,9 +119,7 @@ cairn_status cairn_grouped_matmul_by_depth(cairn_stream *stream, const cairn_ten
     cairn_tensor bounds;
     cairn_status status = cairn_make_bounds(stream, &scratch, ends, &bounds);
     for (int64_t group = 0; status == CAIRN_OK && group < ends->shape[0]; group++) {
-        cairn_tensor own = {
-            out->buffer, out->offset + group * out->strides[0], out->dtype,
-            2,           {out->shape[1], out->shape[2]},        {out->strides[1], out->strides[2]}};
+        cairn_tensor own = cairn_matrix_of_group(out, group);
         cairn_operand operands[CAIRN_GROUP_OPERANDS] = {
             [CAIRN_MATMUL_OUT] = cairn_operand_of(&own, CAIRN_WRITE),
             [CAIRN_MATMUL_A] = cairn_operand_of(a, CAIRN_READ),

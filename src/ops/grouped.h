@@ -4,6 +4,13 @@
 
 #include "ops/scratch.h"
 
+/* One group's matrix in a tensor of three axes. */
+static inline cairn_tensor cairn_matrix_of_group(const cairn_tensor *all, int64_t group) {
+    return (cairn_tensor){
+        all->buffer, all->offset + group * all->strides[0], all->dtype,
+        2,           {all->shape[1], all->shape[2]},        {all->strides[1], all->strides[2]}};
+}
+
 cairn_status cairn_check_ends_and_output(const cairn_tensor *ends, const cairn_tensor *out);
 
 /* The groups' bounds: 0, followed by the end of each group. */

@@ -21,11 +21,8 @@ cairn_status cairn_packed_shape(const cairn_weight_format *format, int64_t rows,
 }
 
 static cairn_quantized matrix_of(const cairn_quantized *stack, int64_t group) {
-    const cairn_tensor *all = &stack->packed;
     cairn_quantized own = *stack;
-    own.packed = (cairn_tensor){
-        all->buffer, all->offset + group * all->strides[0], all->dtype,
-        2,           {all->shape[1], all->shape[2]},        {all->strides[1], all->strides[2]}};
+    own.packed = cairn_matrix_of_group(&stack->packed, group);
     return own;
 }
 

@@ -213,3 +213,14 @@ int end_placed_test(void **state) {
     OK(cairn_memory_empty_cache());
     return 0;
 }
+
+void expect_fixed_order(cairn_tensor a, cairn_tensor b, cairn_tensor other) {
+    cairn_tensor all = empty(CAIRN_FLOAT32, SHAPE(a.shape[0], b.shape[1]));
+    cairn_tensor one = empty(CAIRN_FLOAT32, SHAPE(1, b.shape[1]));
+    cairn_tensor first = sliced(a, 0, 0, 1);
+    OK(cairn_copy(stream, &other, &b));
+    OK(cairn_set_deterministic_level(2));
+    OK(cairn_matmul(stream, &all, &a, &b, NULL, 1, 0));
+    OK(cairn_matmul(stream, &one, &first, &other, NULL, 1, 0));
+    CLOSE(&one, values_of(&all), 0);
+}

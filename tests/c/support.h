@@ -51,6 +51,10 @@ double *values_of(const cairn_tensor *tensor);
 void expect_close(const cairn_tensor *tensor, const double *expected, double tolerance,
                   const char *file, int line);
 
+/* At deterministic level 2, the first row of a b has the same bits when it is multiplied alone, by
+ * a copy of b in `other`, which has another layout. */
+void expect_fixed_order(cairn_tensor a, cairn_tensor b, cairn_tensor other);
+
 /* Holds a stream up until it is opened. */
 typedef struct gate {
     sem_t entered, opened;

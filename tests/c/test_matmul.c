@@ -86,15 +86,7 @@ TEST(splitting_the_columns_changes_no_bit) {
 TEST(level_two_ignores_layout_and_row_count) {
     cairn_tensor a = normal(CAIRN_FLOAT32, SHAPE(50, 900));
     cairn_tensor b = normal(CAIRN_FLOAT32, SHAPE(900, 70));
-    cairn_tensor other = transposed(empty(CAIRN_FLOAT32, SHAPE(70, 900)), 0, 1);
-    cairn_tensor all = empty(CAIRN_FLOAT32, SHAPE(50, 70));
-    cairn_tensor one = empty(CAIRN_FLOAT32, SHAPE(1, 70));
-    cairn_tensor first = sliced(a, 0, 0, 1);
-    OK(cairn_copy(stream, &other, &b));
-    OK(cairn_set_deterministic_level(2));
-    OK(cairn_matmul(stream, &all, &a, &b, NULL, 1, 0));
-    OK(cairn_matmul(stream, &one, &first, &other, NULL, 1, 0));
-    CLOSE(&one, values_of(&all), 0);
+    expect_fixed_order(a, b, transposed(empty(CAIRN_FLOAT32, SHAPE(70, 900)), 0, 1));
 }
 
 /* Few rows and [N,K] weights transpose the matmul; [K,N] ones do not. */

@@ -134,15 +134,7 @@ TEST(int8_sums_never_saturate) {
 static void check_fixed_order(void) {
     cairn_tensor a = normal(CAIRN_BFLOAT16, SHAPE(30, 1601));
     cairn_tensor b = transposed(normal(CAIRN_BFLOAT16, SHAPE(70, 1601)), 0, 1);
-    cairn_tensor other = empty(CAIRN_BFLOAT16, SHAPE(1601, 70));
-    cairn_tensor all = empty(CAIRN_FLOAT32, SHAPE(30, 70));
-    cairn_tensor one = empty(CAIRN_FLOAT32, SHAPE(1, 70));
-    cairn_tensor first = sliced(a, 0, 0, 1);
-    OK(cairn_copy(stream, &other, &b));
-    OK(cairn_set_deterministic_level(2));
-    OK(cairn_matmul(stream, &all, &a, &b, NULL, 1, 0));
-    OK(cairn_matmul(stream, &one, &first, &other, NULL, 1, 0));
-    CLOSE(&one, values_of(&all), 0);
+    expect_fixed_order(a, b, empty(CAIRN_BFLOAT16, SHAPE(1601, 70)));
 }
 
 TEST(bfloat16_dots_keep_the_fixed_order) {
