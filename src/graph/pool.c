@@ -42,6 +42,8 @@ cairn_status cairn_graph_memory_join(uint64_t number, int device, cairn_graph_me
 }
 
 void cairn_graph_memory_leave(cairn_graph_memory *memory) {
+    /* First, since another thread may free the pool as soon as this user no longer counts. */
+    cairn_pool_trim(memory->blocks);
     pthread_mutex_lock(&lock);
     bool is_last = --memory->users == 0;
     cairn_graph_memory **link = &pools;
@@ -50,10 +52,8 @@ void cairn_graph_memory_leave(cairn_graph_memory *memory) {
     if (is_last)
         *link = memory->next;
     pthread_mutex_unlock(&lock);
-    if (!is_last) {
-        cairn_pool_trim(memory->blocks);
+    if (!is_last)
         return;
-    }
     if (memory->arena_buffer)
         cairn_buffer_let_go(memory->arena_buffer);
     cairn_pool_abandon(memory->blocks);
