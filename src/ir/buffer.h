@@ -20,14 +20,15 @@ struct cairn_buffer {
     char *data;
     size_t size;
     cairn_home home;
-    atomic_int holds;                      /* one for the user, and one for each queued use */
-    struct cairn_block *block;             /* the allocator's; NULL once it has gone back */
-    int slot;                              /* that it stands for, if it is a placeholder */
-    int keeps;                             /* the allocator's: graphs that need the block */
-    bool is_freed;                         /* the allocator's */
-    struct cairn_paged *paged;             /* the pager's; NULL while that is off */
-    int opened;                            /* the pager's: hosts that are touching it */
-    _Atomic uint64_t made_in;              /* the capture that made it, or 0 */
+    atomic_int holds;          /* one for the user, and one for each queued use */
+    struct cairn_block *block; /* the allocator's; NULL once it has gone back */
+    int slot;                  /* that it stands for, if it is a placeholder */
+    int keeps;                 /* the allocator's: graphs that need the block */
+    bool is_freed;             /* the allocator's */
+    struct cairn_paged *paged; /* the pager's; NULL while that is off */
+    int opened;                /* the pager's: hosts that are touching it */
+    bool is_packed;            /* a weight that lies in strips, as cairn_gemm describes */
+    _Atomic uint64_t made_in;  /* the capture that made it, or 0 */
     _Atomic(struct cairn_poison *) poison; /* NULL while every byte is valid */
     _Atomic uint64_t version;              /* changes with each write, in the order that ops run */
     _Atomic uint64_t stamp;                /* 0 from a write's submission until one is asked for */

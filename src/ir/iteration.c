@@ -2,8 +2,8 @@
 
 #include "ir/quantized.h"
 
-static cairn_iteration_axis *add_axis(cairn_iteration_space *space, int64_t size,
-                                      cairn_axis_kind kind) {
+cairn_iteration_axis *cairn_add_axis(cairn_iteration_space *space, int64_t size,
+                                     cairn_axis_kind kind) {
     cairn_iteration_axis *axis = &space->axes[space->rank++];
     axis->size = size;
     axis->unit = 1;
@@ -13,8 +13,7 @@ static cairn_iteration_axis *add_axis(cairn_iteration_space *space, int64_t size
     return axis;
 }
 
-/* An operand that lacks its axis `own`, or is broadcast along it, does not move. */
-static void follow(cairn_iteration_axis *axis, const cairn_op *op, int operand, int own) {
+void cairn_follow_axis(cairn_iteration_axis *axis, const cairn_op *op, int operand, int own) {
     const cairn_tensor *view = cairn_op_tensor(op, operand);
     bool moves = own >= 0 && own < view->rank && view->shape[own] != 1;
     axis->maps[operand].axis = moves ? own : CAIRN_NO_AXIS;
@@ -24,9 +23,9 @@ static void follow(cairn_iteration_axis *axis, const cairn_op *op, int operand, 
 static void add_broadcast_axes(cairn_iteration_space *space, const cairn_op *op, int rank,
                                const int64_t *shape) {
     for (int number = 0; number < rank; number++) {
-        cairn_iteration_axis *axis = add_axis(space, shape[number], CAIRN_AXIS_PARALLEL);
+        cairn_iteration_axis *axis = cairn_add_axis(space, shape[number], CAIRN_AXIS_PARALLEL);
         for (int i = 0; i < op->operand_count; i++)
-            follow(axis, op, i, number - (rank - cairn_op_tensor(op, i)->rank));
+            cairn_follow_axis(axis, op, i, number - (rank - cairn_op_tensor(op, i)->rank));
     }
 }
 
@@ -54,9 +53,9 @@ void cairn_iterate_matmul(const cairn_op *op, cairn_iteration_space *space) {
     add_broadcast_axes(space, op, out->rank, out->shape);
     space->axes[out->rank - 2].maps[CAIRN_MATMUL_B].axis = CAIRN_NO_AXIS;
     space->axes[out->rank - 1].maps[CAIRN_MATMUL_A].axis = CAIRN_NO_AXIS;
-    cairn_iteration_axis *k = add_axis(space, a->shape[a->rank - 1], CAIRN_AXIS_REDUCED);
-    follow(k, op, CAIRN_MATMUL_A, a->rank - 1);
-    follow(k, op, CAIRN_MATMUL_B, cairn_op_tensor(op, CAIRN_MATMUL_B)->rank - 2);
+    cairn_iteration_axis *k = cairn_add_axis(space, a->shape[a->rank - 1], CAIRN_AXIS_REDUCED);
+    cairn_follow_axis(k, op, CAIRN_MATMUL_A, a->rank - 1);
+    cairn_follow_axis(k, op, CAIRN_MATMUL_B, cairn_op_tensor(op, CAIRN_MATMUL_B)->rank - 2);
 }
 
 /* The axis runs along the rows of the operand, which is a packed weight. */
@@ -67,9 +66,9 @@ static void follow_panels(cairn_iteration_axis *axis, int operand) {
 
 static cairn_iteration_axis *add_rows(cairn_iteration_space *space, const cairn_op *op, int like) {
     cairn_iteration_axis *axis =
-        add_axis(space, cairn_op_tensor(op, like)->shape[0], CAIRN_AXIS_PARALLEL);
+        cairn_add_axis(space, cairn_op_tensor(op, like)->shape[0], CAIRN_AXIS_PARALLEL);
     for (int i = 0; i < op->operand_count; i++)
-        follow(axis, op, i, 0);
+        cairn_follow_axis(axis, op, i, 0);
     return axis;
 }
 
@@ -98,7 +97,7 @@ void cairn_iterate_quantized_matmul(const cairn_op *op, cairn_iteration_space *s
     space->axes[0].maps[CAIRN_MATMUL_B].axis = CAIRN_NO_AXIS;
     space->axes[1].maps[CAIRN_MATMUL_A].axis = CAIRN_NO_AXIS;
     follow_panels(&space->axes[1], CAIRN_MATMUL_B);
-    add_axis(space, op->quantized.columns, CAIRN_AXIS_WHOLE);
+    cairn_add_axis(space, op->quantized.columns, CAIRN_AXIS_WHOLE);
 }
 
 /* The batch and the key heads. Dropout's numbers go by a score's place in the whole op. */
@@ -106,11 +105,11 @@ void cairn_iterate_attention(const cairn_op *op, cairn_iteration_space *space) {
     const int64_t *shape = cairn_op_tensor(op, CAIRN_ATTENTION_KEY)->shape;
     cairn_axis_kind kind = op->attention.dropout > 0 ? CAIRN_AXIS_WHOLE : CAIRN_AXIS_PARALLEL;
     for (int number = 0; number < 2; number++) {
-        cairn_iteration_axis *axis = add_axis(space, shape[number], kind);
+        cairn_iteration_axis *axis = cairn_add_axis(space, shape[number], kind);
         for (int i = 0; i < op->operand_count && axis->size > 0; i++) {
             const cairn_tensor *view = cairn_op_tensor(op, i);
             int own = i == CAIRN_ATTENTION_MASK ? number - (4 - view->rank) : number;
-            follow(axis, op, i, i == CAIRN_ATTENTION_RANDOM_KEY ? CAIRN_NO_AXIS : own);
+            cairn_follow_axis(axis, op, i, i == CAIRN_ATTENTION_RANDOM_KEY ? CAIRN_NO_AXIS : own);
             if (axis->maps[i].axis != CAIRN_NO_AXIS)
                 axis->maps[i].stride = view->shape[own] / axis->size;
         }
@@ -121,7 +120,7 @@ void cairn_iterate_gather(const cairn_op *op, cairn_iteration_space *space) {
     const cairn_tensor *list = cairn_op_tensor(op, CAIRN_INDEXED_LIST);
     add_broadcast_axes(space, op, list->rank, list->shape);
     for (int axis = 0; axis < list->rank; axis++)
-        follow(&space->axes[axis], op, CAIRN_INDEXED_TABLE, op->indexed.follows[axis]);
+        cairn_follow_axis(&space->axes[axis], op, CAIRN_INDEXED_TABLE, op->indexed.follows[axis]);
     space->indirect_operand = CAIRN_INDEXED_TABLE;
 }
 

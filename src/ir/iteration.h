@@ -35,8 +35,19 @@ typedef struct cairn_iteration_space {
     int rank;
     int indirect_operand; /* only the values of indices say which of its elements are touched */
     int64_t indirect_run; /* if not 0, an index touches so many bytes, from the one that it picks */
+    /* NULL, or it finishes a tile whose operands the maps have narrowed, where a map cannot say
+     * what is touched, as under a sliding window. It may set the tile's attributes too. */
+    void (*narrow)(cairn_op *tile, const cairn_op *whole, const int64_t *starts,
+                   const int64_t *sizes);
     cairn_iteration_axis axes[CAIRN_MAX_LOOPS];
 } cairn_iteration_space;
+
+/* Adds an axis with a unit of 1, along which no operand moves yet. */
+cairn_iteration_axis *cairn_add_axis(cairn_iteration_space *space, int64_t size,
+                                     cairn_axis_kind kind);
+
+/* Maps it to the operand's axis `own`, unless the operand lacks that or is broadcast along it. */
+void cairn_follow_axis(cairn_iteration_axis *axis, const cairn_op *op, int operand, int own);
 
 /* The `iterate` column of ir/opcodes.def. */
 #define OPCODE(constant, name, traits, validate, iterate, in_place, draws, same, executor)         \

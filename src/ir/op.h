@@ -6,7 +6,7 @@
 #include "cairn/host.h"
 #include "cairn/quantized.h"
 #include "ir/program.h"
-#include "ir/view.h"
+#include "ir/window.h"
 
 /* The access of an operand that is left out, or that only gives a kernel an index. */
 #define CAIRN_UNTOUCHED ((cairn_access)0)
@@ -57,6 +57,25 @@ typedef struct cairn_matmul_attributes {
     bool is_transposed;
     bool bounds_k; /* a group matmul's bounds are on K, and not on its rows */
 } cairn_matmul_attributes;
+
+/* A convolution has a matmul's operands. OUT and A are images, and B is the weight as [K, output
+ * channels], where K counts a group's input channels and the taps. The shapes give the groups.
+ *
+ * Its weight gradient has an input as A, the output's gradient as B, and no bias. OUT is [a group's
+ * input channels, taps, output channels]. */
+typedef enum cairn_convolution_method {
+    CAIRN_IMPLICIT_GEMM,
+    CAIRN_DEPTHWISE, /* each group has one channel in and one out */
+    CAIRN_WINOGRAD   /* one group, 3 by 3 taps, and no stride or dilation */
+} cairn_convolution_method;
+
+typedef struct cairn_convolution_attributes {
+    cairn_window windows[CAIRN_SPATIAL_AXES];
+    cairn_convolution_method method;
+    bool taps_are_inner; /* K runs over the taps of each channel, and not the other way round */
+    /* A weight gradient sums each box of so many output pixels, and adds those sums in order. */
+    int64_t box[CAIRN_CHANNEL_AXIS];
+} cairn_convolution_attributes;
 
 /* Pack writes a weight from floats or, if it has scales, from codes. Quantising activations has the
  * first two of these operands. A quantised matmul has a matmul's: A is the activations that were
@@ -141,6 +160,7 @@ typedef struct cairn_op {
     union {
         cairn_kernel_attributes kernel;
         cairn_matmul_attributes matmul;
+        cairn_convolution_attributes convolution;
         cairn_quantized_attributes quantized;
         cairn_attention_attributes attention;
         cairn_indexed_attributes indexed;

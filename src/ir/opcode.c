@@ -106,6 +106,7 @@ void cairn_op_iterate(const cairn_op *op, cairn_iteration_space *out) {
     out->rank = 0;
     out->indirect_operand = CAIRN_NO_OPERAND;
     out->indirect_run = 0;
+    out->narrow = NULL;
     cairn_info_of(op)->iterate(op, out);
 }
 

@@ -119,6 +119,8 @@ static void narrow(cairn_op *op, const cairn_op *whole, const cairn_iteration_sp
     }
     for (int axis = 0; cairn_op_is(op, CAIRN_HAS_PROGRAM) && axis < space->rank; axis++)
         op->kernel.shape[axis] = sizes[axis];
+    if (space->narrow)
+        space->narrow(op, whole, starts, sizes);
 }
 
 void cairn_slice_operands(cairn_slicer *self, const cairn_region *region) {

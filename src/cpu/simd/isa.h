@@ -79,6 +79,12 @@ static inline cairn_matrix cairn_matrix_in(const cairn_tensor *view, int rank, i
                           cairn_broadcast_stride(view, rank, rank - 1)};
 }
 
+/* Element (i, k) of an indirect matrix is the float at data[rows[i] + steps[k]]. */
+typedef struct cairn_indirect_matrix {
+    const float *data;
+    const int32_t *rows, *steps;
+} cairn_indirect_matrix;
+
 /* out = alpha * a b + beta * bias. Each matrix is float32, bfloat16 or float16. The bias is not
  * read if beta is 0. Otherwise it has out's dtype, and may be `out` itself. Or the factors are
  * int8 and `out` is int32; then alpha is 1, and beta is 0 or 1. */
@@ -91,6 +97,11 @@ typedef struct cairn_gemm {
     void *context;
     /* If not NULL, the rows of `a` are cairn_activations, and those of b are a weight's panels. */
     const cairn_weight_format *format;
+    /* The last two are for the packed path. If not NULL, this stands for a float32 `a`. */
+    const cairn_indirect_matrix *indirect;
+    /* b had the strides (1, K), and each strip of tile_columns columns has been transposed where it
+     * lies, a word at a time. Only the weight's last strip may be narrower. */
+    bool b_is_packed;
 } cairn_gemm;
 
 static inline cairn_gemm cairn_gemm_transposed(const cairn_gemm *gemm) {

@@ -2,28 +2,40 @@
 
 enum { UNROLLED_STEPS = 4, HALF_ROWS = TILE_ROWS / 2 };
 
+typedef enum a_layout { ROW_MAJOR, COLUMN_MAJOR, INDIRECT } a_layout;
+
 /* With a pointer for each half of the rows, x86 addresses every row with no further register. */
 typedef struct cursor {
     const char *halves[2], *b;
-    int64_t a_pitch, b_pitch; /* in bytes */
+    int64_t a_pitch, b_pitch;     /* in bytes */
+    const float *rows[TILE_ROWS]; /* these two for an indirect `a` */
+    const int32_t *steps;
 } cursor;
 
 ALWAYS_INLINE void add_steps(vec sums[TILE_ROWS][TILE_VECTORS], cursor *at, int64_t steps, int rows,
-                             int vectors, bool column_major, word_format format) {
+                             int vectors, a_layout layout, word_format format) {
+    const bool column_major = layout == COLUMN_MAJOR;
     UNROLLED for (int64_t k = 0; k < steps; k++, at->b += at->b_pitch) {
         vec across[TILE_VECTORS];
         at->b_pitch = opaque(at->b_pitch);
         UNROLLED for (int64_t j = 0; j < vectors; j++) across[j] =
             vec_load((const float *)at->b + j * VEC_LANES);
+        const int64_t step = layout == INDIRECT ? opaque(at->steps[k]) : 0;
         UNROLLED for (int64_t i = 0; i < rows; i++) {
-            at->a_pitch = opaque(at->a_pitch);
+            at->a_pitch = layout == INDIRECT ? 0 : opaque(at->a_pitch);
             const char *row = column_major
                                   ? at->halves[0] + i * 4
                                   : at->halves[i / HALF_ROWS] + i % HALF_ROWS * at->a_pitch;
-            vec down = splat_word(row + (column_major ? k * COLUMN_PITCH : k) * 4);
+            vec down = layout == INDIRECT
+                           ? splat_word(at->rows[i] + step)
+                           : splat_word(row + (column_major ? k * COLUMN_PITCH : k) * 4);
             UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] =
                 add_products(sums[i][j], down, across[j], format);
         }
+    }
+    if (layout == INDIRECT) {
+        at->steps += steps;
+        return;
     }
     at->halves[0] += steps * (column_major ? COLUMN_PITCH : 1) * 4;
     at->halves[1] += column_major ? 0 : steps * 4;
@@ -59,9 +71,12 @@ ALWAYS_INLINE void write_sums(vec sums[TILE_ROWS][TILE_VECTORS], const register_
     }
 }
 
-ALWAYS_INLINE void microkernel(const register_tile *work, int rows, int vectors, bool column_major,
+ALWAYS_INLINE void microkernel(const register_tile *work, int rows, int vectors, a_layout layout,
                                word_format format) {
-    cursor at = {.b = (const char *)work->b, work->a_pitch, work->b_pitch * 4};
+    cursor at = {
+        .b = (const char *)work->b, work->a_pitch, work->b_pitch * 4, .steps = work->steps};
+    UNROLLED for (int i = 0; i < (layout == INDIRECT ? rows : 0); i++) at.rows[i] =
+        (const float *)work->a + work->rows[i];
     at.halves[0] = work->a;
     at.halves[1] = at.halves[0] + (rows > HALF_ROWS ? HALF_ROWS * at.a_pitch : 0);
     vec sums[TILE_ROWS][TILE_VECTORS];
@@ -85,10 +100,10 @@ ALWAYS_INLINE void microkernel(const register_tile *work, int rows, int vectors,
                           i++, lines--, offset += gap) vec_prefetch(line, offset);
             offset += lines % BURST_LINES == 0 ? jump : 0;
         }
-        add_steps(sums, &at, UNROLLED_STEPS, rows, vectors, column_major, format);
+        add_steps(sums, &at, UNROLLED_STEPS, rows, vectors, layout, format);
     }
     for (; left > 0; left--)
-        add_steps(sums, &at, 1, rows, vectors, column_major, format);
+        add_steps(sums, &at, 1, rows, vectors, layout, format);
     write_sums(sums, work, rows, vectors, format);
 }
 
@@ -101,19 +116,21 @@ ALWAYS_INLINE void microkernel(const register_tile *work, int rows, int vectors,
 #define TILE_SHAPES(ROW, ...)                                                                      \
     TILE_WIDTHS(ROW, 1, __VA_ARGS__)                                                               \
     TILE_WIDTHS(ROW, 2, __VA_ARGS__) TILE_WIDTHS(ROW, 3, __VA_ARGS__)
-#define DEFINE_TILE(vectors, steps, column_major, format)                                          \
-    static void tile_##format##_##column_major##_##steps##_##vectors(const register_tile *work) {  \
-        microkernel(work, (steps)*ROW_STEP, vectors, column_major, format);                        \
+#define DEFINE_TILE(vectors, steps, layout, format)                                                \
+    static void tile_##format##_##layout##_##steps##_##vectors(const register_tile *work) {        \
+        microkernel(work, (steps)*ROW_STEP, vectors, layout, format);                              \
     }
-#define LIST_TILE(vectors, steps, column_major, format)                                            \
-    [(steps)-1][(vectors)-1] = tile_##format##_##column_major##_##steps##_##vectors,
-#define DEFINE_FORMAT(format) TILE_SHAPES(DEFINE_TILE, 0, format)
-#define LIST_FORMAT(format) [format] = {TILE_SHAPES(LIST_TILE, 0, format)},
+#define LIST_TILE(vectors, steps, layout, format)                                                  \
+    [(steps)-1][(vectors)-1] = tile_##format##_##layout##_##steps##_##vectors,
+#define DEFINE_FORMAT(format) TILE_SHAPES(DEFINE_TILE, ROW_MAJOR, format)
+#define LIST_FORMAT(format) [format] = {TILE_SHAPES(LIST_TILE, ROW_MAJOR, format)},
 
 DEFINE_FORMAT(ONE_FLOAT)
 NARROW_FORMATS(DEFINE_FORMAT)
-TILE_SHAPES(DEFINE_TILE, 1, ONE_FLOAT)
+TILE_SHAPES(DEFINE_TILE, COLUMN_MAJOR, ONE_FLOAT)
+TILE_SHAPES(DEFINE_TILE, INDIRECT, ONE_FLOAT)
 
 tile_shapes ISA(row_major_tiles)[WORD_FORMATS] = {LIST_FORMAT(ONE_FLOAT)
                                                       NARROW_FORMATS(LIST_FORMAT)};
-tile_shapes ISA(column_major_tiles) = {TILE_SHAPES(LIST_TILE, 1, ONE_FLOAT)};
+tile_shapes ISA(column_major_tiles) = {TILE_SHAPES(LIST_TILE, COLUMN_MAJOR, ONE_FLOAT)};
+tile_shapes ISA(indirect_tiles) = {TILE_SHAPES(LIST_TILE, INDIRECT, ONE_FLOAT)};

@@ -33,7 +33,8 @@ typedef struct bursts {
 typedef struct register_tile {
     const char *a;
     const float *b;
-    const uint32_t *starts; /* for FOUR_INT8, each row's starting_sum */
+    const uint32_t *starts;      /* for FOUR_INT8, each row's starting_sum */
+    const int32_t *rows, *steps; /* for an indirect `a`, the offsets of its rows and along K */
     int64_t a_pitch, b_pitch, k_size;
     const float *earlier, *bias; /* each may be NULL */
     float *to;
@@ -45,7 +46,8 @@ typedef struct register_tile {
 /* Indexed by rows / ROW_STEP - 1, and by vectors - 1. */
 typedef void (*const tile_shapes[3][TILE_VECTORS])(const register_tile *work);
 
-/* For each format, with a row-major `a`; and for floats in a column-major panel. */
-extern tile_shapes ISA(row_major_tiles)[WORD_FORMATS], ISA(column_major_tiles);
+/* For each format, with a row-major `a`; for floats in a column-major panel; and for an indirect
+ * matrix. */
+extern tile_shapes ISA(row_major_tiles)[WORD_FORMATS], ISA(column_major_tiles), ISA(indirect_tiles);
 
 #endif

@@ -147,12 +147,11 @@ static void set_destination(const block *self, register_tile *work, int64_t row,
         work->bias = (const float *)gemm->bias.data + top * work->bias_pitch + self->left + j;
 }
 
-/* Multiplies one panel over one K block, which is summed by itself. */
-static void multiply_panel(block *self, int64_t row, int64_t k, int64_t direct_columns) {
+/* Gives a panel of `a`, which it packs unless it can be read in place, and sets its pitch. */
+static const char *enter_panel(block *self, register_tile *work, int64_t row, int64_t rows,
+                               int64_t k) {
     const cairn_gemm *gemm = &self->gemm;
-    const int64_t rows = cairn_min(PANEL_ROWS, self->rows - row);
-    const int64_t k_size = cairn_min(CAIRN_PACKED_K_BLOCK, self->k_size - k);
-    const int64_t burst_count = cairn_ceil_div(k_size, BURST_STEPS);
+    const int64_t k_size = work->k_size;
     const word_format format = self->format;
     const int64_t elements = elements_in(self, self->k + k, k_size);
     const cairn_matrix a =
@@ -169,29 +168,60 @@ static void multiply_panel(block *self, int64_t row, int64_t k, int64_t direct_c
                        ? lines_of(cairn_matrix_from(a, rows, 0),
                                   cairn_min(PANEL_ROWS, self->rows - row - rows), elements)
                        : (prefetches){0};
+    work->a_pitch = in_place ? a_step : ROW_PITCH * (int64_t)sizeof(float);
+    return in_place ? a.data : (const char *)self->panel;
+}
+
+/* Points the register tile at the strip of b that starts at the block's column j. */
+static void set_strip(const block *self, register_tile *work, int64_t k, int64_t j) {
+    const cairn_gemm *gemm = &self->gemm;
+    work->b_pitch = TILE_COLUMNS;
+    if (j >= self->packed_from) {
+        work->b = self->packed + (j - self->packed_from) * self->k_size + k * TILE_COLUMNS;
+    } else if (gemm->b_is_packed) {
+        work->b_pitch = cairn_min(TILE_COLUMNS, self->columns - j);
+        work->b =
+            (const float *)b_from(self, 0, self->left + j).data + (self->k + k) * work->b_pitch;
+    } else {
+        work->b_pitch = gemm->b.row_stride;
+        work->b = (const float *)b_from(self, self->k + k, self->left + j).data;
+    }
+}
+
+/* Multiplies one panel over one K block, which is summed by itself. */
+static void multiply_panel(block *self, int64_t row, int64_t k, int64_t direct_columns) {
+    const cairn_gemm *gemm = &self->gemm;
+    const cairn_indirect_matrix *indirect = gemm->indirect;
+    const int64_t rows = cairn_min(PANEL_ROWS, self->rows - row);
+    const int64_t k_size = cairn_min(CAIRN_PACKED_K_BLOCK, self->k_size - k);
+    const int64_t burst_count = cairn_ceil_div(k_size, BURST_STEPS);
+    const word_format format = self->format;
     /* Fetched any sooner, the next block would push this one out of the cache. */
     const bool prefetches_b = self->rows - row <= 3 * (int64_t)PANEL_ROWS;
-    register_tile work = {.a_pitch = in_place ? a_step : ROW_PITCH * (int64_t)sizeof(float),
+    register_tile work = {.steps = indirect ? indirect->steps + self->k + k : NULL,
                           .k_size = k_size,
                           .earlier_pitch = self->pitch,
                           .bias_pitch = gemm->bias.row_stride,
                           .beta = gemm->beta};
-    const char *panel = in_place ? a.data : (const char *)self->panel;
-    tile_shapes *tiles =
-        self->column_major ? &ISA(column_major_tiles) : &ISA(row_major_tiles)[format];
+    const char *panel =
+        indirect ? (const char *)indirect->data : enter_panel(self, &work, row, rows, k);
+    tile_shapes *tiles = indirect             ? &ISA(indirect_tiles)
+                         : self->column_major ? &ISA(column_major_tiles)
+                                              : &ISA(row_major_tiles)[format];
+    int32_t offsets[PANEL_ROWS]; /* a short tile repeats its last row */
+    for (int64_t i = 0; indirect && i < PANEL_ROWS; i++)
+        offsets[i] = indirect->rows[self->top + row + cairn_min(i, rows - 1)];
     uint32_t starts[PANEL_ROWS] = {0};
     for (int64_t i = 0; format == FOUR_INT8 && i < rows; i++)
         starts[i] = starting_sum(panel + i * work.a_pitch, k_size);
     const float *earlier = self->k + k > 0 ? sums_of(self, row) : NULL;
     for (int64_t j = 0; j < self->columns; j += TILE_COLUMNS) {
         int64_t vectors = cairn_ceil_div(cairn_min(self->columns - j, TILE_COLUMNS), VEC_LANES);
-        work.b_pitch = j < self->packed_from ? gemm->b.row_stride : TILE_COLUMNS;
-        work.b = j < self->packed_from
-                     ? (const float *)gemm->b.data + (self->k + k) * work.b_pitch + self->left + j
-                     : self->packed + (j - self->packed_from) * self->k_size + k * TILE_COLUMNS;
+        set_strip(self, &work, k, j);
         for (int64_t i = 0; i < rows; i += TILE_ROWS) {
             work.a = panel + i * (self->column_major ? (int64_t)sizeof(float) : work.a_pitch);
             work.starts = starts + i;
+            work.rows = offsets + i;
             work.earlier = earlier ? earlier + i * self->pitch + j : NULL;
             set_destination(self, &work, row, i, j, j < direct_columns);
             if (!take_bursts(&self->next_a, burst_count, &work.ahead) &&
@@ -232,6 +262,32 @@ static void multiply_block(block *self) {
     }
 }
 
+/* The part from step k on of the packed strip that starts at `column`. */
+static cairn_matrix strip_from(const block *self, int64_t k, int64_t column) {
+    int64_t width = cairn_min(TILE_COLUMNS, self->gemm.columns - column);
+    cairn_matrix strip = {b_from(self, 0, column).data, CAIRN_FLOAT32, width, 1};
+    return cairn_matrix_from(strip, k, 0);
+}
+
+/* A packed b's block is a run of lines in each strip. */
+static prefetches lines_of_b(const block *self, int64_t k, int64_t left, int64_t span,
+                             int64_t width) {
+    const cairn_gemm *gemm = &self->gemm;
+    int64_t columns = cairn_min(width, gemm->columns - left);
+    if (!gemm->b_is_packed)
+        return lines_of(b_from(self, k, left), elements_in(self, k, span), columns);
+    cairn_matrix first = strip_from(self, k, left);
+    int64_t lines =
+        cairn_ceil_div(cairn_min(span, self->words - k) * first.row_stride, LINE_FLOATS);
+    return (prefetches){first.data,
+                        lines,
+                        CAIRN_CACHE_LINE,
+                        cairn_ceil_div(columns, TILE_COLUMNS),
+                        self->words * TILE_COLUMNS * (int64_t)sizeof(float),
+                        0,
+                        0};
+}
+
 static void enter_block(block *self, int64_t width, int64_t span) {
     const cairn_gemm *gemm = &self->gemm;
     self->columns = cairn_min(width, gemm->columns - self->left);
@@ -242,24 +298,28 @@ static void enter_block(block *self, int64_t width, int64_t span) {
     self->direct_columns = is_direct ? whole : 0;
     /* Rows that lie far apart would share cache sets. */
     bool is_compact = self->k_size * cairn_abs(gemm->b.row_stride) <= block_floats() / 2;
-    self->packed_from =
-        is_plain(gemm->b) && is_compact && self->rows <= MOST_ROWS_FOR_B_IN_PLACE ? whole : 0;
-    if (self->packed_from < self->columns)
+    self->packed_from = gemm->b_is_packed || (is_plain(gemm->b) && is_compact &&
+                                              self->rows <= MOST_ROWS_FOR_B_IN_PLACE)
+                            ? whole
+                            : 0;
+    if (self->packed_from < self->columns && gemm->b_is_packed)
+        ISA(pack_b)
+        (self->packed, strip_from(self, self->k, self->left + whole), self->k_size,
+         self->columns - whole, ONE_FLOAT);
+    else if (self->packed_from < self->columns)
         ISA(pack_b)
     (self->packed, b_from(self, self->k, self->left + self->packed_from),
      elements_in(self, self->k, self->k_size), self->columns - self->packed_from, self->format);
     bool has_more_k = self->k + span < self->words;
     int64_t k = has_more_k ? self->k + span : 0;
     int64_t left = has_more_k ? self->left : self->left + width;
-    self->next_b = left < gemm->columns
-                       ? lines_of(b_from(self, k, left), elements_in(self, k, span),
-                                  cairn_min(width, gemm->columns - left))
-                       : (prefetches){0};
+    self->next_b = left < gemm->columns ? lines_of_b(self, k, left, span, width) : (prefetches){0};
 }
 
 /* Computing the transpose means transposing `a` and the output instead of b. */
 static bool should_transpose(const cairn_gemm *gemm, int64_t words) {
-    return gemm->b.row_stride == 1 && gemm->b.column_stride != 1 && gemm->rows >= VEC_LANES &&
+    return !gemm->indirect && !gemm->b_is_packed && gemm->b.row_stride == 1 &&
+           gemm->b.column_stride != 1 && gemm->rows >= VEC_LANES &&
            (double)gemm->rows * (double)(words + gemm->columns) <
                0.8 * (double)gemm->columns * (double)words;
 }
@@ -267,6 +327,7 @@ static bool should_transpose(const cairn_gemm *gemm, int64_t words) {
 void ISA(multiply_packed)(const cairn_gemm *given, float *scratch, word_format format) {
     block self;
     self.format = format;
+    self.next_a = (prefetches){0};
     self.words = cairn_ceil_div(given->k_size, word_depth(format));
     self.untransposed = should_transpose(given, self.words) ? given : NULL;
     self.gemm = self.untransposed ? cairn_gemm_transposed(given) : *given;
@@ -275,8 +336,8 @@ void ISA(multiply_packed)(const cairn_gemm *given, float *scratch, word_format f
     int64_t width = cairn_round_up(cairn_ceil_div(gemm->columns, blocks), TILE_COLUMNS);
     int64_t span =
         cairn_max(block_floats() / width / CAIRN_PACKED_K_BLOCK, 1) * CAIRN_PACKED_K_BLOCK;
-    self.column_major =
-        format == ONE_FLOAT && gemm->a.row_stride == 1 && gemm->a.column_stride != 1;
+    self.column_major = format == ONE_FLOAT && !gemm->indirect && gemm->a.row_stride == 1 &&
+                        gemm->a.column_stride != 1;
     self.pitch = sums_pitch(width);
     self.panel = scratch;
     self.strip = scratch + PANEL_FLOATS;
