@@ -80,7 +80,7 @@ static cairn_matrix floats(float *data, int64_t pitch) {
 /* out = alpha * a b, plus out if `add` is set. The sizes are rows, columns and K. */
 static void multiply(const block *self, cairn_matrix out, bool add, float alpha, cairn_matrix a,
                      cairn_matrix b, const int64_t sizes[3]) {
-    cairn_gemm gemm = {sizes[0], sizes[1], sizes[2], a, b, out, out, alpha, add, NULL, NULL, NULL};
+    cairn_gemm gemm = {sizes[0], sizes[1], sizes[2], a, b, out, out, .alpha = alpha, .beta = add};
     ISA(gemm).multiply(ISA(gemm).choose_path(&gemm, self->op->attention.fixed_order), &gemm,
                        self->gemm_scratch);
 }
