@@ -5,20 +5,20 @@
 #include "cpu/simd/maths.h"
 #include "support.h"
 
-enum { BATCH = 4099, STRIDE = 509 };
+enum { BATCH = 4099, STRIDE = 509, LONG_STRIDE = 16381 };
 
 static void apply(cairn_primitive primitive, cairn_type type, void *out, const void *in) {
     cairn_cpu_isa->loops->of[primitive][type](out, in, NULL, NULL, BATCH);
 }
 
 /* Over floats spread through every exponent, with both signs, infinities and NaNs. */
-static double worst_ulps(cairn_primitive primitive, double (*exact)(double)) {
+static double worst_ulps(cairn_primitive primitive, double (*exact)(double), int stride) {
     static const float edges[] = {0.0F, -0.0F, INFINITY, -INFINITY, NAN, FLT_MAX, FLT_TRUE_MIN, 1};
     static float in[BATCH];
     static float out[BATCH];
     double worst = 0;
     for (uint64_t bits = 0; bits <= UINT32_MAX;) {
-        for (int i = 0; i < BATCH; i++, bits += STRIDE)
+        for (int i = 0; i < BATCH; i++, bits += stride)
             in[i] = i < CAIRN_LENGTH(edges) ? edges[i] : maths_float((uint32_t)bits);
         apply(primitive, CAIRN_F32, out, in);
         for (int i = 0; i < BATCH; i++) {
@@ -36,20 +36,38 @@ static double worst_ulps(cairn_primitive primitive, double (*exact)(double)) {
     return worst;
 }
 
-TEST(float_functions_are_within_two_ulps) {
+/* Two steps of Newton's method, from the value under test, leave none of its error. */
+static double inverse_erf(double y) {
+    if (!(fabs(y) < 1))
+        return fabs(y) == 1 ? y * INFINITY : NAN;
+    double x = maths_erfinv((float)y);
+    for (int step = 0; step < 2; step++)
+        x -= (erf(x) - y) / (M_2_SQRTPI * exp(-x * x));
+    return x;
+}
+
+TEST(float_functions_keep_to_their_error_bounds) {
     const struct {
         const char *name;
         cairn_primitive primitive;
         double (*exact)(double);
-    } rows[] = {{"exp", CAIRN_P_EXP, exp},
-                {"log", CAIRN_P_LOG, log},
-                {"tanh", CAIRN_P_TANH, tanh},
-                {"erf", CAIRN_P_ERF, erf},
-                {"expm1", CAIRN_P_EXPM1, expm1}};
+        double ulps;
+        int stride;
+    } rows[] = {{"exp", CAIRN_P_EXP, exp, 2, STRIDE},
+                {"log", CAIRN_P_LOG, log, 2, STRIDE},
+                {"tanh", CAIRN_P_TANH, tanh, 2, STRIDE},
+                {"erf", CAIRN_P_ERF, erf, 2, STRIDE},
+                {"expm1", CAIRN_P_EXPM1, expm1, 2, STRIDE},
+                {"log1p", CAIRN_P_LOG1P, log1p, 3, LONG_STRIDE},
+                {"atan", CAIRN_P_ATAN, atan, 2, LONG_STRIDE},
+                {"asin", CAIRN_P_ASIN, asin, 3, LONG_STRIDE},
+                {"acos", CAIRN_P_ACOS, acos, 2, LONG_STRIDE},
+                {"erfc", CAIRN_P_ERFC, erfc, 5, LONG_STRIDE},
+                {"erfinv", CAIRN_P_ERFINV, inverse_erf, 5, LONG_STRIDE}};
     for (int i = 0; i < CAIRN_LENGTH(rows); i++) {
-        double worst = worst_ulps(rows[i].primitive, rows[i].exact);
+        double worst = worst_ulps(rows[i].primitive, rows[i].exact, rows[i].stride);
         print_message("%s: %.2f ulps\n", rows[i].name, worst);
-        assert_true(worst <= 2);
+        assert_true(worst <= rows[i].ulps);
     }
 }
 

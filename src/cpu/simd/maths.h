@@ -2,7 +2,8 @@
  * and uses only correctly rounded operations, so that every build gives the same bits.
  *
  * The polynomials are minimax fits, with each coefficient rounded to float before the next is
- * fitted. exp, log, tanh and erf are within 2 units in the last place. */
+ * fitted. erfc and erfinv are within 5 units in the last place, log1p and asin within 3, and
+ * the other functions of a float within 2. */
 #ifndef CAIRN_CPU_SIMD_MATHS_H
 #define CAIRN_CPU_SIMD_MATHS_H
 
@@ -22,6 +23,22 @@ ALWAYS_INLINE float maths_float(uint32_t bits) {
     return (union {
                uint32_t bits;
                float real;
+           }){.bits = bits}
+        .real;
+}
+
+ALWAYS_INLINE uint64_t maths_bits64(double value) {
+    return (union {
+               double real;
+               uint64_t bits;
+           }){.real = value}
+        .bits;
+}
+
+ALWAYS_INLINE double maths_double(uint64_t bits) {
+    return (union {
+               uint64_t bits;
+               double real;
            }){.bits = bits}
         .real;
 }
@@ -74,6 +91,21 @@ ALWAYS_INLINE float maths_exp(float x) {
     return maths_choose(vanishes, 0.0F, maths_exp_bounded(bounded));
 }
 
+/* Half of the result is computed, so that the top of the range works. */
+ALWAYS_INLINE float maths_expm1(float x) {
+    static const float series[] = {0.00139386882F, 0.00836654659F, 0.0416664258F, 0.166665435F,
+                                   0.5F};
+    float bounded = maths_choose(x < -20.0F, -20.0F, maths_choose(x > 89.0F, 89.0F, x));
+    float shifted = maths_exp_shifted(bounded);
+    float whole = shifted - MATHS_ROUNDER;
+    float rest =
+        __builtin_fmaf(whole, 1.90465421e-09F, __builtin_fmaf(whole, -0.693147182F, bounded));
+    float small = __builtin_fmaf(rest * rest, MATHS_POLYNOMIAL(rest, series), rest);
+    float scale = maths_float((maths_bits(shifted) - maths_bits(MATHS_ROUNDER) + 126) << 23);
+    return maths_choose(whole == 0, __builtin_copysignf(small, x),
+                        2.0F * __builtin_fmaf(scale, small, scale - 0.5F));
+}
+
 /* log(x * 2^extra), for a positive normal x. */
 ALWAYS_INLINE float maths_log_normal(float x, float extra) {
     static const float series[] = {-0.0763426796F, 0.12761344F,   -0.131599322F,
@@ -100,14 +132,9 @@ ALWAYS_INLINE float maths_log(float x) {
 ALWAYS_INLINE double maths_log64(double x) {
     const uint64_t root_half = UINT64_C(0x3FE6A09E667F3BCD);
     int tiny = x < 0x1p-1022;
-    union {
-        double real;
-        uint64_t bits;
-    } number = {.real = x * (tiny ? 0x1p52 : 1.0)};
-    uint64_t moved = number.bits - root_half;
+    uint64_t moved = maths_bits64(x * (tiny ? 0x1p52 : 1.0)) - root_half;
     double power = (double)((int32_t)(moved >> 32) >> 20) - (tiny ? 52.0 : 0.0);
-    number.bits = (moved & UINT64_C(0xFFFFFFFFFFFFF)) + root_half;
-    double rest = number.real - 1.0;
+    double rest = maths_double((moved & UINT64_C(0xFFFFFFFFFFFFF)) + root_half) - 1.0;
     double ratio = rest / (2.0 + rest);
     double series = 0;
 #pragma GCC unroll 11
@@ -118,6 +145,57 @@ ALWAYS_INLINE double maths_log64(double x) {
                                  __builtin_fma(power, 2.3190468138462996e-17, small));
     double special = x == 0 ? -__builtin_inf() : (x < 0 ? __builtin_nan("") : x);
     return ((x > 0) & (x < __builtin_inf())) ? usual : special;
+}
+
+/* In both, the factor undoes the rounding of 1 + x. */
+ALWAYS_INLINE float maths_log1p(float x) {
+    float kept = (1.0F + x) - 1.0F;
+    float factor = maths_choose(kept == x, 1.0F, x / kept);
+    return maths_choose(kept == 0, x, maths_log(1.0F + x) * factor);
+}
+
+ALWAYS_INLINE double maths_log1p64(double x) {
+    double kept = (1.0 + x) - 1.0;
+    double ratio = x / kept;
+    double usual = maths_log64(1.0 + x) * (kept == x ? 1.0 : ratio);
+    return kept == 0 ? x : usual;
+}
+
+/* What rounding takes from pi / 2 is added back first. */
+ALWAYS_INLINE float maths_complement(float angle) {
+    return 1.57079637F - (angle + 4.37113883e-08F);
+}
+
+ALWAYS_INLINE float maths_atan(float x) {
+    static const float series[] = {0.00292022014F, -0.0163660422F, 0.0432087891F, -0.0755195245F,
+                                   0.106658801F,   -0.142110229F,  0.199937686F,  -0.333331525F};
+    float size = __builtin_fabsf(x);
+    float slope = maths_choose(size > 1.0F, 1.0F / size, size);
+    float square = slope * slope;
+    float angle = __builtin_fmaf(slope * square, MATHS_POLYNOMIAL(square, series), slope);
+    return __builtin_copysignf(maths_choose(size > 1.0F, maths_complement(angle), angle), x);
+}
+
+/* asin(size) up to 0.5, and acos(size) above that, through the half angle. */
+ALWAYS_INLINE float maths_small_arc(float size) {
+    static const float series[] = {0.042210523F, 0.0241528135F, 0.0454759113F, 0.0749525279F,
+                                   0.166667536F};
+    float square = maths_choose(size > 0.5F, 0.5F - 0.5F * size, size * size);
+    float chord = maths_choose(size > 0.5F, 2.0F * __builtin_sqrtf(square), size);
+    return __builtin_fmaf(chord * square, MATHS_POLYNOMIAL(square, series), chord);
+}
+
+ALWAYS_INLINE float maths_asin(float x) {
+    float size = __builtin_fabsf(x);
+    float arc = maths_small_arc(size);
+    return __builtin_copysignf(maths_choose(size > 0.5F, maths_complement(arc), arc), x);
+}
+
+ALWAYS_INLINE float maths_acos(float x) {
+    float size = __builtin_fabsf(x);
+    float arc = maths_small_arc(size);
+    float far = maths_choose(x < 0, 2.0F * maths_complement(0.5F * arc), arc);
+    return maths_choose(size > 0.5F, far, maths_complement(__builtin_copysignf(arc, x)));
 }
 
 ALWAYS_INLINE float maths_tanh(float x) {
@@ -131,34 +209,67 @@ ALWAYS_INLINE float maths_tanh(float x) {
     return __builtin_copysignf(maths_choose(size < 0.625F, near, far), x);
 }
 
-ALWAYS_INLINE float maths_erf(float x) {
+/* For x in [-1, 1]. */
+ALWAYS_INLINE float maths_erf_series(float x) {
     static const float series[] = {7.92036808e-05F, -0.000803076138F, 0.00519073382F, -0.026855126F,
                                    0.112836182F,    -0.376126289F,    0.128379166F};
+    return __builtin_fmaf(x, MATHS_POLYNOMIAL(x * x, series), x);
+}
+
+ALWAYS_INLINE float maths_erf(float x) {
     /* log(erfc(1 + t)) */
     static const float tail[] = {8.99255683e-05F, -0.00148068089F, 0.00945244078F, -0.0412621647F,
                                  -0.843172371F,   -2.63896275F,    -1.84960556F};
     float size = __builtin_fabsf(x);
     size = maths_choose(size > 4.0F, 4.0F, size);
-    float near = __builtin_fmaf(size, MATHS_POLYNOMIAL(size * size, series), size);
+    float near = maths_erf_series(size);
     float far = 1.0F - maths_exp_bounded(MATHS_POLYNOMIAL(size - 1.0F, tail));
     return __builtin_copysignf(maths_choose(size < 1.0F, near, far), x);
 }
 
-/* The normal quantile. One bit gives the sign, and the other 31 the probability of lying further
- * out, so the values reach 6.3 standard deviations. */
-ALWAYS_INLINE float maths_normal(int32_t bits) {
+ALWAYS_INLINE float maths_erfc(float x) {
+    /* erfc(t) exp(t^2) (t + 2), in (t - 2) / (t + 2) */
+    static const float series[] = {
+        -4.43264944e-05F, -0.000527847675F, -0.000730983389F, 0.00304109743F, 0.00643835496F,
+        -0.0215019565F,   -0.0364367664F,   0.279471368F,     -0.68716085F,   1.02158272F};
+    int vanishes = __builtin_fabsf(x) > 10.1F;
+    float size = maths_choose(vanishes, 1.0F, __builtin_fabsf(x));
+    float square = size * size;
+    float scaled = MATHS_POLYNOMIAL((size - 2.0F) / (size + 2.0F), series) / (size + 2.0F);
+    scaled = __builtin_fmaf(scaled, __builtin_fmaf(-size, size, square), scaled);
+    float far = maths_choose(vanishes, 0.0F, scaled * maths_exp_bounded(-square));
+    return maths_choose(size < 0.6F, 1.0F - maths_erf_series(x),
+                        maths_choose(x < 0, 2.0F - far, far));
+}
+
+/* The distance from the mean within which a normal value lies with probability `inside`, over that
+ * probability. `outside` is 1 - inside, and at least 2^-32. */
+ALWAYS_INLINE float maths_quantile_factor(float inside, float outside) {
     static const float middle[] = {4.12022345e-08F,  4.91797948e-07F, -5.00202805e-06F,
                                    -6.28709631e-06F, 0.000309204886F, -0.00177275517F,
                                    -0.00590828573F,  0.348802388F,    2.12331367F};
     static const float tail[] = {
         5.49662509e-05F, 2.3055476e-05F,  -0.000434007525F, 0.000724277576F, -0.000868801668F,
         0.0014870367F,   -0.00294685876F, 0.00464497367F,   1.42463684F,     4.7170887F};
+    float depth = __builtin_fabsf(maths_log_normal(outside * (1.0F + inside), 0.0F));
+    return maths_choose(depth < 5.0F, MATHS_POLYNOMIAL(depth - 2.5F, middle),
+                        MATHS_POLYNOMIAL(__builtin_sqrtf(depth) - 3.5F, tail));
+}
+
+ALWAYS_INLINE float maths_erfinv(float x) {
+    float size = __builtin_fabsf(x);
+    float edge = maths_choose(size == 1.0F, __builtin_inff(), __builtin_nanf(""));
+    float factor = 0.707106781F * maths_quantile_factor(size, 1.0F - size);
+    return x * maths_choose(size < 1.0F, factor, edge);
+}
+
+/* The normal quantile. One bit gives the sign, and the other 31 the probability of lying further
+ * out, so the values reach 6.3 standard deviations. */
+ALWAYS_INLINE float maths_normal(int32_t bits) {
     int32_t low = bits & INT32_MAX;
     float outside = __builtin_fmaf((float)low, 0x1p-31F, 0x1p-32F);
     float inside = __builtin_fmaf((float)(INT32_MAX - low), 0x1p-31F, 0x1p-32F);
-    float depth = __builtin_fabsf(maths_log_normal(outside * (1.0F + inside), 0.0F));
-    float factor = maths_choose(depth < 5.0F, MATHS_POLYNOMIAL(depth - 2.5F, middle),
-                                MATHS_POLYNOMIAL(__builtin_sqrtf(depth) - 3.5F, tail));
+    float factor = maths_quantile_factor(inside, outside);
     return maths_float(maths_bits(inside * factor) | ((uint32_t)bits & 0x80000000U));
 }
 
