@@ -11,7 +11,10 @@ typedef enum cairn_trait {
     CAIRN_MAY_FAIL = 4,    /* on its inputs' values, so it runs even if nothing reads its outputs */
     CAIRN_FAILS_BEFORE_WRITING = 8,
     /* Nothing is known of what it does. It may have any number of operands, which may overlap. */
-    CAIRN_IS_OPAQUE = 16
+    CAIRN_IS_OPAQUE = 16,
+    /* Its bits depend on no stride. Its operands of CAIRN_IMAGE_RANK axes are fastest when their
+     * channels are innermost, which the layout pass arranges. */
+    CAIRN_TAKES_IMAGES = 32
 } cairn_trait;
 
 /* Whether an output may be the very same elements as an input. */
