@@ -198,6 +198,7 @@ typedef struct cairn_isa {
     const cairn_reductions *reductions;
     const cairn_gemm_kernels *gemm;
     const cairn_microkernel *const *microkernels; /* ends with NULL */
+    const struct cairn_convolution_kernels *convolution;
     const cairn_quantized_kernels *quantized;
     const cairn_attention_kernels *attention;
     const cairn_decoding_kernels *decoding;

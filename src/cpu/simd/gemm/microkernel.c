@@ -75,8 +75,8 @@ ALWAYS_INLINE void microkernel(const register_tile *work, int rows, int vectors,
                                word_format format) {
     cursor at = {
         .b = (const char *)work->b, work->a_pitch, work->b_pitch * 4, .steps = work->steps};
-    UNROLLED for (int i = 0; i < (layout == INDIRECT ? rows : 0); i++) at.rows[i] =
-        (const float *)work->a + work->rows[i];
+    UNROLLED for (int i = 0; i < rows; i++) at.rows[i] =
+        layout != INDIRECT ? NULL : (const float *)work->a + work->rows[i];
     at.halves[0] = work->a;
     at.halves[1] = at.halves[0] + (rows > HALF_ROWS ? HALF_ROWS * at.a_pitch : 0);
     vec sums[TILE_ROWS][TILE_VECTORS];
