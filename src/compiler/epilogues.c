@@ -1,40 +1,48 @@
-/* Gives a matmul an epilogue: a pointwise kernel that runs on each block of the output while that
- * is still in the cache. */
+/* Gives a GEMM, such as a matmul or a convolution, an epilogue: a pointwise kernel that runs on
+ * each block of the output while that is still in the cache. */
 #include "compiler/fuse_pair.h"
 #include "compiler/order.h"
 #include "ir/footprint.h"
 
 enum {
-    /* An epilogue is vectorised along the output's rows, and shorter rows would not fill a
+    /* An epilogue is vectorised along the output's rows, and shorter rows would not fill half a
      * vector. */
-    LEAST_EPILOGUE_COLUMNS = 32,
+    LEAST_EPILOGUE_COLUMNS = 8,
     MAX_TRIES = 32
 };
 
-/* If the kernel reads the matmul's output element by element, gives its domain as that output's
- * rows and columns. */
+static bool append_axis(cairn_domain *domain, int64_t size, cairn_axis_source source) {
+    if (domain->rank == CAIRN_MAX_RANK)
+        return false;
+    domain->shape[domain->rank] = size;
+    domain->sources[1][domain->rank++] = source;
+    return true;
+}
+
+/* If the kernel reads the GEMM's output element by element, gives its domain as that output's axes.
+ * Any but the last is split where the kernel needs that, as for an operand with a row for each
+ * sample. */
 static bool reads_output(const cairn_node *matmul, const cairn_node *kernel, cairn_domain *out) {
     const cairn_tensor *result = cairn_op_tensor(&matmul->op, CAIRN_MATMUL_OUT);
     cairn_walk walk = {result->rank, result->shape, 0, result};
-    int first = result->rank - 2;
+    int last = result->rank - 1;
     cairn_domain shared;
     bool found = false;
     for (int i = 0; !found && i < kernel->op.operand_count; i++)
         found = kernel->operands[i].access == CAIRN_READ &&
                 kernel->operands[i].tensor.buffer == result->buffer &&
                 cairn_find_shared_domain(walk, cairn_kernel_walk(&kernel->op, i), &shared);
-    if (!found || cairn_shape_count(first, result->shape) != 1 ||
-        result->shape[first + 1] < LEAST_EPILOGUE_COLUMNS)
+    if (!found || result->shape[last] < LEAST_EPILOGUE_COLUMNS || result->strides[last] != 1 ||
+        shared.sources[0][0].axis < 0 || shared.shape[shared.rank - 1] != result->shape[last])
         return false;
-    *out = (cairn_domain){.rank = 2, .shape = {result->shape[first], result->shape[first + 1]}};
-    out->sources[1][0].axis = out->sources[1][1].axis = -1;
-    for (int axis = 0; axis < shared.rank; axis++) {
-        int own = shared.sources[0][axis].axis - first;
-        if (own < 0 || shared.shape[axis] != out->shape[own])
-            return false;
-        out->sources[1][own] = shared.sources[1][axis];
+    *out = (cairn_domain){0};
+    for (int own = 0, next = 0; found && own <= last; own++) {
+        if (result->shape[own] == 1)
+            found = append_axis(out, 1, (cairn_axis_source){-1, 0});
+        for (; found && next < shared.rank && shared.sources[0][next].axis == own; next++)
+            found = append_axis(out, shared.shape[next], shared.sources[1][next]);
     }
-    return true;
+    return found;
 }
 
 /* The kernel runs on finished blocks while the matmul still computes others. So neither may write

@@ -57,7 +57,8 @@ static bool is_laid_out_like(const cairn_tensor *a, const cairn_tensor *b) {
 }
 
 /* Finds an input whose memory `output` can take: this is its last use, and each point reads it just
- * where it writes `output`. That saves memory, and writes to lines already in the cache. */
+ * where it writes `output`. That saves memory, and writes to lines already in the cache. An
+ * epilogue prefers its GEMM's output, so that the launch writes one buffer. */
 static lifetime *find_reusable_input(const planner *self, const cairn_node *node, int step,
                                      const cairn_operand *output) {
     const cairn_op *op = &node->op;
@@ -65,6 +66,8 @@ static lifetime *find_reusable_input(const planner *self, const cairn_node *node
         !cairn_view_fills_buffer(&output->tensor) ||
         cairn_view_count(&output->tensor) != cairn_shape_count(op->kernel.rank, op->kernel.shape))
         return NULL;
+    const cairn_node *first = self->work->steps.items[step];
+    lifetime *found = NULL;
     for (int i = 0; i < op->operand_count; i++) {
         const cairn_operand *input = &op->operands[i];
         if (input->access != CAIRN_READ || !cairn_is_temporary(input))
@@ -74,10 +77,10 @@ static lifetime *find_reusable_input(const planner *self, const cairn_node *node
                     is_laid_out_like(&input->tensor, &output->tensor);
         for (int j = 0; fits && j < op->operand_count; j++)
             fits = j == i || op->operands[j].tensor.buffer != input->tensor.buffer;
-        if (fits)
-            return life;
+        if (fits && (!found || input->tensor.buffer == first->operands->tensor.buffer))
+            found = life;
     }
-    return NULL;
+    return found;
 }
 
 static cairn_status place(planner *self, const cairn_node *node, int step,

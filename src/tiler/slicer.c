@@ -124,12 +124,9 @@ static void narrow(cairn_op *op, const cairn_op *whole, const cairn_iteration_sp
 }
 
 void cairn_slice_operands(cairn_slicer *self, const cairn_region *region) {
-    for (int k = 0; k < self->count; k++) {
-        /* An epilogue has M and N of the matmul's last three axes: M, N and K. */
-        int first_axis = k > 0 ? self->spaces[0].rank - 3 : 0;
-        narrow(&self->jobs[k].op, &self->whole[k].op, &self->spaces[k], region->start + first_axis,
-               region->size + first_axis);
-    }
+    for (int k = 0; k < self->count; k++)
+        narrow(&self->jobs[k].op, &self->whole[k].op, &self->spaces[k], region->start,
+               region->size);
 }
 
 size_t cairn_slice(cairn_slicer *self, const cairn_region *region) {

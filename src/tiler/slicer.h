@@ -1,5 +1,5 @@
 /* Narrows a launch to a region of its iteration space, which gives a smaller launch of the same
- * kind. The launch is one op, or a matmul and its epilogue, whose axes are the matmul's M and N. */
+ * kind. The launch is one op, or a GEMM and an epilogue whose axes are the GEMM's first ones. */
 #ifndef CAIRN_TILER_SLICER_H
 #define CAIRN_TILER_SLICER_H
 

@@ -317,6 +317,13 @@ static cairn_status cut_up(tiler *self) {
     return add_region(self, self->slicer->domain);
 }
 
+/* Where an epilogue splits an axis of its GEMM's output, a region of the one is no region of the
+ * other. */
+static bool are_cut_together(const cairn_job jobs[2]) {
+    return cairn_op_is(&jobs->op, CAIRN_IS_GEMM) &&
+           cairn_op_tensor(&jobs->op, CAIRN_MATMUL_OUT)->rank == jobs[1].op.kernel.rank;
+}
+
 static cairn_status add_launch(tiler *self, cairn_job *jobs, int count) {
     const cairn_op *op = &jobs->op;
     self->tile.jobs = jobs;
@@ -327,7 +334,7 @@ static cairn_status add_launch(tiler *self, cairn_job *jobs, int count) {
             self->pages + lent_pages(op) <= usual_target(self, op))
             return add_tile(self);
     }
-    if (count > 1 && !cairn_op_is(op, CAIRN_IS_GEMM)) {
+    if (count > 1 && !are_cut_together(jobs)) {
         for (int i = 0; i < count; i++)
             CAIRN_TRY(add_launch(self, &jobs[i], 1));
         return CAIRN_OK;

@@ -94,9 +94,11 @@ void cairn_blocking_arrange(const cairn_op *op, bool is_epilogue, cairn_blocking
     blocking->is_epilogue = is_epilogue;
     if (is_epilogue) {
         blocking->traversal = CAIRN_POINTWISE;
-        blocking->across_axes = cairn_join_axes(axes, collect_axes(op, 2, axes), op->operand_count);
+        uint32_t last = 1U << (op->kernel.rank - 1);
+        blocking->across_axes =
+            cairn_join_axes(axes, collect_axes(op, last, axes), op->operand_count);
         blocking->down_axes =
-            cairn_join_axes(axes + 1, collect_axes(op, 1, axes + 1), op->operand_count);
+            cairn_join_axes(axes + 1, collect_axes(op, ~last, axes + 1), op->operand_count);
     } else if (op->kernel.reduced == 0 && program->registers[CAIRN_PER_ROW] == 0) {
         int count = collect_kept_axes(op, axes);
         blocking->traversal = CAIRN_POINTWISE;

@@ -34,7 +34,8 @@ typedef struct cairn_blocking {
 
 size_t cairn_blocking_size(const cairn_op *op);
 
-/* Chooses the traversal and its axes, with no schedule. An epilogue's two axes stay as they are. */
+/* Chooses the traversal and its axes, with no schedule. An epilogue's last axis lies across, and
+ * its others keep their order. */
 void cairn_blocking_arrange(const cairn_op *op, bool is_epilogue, cairn_blocking *blocking);
 
 /* Chooses blocks and tasks, and returns the bytes of workspace that split rows need. */

@@ -4,7 +4,7 @@
 
 #include "cpu/axes.h"
 #include "cpu/executor.h"
-#include "cpu/interpreter/interpreter.h"
+#include "cpu/interpreter/epilogue.h"
 #include "cpu/simd/isa.h"
 #include "cpu/thread_pool.h"
 #include "ir/validate.h"
@@ -39,28 +39,8 @@ typedef struct job {
     const cairn_op *op;
     const config *config;
     char *workspace;
-    const cairn_job *epilogue;
-    _Atomic(const cairn_failure *) failure;
+    cairn_epilogue *epilogue;
 } job;
-
-/* The position in the output of the block that one thread is computing. */
-typedef struct corner {
-    job *shared;
-    int64_t top, left;
-} corner;
-
-static void run_epilogue(void *context, int64_t top, int64_t left, int64_t rows, int64_t columns) {
-    const corner *part = context;
-    job *shared = part->shared;
-    const int64_t starts[] = {part->top + top, part->left + left};
-    const int64_t sizes[] = {rows, columns};
-    bool transposed = shared->config->transposed;
-    const cairn_failure *failure = cairn_kernel_run_epilogue(
-        &shared->epilogue->op, shared->epilogue->launch, starts[transposed], starts[!transposed],
-        sizes[transposed], sizes[!transposed]);
-    if (failure)
-        atomic_store(&shared->failure, failure);
-}
 
 static cairn_matrix matrix_of(const cairn_op *op, int operand, int64_t item) {
     const cairn_tensor *out = cairn_op_tensor(op, CAIRN_MATMUL_OUT);
@@ -196,6 +176,15 @@ static cairn_gemm k_block_gemm(const job *shared, int64_t k_block) {
     return gemm;
 }
 
+/* `top` and `left` are in the orientation that is computed. */
+static cairn_epilogue_corner corner_of(const job *shared, int64_t item, int64_t top, int64_t left) {
+    const cairn_tensor *out = cairn_op_tensor(shared->op, CAIRN_MATMUL_OUT);
+    bool transposed = shared->config->transposed;
+    return (cairn_epilogue_corner){shared->epilogue,
+                                   item * out->shape[out->rank - 2] + (transposed ? left : top),
+                                   transposed ? top : left, transposed};
+}
+
 static void run_task(void *context, int64_t task, int worker) {
     job *shared = context;
     const config *chosen = shared->config;
@@ -214,8 +203,9 @@ static void run_task(void *context, int64_t task, int worker) {
         gemm.b = cairn_matrix_from(gemm.b, 0, left);
         gemm.out = cairn_matrix_from(gemm.out, top, left);
         gemm.bias = cairn_matrix_from(gemm.bias, top, left);
-        gemm.written = shared->epilogue && chosen->k_blocks == 1 ? run_epilogue : NULL;
-        gemm.context = &(corner){shared, top, left};
+        cairn_epilogue_corner corner = corner_of(shared, block / per_item, top, left);
+        if (chosen->k_blocks == 1)
+            cairn_epilogue_attach(&corner, &gemm);
         cairn_cpu_isa->gemm->multiply(chosen->path, &gemm,
                                       shared->workspace + chosen->partial_bytes +
                                           (size_t)worker * chosen->scratch);
@@ -223,16 +213,18 @@ static void run_task(void *context, int64_t task, int worker) {
 }
 
 static cairn_status run_with_epilogue(const cairn_op *op, const void *launch, void *workspace,
-                                      const cairn_job *epilogue) {
-    job shared = {op, launch, workspace, epilogue, NULL};
+                                      const cairn_job *kernel) {
+    cairn_epilogue epilogue;
+    cairn_epilogue_begin(&epilogue, kernel);
+    job shared = {op, launch, workspace, &epilogue};
     cairn_thread_pool_run(shared.config->tasks, run_task, &shared);
     if (shared.config->k_blocks > 1) {
         cairn_gemm gemm = gemm_of(op, 0, shared.config->transposed);
-        gemm.written = epilogue ? run_epilogue : NULL;
-        gemm.context = &(corner){&shared, 0, 0};
+        cairn_epilogue_corner corner = corner_of(&shared, 0, 0, 0);
+        cairn_epilogue_attach(&corner, &gemm);
         cairn_cpu_isa->gemm->sum_k_blocks(&gemm, workspace, partial_pitch(shared.config));
     }
-    return cairn_status_of_failure(op, atomic_load(&shared.failure));
+    return cairn_epilogue_end(&epilogue, op);
 }
 
 static cairn_status run(const cairn_op *op, const void *launch, void *workspace) {

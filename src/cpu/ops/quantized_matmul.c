@@ -1,6 +1,6 @@
 /* Shares a product with a quantised weight among the thread pool, by blocks of its output. */
 #include "cpu/executor.h"
-#include "cpu/interpreter/interpreter.h"
+#include "cpu/interpreter/epilogue.h"
 #include "cpu/simd/isa.h"
 #include "cpu/thread_pool.h"
 #include "ir/quantized.h"
@@ -23,14 +23,8 @@ typedef struct job {
     cairn_gemm gemm;
     const config *config;
     char *workspace;
-    const cairn_job *epilogue;
-    _Atomic(const cairn_failure *) failure;
+    cairn_epilogue *epilogue;
 } job;
-
-typedef struct block {
-    job *shared;
-    int64_t top, left;
-} block;
 
 static cairn_gemm gemm_of(const cairn_op *op) {
     const cairn_tensor *out = cairn_op_tensor(op, CAIRN_MATMUL_OUT);
@@ -81,15 +75,6 @@ static size_t prepare(const cairn_op *op, void *launch) {
            (size_t)cairn_thread_pool_workers(chosen->row_blocks * chosen->column_blocks);
 }
 
-static void run_epilogue(void *context, int64_t top, int64_t left, int64_t rows, int64_t columns) {
-    const block *own = context;
-    const cairn_job *epilogue = own->shared->epilogue;
-    const cairn_failure *failure = cairn_kernel_run_epilogue(
-        &epilogue->op, epilogue->launch, own->top + top, own->left + left, rows, columns);
-    if (failure)
-        atomic_store(&own->shared->failure, failure);
-}
-
 static int64_t block_start(int64_t length, int64_t unit, int64_t index, int64_t count) {
     return cairn_min(cairn_task_start(cairn_ceil_div(length, unit), index, count) * unit, length);
 }
@@ -106,8 +91,9 @@ static void run_task(void *context, int64_t task, int worker) {
         gemm.columns >= 8 * chosen->column_blocks * kernel->tile_columns ? kernel->tile_columns
         : gemm.columns >= 2 * chosen->column_blocks * CAIRN_PANEL_ROWS   ? 2 * CAIRN_PANEL_ROWS
                                                                          : CAIRN_PANEL_ROWS;
-    block own = {shared, block_start(gemm.rows, kernel->tile_rows, down, chosen->row_blocks),
-                 block_start(gemm.columns, unit, across, chosen->column_blocks)};
+    cairn_epilogue_corner own = {
+        shared->epilogue, block_start(gemm.rows, kernel->tile_rows, down, chosen->row_blocks),
+        block_start(gemm.columns, unit, across, chosen->column_blocks), false};
     gemm.rows = block_start(gemm.rows, kernel->tile_rows, down + 1, chosen->row_blocks) - own.top;
     gemm.columns = block_start(gemm.columns, unit, across + 1, chosen->column_blocks) - own.left;
     if (gemm.rows == 0 || gemm.columns == 0)
@@ -116,17 +102,23 @@ static void run_task(void *context, int64_t task, int worker) {
     gemm.b = cairn_matrix_from(gemm.b, own.left / CAIRN_PANEL_ROWS, 0);
     gemm.out = cairn_matrix_from(gemm.out, own.top, own.left);
     gemm.bias = cairn_matrix_from(gemm.bias, own.top, own.left);
-    gemm.written = shared->epilogue ? run_epilogue : NULL;
-    gemm.context = &own;
+    cairn_epilogue_attach(&own, &gemm);
     kernel->multiply(&gemm, shared->workspace + (size_t)worker * chosen->scratch);
+}
+
+static cairn_status multiply(const cairn_op *op, const cairn_gemm *gemm, const config *chosen,
+                             void *workspace, const cairn_job *kernel) {
+    cairn_epilogue epilogue;
+    cairn_epilogue_begin(&epilogue, kernel);
+    job shared = {*gemm, chosen, workspace, &epilogue};
+    cairn_thread_pool_run(chosen->row_blocks * chosen->column_blocks, run_task, &shared);
+    return cairn_epilogue_end(&epilogue, op);
 }
 
 static cairn_status run_with_epilogue(const cairn_op *op, const void *launch, void *workspace,
                                       const cairn_job *epilogue) {
-    job shared = {gemm_of(op), launch, workspace, epilogue, NULL};
-    cairn_thread_pool_run(shared.config->row_blocks * shared.config->column_blocks, run_task,
-                          &shared);
-    return cairn_status_of_failure(op, atomic_load(&shared.failure));
+    cairn_gemm gemm = gemm_of(op);
+    return multiply(op, &gemm, launch, workspace, epilogue);
 }
 
 static cairn_status run(const cairn_op *op, const void *launch, void *workspace) {
@@ -156,9 +148,7 @@ static cairn_status run_group(const cairn_op *op, const void *launch, void *work
     gemm.a = cairn_matrix_from(gemm.a, bounds[0], 0);
     gemm.out = cairn_matrix_from(gemm.out, bounds[0], 0);
     const config chosen = cut_blocks(&gemm);
-    job shared = {gemm, &chosen, workspace, NULL, NULL};
-    cairn_thread_pool_run(chosen.row_blocks * chosen.column_blocks, run_task, &shared);
-    return CAIRN_OK;
+    return multiply(op, &gemm, &chosen, workspace, NULL);
 }
 
 const cairn_executor cairn_quantized_group_executor = {
