@@ -11,7 +11,9 @@ enum {
      * unrolled and jammed by this many, which reads as many streams and keeps the totals in
      * registers. */
     JAMMED_ROWS = 8,
-    MOST_JAMMED_INSTRUCTIONS = 4
+    MOST_JAMMED_INSTRUCTIONS = 4,
+    /* A longer row hides the cost of its own start and end. */
+    MOST_SHORT_COLUMNS = 256
 };
 
 static const char *const type_names[CAIRN_TYPE_COUNT] = {"I32", "I64", "F32", "F64"};
@@ -82,7 +84,7 @@ static void add_argument(emitter *self, int position, cairn_action_kind kind, co
     if (self->args[position] < 0)
         self->args[position] = number;
     fprintf(self->out, "    %s *const p%d = (%s *)args[%d].at;\n", type, number, type, number);
-    if (kind == CAIRN_ARG_LANES)
+    if (kind == CAIRN_ARG_LANES && reduces_across(self))
         return;
     fprintf(self->out, "    const I64 down%d = args[%d].down;\n", number, number);
     if (kind == CAIRN_ARG_OPERAND && movement_of(self, position) == STRIDED)
@@ -101,7 +103,7 @@ static void declare_arguments(emitter *self, int position) {
     if (computes(self, position, CAIRN_P_REDUCE)) {
         self->reduction_count++;
         add_argument(self, position, CAIRN_ARG_RESULT, type);
-        if (reduces_across(self))
+        if (reduces_across(self) || self->loop->blocking->lanes_down)
             add_argument(self, position, CAIRN_ARG_LANES, type);
     } else if (uses_operand(self, position)) {
         add_argument(self, position, CAIRN_ARG_OPERAND,
@@ -124,7 +126,10 @@ static void put_offset(const emitter *self, int position) {
 
 static void put_element(const emitter *self, int position) {
     fprintf(self->out, "p%d[", self->args[position]);
-    put_offset(self, position);
+    if (instruction_at(self, position)->level == CAIRN_PER_OP)
+        fputs("0", self->out);
+    else
+        put_offset(self, position);
     fputs("]", self->out);
 }
 
@@ -230,9 +235,15 @@ static void put_statement(const emitter *self, int position, int indent) {
     }
 }
 
+static bool is_per_op(const emitter *self, int position) {
+    return self->loop->roles[position] == CAIRN_ROLE_READ &&
+           instruction_at(self, position)->level == CAIRN_PER_OP;
+}
+
 static void put_steady_values(const emitter *self, int indent) {
     for (int i = 0; i < self->loop->program->length; i++)
-        if (self->loop->roles[i] != CAIRN_ROLE_NONE && movement_of(self, i) == STEADY)
+        if (self->loop->roles[i] != CAIRN_ROLE_NONE && movement_of(self, i) == STEADY &&
+            !is_per_op(self, i))
             put_statement(self, i, indent);
 }
 
@@ -268,9 +279,13 @@ static void put_for_reductions(const emitter *self, int indent, const char *line
     }
 }
 
-static void open_columns(const emitter *self, int indent, const char *from, const char *to) {
-    fprintf(self->out, "#pragma omp simd%s\n%*sfor (I64 i = %s; i < %s; i++) {\n",
-            self->checks ? " reduction(max : failed)" : "", indent, "", from, to);
+/* `hint` goes to the vectoriser. With none, the loop is left scalar. */
+static void open_columns(const emitter *self, int indent, const char *hint, const char *from,
+                         const char *to) {
+    if (hint)
+        fprintf(self->out, "#pragma omp simd%s%s\n", hint,
+                self->checks ? " reduction(max : failed)" : "");
+    fprintf(self->out, "%*sfor (I64 i = %s; i < %s; i++) {\n", indent, "", from, to);
 }
 
 static void put_reduction_across(const emitter *self) {
@@ -282,7 +297,7 @@ static void put_reduction_across(const emitter *self) {
           "            const I64 to = columns - from < STRIP ? columns : from + STRIP;\n",
           self->out);
     put_for_reductions(self, 12, "@_value strip#[STRIP] __attribute__((aligned(64)));");
-    open_columns(self, 12, "from", "to");
+    open_columns(self, 12, "", "from", "to");
     put_body(self, 16);
     fputs("            }\n", self->out);
     put_for_reductions(self, 12, "@_add(lanes#, strip#, to - from);");
@@ -293,7 +308,7 @@ static void put_reduction_across(const emitter *self) {
 
 static void put_jammed_rows(const emitter *self) {
     fprintf(self->out, "    for (; top + %d <= rows; top += %d) {\n", JAMMED_ROWS, JAMMED_ROWS);
-    open_columns(self, 8, "0", "columns");
+    open_columns(self, 8, "", "0", "columns");
     put_for_reductions(self, 12, "__typeof__(@_identity()) total# = p$[i];");
     for (int row = 0; row < JAMMED_ROWS; row++) {
         fprintf(self->out, "            {\n                const I64 r = top + %d;\n", row);
@@ -305,21 +320,48 @@ static void put_jammed_rows(const emitter *self) {
     fputs("        }\n    }\n", self->out);
 }
 
-/* Writes a loop that is pointwise, or whose reductions go down the columns. */
-static void put_rows(const emitter *self) {
-    fputs("    I64 top = 0;\n", self->out);
-    put_for_reductions(self, 4,
-                       "if (first) { SIMD for (I64 i = 0; i < columns; i++) "
-                       "p$[i] = @_identity(); }");
-    if (self->reduction_count > 0 && !self->writes && self->computed <= MOST_JAMMED_INSTRUCTIONS)
-        put_jammed_rows(self);
-    fputs("    for (I64 r = top; r < rows; r++) {\n", self->out);
+/* Writes the loop over the rows from `top` on, for one range of the columns. */
+static void put_row_loop(const emitter *self, const char *condition, const char *hint,
+                         const char *from, const char *to) {
+    bool has_lanes = self->loop->blocking->lanes_down;
+    fprintf(self->out, "    for (I64 r = top; r < rows%s; r++) {\n", condition);
     put_steady_values(self, 8);
-    open_columns(self, 8, "0", "columns");
-    put_for_reductions(self, 12, "__typeof__(@_identity()) total# = p$[i];");
+    put_for_reductions(self, 8,
+                       has_lanes
+                           ? "__auto_type totals# = p% + ((down% + r) & (LANES - 1)) * columns;"
+                           : "__auto_type totals# = p$;");
+    open_columns(self, 8, hint, from, to);
+    put_for_reductions(self, 12, "__auto_type total# = totals#[i];");
     put_body(self, 12);
-    put_for_reductions(self, 12, "p$[i] = total#;");
+    put_for_reductions(self, 12, "totals#[i] = total#;");
     fputs("        }\n    }\n", self->out);
+}
+
+/* Writes a loop that is pointwise, or whose reductions go down the columns. Where those have lanes,
+ * the caller starts and combines them.
+ *
+ * Rows may be as short as 16 or 24 channels. So whole vectors, a half vector and the rest each get
+ * a pass over the rows, and no row pays for choosing among them. */
+static void put_rows(const emitter *self) {
+    const cairn_blocking *blocking = self->loop->blocking;
+    fputs("    I64 top = 0;\n", self->out);
+    if (!blocking->lanes_down) {
+        put_for_reductions(self, 4,
+                           "if (first) { SIMD for (I64 i = 0; i < columns; i++) "
+                           "p$[i] = @_identity(); }");
+        if (self->reduction_count > 0 && !self->writes &&
+            self->computed <= MOST_JAMMED_INSTRUCTIONS)
+            put_jammed_rows(self);
+    }
+    if (!blocking->is_epilogue && (blocking->down == 1 || blocking->line > MOST_SHORT_COLUMNS) &&
+        !blocking->lanes_down) {
+        put_row_loop(self, "", "", "0", "columns");
+        return;
+    }
+    fputs("    const I64 whole = columns & -16, rest = columns & -8;\n", self->out);
+    put_row_loop(self, "", "", "0", "whole");
+    put_row_loop(self, " && whole < rest", " simdlen(8)", "whole", "whole + 8");
+    put_row_loop(self, " && rest < columns", NULL, "rest", "columns");
 }
 
 static void put_function(emitter *self) {
@@ -331,6 +373,8 @@ static void put_function(emitter *self) {
         declare_arguments(self, i);
         if (computes(self, i, CAIRN_P_INDEX))
             fprintf(self->out, "    const I64 start%d = *p%d;\n", self->names[i], self->args[i]);
+        if (is_per_op(self, i))
+            put_statement(self, i, 4);
     }
     if (self->reduction_count > 0 && reduces_across(self))
         put_reduction_across(self);

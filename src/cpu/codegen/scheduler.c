@@ -26,6 +26,16 @@ static bool is_from_library(const cairn_program *program, const cairn_instructio
            listed[instruction->primitive][program->instructions[instruction->arguments[0]].type];
 }
 
+/* The interpreter transposes floats a square at a time, where a loop would load each by itself.
+ * An epilogue's blocks, and those of long rows, are too low for that. */
+static bool is_loaded_in_squares(const scheduler *self, const cairn_instruction *instruction) {
+    const cairn_blocking *blocking = self->blocking;
+    return instruction->primitive == CAIRN_P_LOAD && instruction->type == CAIRN_F32 &&
+           blocking->traversal != CAIRN_REDUCE_ACROSS && !blocking->is_epilogue &&
+           blocking->axes[0].size >= CAIRN_REDUCTION_LANES &&
+           cairn_operand_is_transposed(blocking, instruction->number);
+}
+
 /* A generated loop has one stride across. If several axes lie across, the interpreter does the
  * loads and stores. */
 static bool is_generated(const scheduler *self, int position) {
@@ -33,7 +43,8 @@ static bool is_generated(const scheduler *self, int position) {
     if (instruction->level != CAIRN_PER_POINT)
         return instruction->primitive == CAIRN_P_REDUCE;
     if (cairn_names_operand(instruction))
-        return self->blocking->across_axes == 1 && instruction->primitive != CAIRN_P_RANDOM;
+        return cairn_has_one_stride_across(self->blocking) &&
+               instruction->primitive != CAIRN_P_RANDOM && !is_loaded_in_squares(self, instruction);
     return !is_from_library(self->program, instruction);
 }
 

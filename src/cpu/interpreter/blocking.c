@@ -16,7 +16,11 @@ enum {
     POINT_BYTES = 88 << 10,
     ROW_BYTES = 24 << 10,
     /* A block's height when some operand is contiguous downwards: a cache line of floats. */
-    TRANSPOSED_DOWN = 16
+    TRANSPOSED_DOWN = 16,
+    /* Fewer contiguous points than this fill too little of a vector to lie across by themselves. */
+    LEAST_LINE = 8,
+    /* The rows of accumulators for this many columns stay in L1. */
+    MOST_LANED_COLUMNS = 64
 };
 
 _Static_assert(POINT_BYTES + ROW_BYTES + CAIRN_MAX_INSTRUCTIONS * (CAIRN_CACHE_LINE + 8) <=
@@ -87,11 +91,32 @@ static int64_t points_along(const cairn_axis *axes, int count) {
     return points;
 }
 
+/* Whether more of the op's memory is contiguous along a kept axis than along its rows. */
+static bool is_contiguous_across_rows(const cairn_op *op) {
+    const cairn_kernel_attributes *kernel = &op->kernel;
+    int64_t balance = 0;
+    for (int i = 0; kernel->program->random_count == 0 && i < op->operand_count; i++) {
+        const cairn_tensor *view = cairn_op_tensor(op, i);
+        int contiguous = 0;
+        bool is_per_point = false;
+        for (int axis = 0; cairn_op_has(op, i) && axis < kernel->rank; axis++) {
+            int64_t stride = cairn_broadcast_stride(view, kernel->rank, axis);
+            bool is_reduced = kernel->reduced >> axis & 1;
+            is_per_point |= is_reduced && stride != 0;
+            if (stride == 1)
+                contiguous = is_reduced ? -1 : kernel->shape[axis] >= LEAST_LINE;
+        }
+        balance += is_per_point ? contiguous * cairn_view_count(view) : 0;
+    }
+    return balance > 0;
+}
+
 void cairn_blocking_arrange(const cairn_op *op, bool is_epilogue, cairn_blocking *blocking) {
     const cairn_program *program = op->kernel.program;
     cairn_axis *axes = blocking->axes;
     blocking->schedule = NULL;
     blocking->is_epilogue = is_epilogue;
+    blocking->lanes_down = 0;
     if (is_epilogue) {
         blocking->traversal = CAIRN_POINTWISE;
         uint32_t last = 1U << (op->kernel.rank - 1);
@@ -105,25 +130,34 @@ void cairn_blocking_arrange(const cairn_op *op, bool is_epilogue, cairn_blocking
         blocking->across_axes = 1;
         blocking->down_axes =
             count > 1 ? count - 1 : cairn_join_axes(axes + 1, 0, op->operand_count);
-    } else if (op->kernel.order.lanes > 1) {
+    } else if (op->kernel.order.lanes > 1 && !is_contiguous_across_rows(op)) {
         blocking->traversal = CAIRN_REDUCE_ACROSS;
         blocking->across_axes = collect_reduced_axes(op, axes);
         blocking->down_axes = collect_kept_axes(op, axes + blocking->across_axes);
     } else {
         blocking->traversal = CAIRN_REDUCE_DOWN;
+        blocking->lanes_down = op->kernel.order.lanes > 1 ? op->kernel.order.lanes : 0;
         blocking->across_axes = collect_kept_axes(op, axes);
         blocking->down_axes = collect_reduced_axes(op, axes + blocking->across_axes);
     }
     blocking->across = points_along(axes, blocking->across_axes);
     blocking->down = points_along(axes + blocking->across_axes, blocking->down_axes);
+    blocking->line = cairn_max(blocking->across, 1);
+    if (blocking->traversal == CAIRN_REDUCE_DOWN &&
+        axes[0].size >= (blocking->lanes_down ? LEAST_LINE : BLOCK_UNIT))
+        blocking->line = axes[0].size;
+}
+
+bool cairn_operand_is_transposed(const cairn_blocking *blocking, int operand) {
+    const cairn_axis *down = &blocking->axes[blocking->across_axes];
+    return cairn_abs(down->strides[operand]) == 1 && down->size >= TRANSPOSED_DOWN &&
+           cairn_abs(blocking->axes[0].strides[operand]) >= TRANSPOSED_DOWN;
 }
 
 static bool is_transposed(const cairn_op *op, const cairn_blocking *blocking) {
-    const cairn_axis *down = &blocking->axes[blocking->across_axes];
     for (int i = 0; i < op->operand_count; i++)
-        if (cairn_op_has(op, i) && cairn_abs(down->strides[i]) == 1 &&
-            cairn_abs(blocking->axes[0].strides[i]) >= TRANSPOSED_DOWN)
-            return down->size >= TRANSPOSED_DOWN;
+        if (cairn_op_has(op, i) && cairn_operand_is_transposed(blocking, i))
+            return true;
     return false;
 }
 
@@ -140,9 +174,12 @@ static int64_t even_length(int64_t length, int64_t most) {
 static void size_blocks(const cairn_op *op, cairn_blocking *blocking) {
     const cairn_program *program = op->kernel.program;
     int64_t point_cost = cairn_max(program->registers[CAIRN_PER_POINT], 1) * program->point_bytes;
-    /* A reduction has a second register, for the current chunk's result. */
-    int64_t row_cost = (program->registers[CAIRN_PER_ROW] + program->reduction_count) * INT64_C(8);
+    int64_t row_cost =
+        (program->registers[CAIRN_PER_ROW] + cairn_spare_registers(program, blocking)) * INT64_C(8);
     int64_t most_rows = ROW_BYTES / cairn_max(row_cost, 8);
+    if (blocking->lanes_down)
+        most_rows = INT64_C(1) << (63 - __builtin_clzll(
+                                            (uint64_t)cairn_min(most_rows, MOST_LANED_COLUMNS)));
     int64_t capacity = POINT_BYTES / point_cost;
     int64_t usual = cairn_clamp(L1_SHARE / point_cost, BLOCK_UNIT, MAX_BLOCK);
     if (blocking->schedule && program->registers[CAIRN_PER_POINT] == 0)
@@ -168,7 +205,9 @@ static void size_blocks(const cairn_op *op, cairn_blocking *blocking) {
      * lane count. */
     blocking->block_across = blocking->traversal == CAIRN_REDUCE_ACROSS
                                  ? cairn_min(blocking->across, widest)
-                                 : even_length(blocking->across, widest);
+                                 : even_length(blocking->line, widest);
+    if (blocking->lanes_down)
+        blocking->block_across = cairn_min(blocking->line, widest);
     blocking->block_down = cairn_max(cairn_min(usual / blocking->block_across, blocking->down), 1);
     int64_t rows = 0;
     if (blocking->traversal == CAIRN_REDUCE_ACROSS)
@@ -193,7 +232,8 @@ size_t cairn_blocking_choose(const cairn_op *op, void *launch) {
 size_t cairn_blocking_cut(const cairn_op *op, cairn_blocking *blocking) {
     const cairn_program *program = op->kernel.program;
     size_blocks(op, blocking);
-    int64_t blocks_across = cairn_ceil_div(blocking->across, blocking->block_across);
+    int64_t blocks_across =
+        blocking->across / blocking->line * cairn_ceil_div(blocking->line, blocking->block_across);
     int64_t blocks_down = cairn_ceil_div(blocking->down, blocking->block_down);
     double cost =
         (double)blocking->across * (double)blocking->down * nanoseconds_per_point(program);

@@ -25,11 +25,13 @@ static cairn_loop_argument operand_argument(const cairn_machine *machine,
                                             const cairn_instruction *instruction, const band *part,
                                             int64_t *index) {
     const cairn_blocking *blocking = machine->blocking;
-    const cairn_axis *down = &blocking->axes[1];
+    const cairn_axis *down = &blocking->axes[blocking->across_axes];
     int operand = instruction->number;
     cairn_loop_argument arg = {(char *)index, down->strides[operand],
                                blocking->axes[0].strides[operand]};
-    int64_t offset = machine->blocks[CAIRN_PER_POINT].left * arg.across;
+    int64_t run = 0;
+    int64_t offset = cairn_locate(blocking->axes, blocking->across_axes, operand,
+                                  machine->blocks[CAIRN_PER_POINT].left, &run);
     for (int axis = 0; axis < blocking->down_axes; axis++)
         offset += part->places[axis] * down[axis].strides[operand];
     if (instruction->primitive == CAIRN_P_INDEX)
@@ -59,6 +61,18 @@ static cairn_loop_argument register_argument(cairn_machine *machine, const cairn
                                  0};
 }
 
+/* Starts or ends the lanes of each of the loop's reductions, where they lie down. */
+static void visit_lanes_down(cairn_machine *machine, const cairn_action *loop, bool ends) {
+    for (const cairn_action *arg = loop + 1; arg <= loop + loop->arg_count; arg++) {
+        const cairn_instruction *reduce = &machine->op->kernel.program->instructions[arg->position];
+        if (arg->kind == CAIRN_ARG_RESULT && ends)
+            cairn_end_lanes_down(machine, reduce,
+                                 (cairn_word *)register_argument(machine, arg, 0).at);
+        else if (arg->kind == CAIRN_ARG_RESULT)
+            cairn_start_lanes_down(machine, reduce);
+    }
+}
+
 static void run_loop(cairn_machine *machine, const cairn_action *loop,
                      cairn_word (*lanes)[CAIRN_REDUCTION_LANES], bool first, bool last) {
     const cairn_instruction *instructions = machine->op->kernel.program->instructions;
@@ -67,6 +81,9 @@ static void run_loop(cairn_machine *machine, const cairn_action *loop,
         (cairn_loop_code)atomic_load_explicit(&loop->routine->code, memory_order_relaxed);
     cairn_loop_argument args[CAIRN_MAX_LOOP_ARGUMENTS];
     int64_t indices[CAIRN_MAX_KERNEL_OPERANDS];
+    bool has_lanes_down = machine->blocking->lanes_down;
+    if (has_lanes_down && first)
+        visit_lanes_down(machine, loop, false);
     band part;
     for (part.row = 0; part.row < block->height; part.row += part.height) {
         find_band(machine, &part);
@@ -76,6 +93,9 @@ static void run_loop(cairn_machine *machine, const cairn_action *loop,
             if (arg->kind == CAIRN_ARG_OPERAND)
                 args[i] =
                     operand_argument(machine, instruction, &part, &indices[instruction->number]);
+            else if (arg->kind == CAIRN_ARG_LANES && has_lanes_down)
+                args[i] = (cairn_loop_argument){(char *)cairn_lanes_down(machine, instruction),
+                                                block->top + part.row, 0};
             else if (arg->kind == CAIRN_ARG_LANES)
                 args[i].at = (char *)lanes[instruction->number];
             else
@@ -87,6 +107,8 @@ static void run_loop(cairn_machine *machine, const cairn_action *loop,
         if (failed)
             machine->failure = instructions[failed - 1].failure;
     }
+    if (has_lanes_down && last)
+        visit_lanes_down(machine, loop, true);
 }
 
 void cairn_run_schedule(cairn_machine *machine, int sweep,

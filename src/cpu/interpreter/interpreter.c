@@ -60,8 +60,11 @@ static void run_pointwise(cairn_machine *machine, int64_t begin, int64_t end) {
 static void enter_group(row_group *self, int64_t group) {
     const cairn_blocking *blocking = self->machine.blocking;
     int64_t size = self->across ? blocking->block_down : blocking->block_across;
-    int64_t first = group * size;
-    self->rows = cairn_min(size, (self->across ? blocking->down : blocking->across) - first);
+    int64_t line = self->across ? blocking->down : blocking->line;
+    int64_t groups = cairn_ceil_div(line, size);
+    int64_t start = (group < groups ? group : group % groups) * size;
+    int64_t first = start + (group < groups ? 0 : group / groups * line);
+    self->rows = cairn_min(size, line - start);
     self->machine.blocks[CAIRN_PER_ROW] = self->across
                                               ? (cairn_kernel_block){first, self->rows, 0, 1}
                                               : (cairn_kernel_block){0, 1, first, self->rows};
@@ -90,17 +93,38 @@ static cairn_word *chunk_result_of(const row_group *self, const cairn_instructio
                           self->program->registers[CAIRN_PER_ROW] + reduce->number);
 }
 
+/* Consecutive rows of the block go to consecutive lanes, so each run of them is one flat step. */
+static void add_to_lanes_down(const row_group *self, const cairn_instruction *reduce) {
+    const cairn_kernel_block *block = &self->machine.blocks[CAIRN_PER_POINT];
+    const char *values = self->machine.values[reduce->arguments[0]];
+    cairn_type type = self->program->instructions[reduce->arguments[0]].type;
+    for (int64_t row = 0, height = 0; row < block->height; row += height) {
+        int64_t lane = (block->top + row) % CAIRN_REDUCTION_LANES;
+        height = cairn_min(CAIRN_REDUCTION_LANES - lane, block->height - row);
+        cairn_cpu_isa->reductions->down[reduce->detail][type](
+            cairn_lanes_down(&self->machine, reduce) + lane * block->width, false,
+            values + row * block->width * cairn_type_bytes(type), 1, height * block->width);
+    }
+}
+
 static void reduce_block(row_group *self, const cairn_instruction *reduce, cairn_word *results,
                          bool first, bool last) {
     const cairn_kernel_block *block = &self->machine.blocks[CAIRN_PER_POINT];
     const void *values = self->machine.values[reduce->arguments[0]];
     cairn_type type = self->program->instructions[reduce->arguments[0]].type;
     const cairn_reductions *reductions = cairn_cpu_isa->reductions;
-    if (self->across)
+    if (self->across) {
         reductions->across[reduce->detail][type](last ? results : NULL, self->lanes[reduce->number],
                                                  first, values, block->height, block->width);
-    else
+    } else if (self->machine.blocking->lanes_down) {
+        if (first)
+            cairn_start_lanes_down(&self->machine, reduce);
+        add_to_lanes_down(self, reduce);
+        if (last)
+            cairn_end_lanes_down(&self->machine, reduce, results);
+    } else {
         reductions->down[reduce->detail][type](results, first, values, block->height, block->width);
+    }
 }
 
 /* The rows fit one block, so one sweep computes every value once. */
@@ -283,7 +307,8 @@ static int stride_class(int64_t stride) {
 /* Generated code depends on the traversal, and on whether each operand's innermost stride is 0, 1
  * or something else. */
 static bool takes_same_code(const cairn_op *op, const cairn_blocking *a, const cairn_blocking *b) {
-    bool same = a->traversal == b->traversal && (a->across_axes == 1) == (b->across_axes == 1);
+    bool same = a->traversal == b->traversal &&
+                cairn_has_one_stride_across(a) == cairn_has_one_stride_across(b);
     for (int i = 0; same && i < op->operand_count; i++)
         same = stride_class(a->axes[0].strides[i]) == stride_class(b->axes[0].strides[i]);
     return same;
@@ -365,7 +390,7 @@ bool cairn_cpu_run_short(const cairn_op *op, int64_t points) {
         return false;
     cairn_blocking blocking;
     blocking.traversal = CAIRN_POINTWISE;
-    blocking.across_axes = blocking.down_axes = 0;
+    blocking.across_axes = blocking.down_axes = blocking.lanes_down = 0;
     blocking.block_across = points;
     blocking.block_down = 1;
     blocking.point_pitch =

@@ -1,5 +1,7 @@
 #include "cpu/interpreter/machine.h"
 
+#include <string.h>
+
 #include "cpu/simd/isa.h"
 
 /* A rectangle within a block that has one row stride and one column stride in the operand. */
@@ -228,6 +230,29 @@ void cairn_machine_run_points(cairn_machine *machine) {
             step(machine, i);
 }
 
+cairn_word *cairn_lanes_down(const cairn_machine *machine, const cairn_instruction *reduce) {
+    const cairn_program *program = machine->op->kernel.program;
+    return cairn_register(machine, CAIRN_PER_ROW,
+                          program->registers[CAIRN_PER_ROW] + program->reduction_count +
+                              reduce->number * CAIRN_REDUCTION_LANES);
+}
+
+void cairn_start_lanes_down(const cairn_machine *machine, const cairn_instruction *reduce) {
+    cairn_cpu_isa->reductions->down[reduce->detail][reduce->type](
+        cairn_lanes_down(machine, reduce), true, NULL, 0,
+        CAIRN_REDUCTION_LANES * machine->blocks[CAIRN_PER_POINT].width);
+}
+
+void cairn_end_lanes_down(const cairn_machine *machine, const cairn_instruction *reduce,
+                          cairn_word *results) {
+    cairn_word *lanes = cairn_lanes_down(machine, reduce);
+    int64_t width = machine->blocks[CAIRN_PER_POINT].width;
+    for (int64_t half = CAIRN_REDUCTION_LANES / 2; half > 0; half /= 2)
+        cairn_cpu_isa->reductions->down[reduce->detail][reduce->type](
+            lanes, false, lanes + half * width, 1, half * width);
+    memcpy(results, lanes, (size_t)width * sizeof *results);
+}
+
 void cairn_machine_start(cairn_machine *machine, const cairn_op *op, const cairn_blocking *blocking,
                          char *registers) {
     const cairn_program *program = op->kernel.program;
@@ -239,7 +264,7 @@ void cairn_machine_start(cairn_machine *machine, const cairn_op *op, const cairn
     machine->pitches[CAIRN_PER_ROW] = blocking->row_pitch;
     machine->pitches[CAIRN_PER_OP] = sizeof(cairn_word);
     for (int level = CAIRN_PER_POINT; level >= CAIRN_PER_OP; level--) {
-        int spare = level == CAIRN_PER_ROW ? program->reduction_count : 0;
+        int spare = level == CAIRN_PER_ROW ? cairn_spare_registers(program, blocking) : 0;
         machine->banks[level] = registers;
         registers += (program->registers[level] + spare) * machine->pitches[level];
     }

@@ -35,4 +35,11 @@ void cairn_machine_step(cairn_machine *machine, int position);
 /* Interprets a program with no reduction on the current block. */
 void cairn_machine_run_points(cairn_machine *machine);
 
+/* The accumulators of a reduction whose lanes lie down: a row of the block's width for each lane,
+ * with no gaps. A chunk starts them, and its end combines them into a result for each column. */
+cairn_word *cairn_lanes_down(const cairn_machine *machine, const cairn_instruction *reduce);
+void cairn_start_lanes_down(const cairn_machine *machine, const cairn_instruction *reduce);
+void cairn_end_lanes_down(const cairn_machine *machine, const cairn_instruction *reduce,
+                          cairn_word *results);
+
 #endif

@@ -12,7 +12,8 @@
 #include "cpu/jit/jit.h"
 
 /* A rectangle of values that a loop reads or writes. The strides count elements. For an INDEX
- * instruction, `at` points to the first index. */
+ * instruction, `at` points to the first index. For lanes that lie down, `down` is the first row's
+ * position, which gives its lane. */
 typedef struct cairn_loop_argument {
     char *at;
     int64_t down, across;
