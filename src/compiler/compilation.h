@@ -17,6 +17,8 @@ typedef struct cairn_compilation {
  * attached. */
 cairn_status cairn_eliminate_common_ops(cairn_compilation *work);
 cairn_status cairn_eliminate_dead_ops(cairn_compilation *work);
+cairn_status cairn_choose_layouts(cairn_compilation *work);
+cairn_status cairn_eliminate_copies(cairn_compilation *work);
 cairn_status cairn_fuse_kernels(cairn_compilation *work);
 cairn_status cairn_attach_epilogues(cairn_compilation *work);
 cairn_status cairn_fuse_horizontally(cairn_compilation *work);
@@ -25,6 +27,14 @@ cairn_status cairn_plan_memory(cairn_compilation *work);
 /* A zeroed array with an element for each slot. NULL if there is no memory. */
 static inline void *cairn_for_slots(const cairn_compilation *work, size_t element_size) {
     return calloc((size_t)work->source->slot_count + 1, element_size);
+}
+
+static inline void cairn_use_replacements(const cairn_compilation *work, cairn_node *node) {
+    for (int i = 0; i < node->op.operand_count; i++)
+        if (cairn_has_slot(&node->operands[i]))
+            node->operands[i].tensor.buffer =
+                &work->placeholders[work->plan->slots[cairn_slot_of(&node->operands[i])]
+                                        .replacement];
 }
 
 #endif

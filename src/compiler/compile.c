@@ -87,6 +87,8 @@ static cairn_status run_passes(cairn_compilation *work) {
     CAIRN_TRY(read_source(work));
     CAIRN_TRY(cairn_eliminate_common_ops(work));
     CAIRN_TRY(cairn_eliminate_dead_ops(work));
+    CAIRN_TRY(cairn_choose_layouts(work));
+    CAIRN_TRY(cairn_eliminate_copies(work));
     CAIRN_TRY(cairn_fuse_kernels(work));
     CAIRN_TRY(cairn_eliminate_dead_ops(work));
     CAIRN_TRY(cairn_attach_epilogues(work));

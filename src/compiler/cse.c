@@ -101,12 +101,7 @@ static bool may_replace(const eliminator *self, const cairn_node *earlier, const
 static cairn_status visit(eliminator *self, void **step) {
     cairn_node *node = *step;
     cairn_planned_slot *slots = self->work->plan->slots;
-    for (int i = 0; i < node->op.operand_count; i++) {
-        cairn_operand *operand = &node->operands[i];
-        if (cairn_has_slot(operand))
-            operand->tensor.buffer =
-                &self->work->placeholders[slots[cairn_slot_of(operand)].replacement];
-    }
+    cairn_use_replacements(self->work, node);
     if (is_shareable(self, &node->op)) {
         uint64_t hash = hash_of(node);
         const cairn_node *earlier = cairn_table_find(&self->seen, hash, same_computation, node);

@@ -3,6 +3,7 @@
 #ifndef CAIRN_COMPILER_PLAN_H
 #define CAIRN_COMPILER_PLAN_H
 
+#include "compiler/transposition.h"
 #include "ir/trace.h"
 
 typedef struct cairn_planned_op {
@@ -17,8 +18,9 @@ typedef struct cairn_planned_slot {
     cairn_extent reach; /* the bytes that the plan touches */
     int alignment;
     bool is_written;
-    int64_t arena_offset; /* of a temporary; -1 if the plan does not need it */
-    int replacement;      /* the slot that CSE reads in its place, or itself */
+    int64_t arena_offset;              /* of a temporary; -1 if the plan does not need it */
+    int replacement;                   /* the slot that is used in its place, or itself */
+    cairn_transposition transposition; /* from the source's views of it to the plan's */
 } cairn_planned_slot;
 
 /* Zero is its initial state. */

@@ -74,6 +74,21 @@ static bool is_input(const cairn_traced_operand *traced) {
     return traced->operand.access == CAIRN_READ && traced->slot != CAIRN_NO_SLOT;
 }
 
+/* Shadows lie as the plan's temporaries do. */
+static cairn_status use_planned_layouts(const check *self, cairn_op *op,
+                                        const cairn_traced_operand *traced) {
+    const cairn_planned_slot *slots = self->plan->slots;
+    for (int i = 0; i < op->operand_count; i++) {
+        if (traced[i].slot == CAIRN_NO_SLOT)
+            continue;
+        cairn_split_axes_for(op, i, slots[traced[i].slot].transposition);
+        if (!cairn_transpose_view(&op->operands[i].tensor, slots[traced[i].slot].transposition))
+            return CAIRN_FAIL(CAIRN_UNSUPPORTED, "%s cannot run unfused in the plan's layout",
+                              op->name);
+    }
+    return CAIRN_OK;
+}
+
 static cairn_status run_on_shadows(check *self, int number, const cairn_random_key *keys) {
     const cairn_trace *source = self->frame->executable->source;
     const cairn_traced_operand *traced = cairn_operands_of(source, number);
@@ -87,6 +102,7 @@ static cairn_status run_on_shadows(check *self, int number, const cairn_random_k
         if (traced[i].slot != CAIRN_NO_SLOT)
             CAIRN_TRY(shadow_of(self, &self->unfused, traced[i].slot, &operands[i].tensor.buffer));
     }
+    CAIRN_TRY(use_planned_layouts(self, &op, traced));
     return cairn_cpu_run_uncounted(&op);
 }
 

@@ -53,12 +53,15 @@ static cairn_status copy_staged(cairn_stream *stream, const cairn_tensor *out,
 }
 
 /* Between equal dtypes, integers of the same size carry every bit, a NaN's too. Where the rows
- * allow it, several small elements go as one, which needs no widening. */
-static void copy_as_bits(cairn_tensor *out, cairn_tensor *input) {
+ * allow it, several small elements go as one, which needs no widening. Under capture they stay
+ * apart, as the compiler may give the rows other strides. */
+static void copy_as_bits(cairn_stream *stream, cairn_tensor *out, cairn_tensor *input) {
     int64_t bytes = cairn_dtype_bytes(out->dtype);
     if (out->dtype != input->dtype || bytes >= 4)
         return;
     out->dtype = input->dtype = bytes == 2 ? CAIRN_INT16 : CAIRN_UINT8;
+    if (cairn_stream_is_capturing(stream))
+        return;
     int64_t group = 4 / bytes;
     cairn_tensor *sides[] = {out, input};
     for (int side = 0; side < 2; side++) {
@@ -88,7 +91,7 @@ cairn_status cairn_copy_elements(cairn_stream *stream, const cairn_tensor *out,
         return cairn_stream_check(stream);
     cairn_tensor to = *out;
     cairn_tensor from = *input;
-    copy_as_bits(&to, &from);
+    copy_as_bits(stream, &to, &from);
     if (is_worth_staging(stream, &to, &from))
         return copy_staged(stream, &to, &from, launch);
     return cairn_copy_value(stream, "copy", &to, cairn_tensor_value(&from), launch);
