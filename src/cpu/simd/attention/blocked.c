@@ -99,15 +99,17 @@ static int64_t padded(const block *self) {
     return cairn_round_up(self->columns, VEC_LANES);
 }
 
+static score_rows scores_of(const block *self) {
+    return (score_rows){self->scores, self->rows, self->columns, self->pitch};
+}
+
 /* Keys that a query may not see, and the padding to whole vectors, score -infinity. */
 static void score(const block *self) {
     multiply(self, floats(self->scores, self->pitch), false, self->op->attention.scale,
              queries_of(self, CAIRN_ATTENTION_QUERY),
              cairn_transposed(keys_of(self, CAIRN_ATTENTION_KEY)),
              (const int64_t[]){self->rows, self->columns, self->width});
-    for (int64_t row = 0; row < self->rows; row++)
-        ISA(mask_scores)
-    (self->op, index_of(self, row), self->left, self->scores + row * self->pitch, self->columns);
+    ISA(mask_scores)(self->op, index_of(self, 0), self->left, scores_of(self));
 }
 
 static void exponentiate(float *scores, int64_t count, float shift) {
@@ -172,20 +174,24 @@ static bool next_keys(block *self) {
     return false;
 }
 
-/* One step of the online softmax: turns a row of scores into weights, and rescales what the row has
+/* One step of the online softmax: turns the scores into weights, and rescales what each row has
  * summed so far to match. */
-static void weigh_row(const block *self, int64_t row, float *peak, float *total) {
-    float *scores = self->scores + row * self->pitch;
-    float before = *peak;
-    float sum = ISA(weigh_scores)(scores, self->columns, peak);
-    if (self->left > 0 && before != *peak) {
-        float correction = maths_exp(before - *peak);
-        *total *= correction;
-        scale_row(self->sums + row * self->value_width, self->value_width, correction);
+static void weigh(const block *self, float *peaks, float *totals) {
+    float before[CAIRN_QUERY_BLOCK];
+    float added[CAIRN_QUERY_BLOCK];
+    float corrections[CAIRN_QUERY_BLOCK];
+    memcpy(before, peaks, sizeof before);
+    ISA(weigh_scores)(scores_of(self), peaks, added);
+    SIMD
+    for (int64_t row = 0; row < self->rows; row++) {
+        corrections[row] =
+            maths_choose(before[row] != peaks[row], maths_exp(before[row] - peaks[row]), 1);
+        totals[row] = totals[row] * corrections[row] + added[row];
     }
-    *total += sum;
-    if (self->op->attention.dropout > 0)
-        multiply_row(scores, dropout_factors(self, row), padded(self));
+    for (int64_t row = 0; self->left > 0 && row < self->rows; row++)
+        scale_row(self->sums + row * self->value_width, self->value_width, corrections[row]);
+    for (int64_t row = 0; self->op->attention.dropout > 0 && row < self->rows; row++)
+        multiply_row(self->scores + row * self->pitch, dropout_factors(self, row), padded(self));
 }
 
 /* Rounds a row of weights to bfloat16, in its first half. A NaN may be lost, but is in the total.
@@ -218,18 +224,14 @@ __attribute__((nonnull)) static void forward(const cairn_op *op, cairn_random_ke
                                      : floats(self.scores, self.pitch);
     while (next_keys(&self)) {
         score(&self);
-        for (int64_t row = 0; row < self.rows; row++) {
-            weigh_row(&self, row, &peaks[row], &totals[row]);
-            if (narrows)
-                narrow_row(self.scores + row * self.pitch, self.columns);
-        }
+        weigh(&self, peaks, totals);
+        for (int64_t row = 0; narrows && row < self.rows; row++)
+            narrow_row(self.scores + row * self.pitch, self.columns);
         multiply(&self, floats(self.sums, self.value_width), true, 1.0F, weights,
                  keys_of(&self, CAIRN_ATTENTION_VALUE),
                  (const int64_t[]){self.rows, self.value_width, self.columns});
     }
-    for (int64_t row = 0; row < self.rows; row++)
-        ISA(finish_query)
-    (op, index_of(&self, row), self.sums + row * self.value_width, peaks[row], totals[row]);
+    ISA(finish_queries)(op, index_of(&self, 0), self.rows, self.sums, peaks, totals);
 }
 
 /* The softmax's gradient needs each row's sum of weight times gradient, which is out . grad_out. */

@@ -259,8 +259,9 @@ static void attend_span(const cairn_op *op, cairn_key_span span, const cairn_key
         for (int64_t i = 0; i < rows; i++) {
             float *peak = partial + i * size.pitch + size.peak_at;
             peak[0] = -__builtin_inff();
-            ISA(mask_scores)(op, at[i], left, scores + i * SCORES_PITCH, work.keys);
-            peak[1] = ISA(weigh_scores)(scores + i * SCORES_PITCH, work.keys, peak);
+            const score_rows row = {scores + i * SCORES_PITCH, 1, work.keys, 0};
+            ISA(mask_scores)(op, at[i], left, row);
+            ISA(weigh_scores)(row, &peak[0], &peak[1]);
         }
         work.read = values;
         work.ahead = next ? rows_of(op, CAIRN_ATTENTION_KEY, &size, *next) : values;
@@ -289,7 +290,7 @@ static void merge_spans(const cairn_op *op, int64_t group, float *partials, int6
                           vec_fma(vec_splat(factor), vec_load(partials + span * step + i),
                                   span > 0 ? vec_load(partials + i) : vec_splat(0)));
         }
-        ISA(finish_query)(op, index_of(&size, group, row), partials, peak, total);
+        ISA(finish_queries)(op, index_of(&size, group, row), 1, partials, &peak, &total);
     }
 }
 

@@ -1,4 +1,4 @@
-/* What attention does for one query, whichever kernel computes its scores. */
+/* What attention does for each query, whichever kernel computes its scores. */
 #ifndef CAIRN_CPU_SIMD_ATTENTION_ROWS_H
 #define CAIRN_CPU_SIMD_ATTENTION_ROWS_H
 
@@ -52,16 +52,23 @@ static inline void scale_row(float *values, int64_t count, float factor) {
 /* One past the last key in [begin, end) that the query sees, or `begin` if it sees none. */
 int64_t ISA(end_of_seen)(const cairn_op *op, query_index at, int64_t begin, int64_t end);
 
-/* Applies the mask and causality to the scores of `count` keys from `left` on, and pads them to
- * whole vectors. What the query may not see scores -infinity. */
-void ISA(mask_scores)(const cairn_op *op, query_index at, int64_t left, float *scores,
-                      int64_t count);
+/* The scores of at least one query, and of consecutive ones in a head. */
+typedef struct score_rows {
+    float *data;
+    int64_t rows, keys, pitch;
+} score_rows;
 
-/* Raises `peak` to the largest of some padded scores, turns each into exp(score - peak), and
- * returns their sum. A NaN leaves the peak alone, and still reaches the sum. */
-float ISA(weigh_scores)(float *scores, int64_t count, float *peak);
+/* Applies the mask and causality to the scores of the keys from `left` on, and pads them to whole
+ * vectors. What a query may not see scores -infinity. */
+void ISA(mask_scores)(const cairn_op *op, query_index first, int64_t left, score_rows scores);
 
-/* Writes a query's results, from its weighted sum of values and its weights' sum. */
-void ISA(finish_query)(const cairn_op *op, query_index at, float *sums, float peak, float total);
+/* Raises each row's peak to the largest of its padded scores, turns each into exp(score - peak),
+ * and gives their total. A NaN leaves the peak alone, and still reaches the total. */
+void ISA(weigh_scores)(score_rows scores, float *peaks, float *totals);
+
+/* Writes the results of up to a block of queries, from their weighted sums of values and their
+ * weights' totals. */
+void ISA(finish_queries)(const cairn_op *op, query_index first, int64_t rows, float *sums,
+                         const float *peaks, const float *totals);
 
 #endif
