@@ -24,6 +24,13 @@ CAIRN_API cairn_status cairn_matmul(cairn_stream *stream, const cairn_tensor *ou
                                     const cairn_tensor *a, const cairn_tensor *b,
                                     const cairn_tensor *bias, double alpha, double beta);
 
+/* Says that the buffer holds a weight, which Cairn may pack where it lies, to multiply faster and
+ * with the same bits. It does so for a row-major [N, K] matrix that products with many rows, or
+ * convolutions, keep reading. Any other op and cairn_host_begin unpack it first, so it shows only
+ * to code that touches device memory at other times. Unless the buffer is a weight already, this
+ * waits for all queued work. */
+CAIRN_API cairn_status cairn_buffer_allow_packing(cairn_buffer *buffer);
+
 /* In these two, `ends` is int64 or int32 [groups]: group g runs from where g - 1 ended, or from 0,
  * to ends[g]. It is read when the op runs, which fails with CAIRN_OUT_OF_RANGE unless the ends are
  * in order and inside the axis. `out` may not overlap an input. Dtypes are the floating ones above.

@@ -123,6 +123,12 @@ uint64_t stamp(const c10::Storage &storage) {
     return cairn_buffer_stamp(buffer);
 }
 
+// A storage that does not own its memory, such as one from DLPack, is left as it is.
+void allow_packing(const c10::Storage &storage) {
+    if (cairn_buffer *buffer = buffer_of(storage.data_ptr()))
+        wait_for([buffer] { return cairn_buffer_allow_packing(buffer); });
+}
+
 pybind11::tuple run_plans(Plans &plans, const pybind11::args &given) {
     return plans.run(given);
 }
@@ -196,6 +202,7 @@ PYBIND11_MODULE(_C, module) {
     npu::define_placement(module);
     npu::define_hccl(module);
     define("lend", &npu::lend);
+    define("allow_packing", &npu::allow_packing);
     define("stamp", &npu::stamp);
     define("start_profile", &npu::start_profile);
     define("stop_profile", &npu::stop_profile);

@@ -37,6 +37,9 @@ def lend(tensor: torch.Tensor, /) -> torch.Tensor: ...
 # It changes when a write to the npu storage is submitted, and no other storage ever has it.
 def stamp(storage: torch.UntypedStorage, /) -> int: ...
 
+# The npu storage holds a weight. The first call for it waits for all queued work.
+def allow_packing(storage: torch.UntypedStorage, /) -> None: ...
+
 # The rtol of float32, float16 and bfloat16, then atol, then the folder for saved inputs.
 Tolerances: TypeAlias = tuple[tuple[float, float, float], float, str]
 

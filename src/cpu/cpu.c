@@ -7,6 +7,7 @@
 #include "cpu/interpreter/blocking.h"
 #include "cpu/interpreter/kernel_group.h"
 #include "cpu/thread_pool.h"
+#include "cpu/weights.h"
 
 static const cairn_executor *executor_of(const cairn_op *op) {
     static const cairn_executor *const executors[CAIRN_OPCODE_COUNT] = {
@@ -52,6 +53,39 @@ static cairn_status run_together(const cairn_job *jobs, int count, void *workspa
     return cairn_run_kernel_group(jobs, count, workspace);
 }
 
+/* Visits the operands that lie in weights, apart from `left_out`, and says whether there are any.
+ */
+static bool visit_weights(const cairn_job *jobs, int count, const cairn_tensor *left_out,
+                          void (*visit)(cairn_buffer *buffer)) {
+    bool found = false;
+    for (int i = 0; i < count; i++) {
+        for (int k = 0; k < jobs[i].op.operand_count; k++) {
+            const cairn_tensor *view = cairn_op_tensor(&jobs[i].op, k);
+            if (view != left_out && view->buffer && view->buffer->weight) {
+                visit(view->buffer);
+                found = true;
+            }
+        }
+    }
+    return found;
+}
+
+static cairn_status run_holding_weights(const cairn_job *jobs, int count, void *workspace) {
+    const cairn_executor *executor = executor_of(&jobs->op);
+    const cairn_tensor *b =
+        executor->packed_word_size ? cairn_op_tensor(&jobs->op, CAIRN_MATMUL_B) : NULL;
+    int word_size = b && b->buffer && b->buffer->weight
+                        ? executor->packed_word_size(&jobs->op, jobs->launch)
+                        : 0;
+    bool holds = visit_weights(jobs, count, word_size ? b : NULL, cairn_weight_hold_plain);
+    if (word_size)
+        cairn_weight_hold_either(b, word_size);
+    cairn_status status = run_together(jobs, count, workspace);
+    if (holds || word_size)
+        visit_weights(jobs, count, NULL, cairn_weight_release);
+    return status;
+}
+
 cairn_status cairn_cpu_run(const cairn_job *jobs, int count, void *workspace) {
     bool runs = false;
     bool has_generated_code = false;
@@ -62,9 +96,9 @@ cairn_status cairn_cpu_run(const cairn_job *jobs, int count, void *workspace) {
     if (!runs)
         return CAIRN_OK;
     if (cairn_op_is(&jobs->op, CAIRN_IS_OPAQUE))
-        return run_together(jobs, count, workspace);
+        return run_holding_weights(jobs, count, workspace);
     uint64_t mode = begin_launch(has_generated_code);
-    return end_launch(mode, run_together(jobs, count, workspace));
+    return end_launch(mode, run_holding_weights(jobs, count, workspace));
 }
 
 cairn_status cairn_cpu_run_uncounted(const cairn_op *op) {

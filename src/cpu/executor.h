@@ -48,6 +48,10 @@ typedef struct cairn_executor {
      * is in the cache. */
     cairn_status (*run_with_epilogue)(const cairn_op *op, const void *launch, void *workspace,
                                       const cairn_job *epilogue);
+    /* Only for a GEMM, and may be NULL. Not 0 if this launch can read B packed, should that be a
+     * weight with the strides (1, K): the bytes of the words that its strips are transposed by. The
+     * buffer's is_packed says whether it is, but only while the launch runs. */
+    int (*packed_word_size)(const cairn_op *op, const void *launch);
 
     /* The rest serves the tiler, and may be NULL. */
 

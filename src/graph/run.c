@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/spans.h"
+#include "cpu/weights.h"
 #include "graph/accuracy.h"
 #include "ir/taint.h"
 
@@ -68,6 +69,16 @@ static void run_launch(run *self, int first, int count, int number) {
         note_failure(self, &jobs[i], self->tiles ? jobs[i].status : status);
 }
 
+/* The accuracy checker reads the slots' memory between launches, so their weights stay plain. */
+static void visit_checked_weights(const cairn_frame *frame, void (*visit)(cairn_buffer *buffer)) {
+    const cairn_executable *executable = frame->executable;
+    for (int i = 0; executable->check && i < executable->shared_slot_count; i++) {
+        cairn_buffer *buffer = frame->slots[executable->shared_slots[i]].buffer;
+        if (buffer->weight)
+            visit(buffer);
+    }
+}
+
 cairn_status cairn_run_frame(cairn_frame *frame, const cairn_random_key *keys,
                              cairn_tile_runner *tiles) {
     const cairn_executable *executable = frame->executable;
@@ -85,8 +96,10 @@ cairn_status cairn_run_frame(cairn_frame *frame, const cairn_random_key *keys,
         if (plan->slots[slot].is_written)
             atomic_fetch_add_explicit(&buffer->version, 1, memory_order_relaxed);
     }
+    visit_checked_weights(frame, cairn_weight_hold_plain);
     for (int i = 0, number = 0; i < plan->code.op_count; i += plan->ops[i].launch_length)
         run_launch(&self, i, plan->ops[i].launch_length, number++);
+    visit_checked_weights(frame, cairn_weight_release);
     frame->has_poison = self.is_careful;
     return self.status == CAIRN_OK ? CAIRN_OK : CAIRN_FAIL(self.status, "%s", self.message);
 }

@@ -16,6 +16,7 @@ cairn_status cairn_buffer_create(cairn_home home, size_t size, cairn_buffer **ou
 void cairn_buffer_drop(cairn_buffer *buffer) {
     if (atomic_fetch_sub_explicit(&buffer->holds, 1, memory_order_acq_rel) == 1) {
         cairn_poison_free(atomic_load(&buffer->poison));
+        free(atomic_load(&buffer->weight));
         free(buffer);
     }
 }

@@ -26,9 +26,10 @@ struct cairn_buffer {
     int keeps;                 /* the allocator's: graphs that need the block */
     bool is_freed;             /* the allocator's */
     struct cairn_paged *paged; /* the pager's; NULL while that is off */
-    int opened;                /* the pager's: hosts that are touching it */
+    atomic_int opened;         /* the pager's: hosts that are touching it */
     bool is_packed;            /* a weight that lies in strips, as cairn_gemm describes */
     _Atomic uint64_t made_in;  /* the capture that made it, or 0 */
+    _Atomic(struct cairn_weight *) weight; /* NULL unless it may be packed; see cpu/weights.h */
     _Atomic(struct cairn_poison *) poison; /* NULL while every byte is valid */
     _Atomic uint64_t version;              /* changes with each write, in the order that ops run */
     _Atomic uint64_t stamp;                /* 0 from a write's submission until one is asked for */

@@ -82,6 +82,22 @@ cairn_buffer *cairn_buffer_at(const void *address) {
     return buffer;
 }
 
+static void visit_blocks(const cairn_block *lowest, void (*visit)(cairn_buffer *buffer)) {
+    for (const cairn_block *block = lowest; block; block = block->above)
+        if (block->buffer)
+            visit(block->buffer);
+}
+
+void cairn_memory_visit_buffers(void (*visit)(cairn_buffer *buffer)) {
+    cairn_memory_lock();
+    for (const segment *own = segments[false]; own; own = own->next) {
+        visit_blocks(own->lowest, visit);
+        for (const cairn_block *block = own->lowest; block; block = block->above)
+            visit_blocks(block->inner, visit);
+    }
+    cairn_memory_unlock();
+}
+
 static void end_paged_segment(void *paged) {
     cairn_list_clear(&((cairn_paged_segment *)paged)->buffers, NULL);
     free(paged);

@@ -13,6 +13,9 @@ bool cairn_segment_add(cairn_heap *heap, size_t size, bool is_pinned);
 void cairn_segment_remove(const cairn_block *whole, bool is_pinned);
 void cairn_segment_unmap(cairn_block *whole);
 
+/* Calls `visit` on each buffer that has device memory, with the memory lock held. */
+void cairn_memory_visit_buffers(void (*visit)(struct cairn_buffer *buffer));
+
 /* These hand all device memory to the pager, or take it back. No work may be queued or running. */
 cairn_status cairn_memory_start_paging(void);
 cairn_status cairn_memory_stop_paging_if_idle(void);

@@ -1,6 +1,7 @@
 /* Host calls: queued ones, and those that the caller runs itself between begin and end. */
 #include "base/process.h"
 #include "base/spans.h"
+#include "cpu/weights.h"
 #include "graph/recorder.h"
 #include "ir/validity.h"
 #include "memory/pager/pager.h"
@@ -48,6 +49,8 @@ cairn_status cairn_host_begin(cairn_stream *stream, const cairn_operand *operand
             cairn_find_invalid(&operands[i].tensor, cause) != CAIRN_COVERS_NONE)
             return cairn_fail_invalid_read(cause);
     CAIRN_TRY(cairn_pager_open(operands, count));
+    for (int i = 0; i < count; i++)
+        cairn_weight_unpack(operands[i].tensor.buffer);
     host_began = cairn_span_begin();
     return CAIRN_OK;
 }

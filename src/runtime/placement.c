@@ -2,6 +2,7 @@
 #include "cairn/placement.h"
 
 #include "base/process.h"
+#include "cpu/weights.h"
 #include "graph/recorder.h"
 #include "memory/pager/moves.h"
 #include "memory/pager/options.h"
@@ -12,8 +13,20 @@
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
+/* Tiles read parts of a weight, so none is packed while the pager is on. */
+static cairn_status unpack_and_start(void *unused) {
+    (void)unused;
+    cairn_memory_visit_buffers(cairn_weight_unpack);
+    return cairn_memory_start_paging();
+}
+
+static cairn_status stop_if_idle(void *unused) {
+    (void)unused;
+    return cairn_memory_stop_paging_if_idle();
+}
+
 static cairn_status start_pager(void) {
-    return cairn_pager_is_on() ? CAIRN_OK : cairn_while_queues_rest(cairn_memory_start_paging);
+    return cairn_pager_is_on() ? CAIRN_OK : cairn_while_queues_rest(unpack_and_start, NULL);
 }
 
 static cairn_status leave(cairn_status status) {
@@ -40,7 +53,7 @@ cairn_status cairn_placement_configure(const cairn_setting *settings, int count,
     cairn_list warnings = {0};
     cairn_status status = cairn_setup_change(settings, count, start_pager, &warnings);
     if (cairn_pager_is_on() && !cairn_pager_has_budget())
-        cairn_while_queues_rest(cairn_memory_stop_paging_if_idle);
+        cairn_while_queues_rest(stop_if_idle, NULL);
     leave(status);
     cairn_give_warnings(&warnings, warn, context);
     return status;

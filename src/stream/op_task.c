@@ -154,11 +154,13 @@ cairn_status cairn_queue_op(cairn_stream *stream, const cairn_op *op, int mode) 
     return status;
 }
 
-/* Pending errors, invalid data and buffers that a capture has made all need the queued path. */
+/* Pending errors, invalid data, weights and buffers that a capture has made all need the queued
+ * path. */
 static bool is_untroubled(const cairn_stream *stream, const cairn_op *op) {
     for (int i = 0; i < op->operand_count; i++) {
         const cairn_buffer *buffer = op->operands[i].tensor.buffer;
-        if (atomic_load(&buffer->poison) || atomic_load(&buffer->made_in))
+        if (atomic_load(&buffer->poison) || atomic_load(&buffer->made_in) ||
+            atomic_load(&buffer->weight))
             return false;
     }
     return atomic_load(&stream->client.errors.status) == CAIRN_OK &&

@@ -118,7 +118,7 @@ cairn_status cairn_stream_catch_up(cairn_stream *stream) {
     return CAIRN_OK;
 }
 
-cairn_status cairn_while_queues_rest(cairn_status (*change)(void)) {
+cairn_status cairn_while_queues_rest(cairn_status (*change)(void *), void *context) {
     cairn_status status = CAIRN_OK;
     pthread_mutex_lock(&streams_lock);
     const cairn_stream *first = atomic_load(&streams);
@@ -130,7 +130,7 @@ cairn_status cairn_while_queues_rest(cairn_status (*change)(void)) {
         status = cairn_queue_drain_locked(end->queue);
     }
     if (status == CAIRN_OK)
-        status = change();
+        status = change(context);
     for (const cairn_stream *stream = first; stream != end; stream = stream->next)
         if (stream->owns_queue)
             cairn_queue_unlock(stream->queue);

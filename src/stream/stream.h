@@ -36,6 +36,6 @@ static inline cairn_status cairn_stream_finish(cairn_stream *stream) {
 }
 
 /* Calls `change` while no queue has a task, or can take one. */
-cairn_status cairn_while_queues_rest(cairn_status (*change)(void));
+cairn_status cairn_while_queues_rest(cairn_status (*change)(void *), void *context);
 
 #endif

@@ -36,6 +36,8 @@ _MOST_CHANGES = 3
 _MOST_MISSES = 16
 # Such a model is watched again after this many calls, as taking its snapshot is slow.
 _CALLS_UNWATCHED = 64
+# `.data =` gives a weight new memory and keeps its graphs, so one replay in this many looks for it.
+_REPLAYS_UNMARKED = 64
 
 _KEEPS_CHANGING = "one of its attributes or variables changes at every call"
 
@@ -84,7 +86,7 @@ class _Attempt:
     def __init__(
         self, model: nn.Module, call: Call, snapshot: Snapshot, weights: tuple[Tensor, ...]
     ) -> None:
-        self.model, self.call, self.snapshot = model, call, snapshot
+        self.model, self.call, self.snapshot, self.weights = model, call, snapshot, weights
         self.effect: str | None = None
         self.is_unsure = False
         self.inputs = Tree(call.inputs)
@@ -93,12 +95,20 @@ class _Attempt:
         self.modes, layouts = effects.modes(), self.inputs.layouts()
         self.key = (snapshot, call.key, self.inputs.spec, layouts, origins, self.modes)
 
+    def allow_packing(self) -> None:
+        for own in self.weights:
+            if type(own) is nn.Parameter and own.dim() > 1 and own.is_floating_point():
+                _C.allow_packing(own.untyped_storage())
+
+    def records_gradients(self) -> bool:
+        return torch.is_grad_enabled() and any(map(_needs_grad, self.tensors))
+
     def check(self) -> None:
         if self.snapshot.obstacle:
             raise Uncapturable(self.snapshot.obstacle)
         if has_global_hooks():
             raise Uncapturable("there is a global forward hook")
-        if torch.is_grad_enabled() and any(map(_needs_grad, self.tensors)):
+        if self.records_gradients():
             raise Uncapturable("it records gradients; for inference, use torch.no_grad()")
 
     def check_devices(self) -> None:
@@ -189,7 +199,7 @@ class Graphs:
         self._notes: OrderedDict[Hashable, _Note | str] = OrderedDict()  # or why it has no graph
         self._reasons: set[str] = set()
         self._changes = self._misses = 0
-        self._calls_unwatched = 0
+        self._calls_unwatched = self._calls = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Graphs, ()
@@ -215,8 +225,12 @@ class Graphs:
             return eager(), None
         try:
             attempt = _Attempt(model, call, *self._read(model))
-            attempt.check()
             graph = self._find(attempt.key)
+            self._calls += 1
+            is_due = graph is None or self._calls % _REPLAYS_UNMARKED == 0
+            if is_due and not attempt.records_gradients():
+                attempt.allow_packing()
+            attempt.check()
             if graph and (result := attempt.replay(graph)):
                 return result[0], functools.partial(attempt.repeat, graph)
             result = self._trace_if_due(attempt, graph)

@@ -23,10 +23,19 @@ enum {
     LEAST_PACKED_ROWS = 192,
     LEAST_PACKED_COLUMNS = 128,
     /* A quicker packed GEMM loses more by moving its matrices between cores than it gains. */
-    LEAST_SHARED_PACKED_NS = 60000
+    LEAST_SHARED_PACKED_NS = 60000,
+    /* With a packed weight, a block costs as much as so many more rows, for streaming its part of
+     * the weight, and so many more columns, for reading its rows of `a`. */
+    WEIGHT_ROWS = 8,
+    INPUT_COLUMNS = 4,
+    /* Threads differ in speed, and end up about so many percent of a block apart. */
+    SLACK_PERCENT = 6,
+    MOST_BLOCKS_A_THREAD = 4
 };
 
+/* A launch has two: for a plain b, and for a packed one. */
 typedef struct config {
+    bool b_is_packed;
     cairn_gemm_path path;
     bool transposed; /* the output's transpose is computed, as b^T a^T */
     int64_t batch, row_blocks, column_blocks, block_rows, block_columns, tasks;
@@ -112,6 +121,33 @@ static void cut_blocks(config *chosen, const cairn_gemm *gemm, int64_t wanted, b
         &chosen->block_columns, &chosen->column_blocks);
 }
 
+/* No block packs a packed weight again, so any cut between its strips will do. This takes the one
+ * that ends soonest. */
+static void cut_between_strips(config *chosen, const cairn_gemm *gemm, int64_t wanted) {
+    const cairn_microkernel *kernel = cairn_microkernel_for(CAIRN_FACTORS_FLOAT);
+    int64_t threads = cairn_min(wanted, cairn_ceil_div(cairn_thread_pool_size(), chosen->batch));
+    int64_t most = threads == 1 ? 1 : cairn_min(wanted, MOST_BLOCKS_A_THREAD * threads);
+    double soonest = 0;
+    for (int64_t blocks = threads; blocks <= most; blocks += threads) {
+        for (int64_t down = 1; down <= blocks; down++) {
+            if (blocks % down != 0)
+                continue;
+            config tried = *chosen;
+            cut(gemm->rows, down, kernel->tile_rows, &tried.block_rows, &tried.row_blocks);
+            cut(gemm->columns, blocks / down, kernel->tile_columns, &tried.block_columns,
+                &tried.column_blocks);
+            int64_t turns = cairn_ceil_div(tried.row_blocks * tried.column_blocks, threads);
+            double time = (double)(cairn_min(tried.block_rows, gemm->rows) + WEIGHT_ROWS) *
+                          (double)(cairn_min(tried.block_columns, gemm->columns) + INPUT_COLUMNS) *
+                          (double)(100 * turns + SLACK_PERCENT);
+            if (soonest == 0 || time < soonest) {
+                soonest = time;
+                *chosen = tried;
+            }
+        }
+    }
+}
+
 static int64_t block_count(const config *chosen) {
     return chosen->batch * chosen->k_blocks * chosen->row_blocks * chosen->column_blocks;
 }
@@ -133,13 +169,14 @@ static cairn_gemm choose_order(const cairn_op *op, config *chosen) {
 
 static size_t launch_size(const cairn_op *op) {
     (void)op;
-    return sizeof(config);
+    return 2 * sizeof(config);
 }
 
-static size_t prepare(const cairn_op *op, void *launch) {
+/* Returns the workspace's size. */
+static size_t configure(const cairn_op *op, bool b_is_packed, config *chosen) {
     const cairn_tensor *out = cairn_op_tensor(op, CAIRN_MATMUL_OUT);
-    config *chosen = launch;
-    *chosen = (config){.batch = cairn_shape_count(out->rank - 2, out->shape), .k_blocks = 1};
+    *chosen =
+        (config){b_is_packed, .batch = cairn_shape_count(out->rank - 2, out->shape), .k_blocks = 1};
     if (cairn_view_count(out) == 0)
         return 0;
     cairn_gemm gemm = choose_order(op, chosen);
@@ -149,7 +186,11 @@ static size_t prepare(const cairn_op *op, void *launch) {
                   (double)cairn_cpu_isa->gemm->depth(gemm.a.dtype);
     bool is_shared = chosen->path != CAIRN_PATH_PACKED || cost >= LEAST_SHARED_PACKED_NS;
     int64_t tasks = is_shared ? cairn_thread_pool_task_count(INT64_MAX, cost) : 1;
-    cut_blocks(chosen, &gemm, cairn_ceil_div(tasks, chosen->batch), cairn_op_is(op, CAIRN_IS_GEMM));
+    int64_t wanted = cairn_ceil_div(tasks, chosen->batch);
+    if (b_is_packed)
+        cut_between_strips(chosen, &gemm, wanted);
+    else
+        cut_blocks(chosen, &gemm, wanted, cairn_op_is(op, CAIRN_IS_GEMM));
     int64_t blocks = block_count(chosen);
     chosen->tasks = chosen->batch * chosen->k_blocks == 1 ? blocks : cairn_min(blocks, tasks);
     if (chosen->k_blocks > 1)
@@ -160,6 +201,28 @@ static size_t prepare(const cairn_op *op, void *launch) {
         cairn_min(chosen->block_columns, gemm.columns), gemm.k_size);
     return chosen->partial_bytes +
            chosen->scratch * (size_t)cairn_thread_pool_workers(chosen->tasks);
+}
+
+static int packed_word_size(const cairn_op *op, const void *launch) {
+    const config *plain = launch;
+    const cairn_tensor *b = cairn_op_tensor(op, CAIRN_MATMUL_B);
+    if (plain->tasks == 0 || plain->path != CAIRN_PATH_PACKED || plain->transposed ||
+        !cairn_dtype_is_float(b->dtype) || b->strides[b->rank - 2] != 1)
+        return 0;
+    return (int)(cairn_dtype_bytes(b->dtype) * cairn_cpu_isa->gemm->depth(b->dtype));
+}
+
+static size_t prepare(const cairn_op *op, void *launch) {
+    config *both = launch;
+    size_t plain = configure(op, false, &both[0]);
+    size_t packed = packed_word_size(op, launch) ? configure(op, true, &both[1]) : 0;
+    return plain > packed ? plain : packed;
+}
+
+/* Only while the launch runs. */
+static const config *config_for(const cairn_op *op, const void *launch) {
+    const cairn_buffer *b = cairn_op_tensor(op, CAIRN_MATMUL_B)->buffer;
+    return (const config *)launch + (b && b->is_packed);
 }
 
 /* The GEMM that writes one K block's partial sums to the workspace, with no alpha or bias. */
@@ -201,6 +264,7 @@ static void run_task(void *context, int64_t task, int worker) {
         gemm.columns = cairn_min(chosen->block_columns, gemm.columns - left);
         gemm.a = cairn_matrix_from(gemm.a, top, 0);
         gemm.b = cairn_matrix_from(gemm.b, 0, left);
+        gemm.b_is_packed = chosen->b_is_packed;
         gemm.out = cairn_matrix_from(gemm.out, top, left);
         gemm.bias = cairn_matrix_from(gemm.bias, top, left);
         cairn_epilogue_corner corner = corner_of(shared, block / per_item, top, left);
@@ -216,7 +280,7 @@ static cairn_status run_with_epilogue(const cairn_op *op, const void *launch, vo
                                       const cairn_job *kernel) {
     cairn_epilogue epilogue;
     cairn_epilogue_begin(&epilogue, kernel);
-    job shared = {op, launch, workspace, &epilogue};
+    job shared = {op, config_for(op, launch), workspace, &epilogue};
     cairn_thread_pool_run(shared.config->tasks, run_task, &shared);
     if (shared.config->k_blocks > 1) {
         cairn_gemm gemm = gemm_of(op, 0, shared.config->transposed);
@@ -304,7 +368,7 @@ static void plan_split(const cairn_job *whole, cairn_split *out) {
         cairn_op part = k_block_op(op, first_and_last[i], NULL, operands);
         config chosen;
         out->workspace =
-            (size_t)cairn_max((int64_t)out->workspace, (int64_t)prepare(&part, &chosen));
+            (size_t)cairn_max((int64_t)out->workspace, (int64_t)configure(&part, false, &chosen));
     }
 }
 
@@ -322,7 +386,7 @@ static cairn_status run_split(const cairn_job *whole, cairn_split_range range, v
         cairn_operand operands[CAIRN_MATMUL_OPERANDS];
         cairn_op part = k_block_op(&whole->op, block, &sums, operands);
         config chosen;
-        prepare(&part, &chosen);
+        configure(&part, false, &chosen);
         CAIRN_TRY(run(&part, &chosen, workspace));
     }
     return CAIRN_OK;
@@ -332,6 +396,7 @@ const cairn_executor cairn_matmul_executor = {.launch_size = launch_size,
                                               .prepare = prepare,
                                               .run = run,
                                               .run_with_epilogue = run_with_epilogue,
+                                              .packed_word_size = packed_word_size,
                                               .fix_order = fix_order,
                                               .plan_split = plan_split,
                                               .run_split = run_split};
@@ -365,7 +430,7 @@ static cairn_status run_group(const cairn_op *op, const void *launch, void *work
     cairn_op group = *op;
     group.operands = operands;
     config chosen;
-    prepare(&group, &chosen);
+    configure(&group, false, &chosen);
     return run(&group, &chosen, workspace);
 }
 

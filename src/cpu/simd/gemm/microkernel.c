@@ -1,6 +1,6 @@
 #include "cpu/simd/gemm/microkernel.h"
 
-enum { UNROLLED_STEPS = 4, HALF_ROWS = TILE_ROWS / 2 };
+enum { HALF_ROWS = TILE_ROWS / 2 };
 
 typedef enum a_layout { ROW_MAJOR, COLUMN_MAJOR, INDIRECT } a_layout;
 
@@ -94,11 +94,16 @@ ALWAYS_INLINE void microkernel(const register_tile *work, int rows, int vectors,
     const int64_t jump = work->ahead.step - BURST_LINES * gap;
     int64_t lines = work->ahead.count * BURST_LINES;
     int64_t left = work->k_size;
+    int64_t run = (int64_t)work->run;
     for (int64_t offset = 0; left >= UNROLLED_STEPS; left -= UNROLLED_STEPS) {
         if (lines > 0) {
             UNROLLED for (int i = 0; i < BURST_LINES * UNROLLED_STEPS / BURST_STEPS;
                           i++, lines--, offset += gap) vec_prefetch(line, offset);
             offset += lines % BURST_LINES == 0 ? jump : 0;
+        }
+        if (work->run_gap) {
+            UNROLLED for (int i = 0; i < RUN_LINES; i++, run += work->run_gap)
+                vec_prefetch(NULL, run);
         }
         add_steps(sums, &at, UNROLLED_STEPS, rows, vectors, layout, format);
     }

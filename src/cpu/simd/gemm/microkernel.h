@@ -18,7 +18,10 @@ enum {
     PANEL_FLOATS = COLUMN_PITCH * ROW_PITCH,
     /* The microkernel prefetches a burst of cache lines once in so many words of K. */
     BURST_STEPS = 16,
-    BURST_LINES = 8
+    BURST_LINES = 8,
+    /* It also prefetches so many evenly spaced addresses of a run of memory, in so many words. */
+    RUN_LINES = TILE_COLUMNS > 2 * LINE_FLOATS ? 2 : 1,
+    UNROLLED_STEPS = 4
 };
 
 /* Memory to prefetch for later calls. */
@@ -41,6 +44,8 @@ typedef struct register_tile {
     int64_t earlier_pitch, bias_pitch, to_pitch;
     float alpha, beta;
     bursts ahead;
+    uintptr_t run; /* memory to prefetch too, at every `run_gap` bytes, unless that is 0 */
+    int64_t run_gap;
 } register_tile;
 
 /* Indexed by rows / ROW_STEP - 1, and by vectors - 1. */

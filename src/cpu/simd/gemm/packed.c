@@ -8,11 +8,14 @@
 enum {
     MAX_BLOCK_ROWS = 2112, /* bounds the running sums; b is packed again for each such block */
     MAX_BLOCK_COLUMNS = 512,
+    LEAST_BLOCK_FLOATS = 64 * CAIRN_PACKED_K_BLOCK,
     /* The rows of a transposed GEMM that are written out together. */
     BAND_ROWS = 8 * PANEL_ROWS,
     BAND_PITCH = BAND_ROWS + LINE_FLOATS,
     /* Up to this many rows read b so few times that packing it costs more than it saves. */
     MOST_ROWS_FOR_B_IN_PLACE = 48,
+    /* A packed b's next block is prefetched evenly over the last so many rows of this one. */
+    PREFETCHING_ROWS = 20 * PANEL_ROWS,
     /* Rows that are a multiple of this apart share a set of L1, which cannot hold a panel's. */
     L1_WAY_BYTES = 4096
 };
@@ -38,6 +41,7 @@ typedef struct block {
     bool column_major;
     float *panel, *strip, *band, *packed, *running;
     prefetches next_a, next_b;
+    int64_t next_k, next_left; /* where the next block starts */
 } block;
 
 /* Whether its rows are contiguous 32-bit words. */
@@ -55,15 +59,22 @@ static cairn_matrix b_from(const block *self, int64_t k, int64_t column) {
     return cairn_matrix_from(self->gemm.b, k * word_depth(self->format), column);
 }
 
+/* The part from word k on of a packed b's strip that starts at `column`. Words of several elements
+ * pass for floats. */
+static cairn_matrix strip_from(const block *self, int64_t k, int64_t column) {
+    int64_t width = cairn_min(TILE_COLUMNS, self->gemm.columns - column);
+    cairn_matrix strip = {b_from(self, 0, column).data,
+                          self->format == ONE_FLOAT ? self->gemm.b.dtype : CAIRN_FLOAT32, width, 1};
+    return cairn_matrix_from(strip, k, 0);
+}
+
 static int64_t block_floats(void) {
-    return cairn_clamp((int64_t)cairn_cpu_l2_size / 2 / (int64_t)sizeof(float),
-                       64 * (int64_t)CAIRN_PACKED_K_BLOCK,
+    return cairn_clamp((int64_t)cairn_cpu_l2_size / 2 / (int64_t)sizeof(float), LEAST_BLOCK_FLOATS,
                        MAX_BLOCK_COLUMNS * (int64_t)CAIRN_PACKED_K_BLOCK);
 }
 
-static int64_t widest_block(int64_t k_size) {
-    return cairn_min(block_floats() / cairn_min(k_size, CAIRN_PACKED_K_BLOCK) / 64 * 64,
-                     MAX_BLOCK_COLUMNS);
+static int64_t widest_block(int64_t floats, int64_t k_size) {
+    return cairn_min(floats / cairn_min(k_size, CAIRN_PACKED_K_BLOCK) / 64 * 64, MAX_BLOCK_COLUMNS);
 }
 
 /* Rows of sums are a line longer than they need be, so that they do not share cache sets. */
@@ -74,7 +85,7 @@ static int64_t sums_pitch(int64_t width) {
 static int64_t floats_for(int64_t rows, int64_t columns, int64_t k_size, bool is_transposed) {
     int64_t pitch = sums_pitch(cairn_min(columns, MAX_BLOCK_COLUMNS));
     int64_t running = cairn_round_up(cairn_min(rows, MAX_BLOCK_ROWS), PANEL_ROWS) *
-                      sums_pitch(cairn_min(columns, widest_block(k_size)));
+                      sums_pitch(cairn_min(columns, widest_block(block_floats(), k_size)));
     return PANEL_FLOATS + pitch * (is_transposed ? BAND_ROWS + BAND_PITCH : PANEL_ROWS) +
            cairn_min(block_floats(), pitch * k_size) +
            (k_size > CAIRN_PACKED_K_BLOCK ? running : 0);
@@ -179,13 +190,31 @@ static void set_strip(const block *self, register_tile *work, int64_t k, int64_t
     if (j >= self->packed_from) {
         work->b = self->packed + (j - self->packed_from) * self->k_size + k * TILE_COLUMNS;
     } else if (gemm->b_is_packed) {
-        work->b_pitch = cairn_min(TILE_COLUMNS, self->columns - j);
-        work->b =
-            (const float *)b_from(self, 0, self->left + j).data + (self->k + k) * work->b_pitch;
+        cairn_matrix strip = strip_from(self, self->k + k, self->left + j);
+        work->b_pitch = strip.row_stride;
+        work->b = (const float *)strip.data;
     } else {
         work->b_pitch = gemm->b.row_stride;
         work->b = (const float *)b_from(self, self->k + k, self->left + j).data;
     }
+}
+
+/* Has the tiles at `row` and below share the prefetching of a packed b's next block, at the place
+ * that they read in this one. It then streams from memory at an even, low rate. */
+static void set_run(const block *self, register_tile *work, int64_t row, int64_t k, int64_t j) {
+    const int64_t first = cairn_max(self->rows - PREFETCHING_ROWS, 0) / PANEL_ROWS * PANEL_ROWS;
+    const int64_t words = cairn_min(self->words - self->next_k - k, CAIRN_PACKED_K_BLOCK);
+    const int64_t prefetches_a_tile = work->k_size / UNROLLED_STEPS * RUN_LINES;
+    work->run_gap = 0;
+    if (row < first || words <= 0 || prefetches_a_tile == 0 ||
+        self->next_left + j >= self->gemm.columns)
+        return;
+    cairn_matrix strip = strip_from(self, self->next_k + k, self->next_left + j);
+    const int64_t bytes = words * strip.row_stride * float_bytes(strip.dtype);
+    const int64_t count = cairn_ceil_div(self->rows - first, TILE_ROWS) * prefetches_a_tile;
+    work->run_gap = cairn_min(cairn_ceil_div(bytes, count), CAIRN_CACHE_LINE);
+    work->run = (uintptr_t)strip.data +
+                (uintptr_t)((row - first) / TILE_ROWS * prefetches_a_tile * work->run_gap);
 }
 
 /* Multiplies one panel over one K block, which is summed by itself. */
@@ -218,6 +247,8 @@ static void multiply_panel(block *self, int64_t row, int64_t k, int64_t direct_c
     for (int64_t j = 0; j < self->columns; j += TILE_COLUMNS) {
         int64_t vectors = cairn_ceil_div(cairn_min(self->columns - j, TILE_COLUMNS), VEC_LANES);
         set_strip(self, &work, k, j);
+        if (gemm->b_is_packed)
+            set_run(self, &work, row, k, j);
         for (int64_t i = 0; i < rows; i += TILE_ROWS) {
             work.a = panel + i * (self->column_major ? (int64_t)sizeof(float) : work.a_pitch);
             work.starts = starts + i;
@@ -229,6 +260,8 @@ static void multiply_panel(block *self, int64_t row, int64_t k, int64_t direct_c
                 work.ahead.count = 0;
             int64_t steps = (cairn_min(rows - i, TILE_ROWS) - 1) / ROW_STEP;
             (*tiles)[steps][vectors - 1](&work);
+            if (work.run_gap)
+                work.run += (uintptr_t)(k_size / UNROLLED_STEPS * RUN_LINES * work.run_gap);
         }
     }
 }
@@ -262,30 +295,14 @@ static void multiply_block(block *self) {
     }
 }
 
-/* The part from step k on of the packed strip that starts at `column`. */
-static cairn_matrix strip_from(const block *self, int64_t k, int64_t column) {
-    int64_t width = cairn_min(TILE_COLUMNS, self->gemm.columns - column);
-    cairn_matrix strip = {b_from(self, 0, column).data, CAIRN_FLOAT32, width, 1};
-    return cairn_matrix_from(strip, k, 0);
-}
-
-/* A packed b's block is a run of lines in each strip. */
-static prefetches lines_of_b(const block *self, int64_t k, int64_t left, int64_t span,
-                             int64_t width) {
-    const cairn_gemm *gemm = &self->gemm;
-    int64_t columns = cairn_min(width, gemm->columns - left);
-    if (!gemm->b_is_packed)
-        return lines_of(b_from(self, k, left), elements_in(self, k, span), columns);
-    cairn_matrix first = strip_from(self, k, left);
-    int64_t lines =
-        cairn_ceil_div(cairn_min(span, self->words - k) * first.row_stride, LINE_FLOATS);
-    return (prefetches){first.data,
-                        lines,
-                        CAIRN_CACHE_LINE,
-                        cairn_ceil_div(columns, TILE_COLUMNS),
-                        self->words * TILE_COLUMNS * (int64_t)sizeof(float),
-                        0,
-                        0};
+/* Copies the strips of a packed b that need widening or padding. */
+static void copy_strips(const block *self) {
+    for (int64_t j = self->packed_from; j < self->columns; j += TILE_COLUMNS) {
+        cairn_matrix strip = strip_from(self, self->k, self->left + j);
+        ISA(pack_b)
+        (self->packed + (j - self->packed_from) * self->k_size, strip, self->k_size,
+         strip.row_stride, ONE_FLOAT);
+    }
 }
 
 static void enter_block(block *self, int64_t width, int64_t span) {
@@ -298,22 +315,24 @@ static void enter_block(block *self, int64_t width, int64_t span) {
     self->direct_columns = is_direct ? whole : 0;
     /* Rows that lie far apart would share cache sets. */
     bool is_compact = self->k_size * cairn_abs(gemm->b.row_stride) <= block_floats() / 2;
-    self->packed_from = gemm->b_is_packed || (is_plain(gemm->b) && is_compact &&
-                                              self->rows <= MOST_ROWS_FOR_B_IN_PLACE)
-                            ? whole
-                            : 0;
-    if (self->packed_from < self->columns && gemm->b_is_packed)
-        ISA(pack_b)
-        (self->packed, strip_from(self, self->k, self->left + whole), self->k_size,
-         self->columns - whole, ONE_FLOAT);
+    bool is_in_place = gemm->b_is_packed ? gemm->b.dtype == factor_dtype(self->format)
+                                         : is_plain(gemm->b) && is_compact &&
+                                               self->rows <= MOST_ROWS_FOR_B_IN_PLACE;
+    self->packed_from = is_in_place ? whole : 0;
+    if (gemm->b_is_packed)
+        copy_strips(self);
     else if (self->packed_from < self->columns)
         ISA(pack_b)
     (self->packed, b_from(self, self->k, self->left + self->packed_from),
      elements_in(self, self->k, self->k_size), self->columns - self->packed_from, self->format);
     bool has_more_k = self->k + span < self->words;
-    int64_t k = has_more_k ? self->k + span : 0;
-    int64_t left = has_more_k ? self->left : self->left + width;
-    self->next_b = left < gemm->columns ? lines_of_b(self, k, left, span, width) : (prefetches){0};
+    self->next_k = has_more_k ? self->k + span : 0;
+    self->next_left = has_more_k ? self->left : self->left + width;
+    self->next_b = self->next_left < gemm->columns && !gemm->b_is_packed
+                       ? lines_of(b_from(self, self->next_k, self->next_left),
+                                  elements_in(self, self->next_k, span),
+                                  cairn_min(width, gemm->columns - self->next_left))
+                       : (prefetches){0};
 }
 
 /* Computing the transpose means transposing `a` and the output instead of b. */
@@ -332,10 +351,12 @@ void ISA(multiply_packed)(const cairn_gemm *given, float *scratch, word_format f
     self.untransposed = should_transpose(given, self.words) ? given : NULL;
     self.gemm = self.untransposed ? cairn_gemm_transposed(given) : *given;
     const cairn_gemm *gemm = &self.gemm;
-    int64_t blocks = cairn_ceil_div(gemm->columns, widest_block(self.words));
+    /* With few rows, the next block of a packed b arrives all the while that this one is in use. */
+    bool holds_two = gemm->b_is_packed && gemm->rows <= PREFETCHING_ROWS;
+    int64_t floats = cairn_max(block_floats() / (holds_two ? 2 : 1), LEAST_BLOCK_FLOATS);
+    int64_t blocks = cairn_ceil_div(gemm->columns, widest_block(floats, self.words));
     int64_t width = cairn_round_up(cairn_ceil_div(gemm->columns, blocks), TILE_COLUMNS);
-    int64_t span =
-        cairn_max(block_floats() / width / CAIRN_PACKED_K_BLOCK, 1) * CAIRN_PACKED_K_BLOCK;
+    int64_t span = cairn_max(floats / width / CAIRN_PACKED_K_BLOCK, 1) * CAIRN_PACKED_K_BLOCK;
     self.column_major = format == ONE_FLOAT && !gemm->indirect && gemm->a.row_stride == 1 &&
                         gemm->a.column_stride != 1;
     self.pitch = sums_pitch(width);
