@@ -64,15 +64,21 @@ static void write_centring(cairn_writer *w) {
 
 /* float64 shows every change of order, so this also proves that threads change no bit. */
 TEST(a_reduction_keeps_to_its_order) {
-    const int64_t sizes[][2] = {{1, 1},     {9, 0},    {700, 3},  {33, 17},   {1, 300007},
-                                {3, 40001}, {50, 768}, {5, 5000}, {1500, 900}};
-    for (int i = 0; i < 2 * CAIRN_LENGTH(sizes); i++) {
-        int64_t rows = sizes[i / 2][0];
-        int64_t length = sizes[i / 2][1];
-        cairn_tensor x = i % 2 ? transposed(normal(CAIRN_FLOAT64, SHAPE(length, rows)), 0, 1)
-                               : normal(CAIRN_FLOAT64, SHAPE(rows, length));
+    const int64_t sizes[][2] = {{1, 1},     {9, 0},    {700, 3},  {33, 17},    {1, 300007},
+                                {3, 40001}, {50, 768}, {5, 5000}, {1500, 900}, {9, 17001}};
+    enum { ROW_MAJOR, TRANSPOSED_INPUT, LANES_DOWN_THE_COLUMNS, LAYOUTS };
+    for (int i = 0; i < LAYOUTS * CAIRN_LENGTH(sizes); i++) {
+        int64_t rows = sizes[i / LAYOUTS][0];
+        int64_t length = sizes[i / LAYOUTS][1];
+        bool has_lanes_down = i % LAYOUTS == LANES_DOWN_THE_COLUMNS;
+        OK(cairn_set_deterministic_level(has_lanes_down ? 2 : 0));
+        cairn_tensor x = i % LAYOUTS != ROW_MAJOR
+                             ? transposed(normal(CAIRN_FLOAT64, SHAPE(length, rows)), 0, 1)
+                             : normal(CAIRN_FLOAT64, SHAPE(rows, length));
         cairn_tensor totals = empty(CAIRN_FLOAT64, SHAPE(rows, 1));
-        cairn_tensor centred = empty(CAIRN_FLOAT64, SHAPE(rows, length));
+        cairn_tensor centred = has_lanes_down
+                                   ? transposed(empty(CAIRN_FLOAT64, SHAPE(length, rows)), 0, 1)
+                                   : empty(CAIRN_FLOAT64, SHAPE(rows, length));
         cairn_kernel kernel;
         cairn_kernel_begin(&kernel, "centre", write_centring, 0, &x, 2);
         cairn_kernel_output(&kernel, &totals, CAIRN_PER_ROW);

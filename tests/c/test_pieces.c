@@ -420,6 +420,39 @@ TEST(tiles_keep_their_generated_code_and_epilogue) {
         expect_same_within(24, replay_fused, sizes[i]);
 }
 
+/* The product is a batch, or else one matrix whose rows the epilogue splits into samples. */
+static cairn_tensor replay_per_sample(const void *is_batch) {
+    enum { SAMPLES = 5, ROWS = 30011, COLUMNS = 24, K = 7 };
+    cairn_tensor a = normal(CAIRN_FLOAT32, SHAPE(SAMPLES, ROWS, K));
+    cairn_tensor b = normal(CAIRN_FLOAT32, SHAPE(K, COLUMNS));
+    cairn_tensor gate = normal(CAIRN_FLOAT32, SHAPE(SAMPLES, 1, COLUMNS));
+    cairn_tensor out = empty(CAIRN_FLOAT32, SHAPE(SAMPLES, ROWS, COLUMNS));
+    cairn_tensor hidden;
+    cairn_graph *graph = NULL;
+    OK(cairn_graph_create(&graph));
+    OK(cairn_graph_begin_trace(graph, stream));
+    OK(cairn_tensor_allocate(stream, CAIRN_FLOAT32, out.rank, out.shape, &hidden));
+    cairn_tensor result = hidden;
+    if (!*(const bool *)is_batch) {
+        a.shape[0] = result.shape[0] = 1;
+        a.shape[1] = result.shape[1] = (int64_t)SAMPLES * ROWS;
+    }
+    OK(cairn_matmul(stream, &result, &a, &b, NULL, 1, 0));
+    OK(cairn_map(stream, CAIRN_MUL, &out,
+                 (cairn_value[]){cairn_tensor_value(&hidden), cairn_tensor_value(&gate)}, 2));
+    cairn_buffer_free(hidden.buffer);
+    OK(cairn_graph_end_trace(graph, NULL, 0));
+    start_counting();
+    OK(cairn_graph_replay(graph, stream));
+    cairn_graph_destroy(graph);
+    return out;
+}
+
+TEST(an_epilogue_with_a_row_for_each_sample_is_cut_too) {
+    expect_same_within(24, replay_per_sample, &(bool){true});
+    expect_same_within(24, replay_per_sample, &(bool){false});
+}
+
 /* Its temporaries are larger than the budget too. */
 static cairn_tensor replay_layer(const void *context) {
     (void)context;
@@ -459,4 +492,6 @@ MAIN(PLACED(products_are_cut_along_every_axis), PLACED(int8_products_are_split_a
      PLACED(attention_and_its_gradients_are_cut_by_batch_and_heads),
      PLACED(attention_on_an_empty_batch_holds_the_page_of_its_key),
      PLACED(a_scan_is_cut_between_its_lines_or_along_them),
-     PLACED(tiles_keep_their_generated_code_and_epilogue), PLACED(a_replay_is_cut_like_its_ops))
+     PLACED(tiles_keep_their_generated_code_and_epilogue),
+     PLACED(an_epilogue_with_a_row_for_each_sample_is_cut_too),
+     PLACED(a_replay_is_cut_like_its_ops))

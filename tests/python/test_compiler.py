@@ -84,6 +84,19 @@ def test_pointwise_work_becomes_a_products_epilogue(rows, transposed, dump_of):
     assert opcodes(dump) == [["matmul", "kernel"]]
 
 
+EPILOGUES = {
+    "batch": lambda x, w, gate: (x @ w + gate).relu() * 2,
+    "rows split into samples": lambda x, w, gate: (x @ w[0]) * gate + 1,
+    "merged axes": lambda x, w, gate: (x @ w).flatten().tanh(),
+}
+
+
+@pytest.mark.parametrize("function", EPILOGUES.values(), ids=EPILOGUES)
+def test_a_batch_of_narrow_products_takes_an_epilogue(function, dump_of):
+    tensors = [torch.randn(shape, device="npu") for shape in [(3, 50, 9), (3, 9, 24), (3, 1, 24)]]
+    assert opcodes(dump_of(function, *tensors)) == [["matmul", "kernel"]]
+
+
 def test_an_optimisers_small_ops_share_two_launches(tmp_path):
     parameters = [torch.ones(size, device="npu", requires_grad=True) for size in range(2, 42)]
     for parameter in parameters:
