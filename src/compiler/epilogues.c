@@ -11,11 +11,14 @@ enum {
     MAX_TRIES = 32
 };
 
-static bool append_axis(cairn_domain *domain, int64_t size, cairn_axis_source source) {
+/* Appends an axis of `from`, or one of size 1 if that is NULL. */
+static bool append_axis(cairn_domain *domain, const cairn_domain *from, int axis) {
     if (domain->rank == CAIRN_MAX_RANK)
         return false;
-    domain->shape[domain->rank] = size;
-    domain->sources[1][domain->rank++] = source;
+    for (int side = 0; side < 2; side++)
+        domain->sources[side][domain->rank] =
+            from ? from->sources[side][axis] : (cairn_axis_source){-1, 0};
+    domain->shape[domain->rank++] = from ? from->shape[axis] : 1;
     return true;
 }
 
@@ -38,9 +41,9 @@ static bool reads_output(const cairn_node *matmul, const cairn_node *kernel, cai
     *out = (cairn_domain){0};
     for (int own = 0, next = 0; found && own <= last; own++) {
         if (result->shape[own] == 1)
-            found = append_axis(out, 1, (cairn_axis_source){-1, 0});
+            found = append_axis(out, NULL, 0);
         for (; found && next < shared.rank && shared.sources[0][next].axis == own; next++)
-            found = append_axis(out, shared.shape[next], shared.sources[1][next]);
+            found = append_axis(out, &shared, next);
     }
     return found;
 }
@@ -49,6 +52,8 @@ static bool reads_output(const cairn_node *matmul, const cairn_node *kernel, cai
  * what the other touches, except the very same elements of the matmul's output. */
 static bool has_no_hazard(const cairn_node *matmul, const cairn_node *kernel,
                           const cairn_domain *domain) {
+    const cairn_tensor *out = cairn_op_tensor(&matmul->op, CAIRN_MATMUL_OUT);
+    cairn_tensor result = cairn_view_in_domain(domain, 0, out->rank, out);
     for (int i = 0; i < kernel->op.operand_count; i++) {
         const cairn_operand *own = &kernel->operands[i];
         cairn_tensor view = cairn_view_in_domain(domain, 1, kernel->op.kernel.rank, &own->tensor);
@@ -56,7 +61,7 @@ static bool has_no_hazard(const cairn_node *matmul, const cairn_node *kernel,
             const cairn_operand *other = &matmul->operands[j];
             if (((own->access | other->access) & CAIRN_WRITE) &&
                 cairn_views_may_meet(&view, &other->tensor) &&
-                !(j == CAIRN_MATMUL_OUT && cairn_views_coincide(&view, &other->tensor)))
+                !(j == CAIRN_MATMUL_OUT && cairn_views_coincide(&view, &result)))
                 return false;
         }
     }

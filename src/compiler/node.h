@@ -19,7 +19,7 @@ typedef struct cairn_node {
     bool is_fusible; /* a kernel in the form that cairn_fuse_pair writes */
     cairn_program *owned_program;
     cairn_origin *origins, *last_origin;
-    /* The next op of the same launch: a matmul's epilogue, or an independent kernel. */
+    /* The next op of the same launch: a GEMM's epilogue, or an independent kernel. */
     struct cairn_node *next;
     cairn_operand operands[];
 } cairn_node;

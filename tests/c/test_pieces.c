@@ -425,7 +425,7 @@ static cairn_tensor replay_per_sample(const void *is_batch) {
     enum { SAMPLES = 5, ROWS = 30011, COLUMNS = 24, K = 7 };
     cairn_tensor a = normal(CAIRN_FLOAT32, SHAPE(SAMPLES, ROWS, K));
     cairn_tensor b = normal(CAIRN_FLOAT32, SHAPE(K, COLUMNS));
-    cairn_tensor gate = normal(CAIRN_FLOAT32, SHAPE(SAMPLES, 1, COLUMNS));
+    cairn_tensor scales = normal(CAIRN_FLOAT32, SHAPE(SAMPLES, 1, COLUMNS));
     cairn_tensor out = empty(CAIRN_FLOAT32, SHAPE(SAMPLES, ROWS, COLUMNS));
     cairn_tensor hidden;
     cairn_graph *graph = NULL;
@@ -439,7 +439,7 @@ static cairn_tensor replay_per_sample(const void *is_batch) {
     }
     OK(cairn_matmul(stream, &result, &a, &b, NULL, 1, 0));
     OK(cairn_map(stream, CAIRN_MUL, &out,
-                 (cairn_value[]){cairn_tensor_value(&hidden), cairn_tensor_value(&gate)}, 2));
+                 (cairn_value[]){cairn_tensor_value(&hidden), cairn_tensor_value(&scales)}, 2));
     cairn_buffer_free(hidden.buffer);
     OK(cairn_graph_end_trace(graph, NULL, 0));
     start_counting();

@@ -61,7 +61,7 @@ def opcodes(dump):
 
 
 def test_a_repeated_product_is_worked_out_once(x, dump_of):
-    assert opcodes(dump_of(lambda: (x @ x.T) * (x @ x.T))) == [["matmul"], ["kernel"]]
+    assert opcodes(dump_of(lambda: (x @ x.T) * (x @ x.T))) == [["matmul", "kernel"]]
 
 
 def test_a_product_is_repeated_once_its_input_has_changed(x, dump_of):

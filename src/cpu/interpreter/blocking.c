@@ -171,6 +171,15 @@ static int64_t even_length(int64_t length, int64_t most) {
     return cairn_round_up(cairn_ceil_div(length, cairn_ceil_div(length, most)), unit);
 }
 
+/* Threads share a row only by its long chunks, so each gets columns of its own if it can. */
+static int64_t laned_width(const cairn_blocking *blocking) {
+    int64_t lines = cairn_max(blocking->across / blocking->line, 1);
+    int64_t parts = cairn_max(cairn_ceil_div(blocking->line, MOST_LANED_COLUMNS),
+                              cairn_ceil_div(cairn_thread_pool_size(), lines));
+    return cairn_min(cairn_round_up(cairn_ceil_div(blocking->line, parts), CAIRN_CACHE_LINE / 4),
+                     blocking->line);
+}
+
 static void size_blocks(const cairn_op *op, cairn_blocking *blocking) {
     const cairn_program *program = op->kernel.program;
     int64_t point_cost = cairn_max(program->registers[CAIRN_PER_POINT], 1) * program->point_bytes;
@@ -207,7 +216,7 @@ static void size_blocks(const cairn_op *op, cairn_blocking *blocking) {
                                  ? cairn_min(blocking->across, widest)
                                  : even_length(blocking->line, widest);
     if (blocking->lanes_down)
-        blocking->block_across = cairn_min(blocking->line, widest);
+        blocking->block_across = cairn_min(laned_width(blocking), widest);
     blocking->block_down = cairn_max(cairn_min(usual / blocking->block_across, blocking->down), 1);
     int64_t rows = 0;
     if (blocking->traversal == CAIRN_REDUCE_ACROSS)
