@@ -7,6 +7,7 @@
 #define CAIRN_CAIRN_H
 
 #include "cairn/attention.h"
+#include "cairn/convolution.h"
 #include "cairn/elementwise.h"
 #include "cairn/graph.h"
 #include "cairn/host.h"

@@ -19,6 +19,7 @@
 #include "fallback/fallback.h"
 #include "fallback/widening.h"
 #include "ops/autocast.h"
+#include "ops/convolution.h"
 #include "ops/fused.h"
 #include "ops/mixed_matmul.h"
 #include "ops/native_kernel.h"
@@ -185,6 +186,7 @@ PYBIND11_MODULE(_C, module) {
     define("memory_total", &cairn_memory_total);
     define("set_memory_limit", &cairn_memory_set_limit);
     define("is_capturing", &npu::is_capturing);
+    define("allow_winograd", &npu::allow_winograd);
     define("capture_refusal_count", &npu::capture_refusal_count);
     define("new_graph_pool", &cairn_graph_new_pool);
     define("accuracy_tolerances", &npu::accuracy_tolerances);

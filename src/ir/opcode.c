@@ -55,6 +55,13 @@ static bool cairn_same_matmul(const cairn_op *a, const cairn_op *b) {
            x->fixed_order == y->fixed_order && x->bounds_k == y->bounds_k;
 }
 
+static bool cairn_same_convolution(const cairn_op *a, const cairn_op *b) {
+    const cairn_convolution_attributes *x = &a->convolution;
+    const cairn_convolution_attributes *y = &b->convolution;
+    return memcmp(x->windows, y->windows, sizeof x->windows) == 0 && x->method == y->method &&
+           x->taps_are_inner == y->taps_are_inner && memcmp(x->box, y->box, sizeof x->box) == 0;
+}
+
 static bool cairn_same_quantized(const cairn_op *a, const cairn_op *b) {
     const cairn_weight_format *x = &a->quantized.format;
     const cairn_weight_format *y = &b->quantized.format;

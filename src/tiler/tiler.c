@@ -192,8 +192,9 @@ static bool may_cut(const tiler *self, const cairn_region *region, int axis) {
 }
 
 static cairn_region half_of(const tiler *self, cairn_region region, int axis, bool is_upper) {
-    int64_t lower = cairn_round_up(region.size[axis] / 2, self->space->axes[axis].unit);
-    lower -= lower > CUT_UNIT ? lower % CUT_UNIT : 0;
+    int64_t unit = self->space->axes[axis].unit;
+    int64_t lower = cairn_round_up(region.size[axis] / 2, unit);
+    lower -= lower > CUT_UNIT && CUT_UNIT % unit == 0 ? lower % CUT_UNIT : 0;
     region.start[axis] += is_upper ? lower : 0;
     region.size[axis] = is_upper ? region.size[axis] - lower : lower;
     return region;

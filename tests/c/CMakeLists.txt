@@ -39,6 +39,7 @@ endif()
 
 set(replays CAIRN_TEST_FILTER=*replay*)
 foreach(isa IN ITEMS baseline avx2 avx512)
+  add_run(convolution ${isa} kernels CAIRN_ISA=${isa} CAIRN_NUM_THREADS=5)
   add_run(same_bits ${isa} kernels ${replays} CAIRN_ISA=${isa} CAIRN_NUM_THREADS=2)
 endforeach()
 add_run(same_bits one_thread kernels ${replays} CAIRN_NUM_THREADS=1)

@@ -27,6 +27,7 @@ NativeOps layout_ops();
 NativeOps reduction_ops();
 NativeOps index_ops();
 NativeOps matmul_ops();
+NativeOps convolution_ops();
 NativeOps attention_ops();
 NativeOps nn_ops();
 NativeOps random_ops();

@@ -1,5 +1,5 @@
+#include "cpu/simd/convolution/parts.h"
 #include "cpu/simd/dots.h"
-#include "cpu/simd/parts.h"
 
 static const cairn_microkernel *const microkernels[] = {
     &ISA(float32_fma).row,
@@ -15,6 +15,10 @@ static const cairn_microkernel *const microkernels[] = {
 #endif
     &ISA(quantized_pairs),  NULL,
 };
+
+static const cairn_convolution_kernels convolution = {ISA(gather_pixels), ISA(scatter_pixels),
+                                                      ISA(depthwise), ISA(winograd_scratch_size),
+                                                      ISA(winograd)};
 
 const cairn_isa ISA(isa) = {
     .name = VEC_NAME,
@@ -32,6 +36,7 @@ const cairn_isa ISA(isa) = {
     .reductions = &ISA(reductions),
     .gemm = &ISA(gemm),
     .microkernels = microkernels,
+    .convolution = &convolution,
     .quantized = &ISA(quantized),
     .attention = &ISA(attention),
     .decoding = &ISA(decoding),
