@@ -9,8 +9,9 @@ import torch
 
 import llama_engine
 from jobs import Engine, Generate, Job, Tokens
+from resident import resident_bytes
 from rows import quiet_transformers
-from turns import REST_SECONDS, resident_bytes
+from turns import REST_SECONDS
 
 
 @functools.cache

@@ -1,7 +1,6 @@
-"""Models as ONNX Runtime runs them."""
+"""Models exported for ONNX Runtime and OpenVINO."""
 
 import logging
-import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,18 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from cases import Work
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+from runtimes import OPENVINO, library_of, onnx_session
 
 
 def _open(path: str | Path) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Its threads spin after a run, which would slow whoever has the next turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(path, options)
+    return onnx_session(path, torch.get_num_threads())
 
 
 def _export(model: nn.Module, inputs: dict[str, Tensor], path: str, **options: Any) -> None:
@@ -114,3 +106,23 @@ def write_int8_bert(model: nn.Module, config: Any, path: Path, fuses_attention: 
 def saved_inference(path: Path, x: Tensor) -> Work:
     session, feed = _open(path), {"x": x.numpy()}
     return lambda: session.run(None, feed)[0]
+
+
+def write_onnx(model: nn.Module, inputs: Sequence[Tensor], path: Path) -> None:
+    _export(model, {f"x{i}": x for i, x in enumerate(inputs)}, str(path))
+
+
+def write_fused_onnx(plain: Path, path: Path) -> None:
+    """With ONNX Runtime's own ops for attention, GELU, and a layer norm after a residual."""
+    import onnx_ir
+    from onnxscript.rewriter.ort_fusions import optimize_for_ort
+
+    model, _ = optimize_for_ort(onnx_ir.load(plain))
+    onnx_ir.save(model, path, external_data=f"{path.name}.data")
+
+
+def write_openvino(model: nn.Module, inputs: Sequence[Tensor], path: Path) -> None:
+    openvino = library_of(OPENVINO)
+    shapes = [list(x.shape) for x in inputs]
+    converted = openvino.convert_model(model, example_input=tuple(inputs), input=shapes)
+    openvino.save_model(converted, path, compress_to_fp16=False)

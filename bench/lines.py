@@ -1,10 +1,18 @@
-"""The lines of the quantised models' table, in Markdown."""
+"""The lines of tables, in Markdown."""
 
 import statistics
 
 HEADER = (
     "| Work | Unit | Cairn | Against | Its figure | Ratio | Range | Target |\n" + "|---" * 8 + "|"
 )
+
+
+def cells(*texts: str) -> str:
+    return f"| {' | '.join(texts)} |"
+
+
+def heading(*titles: str) -> str:
+    return f"\n{cells(*titles)}\n{'|---' * len(titles)}|"
 
 
 def ratios(own_seconds: list[float], other_seconds: list[float]) -> list[float]:
@@ -21,4 +29,4 @@ def line(
 ) -> str:
     spread = f"{min(rounds):.2f}-{max(rounds):.2f}" if len(rounds) > 1 else ""
     ratio = f"{statistics.median(rounds):.2f}x" if rounds else ""
-    return f"| {' | '.join((work, unit, own, other, its, ratio, spread, target))} |"
+    return cells(work, unit, own, other, its, ratio, spread, target)

@@ -1,18 +1,17 @@
 """What runs inside a contender's own process."""
 
 import os
-import re
 import statistics
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
-from pathlib import Path
 
 import torch
 
 from cases import Work
+from resident import resident_bytes
 
 TURN_SECONDS = 0.25
 REST_SECONDS = 0.05  # for the last turn's threads to stop spinning
@@ -63,11 +62,6 @@ class Contender:
         while time.perf_counter() < end:
             times.append(cls.run_once())
         return statistics.median(times)
-
-
-def resident_bytes(field: str) -> int:
-    """This process's: VmRSS is what it has now, and VmHWM the most that it has had."""
-    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0]) << 10
 
 
 def peak_mebibytes() -> int:
