@@ -69,7 +69,7 @@ def _milliseconds(times: Times, ways: Iterable[str]) -> list[str]:
 
 
 def _onnx_ways(name: str) -> tuple[str, ...]:
-    return (ONNX, FUSED_ONNX) if NETWORKS[name].has_attention else (ONNX,)
+    return (ONNX, FUSED_ONNX) if NETWORKS[name].is_transformer else (ONNX,)
 
 
 class Contest(ExitStack):

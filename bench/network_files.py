@@ -33,7 +33,7 @@ def write(name: str, cache: Path) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         exported.write_onnx(MainResult(model).eval(), inputs, unfinished / FILES[ONNX])
-        if network.has_attention:
+        if network.is_transformer:
             exported.write_fused_onnx(unfinished / FILES[ONNX], unfinished / FILES[FUSED_ONNX])
         exported.write_openvino(MainResult(model).eval(), inputs, unfinished / FILES[OPENVINO])
     unfinished.rename(folder)

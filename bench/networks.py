@@ -125,7 +125,7 @@ class MainResult(nn.Module):
 class Network:
     source: Source
     inputs: Callable[[], tuple[Tensor, ...]]
-    has_attention: bool = False
+    is_transformer: bool = False
 
     @torch.no_grad()
     def with_random_weights(self) -> nn.Module:
@@ -163,7 +163,7 @@ MAIN = {
     "LSTM, 2 by 512": Network(
         StateDict(lambda: partial(nn.LSTM, 512, 512, 2)), _normal(64, 4, 512)
     ),
-    "UNet": Network(UNet(), lambda: (torch.randn(1, 3, 32, 32), torch.tensor([500])), True),
+    "UNet": Network(UNet(), lambda: (torch.randn(1, 3, 32, 32), torch.tensor([500]))),
 }
 BATCHED = {"ResNet-50, batch 16": Network(timm_model("resnet50"), _normal(16, 3, 224, 224))}
 # These have no target. They show whether what was tuned on the others carries over.

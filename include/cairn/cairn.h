@@ -20,6 +20,7 @@
 #include "cairn/profile.h"
 #include "cairn/quantized.h"
 #include "cairn/random.h"
+#include "cairn/recurrent.h"
 #include "cairn/reduce.h"
 #include "cairn/registry.h"
 #include "cairn/runtime.h"

@@ -25,6 +25,7 @@
 #include "ops/native_kernel.h"
 #include "ops/quantized.h"
 #include "ops/recurrent.h"
+#include "ops/recurrent_layers.h"
 #include "ops/tables.h"
 #include "ops/tensors.h"
 
@@ -68,8 +69,10 @@ void register_all() {
     register_fused_ops(*own);
     register_quantized_ops(*own);
     register_recurrent_cells(library);
+    register_recurrent_layers(library);
     torch::Library &autograd = lasting_library("aten", c10::DispatchKey::AutogradPrivateUse1);
     register_recurrent_cells(autograd);
+    register_recurrent_layers(autograd);
     register_matmul_gradients(autograd);
     register_widening(library, autograd);
 }

@@ -84,6 +84,96 @@ TEST(a_norm_adds_its_residual_and_a_gate_follows) {
     CLOSE(&out, ((double[]){1 / (1 + exp(-1)), 14 / (1 + exp(-2))}), 1e-6);
 }
 
-MAIN(CASE(each_row_takes_its_groups_weights), CASE(each_group_along_k_gives_a_matmul),
+static double logistic(double x) {
+    return 1 / (1 + exp(-x));
+}
+
+/* One unit's inputs are four gates, three hidden gates and a state. Gives its hidden state, and
+ * its next state in `next`. */
+static double plain_cell(cairn_cell_kind kind, const double x[8], double *next) {
+    *next = 0;
+    if (kind == CAIRN_CELL_LSTM) {
+        *next = logistic(x[1]) * x[7] + logistic(x[0]) * tanh(x[2]);
+        return logistic(x[3]) * tanh(*next);
+    }
+    if (kind != CAIRN_CELL_GRU)
+        return kind == CAIRN_CELL_TANH ? tanh(x[0]) : fmax(x[0], 0);
+    double kept = logistic(x[1] + x[5]);
+    *next = kept * x[7] + (1 - kept) * tanh(x[2] + logistic(x[0] + x[4]) * x[6]);
+    return *next;
+}
+
+enum { CELL_ROWS = 3, WIDTH = 21, UNITS = CELL_ROWS * WIDTH, CELL_INPUTS = 8 };
+
+/* Where input `i` of a unit is, in a matrix with a row of all inputs for each sequence. */
+static int input_at(int unit, int i) {
+    return (unit / WIDTH * CELL_INPUTS + i) * WIDTH + unit % WIDTH;
+}
+
+static void check_cell(cairn_cell_kind kind, int64_t gate_count) {
+    const bool is_gru = kind == CAIRN_CELL_GRU;
+    cairn_tensor all[2];
+    cairn_tensor gates[2];
+    cairn_tensor hidden_gates[2];
+    cairn_tensor states[2];
+    for (int i = 0; i < 2; i++) { /* values, and then gradients */
+        all[i] = normal(CAIRN_FLOAT32, SHAPE(CELL_ROWS, (int64_t)CELL_INPUTS * WIDTH));
+        gates[i] = sliced(all[i], 1, 0, gate_count * WIDTH);
+        hidden_gates[i] = sliced(all[i], 1, 4L * WIDTH, 3L * WIDTH);
+        states[i] = sliced(all[i], 1, 7L * WIDTH, WIDTH);
+    }
+    OK(cairn_fill(stream, &all[1], cairn_real_value(0)));
+    cairn_tensor hidden = empty(CAIRN_FLOAT32, SHAPE(CELL_ROWS, WIDTH));
+    cairn_tensor next = empty(CAIRN_FLOAT32, SHAPE(CELL_ROWS, WIDTH));
+    cairn_tensor pull = normal(CAIRN_FLOAT32, SHAPE(CELL_ROWS, WIDTH));
+    const double *xs = values_of(&all[0]);
+    const double *pulls = values_of(&pull);
+    double *hiddens = zeros(UNITS);
+    double *nexts = zeros(UNITS);
+    double *slopes = zeros((int64_t)UNITS * CELL_INPUTS);
+    for (int at = 0; at < UNITS * CELL_INPUTS; at++) {
+        int unit = at / CELL_INPUTS;
+        double x[CELL_INPUTS];
+        for (int i = 0; i < CELL_INPUTS; i++)
+            x[i] = xs[input_at(unit, i)];
+        hiddens[unit] = plain_cell(kind, x, &nexts[unit]);
+        x[at % CELL_INPUTS] += 1e-7;
+        double moved_next = 0;
+        double moved = plain_cell(kind, x, &moved_next);
+        slopes[input_at(unit, at % CELL_INPUTS)] =
+            pulls[unit] * (moved - hiddens[unit] + moved_next - nexts[unit]) / 1e-7;
+    }
+    const cairn_cell cell = {kind, gates, is_gru ? hidden_gates : NULL,
+                             gate_count > 1 ? states : NULL};
+    OK(cairn_cell_forward(stream, &hidden, kind == CAIRN_CELL_LSTM ? &next : NULL, &cell));
+    CLOSE(&hidden, hiddens, 1e-6);
+    if (kind == CAIRN_CELL_LSTM)
+        CLOSE(&next, nexts, 1e-6);
+    OK(cairn_cell_backward(stream, &gates[1], is_gru ? &hidden_gates[1] : NULL,
+                           cell.state ? &states[1] : NULL, &pull, cell.state ? &pull : NULL,
+                           &cell));
+    CLOSE(&all[1], slopes, 1e-5);
+}
+
+TEST(cells_and_their_gradients_agree_with_plain_ones) {
+    check_cell(CAIRN_CELL_TANH, 1);
+    check_cell(CAIRN_CELL_RELU, 1);
+    check_cell(CAIRN_CELL_GRU, 3);
+    check_cell(CAIRN_CELL_LSTM, 4);
+}
+
+TEST(a_cell_names_the_tensor_that_does_not_fit) {
+    cairn_tensor x = normal(CAIRN_FLOAT32, SHAPE(2, 3));
+    cairn_cell cell = {CAIRN_CELL_LSTM, &x, NULL, &x};
+    REFUSED(cairn_cell_forward(stream, &x, NULL, &cell), "`next_state` should not be NULL");
+    REFUSED(cairn_cell_forward(stream, &x, &x, &cell), "4 times its columns");
+    cell.kind = CAIRN_CELL_TANH;
+    REFUSED(cairn_cell_forward(stream, &x, NULL, &cell), "`state` should be NULL");
+    REFUSED(cairn_cell_backward(stream, &x, NULL, NULL, &x, NULL, NULL), "NULL");
+}
+
+MAIN(CASE(cells_and_their_gradients_agree_with_plain_ones),
+     CASE(a_cell_names_the_tensor_that_does_not_fit), CASE(each_row_takes_its_groups_weights),
+     CASE(each_group_along_k_gives_a_matmul),
      CASE(a_rotation_may_be_in_place_and_its_transpose_undoes_it),
      CASE(a_norm_adds_its_residual_and_a_gate_follows))

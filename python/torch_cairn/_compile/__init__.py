@@ -2,6 +2,8 @@
 
 import importlib
 import warnings
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -23,7 +25,21 @@ def _load_trace_rules() -> None:
         importlib.import_module("torch_cairn._compile.trace_rules")
 
 
+def _run_decomposition(op: Any, *arguments: Any, **options: Any) -> Any:
+    return op.py_kernels[torch._C.DispatchKey.Autograd](*arguments, **options)
+
+
+def _keep_recurrent_decompositions() -> None:
+    """PyTorch traces recurrent layers by Python code that keeps sizes symbolic. The device's own
+    kernels would take its place."""
+    aten = torch.ops.aten
+    for layer in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu):
+        for op in (layer.input, layer.data):
+            op.py_impl(torch._C.DispatchKey.AutogradPrivateUse1)(partial(_run_decomposition, op))
+
+
 def register() -> None:
     """Dynamo and Inductor take seconds to import, so each is extended only once it is there."""
+    _keep_recurrent_decompositions()
     after_import("torch._dynamo", _load_trace_rules)
     after_import("torch._inductor.compile_fx", _load_backend)

@@ -186,6 +186,18 @@ static cairn_status layers(void) {
     }
 }
 
+static cairn_status cells(void) {
+    static const char *const shapes[] = {"ab ab ab", "ab ab ab", "a1 a3 a3 a1 a1 a1 a3 a3",
+                                         "a1 a4 a4 a1 a1 a1"};
+    const int kind = below(&from->in, CAIRN_LENGTH(shapes));
+    const drawn d = draw(shapes[kind], CAIRN_CELL_LSTM + 2, 1);
+    const cairn_cell cell = {(cairn_cell_kind)(one_in(&from->in, 16) ? d.n[0] : kind), d.t[1],
+                             d.t[6], d.t[3]};
+    if (d.flags[0])
+        return CALL(cairn_cell_backward(stream, d.t[2], d.t[7], d.t[4], d.t[0], d.t[5], &cell));
+    return CALL(cairn_cell_forward(stream, d.t[0], d.t[6] ? NULL : d.t[4], &cell));
+}
+
 static cairn_status losses(void) {
     const drawn d = draw(below(&from->in, 3) ? "ab Ia b? . . ab" : "ab Ia b? . a ab", 3, 3);
     const cairn_cross_entropy given = {
@@ -272,8 +284,8 @@ static cairn_status quantized(void) {
 
 cairn_status call_some_op(source *given, cairn_stream *on, cairn_generator *drawing) {
     static cairn_status (*const families[])(void) = {
-        map,     map,       map,   layout, views,  along_axes, along_axes, indexed,
-        matmuls, attention, norms, layers, losses, optimisers, draws,      quantized};
+        map,       map,   map,    layout, views,      along_axes, along_axes, indexed, matmuls,
+        attention, norms, layers, losses, optimisers, draws,      quantized,  cells};
     from = given;
     stream = on;
     generator = drawing;
