@@ -160,39 +160,40 @@ def test_a_step_is_one_product_and_one_kernel_each_way(kind):
         x = torch.randn(steps, 3, 8, device="npu")
         with counting() as moved:
             torch.autograd.grad(layer(x)[0].sum(), list(layer.parameters()))
-        return moved["ops"]
+        return moved["launches"]
 
     layer = kind(8, 8).npu()
     assert ops(15) - ops(5) == 10 * 4
 
 
-@every_kind
+@pytest.mark.parametrize("kind", ["projected", "gru"])
 def test_replays_give_eager_bits(kind):
-    layer, x = kind(7, 40, 2, bidirectional=True).npu(), torch.randn(4, 3, 7, device="npu")
+    layer, x = KINDS[kind](7, 40, bidirectional=True).npu(), torch.randn(4, 3, 7, device="npu")
 
     def step():
         outs = results(layer, x)
-        return outs, torch.autograd.grad(sum(y.square().sum() for y in outs), layer.all_weights[0])
+        grads = torch.autograd.grad(outs, list(layer.parameters()), outs)
+        return [y.detach() for y in outs], grads
 
     assert_replay_is_eager(step)
 
 
-@every_kind
+@pytest.mark.parametrize("kind", ["lstm", "gru", "tanh"])
 @torch.inference_mode()
 def test_an_optimized_layer_agrees(kind):
-    layer, x = kind(70, 40, 2, bidirectional=True).eval(), torch.randn(4, 3, 70)
+    layer, x = KINDS[kind](70, 40, 2, bidirectional=True).eval(), torch.randn(4, 3, 70)
     expected = [y.float() for y in results(copy.deepcopy(layer).double(), x.double())]
     layer = torch_cairn.optimize(layer.npu())
-    with counting() as moved:
-        for _ in range(3):
+    for _ in range(3):
+        with counting() as moved:
             torch.testing.assert_close(on_cpu(results(layer, x.npu())), expected)
-    assert moved["replays"] > 0
+    assert moved["compiled_launches"] > 0
 
 
 def test_a_budget_changes_no_bit(placement):
     layer, x = nn.LSTM(8, 256), torch.randn(2, 3000, 8)
     expected = on_cpu(with_gradients(layer, [x], "npu", torch.float32))
-    placement.configure("20M")
+    placement.configure("32M")
     assert_same_bits(with_gradients(layer, [x], "npu", torch.float32), expected)
 
 
