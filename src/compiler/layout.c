@@ -75,7 +75,7 @@ static cairn_transposition order_like(const cairn_tensor *view, const cairn_tens
         if (step_along(view, rank, axis) > pixels &&
             (step_along(guide, rank, axis) == 0 || step_along(guide, rank, axis) > guide_pixel))
             sample = cairn_min(sample, step_along(view, rank, axis));
-    if (sample % pixels != 0 || elements % sample != 0 || sample / pixels < LEAST_CHANNELS)
+    if (sample / pixels < LEAST_CHANNELS || sample % pixels != 0 || elements % sample != 0)
         return (cairn_transposition){0};
     return (cairn_transposition){sample / pixels, pixels};
 }

@@ -24,12 +24,23 @@ static int64_t max_points(const program *self) {
     return self->is_large ? LARGE_POINTS : SMALL_POINTS;
 }
 
+/* A network is mostly convolutions and the kernels between them, which the layout pass changes. */
+static bool is_network(const program *self) {
+    return self->seed % 4 == 3;
+}
+
 /* Mostly a recent one, which makes chains. A large program mostly passes over small tensors. */
 static cairn_tensor any_tensor(program *self) {
     int which = roll(self, 3) ? self->count - 1 - roll(self, 2) : roll(self, self->count);
     while (self->is_large && cairn_view_count(&self->live[which]) < LARGE_POINTS / 4 &&
            roll(self, 8))
         which = roll(self, self->count);
+    for (int left = self->count;
+         is_network(self) && left > 0 && roll(self, 16) &&
+         (self->live[which].rank < 3 || cairn_view_count(&self->live[which]) < 200 ||
+          self->live[which].dtype == CAIRN_FLOAT64);
+         left--)
+        which = left - 1;
     return self->live[which];
 }
 
@@ -361,6 +372,74 @@ static void add_attention(program *self) {
         add_attention_backward(self, &attention);
 }
 
+static void add_convolution_backward(program *self, const cairn_tensor *grad_out,
+                                     const cairn_tensor *input, const cairn_tensor *weight,
+                                     const cairn_convolution *how) {
+    cairn_tensor grad_weight = fresh_like(self, weight, input->dtype);
+    cairn_tensor grad_bias = fresh(self, input->dtype, SHAPE(grad_out->shape[1]));
+    cairn_tensor grad_input = fresh_like(self, input, input->dtype);
+    OK(cairn_convolution_backward(self->on, &grad_input, &grad_weight, &grad_bias, grad_out, input,
+                                  weight, how));
+}
+
+/* Of one to three dimensions; dense or depthwise; strided, transposed or neither. */
+static void add_convolution(program *self) {
+    cairn_tensor input = any_floats(self);
+    if (input.rank < 3 || input.rank > 5 || input.dtype == CAIRN_FLOAT64)
+        return;
+    int64_t channels = input.shape[1];
+    cairn_convolution how = {.groups = roll(self, 3) ? 1 : channels, .transposed = !roll(self, 5)};
+    cairn_tensor out = input;
+    cairn_tensor weight = input;
+    out.shape[1] = how.groups > 1 || roll(self, 2) ? channels : ONE_OF(self, int64_t, 8, 24, 72);
+    weight.shape[how.transposed] = out.shape[1];
+    weight.shape[!how.transposed] = channels;
+    weight.shape[1] /= how.groups;
+    for (int i = 0; i < input.rank - 2; i++) {
+        how.stride[i] = ONE_OF(self, int64_t, 1, 1, 1, 2);
+        how.dilation[i] = 1;
+        how.padding[i] = roll(self, 2);
+        weight.shape[2 + i] = 1 + 2 * how.padding[i];
+        int64_t steps = input.shape[2 + i] - 1;
+        out.shape[2 + i] = 1 + (how.transposed ? steps * how.stride[i] : steps / how.stride[i]);
+    }
+    if (cairn_max(cairn_view_count(&out), cairn_view_count(&weight)) > max_points(self))
+        return;
+    weight = fresh_normal(self, input.dtype, weight.rank, weight.shape);
+    cairn_tensor bias = fresh_normal(self, input.dtype, SHAPE(out.shape[1]));
+    out = fresh_like(self, &out, input.dtype);
+    OK(cairn_convolution_forward(self->on, &out, &input, &weight, roll(self, 2) ? &bias : NULL,
+                                 &how));
+    if (roll(self, 4) == 0)
+        add_convolution_backward(self, &out, &input, &weight, &how);
+}
+
+/* Joins two tensors along their channels. */
+static void add_concat(program *self) {
+    cairn_tensor parts[2] = {any_tensor(self)};
+    parts[1] = partner_of(self, parts[0]);
+    if (parts[0].rank < 2 || !cairn_same_shape(&parts[0], &parts[1]) ||
+        2 * cairn_view_count(parts) > max_points(self))
+        return;
+    cairn_tensor out = parts[0];
+    out.shape[1] *= 2;
+    out = fresh_like(self, &out, out.dtype);
+    OK(cairn_concat(self->on, &out, parts, 2, 1));
+}
+
+/* A mean over each channel's pixels, which then shifts them. */
+static void add_pooled(program *self) {
+    cairn_tensor image = any_floats(self);
+    cairn_tensor means = image;
+    for (int axis = 0; axis < image.rank; axis++)
+        means.shape[axis] = axis == 1 || (axis == 0 && roll(self, 2)) ? image.shape[axis] : 1;
+    means = fresh_like(self, &means, roll(self, 2) ? CAIRN_FLOAT64 : image.dtype);
+    OK(cairn_reduce(self->on, CAIRN_MEAN, &means, &image));
+    cairn_value inputs[] = {cairn_tensor_value(&image), cairn_tensor_value(&means)};
+    cairn_tensor out = fresh_like(self, &image, image.dtype);
+    OK(cairn_map(self->on, CAIRN_ADD, &out, inputs, 2));
+}
+
 static void free_tensor(program *self, int which) {
     cairn_buffer_free(self->live[which].buffer);
     memmove(&self->live[which], &self->live[which + 1],
@@ -373,12 +452,19 @@ void launch_program(program *self) {
         add_map,           add_map,       add_map,       add_copy,   add_copy,
         add_draw,          add_reduction, add_matmul,    add_gather, add_scatter,
         add_normalisation, add_attention, add_reduction, add_matmul, add_scan};
+    static void (*const layers[])(program *) = {
+        add_convolution, add_convolution,   add_convolution, add_convolution, add_map,
+        add_map,         add_map,           add_copy,        add_concat,      add_pooled,
+        add_reduction,   add_normalisation, add_matmul,      add_draw};
     while (self->count > INPUTS)
         free_tensor(self, INPUTS);
     self->dice = self->seed;
     int most_kept = self->is_large ? INPUTS + 5 : MAX_LIVE - MOST_MADE_BY_A_STEP;
     for (int i = 0; i < (self->is_large ? LARGE_STEPS : SMALL_STEPS); i++) {
-        kinds[roll(self, CAIRN_LENGTH(kinds))](self);
+        if (is_network(self))
+            layers[roll(self, CAIRN_LENGTH(layers))](self);
+        else
+            kinds[roll(self, CAIRN_LENGTH(kinds))](self);
         while (self->count > most_kept || (self->count > INPUTS + 2 && roll(self, 2)))
             free_tensor(self,
                         self->count - 2 - roll(self, roll(self, 3) ? 1 : self->count - INPUTS - 1));
@@ -399,12 +485,25 @@ static void choose_shape(program *self, int64_t shape[3]) {
         shape[axis] = cairn_max(shape[axis] / 6, 1);
 }
 
+static void add_image(program *self) {
+    int64_t shape[] = {ONE_OF(self, int64_t, 1, 2, 3), ONE_OF(self, int64_t, 8, 16, 24, 72),
+                       ONE_OF(self, int64_t, 4, 7, 12), ONE_OF(self, int64_t, 1, 6, 9, 16)};
+    if (self->is_large)
+        shape[2] = LARGE_POINTS * 2 / 3 / (shape[0] * shape[1] * shape[3]);
+    fresh_normal(self, ONE_OF(self, cairn_dtype, CAIRN_FLOAT32, CAIRN_FLOAT32, CAIRN_BFLOAT16), 4,
+                 shape);
+}
+
 void begin_program(program *self, cairn_stream *on, uint64_t seed, bool is_large) {
     *self = (program){.seed = seed, .dice = ~seed, .is_large = is_large, .on = on};
     OK(cairn_generator_create(seed, &self->generator));
     int64_t shape[3];
     choose_shape(self, shape);
     for (int i = 0; i < INPUTS; i++) {
+        if (is_network(self) && i >= 3) {
+            add_image(self);
+            continue;
+        }
         int rank = i < 3 ? i : 3 - (i > 3 && roll(self, 2));
         cairn_tensor input =
             fresh(self, i % 2 ? any_float(self) : any_dtype(self), rank, shape + 3 - rank);
