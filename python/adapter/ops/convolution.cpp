@@ -15,6 +15,10 @@ namespace {
 
 thread_local bool winograd_is_allowed = false;
 
+bool suggests_channels_last(const at::Tensor &tensor) {
+    return tensor.suggest_memory_format() != at::MemoryFormat::Contiguous;
+}
+
 // The input and the weight, and the six settings from argument `first` on.
 struct ConvolutionInputs {
     ConvolutionInputs(const Call &call, size_t tensors, size_t first)
@@ -43,10 +47,12 @@ struct ConvolutionInputs {
         sizes[1] = how.transposed ? weight.shape[1] * how.groups : weight.shape[0];
         for (int axis = 0; axis < axes; axis++)
             sizes[2 + axis] = output_size(axis, extra[axis]);
-        for (size_t i : {tensors + 1, tensors})
-            if (at::MemoryFormat own = call.tensor(i).suggest_memory_format();
-                own != at::MemoryFormat::Contiguous)
-                format = own;
+        // As on the CPU, which gives one dimension a second and makes its input contiguous.
+        const at::Tensor &filters = call.tensor(tensors + 1);
+        is_channels_last =
+            axes == 1
+                ? filters.stride(2) > 1 && suggests_channels_last(filters.unsqueeze(2))
+                : suggests_channels_last(filters) || suggests_channels_last(call.tensor(tensors));
     }
 
     int64_t output_size(int axis, int64_t extra) const {
@@ -61,20 +67,18 @@ struct ConvolutionInputs {
         return result;
     }
 
-    // As on the CPU, results are channels-last if the input or the weight is.
     cairn_tensor output(Call &call, size_t k, at::IntArrayRef shape) const {
-        std::vector<int64_t> strides;
-        if (format == at::MemoryFormat::ChannelsLast)
-            strides = c10::get_channels_last_strides_2d(shape);
-        else if (format == at::MemoryFormat::ChannelsLast3d)
-            strides = c10::get_channels_last_strides_3d(shape);
+        std::vector<int64_t> strides(is_channels_last ? shape.size() : 0, 1);
+        int64_t stride = shape[1];
+        for (size_t axis = strides.size(); axis-- > 0; stride *= axis == 1 ? 1 : shape[axis])
+            strides[axis] = axis == 1 ? 1 : stride;
         return call.output(k, shape, to_torch(input.dtype), strides);
     }
 
     cairn_tensor input, weight;
     at::DimVector sizes; // of the output
     cairn_convolution how = {};
-    at::MemoryFormat format = at::MemoryFormat::Contiguous;
+    bool is_channels_last = false;
 };
 
 void convolution_forward(Call &call) {

@@ -311,6 +311,14 @@ static cairn_status run(const cairn_op *op, const void *launch, void *workspace)
     return run_with_epilogue(op, launch, workspace, NULL);
 }
 
+static int packed_word_size(const cairn_op *op, const void *launch) {
+    (void)launch;
+    bool reads_strips = cairn_op_tensor(op, CAIRN_MATMUL_B)->dtype == CAIRN_FLOAT32 &&
+                        op->convolution.method != CAIRN_DEPTHWISE &&
+                        cairn_convolution_sizes_of(op).groups == 1;
+    return reads_strips ? sizeof(float) : 0;
+}
+
 /* Where each channel is a plane, even a few pixels touch a page of each. So one sweep copies the
  * tile's inputs together, some channels at a time, and the next convolves that copy. */
 enum { COPYING, CONVOLVING };
@@ -363,5 +371,6 @@ const cairn_executor cairn_convolution_executor = {.launch_size = launch_size,
                                                    .prepare = prepare,
                                                    .run = run,
                                                    .run_with_epilogue = run_with_epilogue,
+                                                   .packed_word_size = packed_word_size,
                                                    .plan_split = plan_split,
                                                    .run_split = run_split};
