@@ -25,6 +25,7 @@ typedef struct task {
     cairn_convolution_sizes sizes;
     cairn_box box;
     int64_t pixels, left, columns;
+    int64_t slab; /* the most columns that are multiplied at once */
     cairn_patches patches;
     cairn_pixel *list;
     int64_t pitch; /* of the next three */
@@ -42,7 +43,8 @@ static size_t carve_scratch(task *self, const cairn_op *op, const cairn_convolut
     const cairn_convolution_method method = op->convolution.method;
     const bool is_depthwise = method == CAIRN_DEPTHWISE;
     const int64_t pixels = cairn_box_pixels(shares->box);
-    const int64_t slab = cairn_slab_columns(op, shares->columns);
+    const int64_t slab = self->slab = is_depthwise ? cairn_depthwise_columns(op, shares->columns)
+                                                   : cairn_slab_columns(op, shares->columns);
     self->op = op;
     self->sizes = cairn_convolution_sizes_of(op);
     cairn_patches_carve(&self->patches, op, shares->box, is_depthwise ? slab : self->sizes.inputs,
@@ -205,17 +207,17 @@ static void run_depthwise(task *self) {
     for (int64_t tap = 0; tap < taps.count; tap++)
         taps.pixels[tap] = (cairn_pixel){tap * weight->strides[0], tap};
     cairn_patches_enter(&self->patches, &self->box, CAIRN_CHANNEL_BLOCK);
-    for (int64_t column = 0; column < self->columns; column += CAIRN_CHANNEL_BLOCK) {
-        int64_t count = cairn_min(CAIRN_CHANNEL_BLOCK, self->columns - column);
-        cairn_cpu_isa->convolution->gather(self->factors, CAIRN_CHANNEL_BLOCK,
-                                           cairn_channels_of(weight, self->left + column, count),
-                                           taps);
+    for (int64_t column = 0; column < self->columns; column += self->slab) {
+        int64_t count = cairn_min(self->slab, self->columns - column);
+        cairn_cpu_isa->convolution->gather(
+            self->factors, self->slab, cairn_channels_of(weight, self->left + column, count), taps);
         cairn_cpu_isa->convolution->depthwise(
             &(cairn_depthwise){.x = cairn_patches_read(&self->patches, self->left + column, count),
                                .rows = self->pixels,
                                .k_size = taps.count,
                                .channels = count,
                                .factors = self->factors,
+                               .factor_pitch = self->slab,
                                .addend = has_bias(self) ? self->bias + column : NULL,
                                .to = is_direct ? (float *)out.data + column : self->results,
                                .to_pitch = is_direct ? out.row_stride : self->pitch});

@@ -31,7 +31,9 @@ static int64_t most_cells(const cairn_op *op, int64_t columns) {
     if (op->convolution.method == CAIRN_WINOGRAD)
         return WINOGRAD_SQUARES;
     cairn_convolution_sizes sizes = cairn_convolution_sizes_of(op);
-    int64_t inputs = op->convolution.method == CAIRN_DEPTHWISE ? CAIRN_CHANNEL_BLOCK : sizes.inputs;
+    int64_t inputs = op->convolution.method == CAIRN_DEPTHWISE
+                         ? cairn_depthwise_columns(op, columns)
+                         : sizes.inputs;
     int64_t repeats = 1;
     for (int axis = 0; axis < CAIRN_SPATIAL_AXES; axis++)
         repeats *=

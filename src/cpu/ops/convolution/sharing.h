@@ -26,6 +26,16 @@ static inline int64_t cairn_slab_columns(const cairn_op *op, int64_t columns) {
                : cairn_min(columns, cairn_convolution_sizes_of(op).outputs);
 }
 
+/* A depthwise op's forward pass takes many blocks at once where they lie together, so that it reads
+ * memory in order. */
+static inline int64_t cairn_depthwise_columns(const cairn_op *op, int64_t columns) {
+    enum { MOST_COLUMNS = 256 };
+    if (cairn_op_tensor(op, CAIRN_MATMUL_A)->strides[CAIRN_CHANNEL_AXIS] != 1)
+        return CAIRN_CHANNEL_BLOCK;
+    return cairn_round_up(cairn_ceil_div(columns, cairn_ceil_div(columns, MOST_COLUMNS)),
+                          CAIRN_CHANNEL_BLOCK);
+}
+
 /* Ranges of output channels are cut at multiples of this. */
 static inline int64_t cairn_column_unit(const cairn_op *op) {
     return op->convolution.method == CAIRN_DEPTHWISE || cairn_convolution_sizes_of(op).groups > 1

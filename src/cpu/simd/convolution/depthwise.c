@@ -5,26 +5,8 @@
 /* Enough sums to hide an FMA's latency, each with a pointer in a register; and 3 by 3 taps. */
 enum { TALL_TILE = 9, SHORT_TILE = 5 };
 
-/* Rows past the last repeat it. */
-ALWAYS_INLINE void run_tile(const cairn_depthwise *work, int64_t top, int64_t c, int height,
-                            bool is_whole) {
-    const int64_t rows = is_whole ? height : work->rows - top;
-    const float *starts[TALL_TILE];
-    vec sums[TALL_TILE];
-    UNROLLED for (int i = 0; i < height; i++) {
-        starts[i] = work->x.data + work->x.rows[top + cairn_min(i, rows - 1)] + c;
-        sums[i] = vec_splat(0);
-    }
-    const float *factor = work->factors + c;
-    const int32_t *const end = work->x.steps + work->k_size;
-    ROLLED for (const int32_t *step = work->x.steps; step < end;
-                step++, factor += CAIRN_CHANNEL_BLOCK) {
-        const int64_t offset = opaque(*step);
-        const vec by = vec_load(factor);
-        UNROLLED for (int i = 0; i < height; i++) sums[i] =
-            vec_fma(vec_load(starts[i] + offset), by, sums[i]);
-    }
-    const int64_t channels = work->channels - c;
+ALWAYS_INLINE void write_tile(const cairn_depthwise *work, vec *sums, int64_t top, int64_t c,
+                              int64_t rows, int height, int64_t channels) {
     const int64_t to_pitch = work->to_pitch;
     const int64_t addend_pitch = work->addend_pitch;
     const float *addend = work->addend ? work->addend + top * addend_pitch + c : NULL;
@@ -36,6 +18,31 @@ ALWAYS_INLINE void run_tile(const cairn_depthwise *work, int64_t top, int64_t c,
             sums[i] += vec_load_some(addend + i * addend_pitch, channels, CAIRN_FLOAT32);
         vec_store_some(to + i * to_pitch, sums[i], channels, CAIRN_FLOAT32);
     }
+}
+
+/* Rows past the last repeat it. */
+ALWAYS_INLINE void run_tile(const cairn_depthwise *work, int64_t top, int64_t c, int height,
+                            bool is_whole) {
+    const int64_t rows = is_whole ? height : work->rows - top;
+    const float *starts[TALL_TILE];
+    vec sums[TALL_TILE];
+    UNROLLED for (int i = 0; i < height; i++) {
+        starts[i] = work->x.data + work->x.rows[top + cairn_min(i, rows - 1)] + c;
+        sums[i] = vec_splat(0);
+    }
+    const int64_t factor_pitch = work->factor_pitch;
+    const float *factor = work->factors + c;
+    const int32_t *const end = work->x.steps + work->k_size;
+    ROLLED for (const int32_t *step = work->x.steps; step < end; step++, factor += factor_pitch) {
+        const int64_t offset = opaque(*step);
+        const vec by = vec_load(factor);
+        UNROLLED for (int i = 0; i < height; i++) sums[i] =
+            vec_fma(vec_load(starts[i] + offset), by, sums[i]);
+    }
+    if (work->channels - c >= VEC_LANES)
+        write_tile(work, sums, top, c, rows, height, VEC_LANES);
+    else
+        write_tile(work, sums, top, c, rows, height, work->channels - c);
 }
 
 void ISA(depthwise)(const cairn_depthwise *work) {

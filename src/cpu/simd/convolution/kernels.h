@@ -25,14 +25,14 @@ typedef struct cairn_channels {
     int64_t stride, count;
 } cairn_channels;
 
-/* to[i][c] = (the sum over k of x(i, k)[c] * factors[k][c]) + addend[i][c], for up to one block of
- * channels. x and the factors have whole blocks. The addend may be NULL, or `to`. */
+/* to[i][c] = (the sum over k of x(i, k)[c] * factors[k][c]) + addend[i][c], for each channel c. x
+ * and the factors have whole blocks of channels. The addend may be NULL, or `to`. */
 typedef struct cairn_depthwise {
     cairn_indirect_matrix x;
     int64_t rows, k_size, channels;
     const float *factors, *addend;
     float *to;
-    int64_t addend_pitch, to_pitch;
+    int64_t factor_pitch, addend_pitch, to_pitch;
 } cairn_depthwise;
 
 /* A convolution with 3 by 3 taps. The staged image has `images` planes, each of which reaches just

@@ -3,17 +3,20 @@
 #include "cpu/simd/convolution/parts.h"
 
 enum {
-    /* Fewer neighbours than this are quicker to move an element at a time. */
-    LEAST_SQUARE_PIXELS = VEC_LANES / 4,
+    /* Fewer neighbours or channels than this are quicker to move an element at a time. */
+    LEAST_SQUARE_SIDE = VEC_LANES > 8 ? 6 : 4,
+    SCALAR_PIXELS = 64,
     /* Planes are more streams than the hardware follows. */
-    PREFETCH_BYTES = 4 * CAIRN_CACHE_LINE
+    PREFETCH_BYTES = 4 * CAIRN_CACHE_LINE,
+    RUN_PREFETCH_BYTES = 32 * CAIRN_CACHE_LINE
 };
 
 ALWAYS_INLINE void move_run(float *staged, char *place, int64_t count, bool gathers,
                             cairn_dtype dtype) {
     const int64_t bytes = float_bytes(dtype);
     int64_t c = 0;
-    for (; c + VEC_LANES <= count; c += VEC_LANES) {
+    ROLLED for (; c + VEC_LANES <= count; c += VEC_LANES) {
+        vec_prefetch(place, c * bytes + RUN_PREFETCH_BYTES);
         if (gathers)
             vec_store(staged + c, vec_load_as(place + c * bytes, dtype));
         else
@@ -27,13 +30,18 @@ ALWAYS_INLINE void move_run(float *staged, char *place, int64_t count, bool gath
                        count - c, dtype);
 }
 
-ALWAYS_INLINE void move_elements(float *staged, char *place, int64_t step, int64_t count,
-                                 bool gathers, cairn_dtype dtype) {
-    for (int64_t c = 0; c < count; c++) {
-        if (gathers)
-            staged[c] = scalar_load_as(place + c * step, dtype);
-        else
-            scalar_store_as(place + c * step, staged[c], dtype);
+/* A channel at a time, as planes often share cache sets. */
+ALWAYS_INLINE void move_elements(float *staged, int64_t pitch, cairn_pixel_list list, char *plane,
+                                 int64_t step, int64_t channels, bool gathers, cairn_dtype dtype) {
+    for (int64_t c = 0; c < channels; c++, plane += step, staged++) {
+        ROLLED for (const cairn_pixel *pixel = list.pixels; pixel < list.pixels + list.count;
+                    pixel++) {
+            char *place = plane + pixel->place * float_bytes(dtype);
+            if (gathers)
+                staged[pixel->index * pitch] = scalar_load_as(place, dtype);
+            else
+                scalar_store_as(place, staged[pixel->index * pitch], dtype);
+        }
     }
 }
 
@@ -90,26 +98,37 @@ static inline int64_t neighbours(const cairn_pixel *pixels, int64_t count) {
 ALWAYS_INLINE void move_pixels(float *staged, int64_t pitch, cairn_channels tensor,
                                cairn_pixel_list list, bool gathers, cairn_dtype dtype) {
     const int64_t bytes = float_bytes(dtype);
-    if (tensor.stride == 1) {
-        for (const cairn_pixel *pixel = list.pixels; pixel < list.pixels + list.count; pixel++)
-            move_run(staged + pixel->index * pitch, tensor.data + pixel->place * bytes,
-                     tensor.count, gathers, dtype);
+    if (tensor.stride == 1 && tensor.count > 1) {
+        for (int64_t i = 0; i < list.count;) {
+            /* Pixels that follow each other on both sides are one run. */
+            const cairn_pixel first = list.pixels[i];
+            int64_t run = 1;
+            while (pitch == tensor.count && i + run < list.count &&
+                   list.pixels[i + run].index == first.index + run &&
+                   list.pixels[i + run].place == first.place + run * pitch)
+                run++;
+            move_run(staged + first.index * pitch, tensor.data + first.place * bytes,
+                     run * tensor.count, gathers, dtype);
+            i += run;
+        }
         return;
     }
     const int64_t step = tensor.stride * bytes;
     for (int64_t c = 0; c < tensor.count; c += VEC_LANES) {
         const int64_t channels = cairn_min(VEC_LANES, tensor.count - c);
         for (int64_t i = 0; i < list.count;) {
-            cairn_pixel_list run = {list.pixels + i, neighbours(list.pixels + i, list.count - i)};
+            cairn_pixel_list run = {
+                list.pixels + i,
+                channels < LEAST_SQUARE_SIDE ? 0 : neighbours(list.pixels + i, list.count - i)};
             char *place = tensor.data + c * step + run.pixels->place * bytes;
             if (run.count == VEC_LANES && channels == VEC_LANES) {
                 move_whole_square(staged + c, pitch, run.pixels, place, step, gathers, dtype);
-            } else if (run.count >= LEAST_SQUARE_PIXELS && run.count > 1 && channels > 1) {
+            } else if (run.count >= LEAST_SQUARE_SIDE) {
                 move_part_of_square(staged + c, pitch, run, place, step, channels, gathers, dtype);
             } else {
-                for (int64_t j = 0; j < run.count; j++)
-                    move_elements(staged + c + run.pixels[j].index * pitch, place + j * bytes, step,
-                                  channels, gathers, dtype);
+                run.count = cairn_min(SCALAR_PIXELS, list.count - i);
+                move_elements(staged + c, pitch, run, tensor.data + c * step, step, channels,
+                              gathers, dtype);
             }
             i += run.count;
         }

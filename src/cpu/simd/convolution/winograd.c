@@ -182,6 +182,11 @@ static bursts next_bursts(const cairn_winograd *work, weight_block next, int64_t
     return (bursts){(const char *)start, CAIRN_CACHE_LINE, BURST_BYTES, K_BLOCK / BURST_STEPS};
 }
 
+static void prefetch_now(bursts lines) {
+    for (int64_t i = 0; i < lines.count * BURST_LINES; i++)
+        vec_prefetch(lines.start, i * CAIRN_CACHE_LINE);
+}
+
 static void multiply_block(const transformed *self, int64_t left, int64_t width, int64_t first) {
     const cairn_winograd *work = self->work;
     const int64_t channels = cairn_min(K_BLOCK, work->channels - first);
@@ -206,6 +211,8 @@ static void multiply_block(const transformed *self, int64_t left, int64_t width,
             tile.to = self->sums + product * self->sums_plane + row * TILE_COLUMNS;
             tile.earlier = first > 0 ? tile.to : NULL;
             tile.ahead = next_bursts(work, next, call++);
+            if (self->squares <= TILE_ROWS) /* too few calls to fetch it all */
+                prefetch_now(next_bursts(work, next, call++));
             int64_t steps = (cairn_min(self->squares - row, TILE_ROWS) - 1) / ROW_STEP;
             ISA(row_major_tiles)[ONE_FLOAT][steps][(width - 1) / VEC_LANES](&tile);
         }

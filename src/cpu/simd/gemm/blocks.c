@@ -56,8 +56,33 @@ static void finish_integers(const cairn_gemm *gemm, uint32_t *out, const uint32_
             out[i * out_stride] = sums[i] + (gemm->beta != 0 ? bias[i * bias_stride] : 0);
 }
 
+/* One vector of each row, so that a narrow block costs little for each row. */
+static void write_floats(const cairn_gemm *gemm, int64_t top, int64_t left, const float *sums,
+                         int64_t pitch, int64_t rows, int64_t columns) {
+    const vec alpha = vec_splat(gemm->alpha);
+    const vec beta = vec_splat(gemm->beta);
+    const int64_t out_pitch = gemm->out.row_stride;
+    const int64_t bias_pitch = gemm->bias.row_stride;
+    float *out = (float *)gemm->out.data + top * out_pitch + left;
+    const float *bias =
+        gemm->beta != 0 ? (const float *)gemm->bias.data + top * bias_pitch + left : NULL;
+    for (int64_t row = 0; row < rows; row++) {
+        vec value = vec_load(sums + row * pitch) * alpha;
+        if (bias)
+            value = vec_fma(beta, vec_load_some(bias + row * bias_pitch, columns, CAIRN_FLOAT32),
+                            value);
+        vec_store_some(out + row * out_pitch, value, columns, CAIRN_FLOAT32);
+    }
+}
+
 void ISA(write_block)(const cairn_gemm *gemm, int64_t top, int64_t left, const float *sums,
                       int64_t pitch, int64_t rows, int64_t columns) {
+    if (gemm->out.dtype == CAIRN_FLOAT32 && gemm->out.column_stride == 1 &&
+        (gemm->beta == 0 || gemm->bias.column_stride == 1) && columns <= 4 * (int64_t)VEC_LANES) {
+        for (int64_t j = 0; j < columns; j += VEC_LANES)
+            write_floats(gemm, top, left + j, sums + j, pitch, rows, columns - j);
+        return;
+    }
     for (int64_t row = 0; row < rows && columns > 0; row++) {
         char *out = cairn_matrix_from(gemm->out, top + row, left).data;
         const char *bias = cairn_matrix_from(gemm->bias, top + row, left).data;
