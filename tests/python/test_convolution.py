@@ -157,13 +157,14 @@ def test_a_replay_has_eager_modes_bits():
 
 @pytest.mark.usefixtures("winograd")
 @pytest.mark.parametrize(
-    ("batch", "side", "layout"), [(1, 450, torch.clone), (3, 250, channels_last)]
+    ("batch", "side", "layout"), [(1, 300, torch.clone), (3, 200, channels_last)]
 )
 def test_a_ram_budget_changes_no_bit(placement, batch, side, layout):
     tensors = block_tensors(batch, side, layout)
     pull = torch.randn_like(block(*tensors))
-    expected = on_cpu(gradients(block, pull, *tensors))
+    with counting() as whole:
+        expected = on_cpu(gradients(block, pull, *tensors))
     placement.configure("24M")
-    with counting() as moved:
+    with counting() as tiled:
         assert_same_bits(gradients(block, pull, *tensors), expected)
-    assert moved["tiled_ops"] > 0
+    assert tiled["launches"] > 2 * whole["launches"]
