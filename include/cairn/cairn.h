@@ -11,6 +11,7 @@
 #include "cairn/elementwise.h"
 #include "cairn/graph.h"
 #include "cairn/host.h"
+#include "cairn/image.h"
 #include "cairn/index.h"
 #include "cairn/matmul.h"
 #include "cairn/memory.h"

@@ -54,6 +54,33 @@ CAIRN_API cairn_status cairn_batch_norm_inference(cairn_stream *stream, const ca
                                                   const cairn_tensor *weight,
                                                   const cairn_tensor *bias, double epsilon);
 
+/* Batch norm or group norm. Instance norm is group norm with a group for each channel. The forward
+ * and backward calls take the same description. */
+typedef struct cairn_channel_norm {
+    const cairn_tensor *input;         /* [batch, channels, any other axes] */
+    const cairn_tensor *weight, *bias; /* NULL or [channels] */
+    /* Each sample has statistics for so many groups of channels. With 0, which is batch norm, each
+     * channel has its own, over the whole batch. */
+    int64_t groups;
+    double epsilon;
+    /* [batch, groups], or [channels]. Forward writes these and backward reads them. If batch norm
+     * has neither, it takes the running statistics in their place, as constants. */
+    const cairn_tensor *mean, *rstd;
+    /* NULL, or [channels] for batch norm. Forward moves them by the share `momentum` of the way to
+     * the batch's mean and unbiased variance. */
+    const cairn_tensor *running_mean, *running_variance;
+    double momentum;
+} cairn_channel_norm;
+
+/* Of the results, only `out` may overlap the input. */
+CAIRN_API cairn_status cairn_channel_norm_forward(cairn_stream *stream, const cairn_tensor *out,
+                                                  const cairn_channel_norm *norm);
+
+/* Any gradient that is not wanted may be NULL. Only `grad_input` may overlap an input. */
+CAIRN_API cairn_status cairn_channel_norm_backward(
+    cairn_stream *stream, const cairn_tensor *grad_input, const cairn_tensor *grad_weight,
+    const cairn_tensor *grad_bias, const cairn_tensor *grad_out, const cairn_channel_norm *norm);
+
 /* out = silu(gate) * value, all of one shape. */
 CAIRN_API cairn_status cairn_swiglu(cairn_stream *stream, const cairn_tensor *out,
                                     const cairn_tensor *gate, const cairn_tensor *value);

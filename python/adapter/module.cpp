@@ -23,6 +23,7 @@
 #include "ops/fused.h"
 #include "ops/mixed_matmul.h"
 #include "ops/native_kernel.h"
+#include "ops/pooling.h"
 #include "ops/quantized.h"
 #include "ops/recurrent.h"
 #include "ops/recurrent_layers.h"
@@ -74,6 +75,7 @@ void register_all() {
     register_recurrent_cells(autograd);
     register_recurrent_layers(autograd);
     register_matmul_gradients(autograd);
+    register_max_pooling(autograd);
     register_widening(library, autograd);
 }
 

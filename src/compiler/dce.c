@@ -7,6 +7,14 @@ static bool is_live(const void *context, const cairn_buffer *placeholder) {
     return ((const bool *)context)[placeholder->slot];
 }
 
+static void leave_out_dead_outputs(cairn_node *node, const bool *live) {
+    for (int i = 1; i < node->op.operand_count; i++) {
+        int slot = cairn_slot_of(&node->operands[i]);
+        if (slot != CAIRN_NO_SLOT && node->operands[i].access == CAIRN_WRITE && !live[slot])
+            node->operands[i] = cairn_operand_of(NULL, CAIRN_UNTOUCHED);
+    }
+}
+
 static cairn_status prune(void **step, bool *live) {
     cairn_node *node = *step;
     bool any_live = false;
@@ -23,6 +31,8 @@ static cairn_status prune(void **step, bool *live) {
         *step = NULL;
     } else if (!all_live && cairn_is_rewritable_kernel(&node->op)) {
         return cairn_rewrite_kernel(step, is_live, live);
+    } else if (!all_live && cairn_op_is(&node->op, CAIRN_HAS_OPTIONAL_OUTPUTS)) {
+        leave_out_dead_outputs(node, live);
     }
     return CAIRN_OK;
 }

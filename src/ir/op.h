@@ -146,6 +146,34 @@ typedef struct cairn_line_attributes {
     bool descending;
 } cairn_line_attributes;
 
+/* Pooling, interpolation and their gradients, which ir/resampling.h explains. All three operands
+ * are images. Only a maximum has indices, which are shaped like the forward op's output. */
+enum { CAIRN_RESAMPLE_OUT, CAIRN_RESAMPLE_SOURCE, CAIRN_RESAMPLE_INDICES, CAIRN_RESAMPLE_OPERANDS };
+
+typedef enum cairn_filter {
+    CAIRN_FILTER_MAX,
+    CAIRN_FILTER_AVERAGE,
+    CAIRN_FILTER_NEAREST,
+    CAIRN_FILTER_NEAREST_EXACT,
+    CAIRN_FILTER_LINEAR,
+    CAIRN_FILTER_CUBIC
+} cairn_filter;
+
+typedef struct cairn_resampled_axis {
+    int64_t inputs, outputs;         /* of the whole forward op */
+    int64_t out_start, source_start; /* where a tile's operands begin in the whole op's */
+    cairn_window window;             /* for pooling; with no taps, it is adaptive */
+    float step;                      /* for interpolation: inputs for each output */
+} cairn_resampled_axis;
+
+typedef struct cairn_resample_attributes {
+    cairn_filter filter;
+    bool is_backward; /* SOURCE is the output's gradient, and OUT the input's */
+    bool align_corners, counts_padding;
+    int64_t divisor; /* of an average, or 0 for its window's count */
+    cairn_resampled_axis axes[CAIRN_SPATIAL_AXES];
+} cairn_resample_attributes;
+
 typedef struct cairn_host_attributes {
     cairn_host_function function;
     void *context;
@@ -165,6 +193,7 @@ typedef struct cairn_op {
         cairn_attention_attributes attention;
         cairn_indexed_attributes indexed;
         cairn_line_attributes line;
+        cairn_resample_attributes resample;
         cairn_host_attributes host;
     };
 } cairn_op;

@@ -90,6 +90,19 @@ static bool cairn_same_line(const cairn_op *a, const cairn_op *b) {
     return a->line.reducer == b->line.reducer && a->line.descending == b->line.descending;
 }
 
+static bool cairn_same_resample(const cairn_op *a, const cairn_op *b) {
+    const cairn_resample_attributes *x = &a->resample;
+    const cairn_resample_attributes *y = &b->resample;
+    bool same = x->filter == y->filter && x->is_backward == y->is_backward &&
+                x->align_corners == y->align_corners && x->counts_padding == y->counts_padding &&
+                x->divisor == y->divisor;
+    for (int i = 0; same && i < CAIRN_SPATIAL_AXES; i++)
+        same = x->axes[i].inputs == y->axes[i].inputs && x->axes[i].outputs == y->axes[i].outputs &&
+               x->axes[i].step == y->axes[i].step &&
+               memcmp(&x->axes[i].window, &y->axes[i].window, sizeof(cairn_window)) == 0;
+    return same;
+}
+
 static bool cairn_never_the_same(const cairn_op *a, const cairn_op *b) {
     (void)a, (void)b;
     return false;

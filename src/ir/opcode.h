@@ -10,6 +10,7 @@ typedef enum cairn_trait {
     CAIRN_IS_GEMM = 2,     /* it streams weights, and can run an epilogue on its output */
     CAIRN_MAY_FAIL = 4,    /* on its inputs' values, so it runs even if nothing reads its outputs */
     CAIRN_FAILS_BEFORE_WRITING = 8,
+    CAIRN_HAS_OPTIONAL_OUTPUTS = 64, /* any output but operand 0 may be left out */
     /* Nothing is known of what it does. It may have any number of operands, which may overlap. */
     CAIRN_IS_OPAQUE = 16,
     /* Its bits depend on no stride. Its operands of CAIRN_IMAGE_RANK axes are fastest when their

@@ -479,6 +479,51 @@ static cairn_tensor replay_layer(const void *context) {
     return total;
 }
 
+/* One sample with its channels last, so that only cuts between pixels shed pages. */
+static cairn_tensor large_image(cairn_dtype dtype, int64_t height, int64_t width) {
+    cairn_tensor made = empty(dtype, SHAPE(1, height, width, 16));
+    return transposed(transposed(made, 1, 3), 2, 3);
+}
+
+static cairn_tensor pool_and_resize(const void *context) {
+    (void)context;
+    cairn_tensor x = large_image(CAIRN_FLOAT32, 451, 400);
+    cairn_tensor pooled = large_image(CAIRN_FLOAT32, 226, 200);
+    cairn_tensor indices = large_image(CAIRN_INT64, 226, 200);
+    const cairn_pooling pooling = {.taps = {3, 3},
+                                   .stride = {2, 2},
+                                   .padding = {2, 1},
+                                   .dilation = {2, 1},
+                                   .indices = &indices};
+    const cairn_interpolation cubic = {.mode = CAIRN_CUBIC};
+    OK(cairn_uniform(stream, generator, &x, -1, 1));
+    start_counting();
+    OK(cairn_pooling_forward(stream, &pooled, &x, &pooling));
+    OK(cairn_interpolate(stream, &x, &pooled, &cubic));
+    OK(cairn_interpolate_backward(stream, &pooled, &x, &cubic));
+    OK(cairn_pooling_backward(stream, &x, &pooled, &pooling));
+    return x;
+}
+
+static cairn_tensor normalise_batch(const void *context) {
+    (void)context;
+    cairn_tensor x = large_image(CAIRN_FLOAT32, 451, 400);
+    cairn_tensor out = large_image(CAIRN_FLOAT32, 451, 400);
+    cairn_tensor mean = empty(CAIRN_FLOAT32, SHAPE(16));
+    cairn_tensor rstd = empty(CAIRN_FLOAT32, SHAPE(16));
+    const cairn_channel_norm norm = {.input = &x, .epsilon = 0.1, .mean = &mean, .rstd = &rstd};
+    OK(cairn_uniform(stream, generator, &x, -1, 1));
+    start_counting();
+    OK(cairn_channel_norm_forward(stream, &out, &norm));
+    OK(cairn_channel_norm_backward(stream, &out, NULL, NULL, &out, &norm));
+    return out;
+}
+
+TEST(images_are_cut_between_their_pixels) {
+    expect_same_within(16, pool_and_resize, NULL);
+    expect_same_within(20, normalise_batch, NULL);
+}
+
 TEST(a_replay_is_cut_like_its_ops) {
     expect_same_within(16, replay_layer, NULL);
 }
@@ -487,7 +532,7 @@ MAIN(PLACED(products_are_cut_along_every_axis), PLACED(int8_products_are_split_a
      PLACED(elementwise_ops_keep_their_indices_and_random_numbers),
      PLACED(reductions_keep_their_order), PLACED(gather_and_scatter_work_through_a_table),
      PLACED(sums_of_16_bit_values_are_carried_from_piece_to_piece),
-     PLACED(a_gather_fetches_only_what_it_picks),
+     PLACED(a_gather_fetches_only_what_it_picks), PLACED(images_are_cut_between_their_pixels),
      PLACED(lines_and_attention_are_cut_between_their_items),
      PLACED(attention_and_its_gradients_are_cut_by_batch_and_heads),
      PLACED(attention_on_an_empty_batch_holds_the_page_of_its_key),

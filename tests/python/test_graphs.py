@@ -340,20 +340,19 @@ def _convolution(x):
 
 def _running_statistics(x):
     mean, variance = x[0, :, 0, 0] * 0, x[0, :, 0, 0] * 0 + 1
-    functional.batch_norm(x, mean, variance, training=True)
-    functional.instance_norm(x, mean, variance)
+    torch.batch_norm_update_stats(x, mean, variance, 0.1)
     return mean + variance
 
 
 HOST_CALLS = {
     "convolution": _convolution,
-    "group norm": lambda x: functional.group_norm(x.to(memory_format=torch.channels_last), 2).sum(
-        1
-    ),
-    "eval batch norm": lambda x: functional.batch_norm(x[..., ::2], *x[0, :, 0, :2].T.abs()),
+    "channels last": lambda x: functional.avg_pool2d(
+        x.to(torch.float64, memory_format=torch.channels_last), 2
+    ).sum(1),
     "running statistics": _running_statistics,
     "embedding bag": lambda x: functional.embedding_bag((x[0, 0] > 0).long(), x[0, 1]),
-    "pooling": lambda x: functional.max_pool2d(x, 2, return_indices=True),
+    "pooling": lambda x: functional.max_pool2d(x.double(), 2, return_indices=True),
+    "pooling with no indices": lambda x: functional.max_pool2d(x.double(), 2),
     "in place": lambda x: (x * 2).atan_()[1:].erfc_(),
     "resized out": lambda x: torch.logcumsumexp(x, 1, out=x.new_empty(0)),
     "singular on zeros": lambda x: torch.linalg.inv(x[0] + 5 * torch.eye(8, device="npu")),

@@ -11,8 +11,7 @@ void register_host_calls(torch::Library &library, torch::Library &fallback) {
     fallback.fallback(torch::CppFunction::makeFromBoxedFunction<&host_call>());
     // These have a default kernel, so the fallback never sees them. On this device that kernel
     // fails, is slow or cannot be captured; the losses' warns about resizing its own output.
-    for (const char *name :
-         {"native_group_norm", "mode.values", "_linalg_check_errors", "mse_loss", "smooth_l1_loss"})
+    for (const char *name : {"mode.values", "_linalg_check_errors", "mse_loss", "smooth_l1_loss"})
         library.impl(name, torch::CppFunction::makeFromBoxedFunction<&widen_or_host_call>());
 }
 

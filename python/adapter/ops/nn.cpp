@@ -1,12 +1,10 @@
-// Softmax, norms and losses.
+// Softmax, layer and RMS norm, and losses.
 #include "device/storage.h"
 #include "ops/call.h"
 #include "ops/tables.h"
 
 #include <ATen/OpMathType.h>
 #include <ATen/core/Reduction.h>
-#include <ATen/ops/native_batch_norm.h>
-#include <ATen/ops/native_batch_norm_backward.h>
 
 #include <cfloat>
 
@@ -154,66 +152,6 @@ void nll_loss_backward(Call &call) {
     launched(cairn_cross_entropy_backward(call.stream(), &result, &grad, &in.entropy));
 }
 
-// Mixed-precision training leaves 16-bit weights beside float32 statistics, which the CPU refuses.
-bool has_narrower_weight(const Call &call, size_t weight, size_t statistics) {
-    return call.has(weight) && call.has(statistics) &&
-           c10::isReducedFloatingType(call.tensor(weight).scalar_type()) &&
-           call.tensor(statistics).scalar_type() == at::kFloat;
-}
-
-std::optional<at::Tensor> in_float32(const Call &call, size_t i) {
-    return call.has(i) ? std::optional(call.tensor(i).to(at::kFloat)) : std::nullopt;
-}
-
-void batch_norm_with_wider_weight(Call &call) {
-    auto [out, mean, invstd] = at::native_batch_norm(
-        call.tensor(0), in_float32(call, 1), in_float32(call, 2), call.tensor(3),
-        call[4].toOptional<at::Tensor>(), call.flag(5), call.real(6), call.real(7));
-    call.set_result(0, out);
-    call.set_result(1, mean);
-    call.set_result(2, invstd);
-}
-
-void batch_norm_backward_with_wider_weight(Call &call) {
-    accept_if(has_narrower_weight(call, 2, 3));
-    auto [grad_input, grad_weight, grad_bias] = at::native_batch_norm_backward(
-        call.tensor(0), call.tensor(1), in_float32(call, 2), call.tensor(3), in_float32(call, 4),
-        in_float32(call, 5), in_float32(call, 6), call.flag(7), call.real(8),
-        call[9].to<std::array<bool, 3>>());
-    call.set_result(0, grad_input);
-    for (const auto &[k, grad] : {std::pair(1, grad_weight), std::pair(2, grad_bias)})
-        if (grad.defined())
-            call.set_result(k, grad.to(call.tensor(2).scalar_type()));
-}
-
-// Outside training there are no statistics to save, so the last two results are empty.
-void batch_norm(Call &call) {
-    if (has_narrower_weight(call, 1, 3))
-        return batch_norm_with_wider_weight(call);
-    accept_if(!call.flag(5) && call.has(3) && call.has(4));
-    const at::Tensor &tensor = call.tensor(0);
-    at::ScalarType type = tensor.scalar_type();
-    at::ScalarType parameter_type = call.tensor(3).scalar_type();
-    accept_if(parameter_type == type ||
-              (c10::isReducedFloatingType(type) && parameter_type == at::kFloat));
-    // With anything strided, the CPU uses a formula with less cancellation error.
-    for (size_t i : {1, 2, 3, 4})
-        accept_if(!call.has(i) || (call.tensor(i).scalar_type() == parameter_type &&
-                                   call.tensor(i).is_contiguous()));
-    accept_if(tensor.numel() > 0 &&
-              (tensor.is_contiguous() || tensor.is_contiguous(tensor.suggest_memory_format())));
-    cairn_tensor input = call.view(0);
-    cairn_tensor mean = call.view(3);
-    cairn_tensor variance = call.view(4);
-    cairn_tensor out = tensor.is_contiguous() ? call.output(0, tensor.sizes(), type)
-                                              : call.output_like(0, tensor, type);
-    for (size_t k : {1, 2})
-        call.output(k, {0}, parameter_type);
-    launched(cairn_batch_norm_inference(call.stream(), &out, &input, &mean, &variance,
-                                        call.optional_view(1).get(), call.optional_view(2).get(),
-                                        call.real(7)));
-}
-
 } // namespace
 
 NativeOps nn_ops() {
@@ -228,8 +166,6 @@ NativeOps nn_ops() {
         {"native_layer_norm_backward", normalise_backward, true},
         {"_fused_rms_norm", normalise, false},
         {"_fused_rms_norm_backward", normalise_backward, false},
-        {"native_batch_norm", batch_norm},
-        {"native_batch_norm_backward", batch_norm_backward_with_wider_weight},
         {"nll_loss_forward nll_loss_forward.output", nll_loss},
         {"nll_loss_backward nll_loss_backward.grad_input", nll_loss_backward},
     };

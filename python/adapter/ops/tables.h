@@ -30,6 +30,9 @@ NativeOps matmul_ops();
 NativeOps convolution_ops();
 NativeOps attention_ops();
 NativeOps nn_ops();
+NativeOps channel_norm_ops();
+NativeOps pooling_ops();
+NativeOps resizing_ops();
 NativeOps random_ops();
 NativeOps optimizer_ops();
 

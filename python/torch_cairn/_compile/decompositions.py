@@ -1,6 +1,7 @@
 """Inductor's decompositions, less those that would change what an op means on npu."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,18 @@ Table = dict[Any, Callable[..., Any]]
 
 # They refuse a negative index, which their decompositions would count from the end.
 _KEPT_WHOLE = (aten.index_select.default, aten.index_copy.default, aten.index_add.default)
+
+# Layers whose native ops are faster than the gathers and scatters that they would become.
+_NATIVE_LAYERS = re.compile(
+    r"_?(native_(batch|group)_norm|batch_norm_(with_update|backward)|(adaptive_)?max_pool"
+    r"|(reflection|replication)_pad)"
+)
+
+
+def _is_kept_whole(op: object) -> bool:
+    if not isinstance(op, OpOverload) or op._can_decompose():
+        return False
+    return op in _KEPT_WHOLE or bool(_NATIVE_LAYERS.match(op._opname))
 
 
 def _unless_on_npu(decompose: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -59,7 +72,7 @@ def _makes_new_tensors(op: object) -> bool:
 def table() -> Table:
     chosen: Table = {}
     for op, decompose in select_decomp_table().items():
-        if op in _KEPT_WHOLE:
+        if _is_kept_whole(op):
             chosen[op] = functools.partial(_unless_on_npu, decompose)
         elif _makes_new_tensors(op):
             chosen[op] = functools.partial(_with_new_results, decompose)

@@ -202,6 +202,7 @@ typedef struct cairn_isa {
     const cairn_quantized_kernels *quantized;
     const cairn_attention_kernels *attention;
     const cairn_decoding_kernels *decoding;
+    const struct cairn_resampling_kernels *resampling;
     /* Two whole groups of 64 words, laid out as philox.c describes. */
     void (*philox)(uint32_t *out, uint64_t seed, uint64_t high_words, uint64_t first_group);
     /* The bits of the elements from `index` on. */

@@ -1,5 +1,8 @@
 #include "cpu/simd/convolution/parts.h"
 #include "cpu/simd/dots.h"
+#include "cpu/simd/resampling.h"
+
+extern const cairn_resampling_kernels ISA(resampling);
 
 static const cairn_microkernel *const microkernels[] = {
     &ISA(float32_fma).row,
@@ -40,6 +43,7 @@ const cairn_isa ISA(isa) = {
     .quantized = &ISA(quantized),
     .attention = &ISA(attention),
     .decoding = &ISA(decoding),
+    .resampling = &ISA(resampling),
     .philox = ISA(philox),
     .random_bits = ISA(random_bits),
 };

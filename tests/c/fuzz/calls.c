@@ -168,6 +168,60 @@ static cairn_status norms(void) {
                  : CALL(cairn_norm_forward(stream, d.t[5], &norm));
 }
 
+static cairn_status channel_norms(void) {
+    const bool has_groups = below(&from->in, 2);
+    const drawn d =
+        draw(has_groups ? "abc b? b? a1 a1 abc abc? b? b?" : "abc b? b? b? b? abc abc? b? b? b? b?",
+             2, 1);
+    const cairn_channel_norm norm = {d.t[0],  d.t[1], d.t[2], d.n[1] ^ has_groups,
+                                     d.r[0],  d.t[3], d.t[4], d.t[9],
+                                     d.t[10], d.r[1]};
+    return d.flags[0]
+               ? CALL(cairn_channel_norm_forward(stream, d.t[5], &norm))
+               : CALL(cairn_channel_norm_backward(stream, d.t[6], d.t[7], d.t[8], d.t[5], &norm));
+}
+
+static cairn_status images(void) {
+    const int which = below(&from->in, 8);
+    const drawn d = draw(which == 7   ? "ab4d ab4d"
+                         : which == 6 ? "a4cd a1ef"
+                                      : "abcd abef Iabef?",
+                         4, 3);
+    cairn_pooling pooling = {.kind = (cairn_pooling_kind)(d.n[0] / 2),
+                             .is_adaptive = d.flags[0],
+                             .counts_padding = d.flags[1],
+                             .divisor = d.n[1],
+                             .indices = d.t[2]};
+    const cairn_interpolation resizing = {
+        (cairn_interpolation_mode)d.n[0], d.flags[0], {d.r[0], d.r[1], d.r[2]}};
+    const cairn_padding_mode mode = (cairn_padding_mode)d.n[0];
+    int64_t before[CAIRN_MAX_RANK] = {0};
+    for (int i = 0; i < 2; i++) {
+        pooling.taps[i] = integer(from, 8);
+        pooling.stride[i] = integer(from, 2) ^ 3;
+        pooling.dilation[i] = integer(from, 1) ^ (d.flags[2] ? 1 : 2);
+        before[2 + i] = pooling.padding[i] = integer(from, 4);
+    }
+    switch (which) {
+    case 0:
+        return CALL(cairn_pooling_forward(stream, d.t[1], d.t[0], &pooling));
+    case 1:
+        return CALL(cairn_pooling_backward(stream, d.t[0], d.t[1], &pooling));
+    case 2:
+        return CALL(cairn_interpolate(stream, d.t[1], d.t[0], &resizing));
+    case 3:
+        return CALL(cairn_interpolate_backward(stream, d.t[0], d.t[1], &resizing));
+    case 4:
+        return CALL(cairn_pad(stream, d.t[1], d.t[0], mode, before, cairn_real_value(d.r[0])));
+    case 5:
+        return CALL(cairn_pad_backward(stream, d.t[0], d.t[1], mode, before));
+    case 6:
+        return CALL(cairn_pixel_shuffle(stream, d.t[1], d.t[0], d.n[1], d.flags[0]));
+    default:
+        return CALL(cairn_channel_shuffle(stream, d.t[1], d.t[0], d.n[1]));
+    }
+}
+
 static cairn_status layers(void) {
     const int which = below(&from->in, 5);
     const drawn d = draw(which == 4 ? "abc abc bc 1c" : "abc abc abc abc abc", 4, 3);
@@ -284,8 +338,9 @@ static cairn_status quantized(void) {
 
 cairn_status call_some_op(source *given, cairn_stream *on, cairn_generator *drawing) {
     static cairn_status (*const families[])(void) = {
-        map,       map,   map,    layout, views,      along_axes, along_axes, indexed, matmuls,
-        attention, norms, layers, losses, optimisers, draws,      quantized,  cells};
+        map,     map,       map,       layout,        views,  along_axes, along_axes,
+        indexed, matmuls,   attention, norms,         layers, losses,     optimisers,
+        draws,   quantized, cells,     channel_norms, images, images};
     from = given;
     stream = on;
     generator = drawing;
