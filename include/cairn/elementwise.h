@@ -100,7 +100,69 @@ typedef enum cairn_function {
     CAIRN_GELU_TANH_BACKWARD,
     CAIRN_THRESHOLD_BACKWARD,  /* (gradient, x, threshold) */
     CAIRN_LEAKY_RELU_BACKWARD, /* (gradient, x, slope) */
-    CAIRN_DROPOUT_BACKWARD     /* (gradient, mask, scale) */
+    CAIRN_DROPOUT_BACKWARD,    /* (gradient, mask, scale) */
+    /* (x) */
+    CAIRN_HARDSIGMOID,
+    CAIRN_HARDSWISH,
+    CAIRN_LOG_SIGMOID,
+    CAIRN_MISH,
+    CAIRN_TAN,
+    CAIRN_ASIN,
+    CAIRN_ACOS,
+    CAIRN_ATAN,
+    CAIRN_SINH,
+    CAIRN_COSH,
+    CAIRN_ASINH,
+    CAIRN_ACOSH,
+    CAIRN_ATANH,
+    CAIRN_SINC,
+    CAIRN_EXP2,
+    CAIRN_LOG2,
+    CAIRN_LOG10,
+    CAIRN_ERFC,
+    CAIRN_ERFINV, /* not of float64 */
+    CAIRN_LGAMMA,
+    CAIRN_DIGAMMA,
+    CAIRN_ENTR,
+    CAIRN_FRAC,
+    CAIRN_SIGNBIT,
+    /* (x, y) */
+    CAIRN_ATAN2,
+    CAIRN_HYPOT,
+    CAIRN_XLOGY,
+    CAIRN_XLOG1PY,
+    CAIRN_LOGADDEXP,
+    CAIRN_LOGADDEXP2,
+    CAIRN_COPYSIGN,
+    CAIRN_NEXTAFTER, /* not of 16-bit floats */
+    CAIRN_FMOD,
+    CAIRN_FMAX,
+    CAIRN_FMIN,
+    CAIRN_HEAVISIDE,
+    CAIRN_LEFT_SHIFT,
+    CAIRN_RIGHT_SHIFT,
+    CAIRN_GLU,        /* (x, gate): x * sigmoid(gate) */
+    CAIRN_HARDSHRINK, /* (x, lambda) */
+    CAIRN_SOFTSHRINK, /* (x, lambda) */
+    CAIRN_LOGIT,      /* (x, epsilon), where a negative epsilon stands for none */
+    CAIRN_THRESHOLD,  /* (x, threshold, value) */
+    CAIRN_SOFTPLUS,   /* (x, beta, threshold) */
+    CAIRN_ELU,        /* (x, alpha, scale, input scale), which also gives SELU and CELU */
+    /* (gradient, the forward op's inputs) */
+    CAIRN_HARDSIGMOID_BACKWARD,
+    CAIRN_HARDSWISH_BACKWARD,
+    CAIRN_LOG_SIGMOID_BACKWARD,
+    CAIRN_MISH_BACKWARD,
+    CAIRN_SHRINK_BACKWARD,
+    CAIRN_LOGIT_BACKWARD,
+    CAIRN_SOFTPLUS_BACKWARD,
+    CAIRN_ELU_BACKWARD,
+    CAIRN_GLU_GATE_BACKWARD,    /* x's gradient is CAIRN_GLU of (gradient, gate) */
+    CAIRN_ELU_OUTPUT_BACKWARD,  /* as CAIRN_ELU_BACKWARD, with the output in the place of x */
+    CAIRN_HARDTANH_BACKWARD,    /* (gradient, x, low, high), for CAIRN_CLAMP */
+    CAIRN_PRELU_SLOPE_BACKWARD, /* (gradient, x), for the slope of CAIRN_LEAKY_RELU */
+    CAIRN_NAN_TO_NUM,           /* (x, and what replaces NaN, infinity and -infinity) */
+    CAIRN_ROUND_DECIMALS        /* (x, decimals) */
 } cairn_function;
 
 /* out = function(inputs). The inputs are promoted to one dtype by PyTorch's rules, and the result
@@ -117,6 +179,22 @@ CAIRN_API cairn_status cairn_map_describe(cairn_function function, const cairn_v
 CAIRN_API cairn_status cairn_copy(cairn_stream *stream, const cairn_tensor *out,
                                   const cairn_tensor *input);
 CAIRN_API cairn_status cairn_fill(cairn_stream *stream, const cairn_tensor *out, cairn_value value);
+
+/* PyTorch's 8-bit floats. A tensor of them is a uint8 tensor of their codes. */
+typedef enum cairn_float8_format {
+    CAIRN_FLOAT8_E4M3FN,
+    CAIRN_FLOAT8_E5M2,
+    CAIRN_FLOAT8_E4M3FNUZ,
+    CAIRN_FLOAT8_E5M2FNUZ,
+    CAIRN_FLOAT8_E8M0FNU
+} cairn_float8_format;
+
+/* Both go through float32. Encoding rounds to the nearest code. Too large a value becomes the
+ * largest in E4M3FN, infinity in E5M2 and NaN in the rest. E8M0FNU drops the sign. */
+CAIRN_API cairn_status cairn_float8_encode(cairn_stream *stream, cairn_float8_format format,
+                                           const cairn_tensor *codes, const cairn_tensor *input);
+CAIRN_API cairn_status cairn_float8_decode(cairn_stream *stream, cairn_float8_format format,
+                                           const cairn_tensor *out, const cairn_tensor *codes);
 
 /* Joins the inputs along `axis`. None may share a buffer with `out`. */
 CAIRN_API cairn_status cairn_concat(cairn_stream *stream, const cairn_tensor *out,

@@ -35,5 +35,14 @@ CAIRN_API cairn_status cairn_scatter(cairn_stream *stream, const cairn_tensor *t
                                      const cairn_tensor *values, int axis,
                                      const cairn_tensor *index, unsigned flags);
 
+/* Sets `*out` to a tensor with so many rows, which stays the caller's. It may call Cairn. */
+typedef cairn_status (*cairn_provide_output)(void *context, int64_t rows, cairn_tensor *out);
+
+/* The coordinates of the elements that are not 0, in row-major order. It waits for the stream to
+ * count them, so it cannot be captured. Before it returns it calls `provide` once, for an int64
+ * [count, the input's rank] that does not overlap the input, and passes on any failure of that. */
+CAIRN_API cairn_status cairn_nonzero(cairn_stream *stream, cairn_provide_output provide,
+                                     void *context, const cairn_tensor *input);
+
 CAIRN_END_DECLS
 #endif

@@ -101,7 +101,7 @@ CAIRN_API cairn_status cairn_rotary(cairn_stream *stream, const cairn_tensor *ou
                                     const cairn_tensor *sine, unsigned flags);
 
 typedef enum cairn_loss_reduction {
-    CAIRN_LOSS_NONE, /* the loss is [rows]; otherwise it has rank 0 */
+    CAIRN_LOSS_NONE, /* a loss for each target; otherwise the loss has rank 0 */
     CAIRN_LOSS_MEAN,
     CAIRN_LOSS_SUM
 } cairn_loss_reduction;
@@ -124,6 +124,34 @@ CAIRN_API cairn_status cairn_cross_entropy_backward(cairn_stream *stream,
                                                     const cairn_tensor *grad_input,
                                                     const cairn_tensor *grad_loss,
                                                     const cairn_cross_entropy *entropy);
+
+/* Each follows PyTorch's loss of the same name. BCE is binary cross entropy; without logits, an
+ * input or target outside [0, 1] fails the forward op, with CAIRN_BAD_VALUE, when it runs. */
+typedef enum cairn_loss_kind {
+    CAIRN_MSE_LOSS,
+    CAIRN_SMOOTH_L1_LOSS,
+    CAIRN_HUBER_LOSS,
+    CAIRN_BCE_LOSS,
+    CAIRN_BCE_WITH_LOGITS_LOSS
+} cairn_loss_kind;
+
+/* The forward and backward calls take the same description. A mean divides by the number of
+ * elements, whatever their weights. */
+typedef struct cairn_pointwise_loss {
+    cairn_loss_kind kind;
+    const cairn_tensor *input, *target;  /* of one shape */
+    const cairn_tensor *weight;          /* NULL, or it broadcasts to that shape */
+    const cairn_tensor *positive_weight; /* the same, and only for BCE with logits */
+    double delta; /* where smooth L1 and Huber turn from quadratic to linear; positive */
+    cairn_loss_reduction reduction;
+} cairn_pointwise_loss;
+
+CAIRN_API cairn_status cairn_pointwise_loss_forward(cairn_stream *stream, const cairn_tensor *loss,
+                                                    const cairn_pointwise_loss *given);
+CAIRN_API cairn_status cairn_pointwise_loss_backward(cairn_stream *stream,
+                                                     const cairn_tensor *grad_input,
+                                                     const cairn_tensor *grad_loss,
+                                                     const cairn_pointwise_loss *given);
 
 CAIRN_END_DECLS
 #endif

@@ -37,5 +37,21 @@ CAIRN_API cairn_status cairn_sgd_step(cairn_stream *stream, const cairn_step *st
 CAIRN_API cairn_status cairn_adam_step(cairn_stream *stream, const cairn_step *step,
                                        const cairn_adam *adam);
 
+/* Loss scaling, as PyTorch's GradScaler does it. `found_inf`, `inverse_scale` and `scale` each hold
+ * one float32, and `streak` one int32.
+ *
+ * Multiplies each gradient by the inverse scale, in place. If any held an infinity or a NaN,
+ * `found_inf` becomes 1; otherwise it keeps its value. */
+CAIRN_API cairn_status cairn_unscale(cairn_stream *stream, const cairn_tensor *grads, int count,
+                                     const cairn_tensor *found_inf,
+                                     const cairn_tensor *inverse_scale);
+
+/* Unless `found_inf` is 0, multiplies the scale by `backoff`. Otherwise counts the step in
+ * `streak`, and at `interval` steps multiplies the scale by `growth`, if that leaves it finite. In
+ * both those cases the streak goes back to 0. */
+CAIRN_API cairn_status cairn_update_scale(cairn_stream *stream, const cairn_tensor *scale,
+                                          const cairn_tensor *streak, const cairn_tensor *found_inf,
+                                          double growth, double backoff, int64_t interval);
+
 CAIRN_END_DECLS
 #endif

@@ -1,31 +1,8 @@
 #include "ops/functions.h"
 
-#include "ops/recipe.h"
-
-#define FORMULA(name) static cairn_ssa name(cairn_writer *w, const cairn_ssa *x)
-
-static const double root_half = 0.70710678118654752;
-static const double root_two_over_pi = 0.79788456080286536;
-static const double gelu_cubic = 0.044715;
-
-static bool is_float(const cairn_writer *w) {
-    return cairn_type_is_float(w->type);
-}
-static cairn_ssa one_plus(cairn_writer *w, cairn_ssa a) {
-    return plus(w, number(w, 1), a);
-}
-static cairn_ssa one_minus(cairn_writer *w, cairn_ssa a) {
-    return minus(w, number(w, 1), a);
-}
-static cairn_ssa scaled(cairn_writer *w, double by, cairn_ssa a) {
-    return times(w, number(w, by), a);
-}
-static cairn_ssa is_negative(cairn_writer *w, cairn_ssa a) {
-    return less(w, a, number(w, 0));
-}
-static cairn_ssa is_positive(cairn_writer *w, cairn_ssa a) {
-    return less(w, number(w, 0), a);
-}
+#include "ops/activations.h"
+#include "ops/formula.h"
+#include "ops/transcendental.h"
 
 FORMULA(sign) {
     return minus(w, is_positive(w, x[0]), is_negative(w, x[0]));
@@ -49,43 +26,6 @@ FORMULA(inverse_square) {
 FORMULA(itself) {
     (void)w;
     return x[0];
-}
-
-/* The factor undoes the rounding of 1 + x. */
-FORMULA(log_one_plus) {
-    cairn_ssa sum = one_plus(w, x[0]);
-    cairn_ssa kept = minus(w, sum, number(w, 1));
-    cairn_ssa factor = choose(w, equal(w, kept, x[0]), number(w, 1), over(w, x[0], kept));
-    return choose(w, equal(w, kept, number(w, 0)), x[0],
-                  times(w, unary(w, CAIRN_P_LOG, sum), factor));
-}
-
-FORMULA(sigmoid) {
-    return reciprocal(w, sigmoid_divisor(w, x[0]));
-}
-FORMULA(silu) {
-    return over(w, x[0], sigmoid_divisor(w, x[0]));
-}
-FORMULA(relu) {
-    return binary(w, CAIRN_P_MAX, x[0], number(w, 0));
-}
-FORMULA(leaky_relu) {
-    return choose(w, is_positive(w, x[0]), x[0], times(w, x[0], x[1]));
-}
-FORMULA(gelu_gate) {
-    return one_plus(w, unary(w, CAIRN_P_ERF, scaled(w, root_half, x[0])));
-}
-FORMULA(gelu) {
-    return times(w, scaled(w, 0.5, x[0]), gelu_gate(w, x));
-}
-
-FORMULA(gelu_tanh_gate) {
-    cairn_ssa inner = times_plus(w, number(w, gelu_cubic), cube(w, x), x[0]);
-    return unary(w, CAIRN_P_TANH, scaled(w, root_two_over_pi, inner));
-}
-
-FORMULA(gelu_tanh) {
-    return times(w, scaled(w, 0.5, x[0]), one_plus(w, gelu_tanh_gate(w, x)));
 }
 
 FORMULA(is_nan) {
@@ -160,7 +100,7 @@ FORMULA(where) {
     return choose(w, x[0], x[1], x[2]);
 }
 FORMULA(clamp) {
-    return binary(w, CAIRN_P_MIN, binary(w, CAIRN_P_MAX, x[0], x[1]), x[2]);
+    return clamped(w, x[0], x[1], x[2]);
 }
 FORMULA(add_product) {
     return plus(w, x[0], times(w, times(w, x[3], x[1]), x[2]));
@@ -176,55 +116,61 @@ FORMULA(interpolate) {
     return times_plus(w, weight, minus(w, x[1], x[0]), choose(w, early, x[0], x[1]));
 }
 
-FORMULA(tanh_backward) {
-    return times(w, x[0], one_minus(w, square(w, x + 1)));
-}
-FORMULA(sigmoid_backward) {
-    return times(w, times(w, x[0], one_minus(w, x[1])), x[1]);
-}
-FORMULA(threshold_backward) {
-    return choose(w, at_most(w, x[1], x[2]), number(w, 0), x[0]);
-}
-FORMULA(leaky_relu_backward) {
-    return choose(w, is_positive(w, x[1]), x[0], times(w, x[0], x[2]));
-}
-FORMULA(dropout_backward) {
-    return times(w, times(w, x[0], x[1]), x[2]);
+FORMULA(truncated_remainder) {
+    refuse_zero_divisor(w, x[1]);
+    return binary(w, is_float(w) ? CAIRN_P_FMOD : CAIRN_P_REM, x[0], x[1]);
 }
 
-FORMULA(silu_backward) {
-    cairn_ssa gate = sigmoid(w, x + 1);
-    return times(w, times(w, x[0], gate), times_plus(w, x[1], one_minus(w, gate), number(w, 1)));
+FORMULA(fraction) {
+    return minus(w, x[0], unary(w, CAIRN_P_TRUNC, x[0]));
+}
+FORMULA(heaviside) {
+    return choose(w, is_zero(w, x[0]), x[1], working(w, is_positive(w, x[0])));
+}
+FORMULA(larger_number) {
+    return choose(w, either(w, less(w, x[0], x[1]), is_nan(w, x)), x[1], x[0]);
+}
+FORMULA(smaller_number) {
+    return choose(w, either(w, less(w, x[1], x[0]), is_nan(w, x)), x[1], x[0]);
 }
 
-FORMULA(gelu_backward) {
-    cairn_ssa bell = unary(w, CAIRN_P_EXP, scaled(w, -0.5, square(w, x + 1)));
-    cairn_ssa slope = times_plus(w, x[1], scaled(w, root_two_over_pi / 2, bell),
-                                 scaled(w, 0.5, gelu_gate(w, x + 1)));
-    return times(w, x[0], slope);
+FORMULA(sign_bit) {
+    cairn_ssa bits = is_float(w) ? unary(w, CAIRN_P_REINTERPRET, x[0]) : x[0];
+    return less(w, bits, number_like(w, bits, 0));
 }
 
-FORMULA(gelu_tanh_backward) {
-    cairn_ssa gate = gelu_tanh_gate(w, x + 1);
-    cairn_ssa inner_slope = times_plus(w, number(w, 3 * gelu_cubic * root_two_over_pi),
-                                       square(w, x + 1), number(w, root_two_over_pi));
-    cairn_ssa gate_slope = times(w, one_minus(w, times(w, gate, gate)), inner_slope);
-    return times(w, scaled(w, 0.5, x[0]), times_plus(w, x[1], gate_slope, one_plus(w, gate)));
+FORMULA(nan_to_number) {
+    cairn_ssa infinite = choose(w, is_positive(w, x[0]), x[2], x[3]);
+    return choose(w, less(w, magnitude(w, x[0]), number(w, INFINITY)), x[0],
+                  choose(w, is_nan(w, x), x[1], infinite));
 }
 
-enum {
-    FLOATS = CAIRN_TAKES_FLOAT,
-    NUMBERS = CAIRN_TAKES_INTEGER | FLOATS,
-    BITS = CAIRN_TAKES_BOOL | CAIRN_TAKES_INTEGER,
-    ANY = BITS | FLOATS,
-    TO_FLOAT = FLOATS | CAIRN_BECOMES_FLOAT,
-    TO_BOOL = ANY | CAIRN_GIVES_BOOL,
-    EXACT = CAIRN_KEEPS_NUMBERS
-};
+/* Floats of one sign are in the order of their bits. */
+FORMULA(next_after) {
+    cairn_ssa bits = unary(w, CAIRN_P_REINTERPRET, x[0]);
+    cairn_ssa one = number_like(w, bits, 1);
+    cairn_ssa grows = equal(w, less(w, x[0], x[1]), is_positive(w, x[0]));
+    cairn_ssa next =
+        unary(w, CAIRN_P_REINTERPRET, plus(w, bits, choose(w, grows, one, negated(w, one))));
+    cairn_ssa least = binary(w, CAIRN_P_COPYSIGN, unary(w, CAIRN_P_REINTERPRET, one), x[1]);
+    next = choose(w, equal(w, x[0], x[1]), x[1], choose(w, is_zero(w, x[0]), least, next));
+    return choose(w, either(w, is_nan(w, x), is_nan(w, x + 1)), number(w, NAN), next);
+}
+
+/* It multiplies or divides by a whole power of ten, since a tenth is not exact. */
+FORMULA(round_to_decimals) {
+    cairn_ssa places = as_type(w, magnitude(w, x[1]), CAIRN_F64);
+    cairn_ssa power = binary(w, CAIRN_P_POW, number_like(w, places, 10), places);
+    power = working(w, unary(w, CAIRN_P_ROUND, power));
+    cairn_ssa up = choose(w, is_negative(w, x[1]), number(w, 1), power);
+    cairn_ssa down = choose(w, is_negative(w, x[1]), power, number(w, 1));
+    cairn_ssa whole = unary(w, CAIRN_P_ROUND, over(w, times(w, x[0], up), down));
+    return over(w, times(w, whole, down), up);
+}
 
 /* Common powers have entries of their own, numbered after the public functions. */
 enum {
-    FIRST_POWER = CAIRN_DROPOUT_BACKWARD + 1,
+    FIRST_POWER = CAIRN_FUNCTION_COUNT,
     POWER_1 = FIRST_POWER,
     POWER_2,
     POWER_3,
@@ -233,9 +179,6 @@ enum {
     POWER_MINUS_1,
     POWER_MINUS_2
 };
-
-#define IS(name) NULL, CAIRN_P_##name
-#define BY(formula) formula, CAIRN_P_CONSTANT
 
 static const cairn_function_entry functions[] = {
     [CAIRN_ABS] = {"abs", 1, 1, NUMBERS, IS(ABS)},
@@ -248,19 +191,6 @@ static const cairn_function_entry functions[] = {
     [CAIRN_RECIPROCAL] = {"reciprocal", 1, 1, TO_FLOAT, BY(inverse)},
     [CAIRN_SQRT] = {"sqrt", 1, 1, TO_FLOAT, IS(SQRT)},
     [CAIRN_RSQRT] = {"rsqrt", 1, 1, TO_FLOAT, BY(inverse_root)},
-    [CAIRN_EXP] = {"exp", 1, 1, TO_FLOAT, IS(EXP)},
-    [CAIRN_EXPM1] = {"expm1", 1, 1, TO_FLOAT, IS(EXPM1)},
-    [CAIRN_LOG] = {"log", 1, 1, TO_FLOAT, IS(LOG)},
-    [CAIRN_LOG1P] = {"log1p", 1, 1, TO_FLOAT, BY(log_one_plus)},
-    [CAIRN_SIN] = {"sin", 1, 1, TO_FLOAT, IS(SIN)},
-    [CAIRN_COS] = {"cos", 1, 1, TO_FLOAT, IS(COS)},
-    [CAIRN_TANH] = {"tanh", 1, 1, TO_FLOAT, IS(TANH)},
-    [CAIRN_ERF] = {"erf", 1, 1, TO_FLOAT, IS(ERF)},
-    [CAIRN_SIGMOID] = {"sigmoid", 1, 1, TO_FLOAT, BY(sigmoid)},
-    [CAIRN_RELU] = {"relu", 1, 1, NUMBERS, BY(relu)},
-    [CAIRN_SILU] = {"silu", 1, 1, FLOATS, BY(silu)},
-    [CAIRN_GELU] = {"gelu", 1, 1, FLOATS, BY(gelu)},
-    [CAIRN_GELU_TANH] = {"gelu", 1, 1, FLOATS, BY(gelu_tanh)},
     [CAIRN_ISNAN] = {"isnan", 1, 1, TO_BOOL, BY(is_nan)},
     [CAIRN_LOGICAL_NOT] = {"logical_not", 1, 1, TO_BOOL, BY(logical_not)},
     [CAIRN_BITWISE_NOT] = {"bitwise_not", 1, 1, BITS, BY(bitwise_not)},
@@ -293,15 +223,18 @@ static const cairn_function_entry functions[] = {
     [CAIRN_LERP] = {"lerp", 3, 2, FLOATS, BY(interpolate)},
     [CAIRN_ADDCMUL] = {"addcmul", 4, 3, NUMBERS, BY(add_product)},
     [CAIRN_ADDCDIV] = {"addcdiv", 4, 3, FLOATS, BY(add_quotient)},
-    [CAIRN_LEAKY_RELU] = {"leaky_relu", 2, 1, FLOATS, BY(leaky_relu)},
-    [CAIRN_TANH_BACKWARD] = {"tanh_backward", 2, 2, FLOATS, BY(tanh_backward)},
-    [CAIRN_SIGMOID_BACKWARD] = {"sigmoid_backward", 2, 2, FLOATS, BY(sigmoid_backward)},
-    [CAIRN_SILU_BACKWARD] = {"silu_backward", 2, 2, FLOATS, BY(silu_backward)},
-    [CAIRN_GELU_BACKWARD] = {"gelu_backward", 2, 2, FLOATS, BY(gelu_backward)},
-    [CAIRN_GELU_TANH_BACKWARD] = {"gelu_backward", 2, 2, FLOATS, BY(gelu_tanh_backward)},
-    [CAIRN_THRESHOLD_BACKWARD] = {"threshold_backward", 3, 2, NUMBERS, BY(threshold_backward)},
-    [CAIRN_LEAKY_RELU_BACKWARD] = {"leaky_relu_backward", 3, 2, FLOATS, BY(leaky_relu_backward)},
-    [CAIRN_DROPOUT_BACKWARD] = {"dropout_backward", 3, 1, FLOATS, BY(dropout_backward)},
+    [CAIRN_FRAC] = {"frac", 1, 1, FLOATS, BY(fraction)},
+    [CAIRN_SIGNBIT] = {"signbit", 1, 1, TO_BOOL, BY(sign_bit)},
+    [CAIRN_COPYSIGN] = {"copysign", 2, 2, TO_FLOAT, IS(COPYSIGN)},
+    [CAIRN_NEXTAFTER] = {"nextafter", 2, 2, FLOATS | CAIRN_REFUSES_16_BITS, BY(next_after)},
+    [CAIRN_FMOD] = {"fmod", 2, 2, NUMBERS, BY(truncated_remainder)},
+    [CAIRN_FMAX] = {"fmax", 2, 2, ANY, BY(larger_number)},
+    [CAIRN_FMIN] = {"fmin", 2, 2, ANY, BY(smaller_number)},
+    [CAIRN_HEAVISIDE] = {"heaviside", 2, 2, ANY, BY(heaviside)},
+    [CAIRN_LEFT_SHIFT] = {"left_shift", 2, 2, CAIRN_TAKES_INTEGER, IS(SHIFT_LEFT)},
+    [CAIRN_RIGHT_SHIFT] = {"right_shift", 2, 2, CAIRN_TAKES_INTEGER, IS(SHIFT_RIGHT_SIGNED)},
+    [CAIRN_NAN_TO_NUM] = {"nan_to_num", 4, 1, FLOATS, BY(nan_to_number)},
+    [CAIRN_ROUND_DECIMALS] = {"round", 2, 1, FLOATS, BY(round_to_decimals)},
     [POWER_1] = {"pow", 2, 2, NUMBERS, BY(itself)},
     [POWER_2] = {"pow", 2, 2, NUMBERS, BY(square)},
     [POWER_3] = {"pow", 2, 2, NUMBERS, BY(cube)},
@@ -311,23 +244,18 @@ static const cairn_function_entry functions[] = {
     [POWER_MINUS_2] = {"pow", 2, 2, FLOATS, BY(inverse_square)},
 };
 
-const cairn_function_entry *cairn_find_function(cairn_function function) {
-    return (unsigned)function < FIRST_POWER ? &functions[function] : NULL;
-}
-
-const cairn_function_entry *cairn_find_power(double exponent, bool floating) {
+int cairn_find_power(double exponent, bool floating) {
     static const double exponents[] = {1, 2, 3, 0.5, -0.5, -1, -2};
     for (int i = 0; i < CAIRN_LENGTH(exponents); i++)
         if (exponent == exponents[i] &&
             (floating || (functions[FIRST_POWER + i].flags & CAIRN_TAKES_INTEGER)))
-            return &functions[FIRST_POWER + i];
-    return &functions[CAIRN_POW];
-}
-
-int cairn_function_number(const cairn_function_entry *entry) {
-    return (int)(entry - functions);
+            return FIRST_POWER + i;
+    return CAIRN_POW;
 }
 
 const cairn_function_entry *cairn_function_at(int number) {
-    return &functions[number];
+    if (functions[number].name)
+        return &functions[number];
+    return cairn_activations[number].name ? &cairn_activations[number]
+                                          : &cairn_transcendental[number];
 }

@@ -9,6 +9,7 @@
 enum { OUT, FIRST_INPUT };
 
 typedef struct call {
+    int number;
     const cairn_function_entry *entry;
     cairn_dtype common, result;
 } call;
@@ -54,10 +55,18 @@ static cairn_status check_parts(const call *self, const cairn_value *inputs) {
     return CAIRN_OK;
 }
 
+static bool takes(const cairn_function_entry *entry, cairn_dtype dtype) {
+    return (entry->flags >> cairn_dtype_kind(dtype) & 1) &&
+           !((entry->flags & CAIRN_REFUSES_FLOAT64) && dtype == CAIRN_FLOAT64) &&
+           !((entry->flags & CAIRN_REFUSES_16_BITS) && cairn_dtype_is_16_bit_float(dtype));
+}
+
 static cairn_status resolve(cairn_function function, const cairn_value *inputs, int count,
                             call *self) {
-    const cairn_function_entry *entry = cairn_find_function(function);
-    CAIRN_REQUIRE(entry, "%d is not an elementwise function", (int)function);
+    int number = (int)function;
+    CAIRN_REQUIRE((unsigned)number < CAIRN_FUNCTION_COUNT, "%d is not an elementwise function",
+                  number);
+    const cairn_function_entry *entry = cairn_function_at(number);
     CAIRN_REQUIRE(inputs && count == entry->inputs, "%s: takes %d inputs, not %d", entry->name,
                   entry->inputs, inputs ? count : 0);
     for (int i = 0; i < count; i++)
@@ -66,16 +75,17 @@ static cairn_status resolve(cairn_function function, const cairn_value *inputs, 
         promote(inputs, (entry->flags & CAIRN_HAS_CONDITION) != 0, entry->promoted);
     if ((entry->flags & CAIRN_BECOMES_FLOAT) && !cairn_dtype_is_float(common))
         common = CAIRN_FLOAT32;
-    if (!(entry->flags >> cairn_dtype_kind(common) & 1))
+    if (!takes(entry, common))
         return CAIRN_FAIL(CAIRN_UNSUPPORTED, "%s: does not take %s", entry->name,
                           cairn_dtype_name(common));
     if (function == CAIRN_POW && !inputs[1].tensor) {
         bool floating = cairn_dtype_is_float(common);
         double exponent = cairn_value_as_real(inputs[1]);
         CAIRN_REQUIRE(floating || exponent >= 0, "pow: an integer's power cannot be negative");
-        entry = cairn_find_power(exponent, floating);
+        number = cairn_find_power(exponent, floating);
+        entry = cairn_function_at(number);
     }
-    *self = (call){entry, common, entry->flags & CAIRN_GIVES_BOOL ? CAIRN_BOOL : common};
+    *self = (call){number, entry, common, entry->flags & CAIRN_GIVES_BOOL ? CAIRN_BOOL : common};
     return check_parts(self, inputs);
 }
 
@@ -111,7 +121,7 @@ cairn_status cairn_map(cairn_stream *stream, cairn_function function, const cair
                   "%s: a %s result cannot be stored as %s", name, cairn_dtype_name(self.result),
                   cairn_dtype_name(out->dtype));
     cairn_kernel kernel;
-    uint64_t choice = (uint64_t)cairn_function_number(self.entry) * CAIRN_DTYPE_COUNT + self.common;
+    uint64_t choice = (uint64_t)self.number * CAIRN_DTYPE_COUNT + self.common;
     cairn_kernel_begin(&kernel, name, write_function, choice, out, 0);
     cairn_kernel_output(&kernel, out, CAIRN_PER_POINT);
     for (int i = 0; i < count; i++)

@@ -121,12 +121,14 @@ static void add_map(program *self) {
     static const struct {
         cairn_function function;
         int inputs;
-    } choices[] = {{CAIRN_NEG, 1},     {CAIRN_ABS, 1},  {CAIRN_TANH, 1},       {CAIRN_SIN, 1},
-                   {CAIRN_GELU, 1},    {CAIRN_RELU, 1}, {CAIRN_SIGMOID, 1},    {CAIRN_FLOOR, 1},
-                   {CAIRN_ADD, 2},     {CAIRN_ADD, 2},  {CAIRN_SUB, 2},        {CAIRN_MUL, 2},
-                   {CAIRN_MUL, 2},     {CAIRN_DIV, 2},  {CAIRN_DIV, 2},        {CAIRN_LT, 2},
-                   {CAIRN_MAXIMUM, 2}, {CAIRN_LERP, 3}, {CAIRN_ADD_SCALED, 3}, {CAIRN_WHERE, 3},
-                   {CAIRN_CLAMP, 3},   {CAIRN_EXP, 1},  {CAIRN_BITWISE_XOR, 2}};
+    } choices[] = {
+        {CAIRN_NEG, 1},     {CAIRN_ABS, 1},       {CAIRN_TANH, 1},        {CAIRN_SIN, 1},
+        {CAIRN_GELU, 1},    {CAIRN_RELU, 1},      {CAIRN_SIGMOID, 1},     {CAIRN_FLOOR, 1},
+        {CAIRN_ADD, 2},     {CAIRN_ADD, 2},       {CAIRN_SUB, 2},         {CAIRN_MUL, 2},
+        {CAIRN_MUL, 2},     {CAIRN_DIV, 2},       {CAIRN_DIV, 2},         {CAIRN_LT, 2},
+        {CAIRN_MAXIMUM, 2}, {CAIRN_LERP, 3},      {CAIRN_ADD_SCALED, 3},  {CAIRN_WHERE, 3},
+        {CAIRN_CLAMP, 3},   {CAIRN_EXP, 1},       {CAIRN_BITWISE_XOR, 2}, {CAIRN_HARDSWISH, 1},
+        {CAIRN_ASINH, 1},   {CAIRN_LEFT_SHIFT, 2}};
     int choice = roll(self, CAIRN_LENGTH(choices));
     cairn_tensor views[3] = {any_view(self)};
     cairn_value inputs[3] = {cairn_tensor_value(&views[0])};

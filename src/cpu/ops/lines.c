@@ -1,4 +1,6 @@
 /* Scan, sort and search: ops that take each line along the last axis by itself. */
+#include <string.h>
+
 #include "cpu/axes.h"
 #include "cpu/executor.h"
 #include "cpu/ops/sort.h"
@@ -147,6 +149,49 @@ static void write_sorted(const line *input, const line *values, const line *indi
     }
 }
 
+/* Appends the positions of the elements that have this truth, until `indices` is full. Each is
+ * written before it is known to be wanted, which needs no branch that the data could mispredict. */
+static int64_t list_truths(const line *input, bool truth, const line *indices, int64_t listed) {
+    enum { WORD = sizeof(uint64_t) };
+    const uint8_t *in = (const uint8_t *)input->data;
+    int64_t *out = (int64_t *)indices->data;
+    const int64_t length = input->length;
+    const int64_t wanted = indices->length;
+    const int64_t step = indices->stride;
+    int64_t at = 0;
+    for (; truth && input->stride == 1 && at + WORD <= length; at += WORD) {
+        uint64_t word = 0;
+        memcpy(&word, in + at, WORD);
+        if (word == 0)
+            continue;
+        if (listed + WORD > wanted)
+            break;
+#pragma GCC unroll 8
+        for (int i = 0; i < WORD; i++) {
+            out[listed * step] = at + i;
+            listed += in[at + i] != 0;
+        }
+    }
+    for (; at < length && listed < wanted; at++) {
+        out[listed * step] = at;
+        listed += (in[at * input->stride] != 0) == truth;
+    }
+    return listed;
+}
+
+static bool only_orders_truths(const cairn_op *op) {
+    return cairn_op_tensor(op, CAIRN_LINE_INPUT)->dtype == CAIRN_BOOL &&
+           !cairn_op_has(op, CAIRN_LINE_VALUES);
+}
+
+static void order_truths(const job *shared, int64_t number, int worker) {
+    (void)worker;
+    line input = line_of(shared->op, CAIRN_LINE_INPUT, number);
+    line indices = line_of(shared->op, CAIRN_LINE_INDICES, number);
+    bool first = shared->op->line.descending;
+    list_truths(&input, !first, &indices, list_truths(&input, first, &indices, 0));
+}
+
 static void sort_line(const job *shared, int64_t number, int worker) {
     line input = line_of(shared->op, CAIRN_LINE_INPUT, number);
     line values = line_of(shared->op, CAIRN_LINE_VALUES, number);
@@ -211,7 +256,7 @@ static size_t prepare_search(const cairn_op *op, void *launch) {
 static size_t prepare_sort(const cairn_op *op, void *launch) {
     config *chosen = launch;
     *chosen = share_lines(op, 20);
-    if (chosen->tasks == 0)
+    if (chosen->tasks == 0 || only_orders_truths(op))
         return 0;
     chosen->capacity = cairn_min(line_length(cairn_op_tensor(op, CAIRN_LINE_INPUT)),
                                  2 * (line_length(output_of(op)) + STRIP));
@@ -238,7 +283,8 @@ static cairn_status run_scan(const cairn_op *op, const void *launch, void *works
 }
 
 static cairn_status run_sort(const cairn_op *op, const void *launch, void *workspace) {
-    return run_lines((job){op, launch, sort_line, .workspace = workspace});
+    return run_lines((job){op, launch, only_orders_truths(op) ? order_truths : sort_line,
+                           .workspace = workspace});
 }
 
 static cairn_status run_search(const cairn_op *op, const void *launch, void *workspace) {

@@ -1,6 +1,7 @@
 #include "calls.h"
 
 #include "cairn/private.h"
+#include "ops/functions.h"
 
 static source *from;
 static cairn_stream *stream;
@@ -47,12 +48,11 @@ static cairn_tensor or_nothing(const cairn_tensor *view) {
 static cairn_status map(void) {
     static const char *const shapes[] = {"abc", "abc", "bc", "a1c", "", "Babc", "Iabc"};
     const cairn_tensor *out = tensor(from, one_in(&from->in, 6) ? "Babc" : "abc");
-    const cairn_function function = (cairn_function)integer(from, CAIRN_DROPOUT_BACKWARD + 2);
+    const cairn_function function = (cairn_function)integer(from, CAIRN_FUNCTION_COUNT + 1);
     cairn_value inputs[5];
     cairn_tensor described;
-    int count = function < CAIRN_ADD          ? 1
-                : function < CAIRN_ADD_SCALED ? 2
-                                              : 2 + below(&from->in, 3);
+    int count =
+        (unsigned)function < CAIRN_FUNCTION_COUNT ? cairn_function_at((int)function)->inputs : 2;
     count = one_in(&from->in, 16) ? below(&from->in, 7) - 1 : count;
     for (int i = 0; i < count; i++)
         inputs[i] = value(from, PICK(&from->in, shapes));
@@ -260,6 +260,19 @@ static cairn_status losses(void) {
                       : CALL(cairn_cross_entropy_forward(stream, d.t[4], &given));
 }
 
+static cairn_status pointwise_losses(void) {
+    const drawn d = draw(below(&from->in, 3) ? "ab ab b? b? . ab" : "ab ab b? b? ab ab", 6, 3);
+    const cairn_pointwise_loss given = {(cairn_loss_kind)d.n[0],
+                                        d.t[0],
+                                        d.t[1],
+                                        d.t[2],
+                                        d.flags[0] && d.flags[2] ? d.t[3] : NULL,
+                                        d.r[0],
+                                        (cairn_loss_reduction)d.n[1]};
+    return d.flags[1] ? CALL(cairn_pointwise_loss_backward(stream, d.t[5], d.t[4], &given))
+                      : CALL(cairn_pointwise_loss_forward(stream, d.t[4], &given));
+}
+
 static cairn_status optimisers(void) {
     const drawn d = draw("ab ab F? F? ab ab ab?", 2, 1);
     const cairn_value rate = value(from, "F");
@@ -338,9 +351,9 @@ static cairn_status quantized(void) {
 
 cairn_status call_some_op(source *given, cairn_stream *on, cairn_generator *drawing) {
     static cairn_status (*const families[])(void) = {
-        map,     map,       map,       layout,        views,  along_axes, along_axes,
-        indexed, matmuls,   attention, norms,         layers, losses,     optimisers,
-        draws,   quantized, cells,     channel_norms, images, images};
+        map,        map,     map,       layout, views,         along_axes, along_axes,
+        indexed,    matmuls, attention, norms,  layers,        losses,     pointwise_losses,
+        optimisers, draws,   quantized, cells,  channel_norms, images,     images};
     from = given;
     stream = on;
     generator = drawing;
