@@ -15,8 +15,8 @@
 #include "device/waits.h"
 #include "distributed/hccl.h"
 #include "distributed/pending.h"
-#include "fallback/cpu_kernels.h"
 #include "fallback/fallback.h"
+#include "fallback/statistics.h"
 #include "fallback/widening.h"
 #include "ops/autocast.h"
 #include "ops/convolution.h"
@@ -214,7 +214,7 @@ PYBIND11_MODULE(_C, module) {
     define("start_profile", &npu::start_profile);
     define("stop_profile", &npu::stop_profile);
     define("runtime_counts", &npu::runtime_counts);
-    define("host_call_counts", &npu::host_call_counts);
+    define("host_call_totals", &npu::host_call_totals);
     define("info", &npu::runtime_info);
     define("default_generator", &npu::wrapped_default_generator);
 }

@@ -66,7 +66,7 @@ def test_a_dlpack_round_trip_shares_memory_and_stays_native(export):
     del whole
     torch.full((4, 6), 99.0, device="npu")
     assert shared[2].tolist() == [-18, -20, -22]
-    assert_replay_is_eager(lambda: shared.atan() + shared)
+    assert_replay_is_eager(lambda: shared.i0() + shared)
 
 
 def test_dlpack_copies_to_and_from_numpy():
@@ -120,7 +120,7 @@ def test_pytorchs_profiler_has_device_times():
 
 
 def loss(weight, x):
-    return torch.nn.functional.layer_norm((x @ weight).tanh(), [3]).atan().softmax(-1)[..., 0].sum()
+    return torch.nn.functional.layer_norm((x @ weight).tanh(), [3]).i0().softmax(-1)[..., 0].sum()
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ for wait in (
     torch.npu.empty_cache,
     y.cpu,
     y[0].item,
-    y.atan,
+    y.i0,
     lambda: torch.npu.placement.demote(y, "DISK"),
 ):
     try:
@@ -122,7 +122,7 @@ def test_long_runs_leave_the_process_flat():
         def cycle():
             graph = torch.npu.NPUGraph()
             with torch.npu.graph(graph), torch.no_grad():
-                out = (weight @ weight).tanh().atan()
+                out = (weight @ weight).tanh().i0()
             for _ in range(20):
                 graph.replay()
                 (weight * out).sum().backward()

@@ -49,7 +49,7 @@ def test_the_cpus_error_is_raised_and_nothing_is_lost(name, mode):
     [
         torch.add,
         torch.mm,
-        torch.atan2,
+        torch.igamma,
         torch.Tensor.add_,
         lambda a, b: torch.cat([a, b]),
         torch.copysign,
@@ -88,7 +88,7 @@ def test_a_bad_value_is_reported_once(name, mode):
     assert (x + 1).sum().item() == 12
 
 
-@pytest.mark.parametrize("read", ["cpu", "tolist", "tan", "__repr__", "nonzero", "__deepcopy__"])
+@pytest.mark.parametrize("read", ["cpu", "tolist", "i0", "__repr__", "nonzero", "__deepcopy__"])
 def test_a_failed_ops_output_cannot_be_read_until_it_is_overwritten(read):
     failed = torch.ones(3, device="npu")[torch.tensor([5], device="npu")]
     with pytest.raises(IndexError):
@@ -99,9 +99,9 @@ def test_a_failed_ops_output_cannot_be_read_until_it_is_overwritten(read):
             tensor.__deepcopy__({}).cpu() if read == "__deepcopy__" else getattr(tensor, read)()
     with pytest.raises(RuntimeError, match="invalid"):
         derived.item()
-    torch.tan(torch.zeros(1, device="npu"), out=derived)
+    torch.i0(torch.zeros(1, device="npu"), out=derived)
     failed.fill_(4)
-    assert (failed.item(), derived.item()) == (4, 0)
+    assert (failed.item(), derived.item()) == (4, 1)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -148,7 +148,7 @@ def test_running_out_of_memory_loses_nothing(mode):
     _, total = torch.npu.mem_get_info()
     torch.npu.set_per_process_memory_fraction((torch.npu.memory_reserved() + (8 << 20)) / total)
     try:
-        for grow in (kept.new_empty, kept.resize_, lambda n: kept[:1].expand(n).tan()):
+        for grow in (kept.new_empty, kept.resize_, lambda n: kept[:1].expand(n).i0()):
             with pytest.raises(torch.OutOfMemoryError, match="NPU out of memory"):
                 grow(1 << 27)
     finally:

@@ -314,9 +314,9 @@ def test_temporaries_that_die_before_their_ops_run_stay_valid():
 def test_inference_mode():
     model, x = nn.Linear(8, 8).npu(), torch.randn(2, 8, device="npu")
     with torch.inference_mode():
-        graph, y = captured(lambda: model(x).atan())
+        graph, y = captured(lambda: model(x).i0())
     graph.replay()
-    assert_same_bits(y, model(x).atan())
+    assert_same_bits(y, model(x).i0())
 
 
 def test_a_failed_op_in_a_replay_is_reported_and_the_next_replay_mends_it():
@@ -353,12 +353,12 @@ HOST_CALLS = {
     "embedding bag": lambda x: functional.embedding_bag((x[0, 0] > 0).long(), x[0, 1]),
     "pooling": lambda x: functional.max_pool2d(x.double(), 2, return_indices=True),
     "pooling with no indices": lambda x: functional.max_pool2d(x.double(), 2),
-    "in place": lambda x: (x * 2).atan_()[1:].erfc_(),
+    "in place": lambda x: (x * 2).i0_()[1:].erfc_(),
     "resized out": lambda x: torch.logcumsumexp(x, 1, out=x.new_empty(0)),
     "singular on zeros": lambda x: torch.linalg.inv(x[0] + 5 * torch.eye(8, device="npu")),
     "complex": lambda x: torch.view_as_real(torch.fft.fft(x).conj().clone() * 2),
-    "number": lambda x: torch.fmod(x, 0.3) + torch.tensor(2.0, device="npu"),
-    "masked write": lambda x: x.clone().index_put_((x > 0,), x.sum()),
+    "number": lambda x: torch.special.zeta(x.abs() + 2, 0.3) + torch.tensor(2.0, device="npu"),
+    "masked write": lambda x: x.clone().index_put_((x > 0,), x.sum(), accumulate=True),
     "known size": lambda x: x.repeat_interleave((x[:, 0, 0, 0] * 0 + 2).long(), 0, output_size=4),
     "random": lambda x: torch.poisson(x.abs() * 9) + torch.rand_like(x),
 }

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import pickle
+from collections import Counter
 
 import pytest
 import torch
@@ -18,13 +19,35 @@ def test_a_host_call_is_counted_listed_and_ordered(mode):
     placed = x.npu()
     torch.npu.synchronize()
     before, listed = torch.npu.runtime_stats(), torch.npu.host_call_stats()
-    result = (placed * 2).atan() + 1
+    result = (placed * 2).i0() + 1
     torch.npu.synchronize()
     after = torch.npu.runtime_stats()
     changes = {key: after[key] - before[key] for key in after}
     assert changes == {"launches": 2, "compiled_launches": 0, "host_calls": 1, "compilations": 0}
-    assert torch.npu.host_call_stats()["aten::atan"] == listed.get("aten::atan", 0) + 1
-    torch.testing.assert_close(result.cpu(), (x * 2).atan() + 1)
+    assert torch.npu.host_call_stats()["aten::i0"] == listed.get("aten::i0", 0) + 1
+    torch.testing.assert_close(result.cpu(), (x * 2).i0() + 1)
+
+
+def test_the_detailed_list_gives_each_ops_time_and_reasons():
+    def record(op):
+        return torch.npu.host_call_stats(detailed=True).get(op, {"seconds": 0, "reasons": {}})
+
+    x = torch.ones(2, 2, device="npu")
+    graph, _ = captured(torch.mm, x.double(), x.double())
+    for op, reason, call in [
+        ("aten::i0", "no native kernel", x.i0),
+        ("aten::exp", "dtype", x.cfloat().exp),
+        ("aten::mm", "dtype", graph.replay),
+        ("aten::exp", "layout", x.view(4, *[1] * 12).exp),
+        ("aten::rrelu_with_noise", "arguments", lambda: F.rrelu(x, training=True)),
+    ]:
+        before = record(op)
+        call()
+        torch.npu.synchronize()
+        after = record(op)
+        assert Counter(after["reasons"]) - Counter(before["reasons"]) == {reason: 1}
+        assert after["seconds"] > before["seconds"]
+        assert after["calls"] == sum(after["reasons"].values()) == torch.npu.host_call_stats()[op]
 
 
 def test_a_cpu_kernel_works_on_the_devices_own_memory():
@@ -46,8 +69,8 @@ def test_outputs_end_up_in_the_devices_blocks():
     out = x.new_empty(0)
     gc.collect()
     before = torch.npu.memory_allocated()
-    made = x.nonzero()
-    assert torch.masked_select(x, x >= 1 << 15, out=out) is out
+    made = x.unique()
+    assert torch.take(x, x[1 << 15 :], out=out) is out
     assert torch.npu.memory_allocated() - before == (1 << 19) + (1 << 18)
     assert (made.sum().item(), out[0].item()) == (x.sum().item(), 1 << 15)
 
@@ -166,7 +189,7 @@ def test_a_traced_module_follows_its_input(name):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("loss", [F.mse_loss, F.smooth_l1_loss, F.huber_loss, F.soft_margin_loss])
-def test_a_host_call_adds_no_warning(loss, reduction, capfd):
+def test_a_loss_adds_no_warning(loss, reduction, capfd):
     def function(x, y):
         out = loss(x := x.detach().requires_grad_(), y, reduction=reduction)
         return out.detach(), torch.autograd.grad(out.sum(), x)

@@ -158,8 +158,9 @@ def test_refused_arguments_change_nothing(name):
 
 def test_a_host_call_that_fails_half_way_is_found_whatever_its_message():
     x = torch.full((4,), 7, device="npu")
+    too_many_axes = (4,) + (1,) * 12
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-        x.fmod_(torch.tensor([2, 2, 0, 2], device="npu"))
+        x.view(too_many_axes).fmod_(torch.tensor([2, 2, 0, 2], device="npu").view(too_many_axes))
     assert not is_valid(x)
 
 

@@ -119,8 +119,8 @@ def test_host_calls_fetch_their_operands_and_let_them_go(placement):
     image, weight, spare = torch.randn(8, 3, 128, 128), torch.randn(4, 3, 3, 3), torch.zeros(MIB)
 
     def work(image, weight, spare):
-        grown = torch.lgamma(image, out=image.new_empty(0))
-        within = torch.erfinv(image.tanh(), out=spare[:1])
+        grown = torch.i0(image, out=image.new_empty(0))
+        within = torch.special.i1(image.tanh(), out=spare[:1])
         return functional.conv2d(image, weight), grown, within, image[7, 2, 9, 9].item()
 
     placed = [tensor.npu() for tensor in (image, weight, spare)]
@@ -131,7 +131,7 @@ def test_host_calls_fetch_their_operands_and_let_them_go(placement):
         placement.demote(tensor, Tier.DISK_COMPRESSED)
     torch.testing.assert_close(on_cpu(results), work(image, weight, spare), rtol=1e-2, atol=1e-2)
     with pytest.raises(torch.OutOfMemoryError, match="smallest budget that would do is"):
-        torch.ones(8 * MIB, device="npu").lgamma_()
+        torch.ones(8 * MIB, device="npu").i0_()
 
 
 @pytest.mark.usefixtures("fresh_dynamo")

@@ -25,7 +25,7 @@ def test_threads_switch_modes_with_work_in_flight():
             total = torch.zeros(3000, device="npu")
             for step in range(300):
                 torch.npu.set_task_queue_enable((step + number) % 3)
-                total = (total + number).tan().atan() if step == 0 else total + 1
+                total = (total + number).i0() if step == 0 else total + 1
             results[number] = total.cpu()
 
     threads = [threading.Thread(target=work, args=(number,)) for number in range(4)]
@@ -34,9 +34,7 @@ def test_threads_switch_modes_with_work_in_flight():
     for thread in threads:
         thread.join()
     for number in range(4):
-        torch.testing.assert_close(
-            results[number], torch.full((3000,), float(number)).tan().atan() + 299
-        )
+        torch.testing.assert_close(results[number], torch.full((3000,), float(number)).i0() + 299)
 
 
 def test_a_level_sets_pytorchs_switch_and_survives_modes():

@@ -42,11 +42,11 @@ def test_a_process_trace_has_each_kind_of_track(tmp_path):
         os.wait()
         for _ in range(10):
             y = x @ x
-        y.atan().neg()
+        y.i0().neg()
     """
     output_of(source, CAIRN_TRACE=f"'{tmp_path}/träce.json'", CAIRN_NUM_THREADS="2")
     tracks = tracks_of(json.loads((tmp_path / "träce.json").read_text()))
-    assert names_in(tracks["caller"]) >= {"aten::mm", "aten::atan.out", "wait"}
+    assert names_in(tracks["caller"]) >= {"aten::mm", "aten::i0.out", "wait"}
     assert names_in(tracks["queue"]) == {"aten::normal_", "aten::mm", "aten::neg"}
     assert [span["name"] for span in tracks["queue"]].count("aten::mm") == 10
     assert tracks["worker"]

@@ -347,7 +347,7 @@ def test_attention_stays_the_native_op():
 
 def test_a_host_call_runs_inside_the_plan_and_is_counted():
     def function(x):
-        return (x + 1).atan() * 2
+        return (x + 1).i0() * 2
 
     x, compiled = torch.randn(7), whole(function)
     assert_matches_cpu(function, x, compiled=compiled)

@@ -9,15 +9,7 @@
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
-#include <mutex>
-
 namespace npu {
-namespace {
-
-std::mutex counts_lock;
-std::map<std::string, int64_t> calls_by_op;
-
-} // namespace
 
 const at::Tensor &Aliases::add(const at::Tensor &tensor, int access,
                                c10::function_ref<c10::Storage(const c10::Storage &)> stand_in) {
@@ -114,19 +106,9 @@ void call_kernel(const c10::OperatorHandle &op, c10::DispatchKey key, torch::jit
     op.redispatchBoxed(c10::DispatchKeySet(key), &stack);
 }
 
-void count_host_call(const c10::OperatorHandle &op) {
-    std::lock_guard<std::mutex> guard(counts_lock);
-    calls_by_op[op.schema().name()]++;
-}
-
 const c10::OperatorHandle &copy_op() {
     static const auto copy = c10::Dispatcher::singleton().findSchemaOrThrow("aten::copy_", "");
     return copy;
-}
-
-std::map<std::string, int64_t> host_call_counts() {
-    std::lock_guard<std::mutex> guard(counts_lock);
-    return calls_by_op;
 }
 
 } // namespace npu

@@ -89,9 +89,4 @@ void call_kernel(const c10::OperatorHandle &op, c10::DispatchKey key, torch::jit
 
 const c10::OperatorHandle &copy_op();
 
-void count_host_call(const c10::OperatorHandle &op);
-
-// How often each op has been a host call.
-std::map<std::string, int64_t> host_call_counts();
-
 } // namespace npu

@@ -10,8 +10,8 @@ namespace npu {
 void register_host_calls(torch::Library &library, torch::Library &fallback) {
     fallback.fallback(torch::CppFunction::makeFromBoxedFunction<&host_call>());
     // These have a default kernel, so the fallback never sees them. On this device that kernel
-    // fails, is slow or cannot be captured; the losses' warns about resizing its own output.
-    for (const char *name : {"mode.values", "_linalg_check_errors", "mse_loss", "smooth_l1_loss"})
+    // fails, is slow or cannot be captured.
+    for (const char *name : {"mode.values", "_linalg_check_errors"})
         library.impl(name, torch::CppFunction::makeFromBoxedFunction<&widen_or_host_call>());
 }
 

@@ -9,6 +9,7 @@
 #include "fallback/cpu_kernels.h"
 #include "fallback/host_capture.h"
 #include "fallback/host_failure.h"
+#include "fallback/statistics.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <c10/core/InferenceMode.h>
@@ -133,9 +134,8 @@ private:
                 aliases_.operand_for(alias).value_or(whole_operand(nullptr, CAIRN_READ)));
         torch::jit::Stack arguments = writes_ ? stack : torch::jit::Stack();
         HostAccess access(std::move(operands), resizable_);
-        count_host_call(op_);
         try {
-            call_kernel(op_, c10::DispatchKey::CPU, stack);
+            run_recorded(op_, stack, HostCallReason::current());
         } catch (const std::exception &) {
             std::vector<bool> written =
                 writes_ ? written_before_failure(op_, arguments, aliases_) : std::vector<bool>();
@@ -257,6 +257,8 @@ void host_call(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
 
 void copy_on_host(const at::Tensor &to, const at::Tensor &from) {
     torch::jit::Stack stack = {to, from, false};
+    bool is_expressible = to_cairn(to.scalar_type()) && to_cairn(from.scalar_type());
+    HostCallReason reason(is_expressible ? "layout" : "dtype");
     if (capturing_stream() && !to.is_cpu() && !from.is_cpu())
         capture_host_call(copy_op(), stack);
     else

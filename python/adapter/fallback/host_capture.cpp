@@ -5,6 +5,7 @@
 #include "device/storage.h"
 #include "device/streams.h"
 #include "fallback/cpu_kernels.h"
+#include "fallback/statistics.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/EmptyTensor.h>
@@ -236,9 +237,8 @@ private:
                 *static_cast<const uint64_t *>(stack[i].toTensor().const_data_ptr()));
         // The intra-op thread count is thread-local, and some kernels' rounding depends on it.
         at::init_num_threads();
-        count_host_call(op_);
         NoWarnings given_at_capture;
-        call_kernel(op_, c10::DispatchKey::CPU, stack);
+        run_recorded(op_, stack, reason_);
         std::vector<at::Tensor> results;
         for (const c10::IValue &result : stack)
             map_tensors(result,
@@ -269,6 +269,7 @@ private:
     }
 
     c10::OperatorHandle op_;
+    const char *reason_ = HostCallReason::current();
     torch::jit::Stack arguments_;
     std::vector<size_t> seeded_;      // the arguments that hold a seed in the place of a generator
     std::vector<at::Tensor> layouts_; // one for each operand

@@ -11,16 +11,20 @@
 
 namespace npu {
 
-struct Declined {};
+// `host_call_stats` reports the reason, unless an argument is one that Cairn cannot express.
+struct Declined {
+    const char *reason = "arguments";
+};
 
-inline void accept_if(bool condition) {
+inline void accept_if(bool condition, Declined otherwise = {}) {
     if (!condition)
-        throw Declined();
+        throw otherwise;
 }
 
 // Declines if Cairn refused the arguments, and raises any other failure.
 inline void launched(cairn_status status) {
-    accept_if(status != CAIRN_INVALID_ARGUMENT && status != CAIRN_UNSUPPORTED);
+    accept_if(status != CAIRN_INVALID_ARGUMENT);
+    accept_if(status != CAIRN_UNSUPPORTED, {"dtype"});
     check(status);
 }
 

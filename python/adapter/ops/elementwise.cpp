@@ -1,94 +1,14 @@
 // Elementwise ops, through cairn_map.
 #include "device/storage.h"
-#include "ops/call.h"
+#include "ops/map.h"
 #include "ops/tables.h"
 
-#include <ATen/ops/_local_scalar_dense_native.h>
+#include <ATen/Dispatch.h>
+
+#include <cmath>
 
 namespace npu {
 namespace {
-
-class MapInputs {
-public:
-    explicit MapInputs(Call &call) : call_(call) {}
-
-    // A tensor or a Scalar argument.
-    MapInputs &add(size_t i) {
-        if (!call_[i].isTensor())
-            return add(value_of(call_.scalar(i)));
-        const at::Tensor &tensor = call_.tensor(i);
-        if (tensor.defined() && tensor.is_cpu() && tensor.dim() == 0)
-            return add_cpu_number(tensor);
-        fill_view(tensor, views_.at(count_));
-        has_float_ |= tensor.is_floating_point();
-        return add(cairn_tensor_value(&views_[count_]));
-    }
-
-    MapInputs &add(cairn_value value) {
-        values_.at(count_++) = value;
-        return *this;
-    }
-
-    void run(cairn_function function) {
-        cairn_tensor out;
-        launched(cairn_map_describe(function, values_.data(), count_, &out));
-        // Cairn knows nothing of the default dtype, nor of numbers that promote as tensors do.
-        accept_if(has_float_ || out.dtype != CAIRN_FLOAT32 ||
-                  c10::get_default_dtype_as_scalartype() == at::kFloat);
-        for (int i = 0; typed_number_ && out.rank == 0 && i < count_; i++)
-            accept_if(!values_[i].tensor || values_[i].tensor->dtype == *typed_number_ ||
-                      values_[i].tensor->dtype == CAIRN_BOOL);
-        const at::Tensor *given = call_.given_output(0);
-        if (given && given->sizes() == sizes_of(out))
-            out = call_.use_given_output(0);
-        else
-            out = call_.output(0, sizes_of(out), to_torch(out.dtype),
-                               {out.strides, static_cast<size_t>(out.rank)});
-        launched(cairn_map(call_.stream(), function, &out, values_.data(), count_));
-    }
-
-private:
-    MapInputs &add_cpu_number(const at::Tensor &tensor) {
-        std::optional<cairn_dtype> dtype = to_cairn(tensor.scalar_type());
-        accept_if(dtype.has_value() && !tensor._is_zerotensor());
-        if (tensor.unsafeGetTensorImpl()->is_wrapped_number() && *dtype == CAIRN_FLOAT64)
-            return add(value_of(*tensor.const_data_ptr<double>()));
-        cairn_value value = value_of(at::native::_local_scalar_dense_cpu(tensor));
-        value.dtype = *dtype;
-        if (!tensor.unsafeGetTensorImpl()->is_wrapped_number())
-            typed_number_ = *dtype;
-        return add(value);
-    }
-
-    Call &call_;
-    std::array<cairn_tensor, 4> views_;
-    std::array<cairn_value, 4> values_;
-    int count_ = 0;
-    bool has_float_ = false;
-    std::optional<cairn_dtype> typed_number_;
-};
-
-cairn_function function_of(const Call &call) {
-    return call.option<cairn_function>();
-}
-
-// The op's arguments are the function's inputs, in order.
-void map_plain(Call &call) {
-    MapInputs inputs(call);
-    for (size_t i = 0; i < call.inputs(); i++)
-        inputs.add(i);
-    inputs.run(function_of(call));
-}
-
-// For ops that PyTorch gives no type promotion, even to their outputs.
-void map_strict(Call &call) {
-    const at::Tensor *given = call.given_output(0);
-    at::ScalarType type = call.tensor(0).scalar_type();
-    accept_if(!given || given->scalar_type() == type);
-    for (size_t i = 1; i < call.inputs(); i++)
-        accept_if(!call[i].isTensor() || call.tensor(i).scalar_type() == type);
-    map_plain(call);
-}
 
 void map_scaled(Call &call, size_t first, size_t second, cairn_function plain) {
     at::Scalar alpha = call.scalar(2);
@@ -118,22 +38,6 @@ void map_divide(Call &call) {
         accept_if(!call.has(2) || !c10::isReducedFloatingType(call.tensor(i).scalar_type()));
     cairn_function rounded = mode == "trunc" ? CAIRN_DIV_TRUNC : CAIRN_DIV_FLOOR;
     MapInputs(call).add(0).add(1).run(call.has(2) ? rounded : CAIRN_DIV);
-}
-
-void map_gelu(Call &call) {
-    bool backward = call.inputs() == 3;
-    std::string_view kind = call[call.inputs() - 1].toStringView();
-    accept_if(kind == "none" || kind == "tanh");
-    if (backward)
-        MapInputs(call).add(0).add(1).run(kind == "tanh" ? CAIRN_GELU_TANH_BACKWARD
-                                                         : CAIRN_GELU_BACKWARD);
-    else
-        MapInputs(call).add(0).run(kind == "tanh" ? CAIRN_GELU_TANH : CAIRN_GELU);
-}
-
-void map_leaky_relu_backward(Call &call) {
-    accept_if(!call.flag(3) || call.scalar(2).toDouble() >= 0);
-    MapInputs(call).add(0).add(1).add(2).run(CAIRN_LEAKY_RELU_BACKWARD);
 }
 
 // `option` is the function for a lone bound in argument 1.
@@ -180,13 +84,57 @@ void map_where(Call &call) {
     map_plain(call);
 }
 
+void map_sign_bit(Call &call) {
+    accept_if(!call.given_output(0) || call.given_output(0)->scalar_type() == at::kBool);
+    map_plain(call);
+}
+
+// `option` is the infinity's sign.
+void map_is_infinity(Call &call) {
+    accept_if(!call.given_output(0) || call.given_output(0)->scalar_type() == at::kBool);
+    MapInputs(call).add(0).add(cairn_real_value(call.option<int>() * HUGE_VAL)).run(CAIRN_EQ);
+}
+
+void map_round_to_decimals(Call &call) {
+    require_floats_alike(call);
+    MapInputs(call).add(0).add(cairn_integer_value(call.integer(1))).run(CAIRN_ROUND_DECIMALS);
+}
+
+void map_nan_to_num(Call &call) {
+    if (c10::isIntegralType(call.tensor(0).scalar_type(), true)) {
+        cairn_tensor input = call.view(0);
+        cairn_tensor out = call.output(0, sizes_of(input), to_torch(input.dtype));
+        launched(cairn_copy(call.stream(), &out, &input));
+        return;
+    }
+    require_floats_alike(call);
+    double largest = AT_DISPATCH_FLOATING_TYPES_AND2(
+        at::kHalf, at::kBFloat16, call.tensor(0).scalar_type(), "nan_to_num",
+        [] { return static_cast<double>(std::numeric_limits<scalar_t>::max()); });
+    const std::array defaults = {0.0, largest, -largest};
+    MapInputs inputs(call);
+    inputs.add(0);
+    for (size_t i = 1; i <= defaults.size(); i++)
+        inputs.add(cairn_real_value(call.has(i) ? call.real(i) : defaults.at(i - 1)));
+    inputs.run(CAIRN_NAN_TO_NUM);
+}
+
+// The operators give a number the tensor's dtype, where the functions promote the two.
+void map_shift_operator(Call &call) {
+    accept_if(call[1].isTensor() || call.tensor(0).scalar_type() != at::kBool);
+    map_plain(call);
+}
+
+std::string shift_operators(const std::string &name) {
+    std::string all;
+    for (const char *prefix : {"__", "__i"})
+        all += prefix + name + "__.Scalar " + prefix + name + "__.Tensor ";
+    return all;
+}
+
 std::string comparison(const std::string &name) {
     return with_variants(name, "Tensor", "Tensor_out") +
            with_variants(name, "Scalar", "Scalar_out");
-}
-
-std::string gradient(const std::string &name) {
-    return name + " " + name + ".grad_input";
 }
 
 } // namespace
@@ -212,11 +160,47 @@ NativeOps elementwise_ops() {
         {with_variants("cos"), map_plain, CAIRN_COS},
         {with_variants("tanh"), map_plain, CAIRN_TANH},
         {with_variants("erf"), map_plain, CAIRN_ERF},
-        {with_variants("sigmoid"), map_plain, CAIRN_SIGMOID},
-        {"relu relu_", map_plain, CAIRN_RELU},
-        {with_variants("silu"), map_strict, CAIRN_SILU},
-        {with_variants("gelu") + gradient("gelu_backward"), map_gelu},
-        {with_variants("leaky_relu"), map_strict, CAIRN_LEAKY_RELU},
+        {with_variants("tan"), map_plain, CAIRN_TAN},
+        {with_variants("asin"), map_plain, CAIRN_ASIN},
+        {with_variants("acos"), map_plain, CAIRN_ACOS},
+        {with_variants("atan"), map_plain, CAIRN_ATAN},
+        {with_variants("sinh"), map_plain, CAIRN_SINH},
+        {with_variants("cosh"), map_plain, CAIRN_COSH},
+        {with_variants("asinh"), map_plain, CAIRN_ASINH},
+        {with_variants("acosh"), map_plain, CAIRN_ACOSH},
+        {with_variants("atanh"), map_plain, CAIRN_ATANH},
+        {with_variants("sinc"), map_plain, CAIRN_SINC},
+        {with_variants("exp2"), map_plain, CAIRN_EXP2},
+        {with_variants("log2"), map_plain, CAIRN_LOG2},
+        {with_variants("log10"), map_plain, CAIRN_LOG10},
+        {with_variants("erfc"), map_plain, CAIRN_ERFC},
+        {with_variants("erfinv"), map_plain, CAIRN_ERFINV},
+        {with_variants("lgamma"), map_plain, CAIRN_LGAMMA},
+        {with_variants("digamma"), map_plain, CAIRN_DIGAMMA},
+        {with_variants("atan2"), map_plain, CAIRN_ATAN2},
+        {with_variants("hypot"), map_plain, CAIRN_HYPOT},
+        {with_variants("nextafter"), map_plain, CAIRN_NEXTAFTER},
+        {with_variants("frac"), map_strict, CAIRN_FRAC},
+        {with_variants("heaviside"), map_strict, CAIRN_HEAVISIDE},
+        {"special_entr special_entr.out", map_plain, CAIRN_ENTR},
+        {with_variants("xlogy", "Tensor", "OutTensor"), map_plain, CAIRN_XLOGY},
+        {"special_xlog1py special_xlog1py.out", map_plain, CAIRN_XLOG1PY},
+        {"logaddexp logaddexp.out", map_plain, CAIRN_LOGADDEXP},
+        {"logaddexp2 logaddexp2.out", map_plain, CAIRN_LOGADDEXP2},
+        {with_variants("copysign", "Tensor"), map_plain, CAIRN_COPYSIGN},
+        {with_variants("fmod", "Tensor", "Tensor_out"), map_plain, CAIRN_FMOD},
+        {"fmax fmax.out", map_plain, CAIRN_FMAX},
+        {"fmin fmin.out", map_plain, CAIRN_FMIN},
+        {with_variants("round", "decimals", "decimals_out"), map_round_to_decimals},
+        {"nan_to_num.out", map_nan_to_num},
+        {with_variants("bitwise_left_shift", "Tensor", "Tensor_out"), map_plain, CAIRN_LEFT_SHIFT},
+        {with_variants("bitwise_right_shift", "Tensor", "Tensor_out"), map_plain,
+         CAIRN_RIGHT_SHIFT},
+        {shift_operators("lshift"), map_shift_operator, CAIRN_LEFT_SHIFT},
+        {shift_operators("rshift"), map_shift_operator, CAIRN_RIGHT_SHIFT},
+        {"signbit signbit.out", map_sign_bit, CAIRN_SIGNBIT},
+        {"isposinf isposinf.out", map_is_infinity, 1},
+        {"isneginf isneginf.out", map_is_infinity, -1},
         {"isnan", map_plain, CAIRN_ISNAN},
         {with_variants("logical_not"), map_plain, CAIRN_LOGICAL_NOT},
         {with_variants("bitwise_not"), map_strict, CAIRN_BITWISE_NOT},
@@ -227,7 +211,8 @@ NativeOps elementwise_ops() {
         {with_variants("div", "Tensor") + with_variants("div", "Tensor_mode", "out_mode"),
          map_divide},
         {"floor_divide floor_divide_.Tensor floor_divide.out", map_plain, CAIRN_DIV_FLOOR},
-        {with_variants("remainder", "Tensor", "Tensor_out"), map_plain, CAIRN_REMAINDER},
+        {with_variants("remainder", "Tensor", "Tensor_out") + "remainder.Scalar_Tensor", map_plain,
+         CAIRN_REMAINDER},
         {"pow.Tensor_Tensor pow.Tensor_Tensor_out pow_.Tensor pow.Tensor_Scalar "
          "pow.Tensor_Scalar_out pow_.Scalar pow.Scalar",
          map_plain, CAIRN_POW},
@@ -255,12 +240,6 @@ NativeOps elementwise_ops() {
         {comparison("lerp"), map_strict, CAIRN_LERP},
         {with_variants("addcmul"), map_plain, CAIRN_ADDCMUL},
         {with_variants("addcdiv"), map_strict, CAIRN_ADDCDIV},
-        {gradient("tanh_backward"), map_plain, CAIRN_TANH_BACKWARD},
-        {gradient("sigmoid_backward"), map_plain, CAIRN_SIGMOID_BACKWARD},
-        {gradient("silu_backward"), map_plain, CAIRN_SILU_BACKWARD},
-        {gradient("threshold_backward"), map_plain, CAIRN_THRESHOLD_BACKWARD},
-        {gradient("leaky_relu_backward"), map_leaky_relu_backward},
-        {"native_dropout_backward", map_plain, CAIRN_DROPOUT_BACKWARD},
     };
 }
 

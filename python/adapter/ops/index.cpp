@@ -2,10 +2,12 @@
 #include "device/device.h"
 #include "device/storage.h"
 #include "device/streams.h"
-#include "ops/call.h"
+#include "ops/map.h"
 #include "ops/tables.h"
 
 #include <ATen/ExpandUtils.h>
+
+#include <algorithm>
 
 namespace npu {
 namespace {
@@ -64,8 +66,43 @@ private:
     std::vector<at::Tensor> held_;
 };
 
+bool is_given(const c10::IValue &index) {
+    return index.isTensor() && index.toTensor().defined();
+}
+
+bool is_mask(const c10::IValue &index) {
+    return is_given(index) && index.toTensor().scalar_type() == at::kBool;
+}
+
+// Declines unless the mask has the shape of the table's axes from `axis` on.
+void require_mask_fits(const at::Tensor &mask, const cairn_tensor &table, int64_t axis) {
+    accept_if(mask.dim() > 0 && axis + mask.dim() <= table.rank &&
+              mask.sizes() == sizes_of(table).slice(axis, mask.dim()));
+}
+
+// Each mask becomes the positions that it picks, which waits for the device.
+std::vector<c10::IValue> without_masks(const cairn_tensor &table, at::ArrayRef<c10::IValue> list) {
+    std::vector<c10::IValue> indices;
+    for (const c10::IValue &index : list) {
+        if (!is_mask(index)) {
+            indices.push_back(index);
+            continue;
+        }
+        accept_if(!capturing_stream(), {"capture"});
+        require_mask_fits(index.toTensor(), table, std::ssize(indices));
+        for (const at::Tensor &positions : index.toTensor().nonzero().unbind(1))
+            indices.emplace_back(positions);
+    }
+    return indices;
+}
+
+AdvancedIndex index_for(const cairn_tensor &table, at::ArrayRef<c10::IValue> list) {
+    return std::ranges::any_of(list, is_mask) ? AdvancedIndex(table, without_masks(table, list))
+                                              : AdvancedIndex(table, list);
+}
+
 void index_read(Call &call) {
-    AdvancedIndex index(call.view(0), call[1].toListRef());
+    AdvancedIndex index = index_for(call.view(0), call[1].toListRef());
     cairn_tensor out =
         call.output(0, taken_sizes(index.table, index.axis, index.count(), index.picks),
                     to_torch(index.table.dtype));
@@ -73,32 +110,37 @@ void index_read(Call &call) {
                         index.count(), CAIRN_INDEX_WRAP));
 }
 
-// Each mask becomes the positions that it picks, which waits for the device.
-std::vector<c10::IValue> without_masks(const cairn_tensor &table, at::ArrayRef<c10::IValue> list) {
-    std::vector<c10::IValue> indices;
-    for (const c10::IValue &index : list) {
-        if (!index.isTensor() || !index.toTensor().defined() ||
-            index.toTensor().scalar_type() != at::kBool) {
-            indices.push_back(index);
-            continue;
-        }
-        const at::Tensor &mask = index.toTensor();
-        accept_if(mask.dim() > 0 && std::ssize(indices) + mask.dim() <= table.rank &&
-                  mask.sizes() == sizes_of(table).slice(indices.size(), mask.dim()));
-        for (const at::Tensor &positions : mask.nonzero().unbind(1))
-            indices.emplace_back(positions);
+// Where one mask on the device picks places that all get the same values, nothing need be counted.
+// That is a pass over the whole table, so for more than one value only a capture prefers it.
+bool fill_through_mask(Call &call, const cairn_tensor &table) {
+    at::ArrayRef<c10::IValue> list = call[1].toListRef();
+    const at::Tensor &given = call.tensor(2);
+    const auto *found = std::ranges::find_if(list, is_mask);
+    if (call.flag(3) || found == list.end() || std::ranges::count_if(list, is_given) != 1 ||
+        found->toTensor().is_cpu() || (given.numel() != 1 && !capturing_stream()))
+        return false;
+    int64_t before = found - list.begin();
+    require_mask_fits(found->toTensor(), table, before);
+    cairn_tensor mask = view_of(found->toTensor());
+    int64_t after = table.rank - before - mask.rank;
+    accept_if(given.scalar_type() == to_torch(table.dtype), {"dtype"});
+    accept_if(std::ssize(list) <= before + 1 + after && given.dim() <= before + 1 + after);
+    if (given.dim() > after &&
+        c10::multiply_integers(given.sizes().slice(0, given.dim() - after)) != 1)
+        return false;
+    for (int64_t i = 0; i < after; i++) {
+        mask.shape[mask.rank] = 1;
+        mask.strides[mask.rank++] = 0;
     }
-    return indices;
+    MapInputs(call).add(mask).add(2).add(table).run_into(CAIRN_WHERE, table);
+    return true;
 }
 
 void index_write(Call &call) {
     cairn_tensor table = call.use_given_output(0);
-    // A host call would have to widen the whole table.
-    bool takes_masks =
-        call.flag(3) && at::isReducedFloatingType(to_torch(table.dtype)) && !capturing_stream();
-    AdvancedIndex index = takes_masks
-                              ? AdvancedIndex(table, without_masks(table, call[1].toListRef()))
-                              : AdvancedIndex(table, call[1].toListRef());
+    if (fill_through_mask(call, table))
+        return;
+    AdvancedIndex index = index_for(table, call[1].toListRef());
     const at::Tensor &given = call.tensor(2);
     at::Tensor held = given.is_cpu() && given.dim() == 0 ? given.to(device()) : given;
     cairn_tensor values = view_of(held);

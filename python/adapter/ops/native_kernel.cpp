@@ -2,6 +2,7 @@
 
 #include "device/device.h"
 #include "device/waits.h"
+#include "fallback/statistics.h"
 #include "fallback/widening.h"
 #include "ops/call.h"
 #include "ops/tables.h"
@@ -45,8 +46,8 @@ public:
     void operator()(const c10::OperatorHandle &op, c10::DispatchKeySet, torch::jit::Stack *stack) {
         OnDevice on(device_among(torch::jit::last(*stack, form_.arguments)));
         Call call(&*(stack->end() - static_cast<ptrdiff_t>(form_.arguments)), form_, option_);
-        if (!accepts(call)) {
-            widen_or_host_call(op, stack);
+        if (const char *reason = reason_to_decline(call)) {
+            fall_back(op, stack, reason);
             return;
         }
         torch::jit::drop(*stack, form_.arguments);
@@ -57,25 +58,33 @@ public:
     at::Tensor run(const c10::OperatorHandle &op, c10::ArrayRef<c10::IValue> arguments) const {
         OnDevice on(device_among(arguments));
         Call call(arguments.data(), form_, option_);
-        if (accepts(call))
+        const char *reason = reason_to_decline(call);
+        if (!reason)
             return call.take_result(0).toTensor();
         torch::jit::Stack stack = arguments.vec();
-        widen_or_host_call(op, &stack);
+        fall_back(op, &stack, reason);
         return std::move(stack[0]).toTensor();
     }
 
 private:
-    bool accepts(Call &call) const {
-        bool accepted = true;
+    // Null if the handler has run the op.
+    const char *reason_to_decline(Call &call) const {
+        const char *reason = nullptr;
         without_gil([&] {
             try {
                 LabelGuard label(name_.c_str());
                 handler_(call);
-            } catch (const Declined &) {
-                accepted = false;
+            } catch (const Declined &declined) {
+                reason = declined.reason;
             }
         });
-        return accepted;
+        return reason;
+    }
+
+    void fall_back(const c10::OperatorHandle &op, torch::jit::Stack *stack,
+                   const char *reason) const {
+        HostCallReason given(reason_among(torch::jit::last(*stack, form_.arguments), reason));
+        widen_or_host_call(op, stack);
     }
 
     std::string name_;
@@ -163,9 +172,9 @@ void register_overloads(torch::Library &library, const NativeOp &op) {
 } // namespace
 
 void register_native_ops(torch::Library &library) {
-    for (auto table : {elementwise_ops, layout_ops, reduction_ops, index_ops, matmul_ops,
-                       convolution_ops, attention_ops, nn_ops, channel_norm_ops, pooling_ops,
-                       resizing_ops, random_ops, optimizer_ops})
+    for (auto table : {elementwise_ops, activation_ops, loss_ops, mask_ops, layout_ops,
+                       reduction_ops, index_ops, matmul_ops, convolution_ops, attention_ops, nn_ops,
+                       channel_norm_ops, pooling_ops, resizing_ops, random_ops, optimizer_ops})
         for (const NativeOp &op : table())
             register_overloads(library, op);
 }

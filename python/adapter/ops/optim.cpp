@@ -1,4 +1,4 @@
-// Optimisers with fused=True. The default ones come down to the elementwise ops.
+// Optimisers with fused=True, and GradScaler. The default optimisers come down to elementwise ops.
 #include "device/errors.h"
 #include "ops/call.h"
 #include "ops/tables.h"
@@ -97,6 +97,30 @@ void fused_sgd(Call &call) {
     }
 }
 
+void unscale(Call &call) {
+    std::vector<cairn_tensor> grads;
+    for (const c10::IValue &element : call[0].toListRef()) {
+        const at::Tensor &grad = element.toTensor();
+        cairn_tensor view = view_of(grad);
+        // The order of the elements does not matter, and that of memory is the fastest.
+        if (grad.is_non_overlapping_and_dense())
+            view = {view.buffer, view.offset, view.dtype, 1, {grad.numel()}, {1}};
+        grads.push_back(view);
+    }
+    cairn_tensor found = call.view(1);
+    cairn_tensor factor = call.view(2);
+    launched(cairn_unscale(call.stream(), grads.data(), static_cast<int>(grads.size()), &found,
+                           &factor));
+}
+
+void update_scale(Call &call) {
+    cairn_tensor scale = call.use_given_output(0);
+    cairn_tensor streak = call.view(1);
+    cairn_tensor found = call.view(2);
+    launched(cairn_update_scale(call.stream(), &scale, &streak, &found, call.real(3), call.real(4),
+                                call.integer(5)));
+}
+
 } // namespace
 
 NativeOps optimizer_ops() {
@@ -104,6 +128,8 @@ NativeOps optimizer_ops() {
         {"_fused_adam_ _fused_adam_.tensor_lr", fused_adam, false},
         {"_fused_adamw_ _fused_adamw_.tensor_lr", fused_adam, true},
         {"_fused_sgd_ _fused_sgd_.tensor_lr", fused_sgd},
+        {"_amp_foreach_non_finite_check_and_unscale_", unscale},
+        {"_amp_update_scale_", update_scale},
     };
 }
 

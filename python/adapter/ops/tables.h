@@ -23,6 +23,9 @@ inline std::string with_variants(const std::string &name, const std::string &ove
 }
 
 NativeOps elementwise_ops();
+NativeOps activation_ops();
+NativeOps loss_ops();
+NativeOps mask_ops();
 NativeOps layout_ops();
 NativeOps reduction_ops();
 NativeOps index_ops();

@@ -122,19 +122,44 @@ at::Tensor &set_empty(at::Tensor &self) {
     return set_storage(self, new_tensor({0}, self.scalar_type()).storage(), 0, {0}, {});
 }
 
+std::optional<cairn_float8_format> float8_format(const at::Tensor &tensor) {
+    switch (tensor.scalar_type()) {
+    case at::kFloat8_e4m3fn:
+        return CAIRN_FLOAT8_E4M3FN;
+    case at::kFloat8_e5m2:
+        return CAIRN_FLOAT8_E5M2;
+    case at::kFloat8_e4m3fnuz:
+        return CAIRN_FLOAT8_E4M3FNUZ;
+    case at::kFloat8_e5m2fnuz:
+        return CAIRN_FLOAT8_E5M2FNUZ;
+    case at::kFloat8_e8m0fnu:
+        return CAIRN_FLOAT8_E8M0FNU;
+    default:
+        return std::nullopt;
+    }
+}
+
 // One side of a copy. Ordinary CPU memory is lent to Cairn for the call, which makes it blocking.
 class CopySide {
 public:
+    // Cairn takes an 8-bit float's codes as bytes.
     CopySide(const at::Tensor &tensor, bool non_blocking) {
+        if (float8_format(tensor) && !tensor.is_neg())
+            find(tensor.view(at::kByte), non_blocking);
+        else
+            find(tensor, non_blocking);
+    }
+
+    const cairn_tensor *view() const { return usable_ ? &view_ : nullptr; }
+
+private:
+    void find(const at::Tensor &tensor, bool non_blocking) {
         if ((!tensor.is_cpu() || non_blocking) && describe(tensor, view_))
             usable_ = true;
         else if (tensor.is_cpu() && describe_layout(tensor, view_))
             lend(tensor.storage());
     }
 
-    const cairn_tensor *view() const { return usable_ ? &view_ : nullptr; }
-
-private:
     void lend(const c10::Storage &storage) {
         check(
             cairn_buffer_wrap(const_cast<void *>(storage.data()), storage.nbytes(), &view_.buffer));
@@ -164,6 +189,15 @@ bool are_laid_out_alike(const at::Tensor &a, const at::Tensor &b) {
            a.is_neg() == b.is_neg();
 }
 
+cairn_status convert(cairn_stream *stream, const at::Tensor &to, const cairn_tensor *target,
+                     const at::Tensor &from, const cairn_tensor *source) {
+    if (auto format = float8_format(to); format && to.dtype() != from.dtype())
+        return cairn_float8_encode(stream, *format, target, source);
+    if (auto format = float8_format(from); format && to.dtype() != from.dtype())
+        return cairn_float8_decode(stream, *format, target, source);
+    return cairn_copy(stream, target, source);
+}
+
 at::Tensor copy_here(const at::Tensor &from, const at::Tensor &to, bool non_blocking) {
     at::assert_no_partial_overlap(to, from);
     // As in any other op, a CPU tensor with no axes is a number, which a capture keeps as it is.
@@ -183,13 +217,18 @@ at::Tensor copy_here(const at::Tensor &from, const at::Tensor &to, bool non_bloc
         copy_here(at::native::view_as_real(from), at::native::view_as_real(to), non_blocking);
         return to;
     }
+    if (float8_format(to) && float8_format(from) && to.dtype() != from.dtype()) {
+        at::Tensor wide = new_tensor(from.sizes(), at::kFloat);
+        return copy_here(copy_here(from, wide, non_blocking), to, non_blocking);
+    }
     CopySide target(to, non_blocking);
     CopySide source(from, non_blocking);
     cairn_stream *stream = current_stream();
     cairn_status status = CAIRN_UNSUPPORTED;
     // A storage's copy comes with the GIL held, and a replayed custom op may be waiting for that.
     if (target.view() && source.view())
-        status = status_of_wait([&] { return cairn_copy(stream, target.view(), source.view()); });
+        status =
+            status_of_wait([&] { return convert(stream, to, target.view(), from, source.view()); });
     if (status == CAIRN_UNSUPPORTED || status == CAIRN_INVALID_ARGUMENT)
         copy_on_host(to, from);
     else

@@ -4,6 +4,7 @@ import operator
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal, TypedDict, overload
 
 import torch
 
@@ -52,6 +53,30 @@ def uncounted() -> Iterator[None]:
         _uncounted.update(Counter(_C.runtime_counts()) - before)
 
 
-def host_call_stats() -> dict[str, int]:
-    """How often each op has been run by PyTorch's CPU kernels, the most frequent first."""
-    return dict(sorted(_C.host_call_counts().items(), key=lambda item: -item[1]))
+class _HostCalls(TypedDict):
+    calls: int
+    seconds: float
+    reasons: dict[str, int]
+
+
+@overload
+def host_call_stats(*, detailed: Literal[False] = False) -> dict[str, int]: ...
+@overload
+def host_call_stats(*, detailed: Literal[True]) -> dict[str, _HostCalls]: ...
+def host_call_stats(*, detailed: bool = False) -> dict[str, int] | dict[str, _HostCalls]:
+    """How often each op has been run by PyTorch's CPU kernels, the most frequent first.
+
+    With `detailed`, each op has its `calls`, the `seconds` that its kernel took and the calls for
+    each of its `reasons`, and the slowest op comes first.
+    """
+    ops = {
+        op: _HostCalls(
+            calls=sum(calls for calls, _ in totals.values()),
+            seconds=sum(seconds for _, seconds in totals.values()),
+            reasons={reason: calls for reason, (calls, _) in totals.items()},
+        )
+        for op, totals in _C.host_call_totals().items()
+    }
+    if detailed:
+        return dict(sorted(ops.items(), key=lambda item: -item[1]["seconds"]))
+    return dict(Counter({op: record["calls"] for op, record in ops.items()}).most_common())

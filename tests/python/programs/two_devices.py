@@ -26,11 +26,11 @@ def test_the_current_device_is_where_new_tensors_go():
     [
         lambda x: x + 1,
         lambda x: x @ x,
-        lambda x: x.atan(),
+        lambda x: x.i0(),
         lambda x: torch.cat([x, x]),
         lambda x: x[torch.tensor([1, 0])],
         lambda x: x.clone().resize_(8, 8)[:2],
-        lambda x: torch.atan(x, out=x.new_empty(0)),
+        lambda x: torch.i0(x, out=x.new_empty(0)),
         lambda x: torch.from_dlpack(x),
         lambda x: x.to(torch.complex64).conj().resolve_conj(),
         lambda x: torch_npu.npu_swiglu(x),
@@ -48,7 +48,7 @@ def test_a_result_is_on_its_inputs_device(op):
     [
         torch.add,
         torch.mm,
-        torch.atan2,
+        torch.igamma,
         lambda a, b: torch.cat([a, b]),
         lambda a, b: torch.neg(a, out=b),
         lambda a, b: a + b[0, 0],
@@ -133,7 +133,7 @@ def test_a_graph_keeps_to_its_device():
     x = torch.ones(50, device=SECOND)
     graph = torch.npu.NPUGraph()
     with torch.npu.device(1):
-        assert_replay_is_eager(lambda: torch.dropout(x, 0.5, True).atan())
+        assert_replay_is_eager(lambda: torch.dropout(x, 0.5, True).i0())
         with torch.npu.graph(graph):
             x += 1
             with pytest.raises(RuntimeError, match="one device"):
