@@ -6,17 +6,24 @@ static const double root_half = 0.70710678118654752;
 static const double root_two_over_pi = 0.79788456080286536;
 static const double gelu_cubic = 0.044715;
 
+static cairn_ssa if_positive(cairn_writer *w, cairn_ssa x, cairn_ssa yes, cairn_ssa no) {
+    return ternary(w, CAIRN_P_IF_POSITIVE, x, yes, no);
+}
+static cairn_ssa zero_if_at_most(cairn_writer *w, cairn_ssa value, cairn_ssa a, cairn_ssa b) {
+    return ternary(w, CAIRN_P_ZERO_IF_LE, value, a, b);
+}
+
 FORMULA(sigmoid) {
-    return reciprocal(w, sigmoid_divisor(w, x[0]));
+    return times_sigmoid(w, number(w, 1), x[0]);
 }
 FORMULA(silu) {
-    return over(w, x[0], sigmoid_divisor(w, x[0]));
+    return times_sigmoid(w, x[0], x[0]);
 }
 FORMULA(relu) {
     return binary(w, CAIRN_P_MAX, x[0], number(w, 0));
 }
 FORMULA(leaky_relu) {
-    return choose(w, is_positive(w, x[0]), x[0], times(w, x[0], x[1]));
+    return if_positive(w, x[0], x[0], times(w, x[0], x[1]));
 }
 FORMULA(gelu_gate) {
     return one_plus(w, unary(w, CAIRN_P_ERF, scaled(w, root_half, x[0])));
@@ -35,21 +42,17 @@ FORMULA(gelu_tanh) {
     return times(w, scaled(w, 0.5, x[0]), one_plus(w, gelu_tanh_gate(w, x)));
 }
 
-FORMULA(hardswish) {
-    return times(w, x[0], unary(w, CAIRN_P_HARDSIGMOID, x[0]));
-}
 FORMULA(threshold) {
-    return choose(w, at_most(w, x[0], x[1]), x[2], x[0]);
+    return ternary(w, CAIRN_P_THRESHOLD, x[0], x[1], x[2]);
 }
 FORMULA(glu) {
-    return over(w, x[0], sigmoid_divisor(w, x[1]));
+    return times_sigmoid(w, x[0], x[1]);
 }
 FORMULA(hardshrink) {
-    return choose(w, at_most(w, magnitude(w, x[0]), x[1]), number(w, 0), x[0]);
+    return zero_if_at_most(w, x[0], magnitude(w, x[0]), x[1]);
 }
 FORMULA(softshrink) {
-    cairn_ssa rest = minus(w, x[0], clamped(w, x[0], negated(w, x[1]), x[1]));
-    return binary(w, CAIRN_P_COPYSIGN, rest, x[0]);
+    return minus(w, x[0], clamped(w, x[0], negated(w, x[1]), x[1]));
 }
 
 FORMULA(softplus) {
@@ -103,10 +106,10 @@ FORMULA(sigmoid_backward) {
     return times(w, times(w, x[0], one_minus(w, x[1])), x[1]);
 }
 FORMULA(threshold_backward) {
-    return choose(w, at_most(w, x[1], x[2]), number(w, 0), x[0]);
+    return zero_if_at_most(w, x[0], x[1], x[2]);
 }
 FORMULA(leaky_relu_backward) {
-    return choose(w, is_positive(w, x[1]), x[0], times(w, x[0], x[2]));
+    return if_positive(w, x[1], x[0], times(w, x[0], x[2]));
 }
 FORMULA(dropout_backward) {
     return times(w, times(w, x[0], x[1]), x[2]);
@@ -132,28 +135,17 @@ FORMULA(gelu_tanh_backward) {
     return times(w, scaled(w, 0.5, x[0]), times_plus(w, x[1], gate_slope, one_plus(w, gate)));
 }
 
-FORMULA(hardsigmoid_backward) {
-    return choose(w, less(w, magnitude(w, x[1]), number(w, 3)), scaled(w, 1.0 / 6, x[0]),
-                  number(w, 0));
-}
-
-FORMULA(hardswish_backward) {
-    cairn_ssa slope = times_plus(w, x[1], number(w, 1.0 / 3), number(w, 0.5));
-    cairn_ssa rising = choose(w, at_most(w, number(w, 3), x[1]), x[0], times(w, x[0], slope));
-    return choose(w, at_most(w, x[1], number(w, -3)), number(w, 0), rising);
-}
-
 FORMULA(hardtanh_backward) {
-    return choose(w, either(w, at_most(w, x[1], x[2]), at_most(w, x[3], x[1])), number(w, 0), x[0]);
+    return zero_if_at_most(w, zero_if_at_most(w, x[0], x[1], x[2]), x[3], x[1]);
 }
 FORMULA(shrink_backward) {
-    return choose(w, at_most(w, magnitude(w, x[1]), x[2]), number(w, 0), x[0]);
+    return zero_if_at_most(w, x[0], magnitude(w, x[1]), x[2]);
 }
 FORMULA(prelu_slope_backward) {
-    return choose(w, is_positive(w, x[1]), number(w, 0), times(w, x[0], x[1]));
+    return if_positive(w, x[1], number(w, 0), times(w, x[0], x[1]));
 }
 FORMULA(log_sigmoid_backward) {
-    return over(w, x[0], one_plus(w, unary(w, CAIRN_P_EXP, x[1])));
+    return times_sigmoid(w, x[0], negated(w, x[1]));
 }
 
 FORMULA(glu_gate_backward) {
@@ -163,21 +155,18 @@ FORMULA(glu_gate_backward) {
 
 FORMULA(softplus_backward) {
     cairn_ssa steep = times(w, x[1], x[2]);
-    return choose(w, less(w, x[3], steep), x[0], over(w, x[0], sigmoid_divisor(w, steep)));
-}
-
-/* `curve` is alpha * scale * exp(x * input_scale). */
-static cairn_ssa elu_gradient(cairn_writer *w, const cairn_ssa *x, cairn_ssa curve) {
-    return times(w, x[0], choose(w, is_positive(w, x[1]), x[3], times(w, curve, x[4])));
+    return choose(w, less(w, x[3], steep), x[0], times_sigmoid(w, x[0], steep));
 }
 
 FORMULA(elu_backward) {
     cairn_ssa rise = unary(w, CAIRN_P_EXP, times(w, x[1], x[4]));
-    return elu_gradient(w, x, times(w, times(w, x[2], x[3]), rise));
+    cairn_ssa slope = times(w, rise, times(w, times(w, x[2], x[3]), x[4]));
+    return times(w, x[0], if_positive(w, x[1], x[3], slope));
 }
 
 FORMULA(elu_output_backward) {
-    return elu_gradient(w, x, plus(w, x[1], times(w, x[2], x[3])));
+    cairn_ssa slope = times(w, plus(w, x[1], times(w, x[2], x[3])), x[4]);
+    return times(w, x[0], if_positive(w, x[1], x[3], slope));
 }
 
 FORMULA(mish_backward) {
@@ -210,7 +199,7 @@ const cairn_function_entry cairn_activations[CAIRN_FUNCTION_COUNT] = {
     [CAIRN_LEAKY_RELU_BACKWARD] = {"leaky_relu_backward", 3, 2, FLOATS, BY(leaky_relu_backward)},
     [CAIRN_DROPOUT_BACKWARD] = {"dropout_backward", 3, 1, FLOATS, BY(dropout_backward)},
     [CAIRN_HARDSIGMOID] = {"hardsigmoid", 1, 1, FLOATS, IS(HARDSIGMOID)},
-    [CAIRN_HARDSWISH] = {"hardswish", 1, 1, FLOATS, BY(hardswish)},
+    [CAIRN_HARDSWISH] = {"hardswish", 1, 1, FLOATS, IS(HARDSWISH)},
     [CAIRN_LOG_SIGMOID] = {"log_sigmoid", 1, 1, FLOATS, BY(log_sigmoid)},
     [CAIRN_MISH] = {"mish", 1, 1, FLOATS, BY(mish)},
     [CAIRN_GLU] = {"glu", 2, 2, FLOATS, BY(glu)},
@@ -220,8 +209,8 @@ const cairn_function_entry cairn_activations[CAIRN_FUNCTION_COUNT] = {
     [CAIRN_THRESHOLD] = {"threshold", 3, 1, NUMBERS, BY(threshold)},
     [CAIRN_SOFTPLUS] = {"softplus", 3, 1, FLOATS, BY(softplus)},
     [CAIRN_ELU] = {"elu", 4, 1, FLOATS, BY(elu)},
-    [CAIRN_HARDSIGMOID_BACKWARD] = {"hardsigmoid_backward", 2, 2, FLOATS, BY(hardsigmoid_backward)},
-    [CAIRN_HARDSWISH_BACKWARD] = {"hardswish_backward", 2, 2, FLOATS, BY(hardswish_backward)},
+    [CAIRN_HARDSIGMOID_BACKWARD] = {"hardsigmoid_backward", 2, 2, FLOATS, IS(HARDSIGMOID_BACKWARD)},
+    [CAIRN_HARDSWISH_BACKWARD] = {"hardswish_backward", 2, 2, FLOATS, IS(HARDSWISH_BACKWARD)},
     [CAIRN_LOG_SIGMOID_BACKWARD] = {"log_sigmoid_backward", 2, 2, FLOATS, BY(log_sigmoid_backward)},
     [CAIRN_MISH_BACKWARD] = {"mish_backward", 2, 2, FLOATS, BY(mish_backward)},
     [CAIRN_PRELU_SLOPE_BACKWARD] = {"prelu_backward", 2, 2, FLOATS, BY(prelu_slope_backward)},

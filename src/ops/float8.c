@@ -1,29 +1,17 @@
-/* Conversions between tensors and the codes of 8-bit floats, in integer arithmetic on float32's
- * bits. */
+/* Conversions between tensors and the codes of 8-bit floats. */
 #include "ops/checks.h"
 #include "ops/formula.h"
 #include "ops/launch.h"
 
 enum { OUT, INPUT };
-enum { FRACTION_BITS = 23, FLOAT32_BIAS = 127, INFINITY_BITS = 0x7F800000, SIGN = 0x80 };
+enum { FRACTION_BITS = 23, UNSIGNED_NAN = 0x7F800001 };
 
-/* The bits of float32's NaN that PyTorch decodes each format's to. */
-enum { QUIET_BIT = 0x400000, E4M3FN_NAN = 0x7FF00000, UNSIGNED_NAN = 0x7F800001 };
-
-typedef struct layout {
-    int fraction_bits, bias;
-    int overflow; /* the code that too large a magnitude gets */
-} layout;
-
-static const layout layouts[] = {[CAIRN_FLOAT8_E4M3FN] = {3, 7, 0x7E},
-                                 [CAIRN_FLOAT8_E5M2] = {2, 15, 0x7C},
-                                 [CAIRN_FLOAT8_E4M3FNUZ] = {3, 8, SIGN},
-                                 [CAIRN_FLOAT8_E5M2FNUZ] = {2, 16, SIGN}};
-
-/* Such a format's only NaN has the code that -0 would have. */
-static bool has_one_zero(const layout *format) {
-    return format->overflow == SIGN;
-}
+static const struct {
+    cairn_primitive encode, decode;
+} signed_formats[] = {[CAIRN_FLOAT8_E4M3FN] = {CAIRN_P_TO_E4M3FN, CAIRN_P_FROM_E4M3FN},
+                      [CAIRN_FLOAT8_E5M2] = {CAIRN_P_TO_E5M2, CAIRN_P_FROM_E5M2},
+                      [CAIRN_FLOAT8_E4M3FNUZ] = {CAIRN_P_TO_E4M3FNUZ, CAIRN_P_FROM_E4M3FNUZ},
+                      [CAIRN_FLOAT8_E5M2FNUZ] = {CAIRN_P_TO_E5M2FNUZ, CAIRN_P_FROM_E5M2FNUZ}};
 
 static cairn_ssa with(cairn_writer *w, cairn_primitive primitive, cairn_ssa a, double b) {
     return binary(w, primitive, a, number_like(w, a, b));
@@ -40,38 +28,12 @@ static cairn_ssa encode_exponent(cairn_writer *w, cairn_ssa size) {
     return with(w, CAIRN_P_MIN, with(w, CAIRN_P_SHIFT_RIGHT, raised, FRACTION_BITS), UINT8_MAX);
 }
 
-/* Rounds to nearest, and ties to even. */
-static cairn_ssa encode_magnitude(cairn_writer *w, const layout *format, cairn_ssa real) {
-    const int dropped = FRACTION_BITS - format->fraction_bits;
-    cairn_ssa size = reinterpreted(w, real);
-    cairn_ssa odd = with(w, CAIRN_P_AND, with(w, CAIRN_P_SHIFT_RIGHT, size, dropped), 1);
-    int offset = (1 << (dropped - 1)) - 1 - ((FLOAT32_BIAS - format->bias) << FRACTION_BITS);
-    cairn_ssa normal =
-        with(w, CAIRN_P_SHIFT_RIGHT, with(w, CAIRN_P_ADD, plus(w, size, odd), offset), dropped);
-    /* Floats of this size have the spacing of the subnormals, so the addition does the rounding. */
-    cairn_ssa rounder = number_like(w, real, ldexp(1, 1 - format->bias + dropped));
-    cairn_ssa subnormal =
-        minus(w, reinterpreted(w, plus(w, real, rounder)), reinterpreted(w, rounder));
-    cairn_ssa is_small = with(w, CAIRN_P_LT, real, ldexp(1, 1 - format->bias));
-    return with(w, CAIRN_P_MIN, choose(w, is_small, subnormal, normal), format->overflow);
-}
-
 static void write_encoding(cairn_writer *w) {
-    w->type = CAIRN_I32;
-    cairn_ssa x = as_type(w, raw(w, INPUT), CAIRN_F32);
-    if (variant(w) == CAIRN_FLOAT8_E8M0FNU) {
-        put(w, OUT, encode_exponent(w, reinterpreted(w, magnitude(w, x))));
-        return;
-    }
-    const layout *format = &layouts[variant(w)];
-    cairn_ssa code = encode_magnitude(w, format, magnitude(w, x));
-    cairn_ssa sign =
-        with(w, CAIRN_P_AND, with(w, CAIRN_P_SHIFT_RIGHT, reinterpreted(w, x), 24), SIGN);
-    if (has_one_zero(format))
-        sign = choose(w, is_zero(w, code), code, sign);
-    else
-        code = choose(w, unequal(w, x, x), number(w, SIGN - 1), code);
-    put(w, OUT, either(w, code, sign));
+    w->type = CAIRN_F32;
+    cairn_ssa x = get(w, INPUT);
+    put(w, OUT,
+        variant(w) == CAIRN_FLOAT8_E8M0FNU ? encode_exponent(w, reinterpreted(w, magnitude(w, x)))
+                                           : unary(w, signed_formats[variant(w)].encode, x));
 }
 
 static cairn_ssa decode_exponent(cairn_writer *w, cairn_ssa code) {
@@ -80,36 +42,12 @@ static cairn_ssa decode_exponent(cairn_writer *w, cairn_ssa code) {
                   with(w, CAIRN_P_MAX, bits, 1 << (FRACTION_BITS - 1)));
 }
 
-static cairn_ssa decode_signed(cairn_writer *w, const layout *format, cairn_ssa code) {
-    cairn_ssa size = with(w, CAIRN_P_AND, code, SIGN - 1);
-    cairn_ssa moved = with(w, CAIRN_P_SHIFT_LEFT, size, FRACTION_BITS - format->fraction_bits);
-    cairn_ssa normal = with(w, CAIRN_P_ADD, moved, (FLOAT32_BIAS - format->bias) << FRACTION_BITS);
-    cairn_ssa subnormal = with(w, CAIRN_P_MUL, as_type(w, size, CAIRN_F32),
-                               ldexp(1, 1 - format->bias - format->fraction_bits));
-    cairn_ssa bits = choose(w, with(w, CAIRN_P_LT, size, 1 << format->fraction_bits),
-                            reinterpreted(w, subnormal), normal);
-    if (!has_one_zero(format)) {
-        bool is_ieee = variant(w) == CAIRN_FLOAT8_E5M2;
-        if (is_ieee)
-            bits = choose(w, with(w, CAIRN_P_EQ, size, format->overflow), number(w, INFINITY_BITS),
-                          bits);
-        cairn_ssa nan =
-            is_ieee ? with(w, CAIRN_P_OR, moved, INFINITY_BITS | QUIET_BIT) : number(w, E4M3FN_NAN);
-        bits = choose(w, with(w, CAIRN_P_LE, size, format->overflow), bits, nan);
-    }
-    bits = either(w, bits, with(w, CAIRN_P_SHIFT_LEFT, minus(w, code, size), 24));
-    return has_one_zero(format)
-               ? choose(w, with(w, CAIRN_P_EQ, code, SIGN), number(w, UNSIGNED_NAN), bits)
-               : bits;
-}
-
 static void write_decoding(cairn_writer *w) {
     w->type = CAIRN_I32;
     cairn_ssa code = get(w, INPUT);
-    cairn_ssa bits = variant(w) == CAIRN_FLOAT8_E8M0FNU
-                         ? decode_exponent(w, code)
-                         : decode_signed(w, &layouts[variant(w)], code);
-    put(w, OUT, reinterpreted(w, bits));
+    put(w, OUT,
+        variant(w) == CAIRN_FLOAT8_E8M0FNU ? reinterpreted(w, decode_exponent(w, code))
+                                           : unary(w, signed_formats[variant(w)].decode, code));
 }
 
 static cairn_status convert(cairn_stream *stream, cairn_float8_format format,

@@ -50,8 +50,16 @@ static inline cairn_ssa magnitude(cairn_writer *w, cairn_ssa a) {
 static inline cairn_ssa negated(cairn_writer *w, cairn_ssa a) {
     return unary(w, CAIRN_P_NEG, a);
 }
+static inline cairn_ssa ternary(cairn_writer *w, cairn_primitive primitive, cairn_ssa a,
+                                cairn_ssa b, cairn_ssa c) {
+    return cairn_build_apply(&w->builder, primitive, a, b, c);
+}
+static inline cairn_ssa times_sigmoid(cairn_writer *w, cairn_ssa a, cairn_ssa gate) {
+    return w->type == CAIRN_F32 ? binary(w, CAIRN_P_TIMES_SIGMOID, a, gate)
+                                : over(w, a, sigmoid_divisor(w, gate));
+}
 static inline cairn_ssa clamped(cairn_writer *w, cairn_ssa a, cairn_ssa low, cairn_ssa high) {
-    return binary(w, CAIRN_P_MIN, binary(w, CAIRN_P_MAX, a, low), high);
+    return ternary(w, CAIRN_P_CLAMP, a, low, high);
 }
 static inline cairn_ssa log_sigmoid_of(cairn_writer *w, cairn_ssa a) {
     cairn_ssa small = unary(w, CAIRN_P_EXP, binary(w, CAIRN_P_COPYSIGN, a, number(w, -1)));

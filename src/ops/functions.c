@@ -140,21 +140,8 @@ FORMULA(sign_bit) {
 }
 
 FORMULA(nan_to_number) {
-    cairn_ssa infinite = choose(w, is_positive(w, x[0]), x[2], x[3]);
-    return choose(w, less(w, magnitude(w, x[0]), number(w, INFINITY)), x[0],
-                  choose(w, is_nan(w, x), x[1], infinite));
-}
-
-/* Floats of one sign are in the order of their bits. */
-FORMULA(next_after) {
-    cairn_ssa bits = unary(w, CAIRN_P_REINTERPRET, x[0]);
-    cairn_ssa one = number_like(w, bits, 1);
-    cairn_ssa grows = equal(w, less(w, x[0], x[1]), is_positive(w, x[0]));
-    cairn_ssa next =
-        unary(w, CAIRN_P_REINTERPRET, plus(w, bits, choose(w, grows, one, negated(w, one))));
-    cairn_ssa least = binary(w, CAIRN_P_COPYSIGN, unary(w, CAIRN_P_REINTERPRET, one), x[1]);
-    next = choose(w, equal(w, x[0], x[1]), x[1], choose(w, is_zero(w, x[0]), least, next));
-    return choose(w, either(w, is_nan(w, x), is_nan(w, x + 1)), number(w, NAN), next);
+    return ternary(w, CAIRN_P_IF_NAN, x[0], x[1],
+                   ternary(w, CAIRN_P_REPLACE_INFINITIES, x[0], x[2], x[3]));
 }
 
 /* It multiplies or divides by a whole power of ten, since a tenth is not exact. */
@@ -226,7 +213,7 @@ static const cairn_function_entry functions[] = {
     [CAIRN_FRAC] = {"frac", 1, 1, FLOATS, BY(fraction)},
     [CAIRN_SIGNBIT] = {"signbit", 1, 1, TO_BOOL, BY(sign_bit)},
     [CAIRN_COPYSIGN] = {"copysign", 2, 2, TO_FLOAT, IS(COPYSIGN)},
-    [CAIRN_NEXTAFTER] = {"nextafter", 2, 2, FLOATS | CAIRN_REFUSES_16_BITS, BY(next_after)},
+    [CAIRN_NEXTAFTER] = {"nextafter", 2, 2, FLOATS | CAIRN_REFUSES_16_BITS, IS(NEXTAFTER)},
     [CAIRN_FMOD] = {"fmod", 2, 2, NUMBERS, BY(truncated_remainder)},
     [CAIRN_FMAX] = {"fmax", 2, 2, ANY, BY(larger_number)},
     [CAIRN_FMIN] = {"fmin", 2, 2, ANY, BY(smaller_number)},

@@ -21,11 +21,13 @@ static cairn_tensor element_of(const cairn_tensor *vector, int64_t position) {
         .buffer = vector->buffer, .offset = vector->offset + position, .dtype = vector->dtype};
 }
 
-/* x - x is NaN unless x is finite, and so is the sum of any such. */
+/* Gives 0, or NaN unless all is finite. Sums are in float64, so only float64's own can overflow. */
 static void write_probe(cairn_writer *w) {
     enum { GRAD = 1 };
     work_like(w, GRAD);
-    put(w, OUT, row_sum(w, minus(w, get(w, GRAD), get(w, GRAD))));
+    cairn_ssa x = get(w, GRAD);
+    cairn_ssa sum = row_sum(w, w->type == CAIRN_F64 ? minus(w, x, x) : x);
+    put(w, OUT, minus(w, sum, sum));
 }
 
 static void write_found(cairn_writer *w) {

@@ -34,12 +34,6 @@ static cairn_ssa weighted(cairn_writer *w, cairn_ssa value) {
     return has(w, WEIGHT) ? times(w, value, get(w, WEIGHT)) : value;
 }
 
-static cairn_ssa huber(cairn_writer *w) {
-    cairn_ssa size = magnitude(w, difference(w));
-    cairn_ssa slope = binary(w, CAIRN_P_MIN, size, get(w, DELTA));
-    return times(w, slope, times_plus(w, slope, number(w, -0.5), size));
-}
-
 static cairn_ssa bounded_logarithm(cairn_writer *w, cairn_primitive logarithm, cairn_ssa value) {
     return binary(w, CAIRN_P_MAX, unary(w, logarithm, value), number(w, least_logarithm));
 }
@@ -81,22 +75,23 @@ static cairn_ssa loss_of_point(cairn_writer *w) {
     case CAIRN_BCE_WITH_LOGITS_LOSS:
         return binary_cross_entropy_with_logits(w);
     default:
-        return huber(w);
+        return binary(w, CAIRN_P_HUBER, difference(w), get(w, DELTA));
     }
 }
 
+/* For MSE it is half the slope. */
 static cairn_ssa slope_of_point(cairn_writer *w) {
     cairn_ssa x = get(w, INPUT);
     switch (kind_of(w)) {
     case CAIRN_MSE_LOSS:
-        return scaled(w, 2, difference(w));
+        return difference(w);
     case CAIRN_BCE_LOSS:
         return over(
             w, difference(w),
             binary(w, CAIRN_P_MAX, times(w, one_minus(w, x), x), number(w, least_variance)));
     case CAIRN_BCE_WITH_LOGITS_LOSS:
         return minus(w, one_minus(w, get(w, TARGET)),
-                     over(w, class_weight(w), one_plus(w, unary(w, CAIRN_P_EXP, x))));
+                     times_sigmoid(w, class_weight(w), negated(w, x)));
     default:
         return clamped(w, difference(w), negated(w, get(w, DELTA)), get(w, DELTA));
     }
@@ -112,6 +107,8 @@ static void write_gradient(cairn_writer *w) {
     work_like_wider(w);
     cairn_ssa grad =
         variant(w) & IS_REDUCED ? over(w, get(w, GRAD), get(w, DIVISOR)) : get(w, GRAD);
+    if (kind_of(w) == CAIRN_MSE_LOSS) /* once for the op, and not at each point */
+        grad = scaled(w, 2, grad);
     put(w, OUT, times(w, slope_of_point(w), weighted(w, grad)));
 }
 

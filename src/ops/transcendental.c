@@ -2,7 +2,7 @@
 
 #include "ops/formula.h"
 
-/* Past this, exp(-x) is lost beside exp(x) even in float64. */
+/* Past this, exp(-x) is lost beside exp(x). */
 static const double lone_exponential = 40;
 /* Past this, 1 is lost beside x squared even in float64. */
 static const double lone_square = 0x1p28;
@@ -17,6 +17,8 @@ static cairn_ssa halved(cairn_writer *w, cairn_ssa sum, cairn_ssa is_large) {
 }
 
 FORMULA(hyperbolic_sine) {
+    if (w->type == CAIRN_F64)
+        return unary(w, CAIRN_P_SINH, x[0]);
     cairn_ssa size = magnitude(w, x[0]);
     cairn_ssa is_large = less(w, number(w, lone_exponential), size);
     cairn_ssa rise = unary(w, CAIRN_P_EXPM1, reduced(w, size, is_large));
@@ -25,6 +27,8 @@ FORMULA(hyperbolic_sine) {
 }
 
 FORMULA(hyperbolic_cosine) {
+    if (w->type == CAIRN_F64)
+        return unary(w, CAIRN_P_COSH, x[0]);
     cairn_ssa size = magnitude(w, x[0]);
     cairn_ssa is_large = less(w, number(w, lone_exponential), size);
     cairn_ssa rise = unary(w, CAIRN_P_EXP, reduced(w, size, is_large));
@@ -61,23 +65,6 @@ FORMULA(area_tangent) {
 FORMULA(sinc) {
     cairn_ssa angle = scaled(w, M_PI, x[0]);
     return choose(w, is_zero(w, x[0]), number(w, 1), over(w, unary(w, CAIRN_P_SIN, angle), angle));
-}
-
-/* Very large and very small sides are scaled by a power of two, so that their squares fit. */
-FORMULA(hypotenuse) {
-    const double limit = w->type == CAIRN_F64 ? 0x1p400 : 0x1p40;
-    const double step = w->type == CAIRN_F64 ? 0x1p700 : 0x1p90;
-    cairn_ssa sizes[] = {magnitude(w, x[0]), magnitude(w, x[1])};
-    cairn_ssa longer = binary(w, CAIRN_P_MAX, sizes[0], sizes[1]);
-    cairn_ssa scale =
-        choose(w, less(w, longer, number(w, 1 / limit)), number(w, step), number(w, 1));
-    scale = choose(w, less(w, number(w, limit), longer), number(w, 1 / step), scale);
-    cairn_ssa a = times(w, x[0], scale);
-    cairn_ssa b = times(w, x[1], scale);
-    cairn_ssa length = over(w, unary(w, CAIRN_P_SQRT, times_plus(w, a, a, times(w, b, b))), scale);
-    cairn_ssa endless = number(w, INFINITY);
-    return choose(w, either(w, equal(w, sizes[0], endless), equal(w, sizes[1], endless)), endless,
-                  length);
 }
 
 static cairn_ssa times_unless_zero(cairn_writer *w, const cairn_ssa *x, cairn_primitive logarithm) {
@@ -177,7 +164,7 @@ const cairn_function_entry cairn_transcendental[CAIRN_FUNCTION_COUNT] = {
     [CAIRN_ENTR] = {"entr", 1, 1, TO_FLOAT, BY(entropy)},
     [CAIRN_ERFINV] = {"erfinv", 1, 1, TO_FLOAT | CAIRN_REFUSES_FLOAT64, IS(ERFINV)},
     [CAIRN_ATAN2] = {"atan2", 2, 2, TO_FLOAT, IS(ATAN2)},
-    [CAIRN_HYPOT] = {"hypot", 2, 2, FLOATS, BY(hypotenuse)},
+    [CAIRN_HYPOT] = {"hypot", 2, 2, FLOATS, IS(HYPOT)},
     [CAIRN_XLOGY] = {"xlogy", 2, 2, TO_FLOAT, BY(xlogy)},
     [CAIRN_XLOG1PY] = {"xlog1py", 2, 2, TO_FLOAT, BY(xlog1py)},
     [CAIRN_LOGADDEXP] = {"logaddexp", 2, 2, FLOATS, BY(log_add_exp)},

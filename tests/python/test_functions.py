@@ -74,7 +74,7 @@ def assert_accurate(name, function, *arguments):
     rtol = TOLERANCES[dtype]
     atol = rtol if name in CANCELLING else torch.finfo(dtype).tiny
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol, equal_nan=True)
-    if name not in ("fmax", "fmin"):  # either zero will do there
+    if name not in ("fmax", "fmin", "softshrink"):  # the CPU gives either zero there
         zeros = (actual == 0) & (function(*exact) == 0)
         assert torch.equal(actual[zeros].signbit(), expected[zeros].signbit())
 

@@ -22,10 +22,10 @@ Table = dict[Any, Callable[..., Any]]
 # They refuse a negative index, which their decompositions would count from the end.
 _KEPT_WHOLE = (aten.index_select.default, aten.index_copy.default, aten.index_add.default)
 
-# Layers whose native ops are faster than the gathers and scatters that they would become.
+# Layers whose native ops are faster than the gathers, scatters or divisions that they would become.
 _NATIVE_LAYERS = re.compile(
     r"_?(native_(batch|group)_norm|batch_norm_(with_update|backward)|(adaptive_)?max_pool"
-    r"|(reflection|replication)_pad)"
+    r"|(reflection|replication)_pad|hardswish|hardsigmoid)"
 )
 
 

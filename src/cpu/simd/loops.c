@@ -47,10 +47,16 @@ enum {
 /* SLEEF's names end in their error bound, which is 1.0 unit in the last place for all but these. */
 #define Sleef_finz_erfcd8_u10avx512f Sleef_finz_erfcd8_u15avx512f
 #define Sleef_finz_erfcd4_u10avx2 Sleef_finz_erfcd4_u15avx2
-#define Sleef_finz_fmodf16_u10avx512f Sleef_finz_fmodf16_avx512f
+#define Sleef_finz_hypotd8_u10avx512f Sleef_finz_hypotd8_u05avx512f
+#define Sleef_finz_hypotd4_u10avx2 Sleef_finz_hypotd4_u05avx2
 #define Sleef_finz_fmodd8_u10avx512f Sleef_finz_fmodd8_avx512f
-#define Sleef_finz_fmodf8_u10avx2 Sleef_finz_fmodf8_avx2
 #define Sleef_finz_fmodd4_u10avx2 Sleef_finz_fmodd4_avx2
+#define Sleef_finz_fmodf16_u10avx512f Sleef_finz_fmodf16_avx512f
+#define Sleef_finz_fmodf8_u10avx2 Sleef_finz_fmodf8_avx2
+#define Sleef_finz_nextafterd8_u10avx512f Sleef_finz_nextafterd8_avx512f
+#define Sleef_finz_nextafterd4_u10avx2 Sleef_finz_nextafterd4_avx2
+#define Sleef_finz_nextafterf16_u10avx512f Sleef_finz_nextafterf16_avx512f
+#define Sleef_finz_nextafterf8_u10avx2 Sleef_finz_nextafterf8_avx2
 
 typedef vec vector_F32;
 typedef vec_doubles vector_F64;

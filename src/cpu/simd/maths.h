@@ -273,6 +273,27 @@ ALWAYS_INLINE float maths_normal(int32_t bits) {
     return maths_float(maths_bits(inside * factor) | ((uint32_t)bits & 0x80000000U));
 }
 
+/* In doubles, whose range holds any float's square. An infinity wins even over NaN. */
+ALWAYS_INLINE float maths_hypot(float a, float b) {
+    int endless =
+        (__builtin_fabsf(a) == __builtin_inff()) | (__builtin_fabsf(b) == __builtin_inff());
+    return maths_choose(endless, __builtin_inff(),
+                        (float)__builtin_sqrt((double)a * a + (double)b * b));
+}
+
+/* A clamp passes any NaN on. */
+#define MATHS_DEFINE_CLAMPS(Real, suffix)                                                          \
+    ALWAYS_INLINE Real maths_clamp##suffix(Real x, Real low, Real high) {                          \
+        Real raised = ((x < low) | (low != low)) ? low : x;                                        \
+        return ((raised > high) | (high != high)) ? high : raised;                                 \
+    }                                                                                              \
+    ALWAYS_INLINE Real maths_hardsigmoid##suffix(Real x) {                                         \
+        return maths_clamp##suffix(x + 3, 0, 6) * ((Real)1 / 6);                                   \
+    }
+
+MATHS_DEFINE_CLAMPS(float, )
+MATHS_DEFINE_CLAMPS(double, 64)
+
 ALWAYS_INLINE int64_t maths_quotient(int64_t a, int64_t b) {
     if (b == -1)
         return (int64_t)(0 - (uint64_t)a);
@@ -332,6 +353,42 @@ ALWAYS_INLINE uint16_t maths_to_f16(float value) {
     uint32_t finite = size < 0x1p-14F ? subnormal : normal;
     uint32_t large = value != value ? 0x7E00 : 0x7C00;
     return (uint16_t)((size < 65520.0F ? finite : large) | (maths_bits(value) >> 16 & 0x8000));
+}
+
+/* A signed 8-bit float has `kept` bits of fraction. `overflow` is the code that too large a
+ * magnitude gets. Where it is 0x80, that code is the only NaN, and there is no -0. */
+ALWAYS_INLINE uint32_t maths_to_float8(float value, uint32_t kept, uint32_t bias,
+                                       uint32_t overflow) {
+    const uint32_t dropped = 23 - kept;
+    /* Floats of this size have the spacing of the subnormals, so the addition does the rounding. */
+    const float rounder = maths_float((128 - bias + dropped) << 23);
+    float size = __builtin_fabsf(value);
+    uint32_t bits = maths_bits(size);
+    uint32_t normal =
+        (bits - ((127 - bias) << 23) + (1U << (dropped - 1)) - 1 + (bits >> dropped & 1)) >>
+        dropped;
+    uint32_t subnormal = maths_bits(size + rounder) - maths_bits(rounder);
+    uint32_t code = bits < (128 - bias) << 23 ? subnormal : normal;
+    uint32_t sign = maths_bits(value) >> 24 & 0x80;
+    code = code < overflow ? code : overflow;
+    if (overflow == 0x80)
+        return code == 0 ? 0 : code | sign;
+    return (value != value ? 0x7F : code) | sign;
+}
+
+/* Each NaN gets the bits that PyTorch gives it. Only the format with 2 bits and -0 has infinities.
+ */
+ALWAYS_INLINE float maths_from_float8(uint32_t code, uint32_t kept, uint32_t bias,
+                                      uint32_t overflow) {
+    uint32_t size = code & 0x7F;
+    uint32_t moved = size << (23 - kept);
+    uint32_t subnormal = maths_bits((float)(int32_t)size * maths_float((128 - bias - kept) << 23));
+    uint32_t bits = size < 1U << kept ? subnormal : moved + ((127 - bias) << 23);
+    uint32_t sign = (code & 0x80) << 24;
+    if (overflow == 0x80)
+        return maths_float(code == 0x80 ? 0x7F800001 : bits | sign);
+    bits = ((kept == 2) & (size == overflow)) ? 0x7F800000 : bits;
+    return maths_float((size > overflow ? moved | 0x7FC00000 : bits) | sign);
 }
 
 #endif
