@@ -6,7 +6,8 @@
  * float16. Sums are kept in float32. No output may overlap another tensor of the call.
  *
  * Any strides work, and the fastest have the channels innermost. Only the weight's can change a bit
- * of the result, and only below deterministic level 2. */
+ * of the result, and only below deterministic level 2. Small bfloat16 values are as in
+ * cairn_matmul. */
 #ifndef CAIRN_CONVOLUTION_H
 #define CAIRN_CONVOLUTION_H
 

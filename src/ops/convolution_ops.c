@@ -1,6 +1,7 @@
 #include "ops/convolution_ops.h"
 
 #include "cairn/elementwise.h"
+#include "cpu/ops/convolution/kernel_choice.h"
 #include "ops/launch.h"
 #include "ops/scratch.h"
 
@@ -43,6 +44,14 @@ static bool as_matrix(const cairn_tensor *weight, const int *order, cairn_tensor
 
 static int64_t tap_count(const cairn_tensor *weight) {
     return cairn_shape_count(CAIRN_SPATIAL_AXES, weight->shape + 1);
+}
+
+/* Whether K should have its channels innermost, so that they can be multiplied in pairs. With few
+ * pixels, that does not repay copying the weight. */
+static bool wants_pairs(const cairn_tensor *out, int64_t inputs) {
+    enum { LEAST_PIXELS = 96 };
+    return cairn_may_pair_channels(out->dtype, inputs) &&
+           cairn_shape_count(CHANNELS, out->shape) >= LEAST_PIXELS;
 }
 
 /* A temporary for a weight image, in PyTorch's usual order. */
@@ -107,15 +116,19 @@ static cairn_status launch_convolution(cairn_stream *stream, const cairn_convolu
 static cairn_status convolve(cairn_stream *stream, cairn_scratch *scratch,
                              const cairn_convolution_parts *given) {
     cairn_convolution_parts parts = *given;
-    if (as_matrix(&given->weight, taps_inside, &parts.weight))
-        return launch_convolution(stream, &parts, true);
+    const bool taps_are_inner = !wants_pairs(&given->narrow, given->weight.shape[CHANNELS]);
+    const int *order = taps_are_inner ? taps_inside : taps_outside;
+    if (as_matrix(&given->weight, order, &parts.weight))
+        return launch_convolution(stream, &parts, taps_are_inner);
     if (cairn_strides_may_matter() && as_matrix(&given->weight, taps_outside, &parts.weight))
         return launch_convolution(stream, &parts, false);
-    cairn_tensor copy;
-    CAIRN_TRY(plain_weight(scratch, stream, &given->weight, &copy));
+    cairn_tensor copy = given->weight;
+    CAIRN_TRY(taps_are_inner ? plain_weight(scratch, stream, &given->weight, &copy)
+                             : cairn_scratch_tensor(scratch, stream, copy.dtype, copy.rank,
+                                                    given->weight.shape, &copy));
     CAIRN_TRY(cairn_copy(stream, &copy, &given->weight));
-    as_matrix(&copy, taps_inside, &parts.weight);
-    return launch_convolution(stream, &parts, true);
+    as_matrix(&copy, order, &parts.weight);
+    return launch_convolution(stream, &parts, taps_are_inner);
 }
 
 cairn_status cairn_convolve_to_narrow(cairn_stream *stream, const cairn_convolution_parts *parts) {
@@ -181,6 +194,9 @@ static cairn_status convolve_phase(cairn_stream *stream, cairn_scratch *scratch,
                                    const cairn_convolution_parts *phase) {
     static const int axes[] = {0, 1, 2, 3, CHANNELS, CHANNELS + 1};
     cairn_tensor weight = regrouped(phase);
+    const bool taps_are_inner = !wants_pairs(&phase->wide, weight.shape[0]);
+    for (int axis = 0; !taps_are_inner && axis < CAIRN_SPATIAL_AXES; axis++)
+        CAIRN_TRY(cairn_tensor_transpose(&weight, axis, axis + 1, &weight));
     int64_t strides[2];
     if (!join_axes(&weight, axes, CHANNELS, &strides[0]) ||
         !join_axes(&weight, axes + CHANNELS, 2, &strides[1])) {
@@ -201,7 +217,7 @@ static cairn_status convolve_phase(cairn_stream *stream, cairn_scratch *scratch,
                        2,
                        {cairn_shape_count(CHANNELS, weight.shape), phase->wide.shape[CHANNELS]},
                        {strides[0], strides[1]}};
-    return launch_convolution(stream, &parts, true);
+    return launch_convolution(stream, &parts, taps_are_inner);
 }
 
 static cairn_status convolve_phases(cairn_stream *stream, const cairn_convolution_parts *parts,

@@ -43,6 +43,8 @@ static problem random_problem(void) {
     self.how.transposed = pick(0, 2) == 0;
     self.wide_channels = is_depthwise ? 1 : channels[pick(0, 7 - self.axes)];
     self.narrow_channels = is_depthwise ? 1 : channels[pick(0, 9 - self.axes)];
+    if (is_depthwise && self.how.groups <= 8 && pick(0, 1))
+        self.wide_channels = self.narrow_channels = 1 << pick(1, 3);
     bool is_pointwise = pick(0, 3) == 0;
     for (int axis = 0; axis < 3; axis++) {
         self.wide[axis] = pick(1, self.axes == 1 ? 70 : 18 / self.axes);
@@ -191,29 +193,33 @@ TEST(problems_that_threads_share_match_a_plain_sum) {
     problems[3].how.padding[0] = problems[3].how.padding[1] = 0;
     for (int i = 0; i < CAIRN_LENGTH(problems); i++)
         check_problem(&problems[i], CAIRN_FLOAT32, 5e-4);
+    problems[1] = square_problem(2, 18, 128, 8, 7);
+    check_problem(&problems[1], CAIRN_BFLOAT16, 4e-3);
+    check_problem(&problems[3], CAIRN_BFLOAT16, 4e-3);
 }
 
 static cairn_tensor convolved(const problem *self, const cairn_tensor *input,
                               const cairn_tensor *weight, layout order) {
-    cairn_tensor out = side_of(self, CAIRN_FLOAT32, false, order);
+    cairn_tensor out = side_of(self, input->dtype, false, order);
     OK(cairn_convolution_forward(stream, &out, input, weight, NULL, &self->how));
     return out;
 }
 
 TEST(the_layout_of_the_images_changes_no_bit) {
     for (int i = 0; i < 40; i++) {
-        problem self = i == 0 ? square_problem(1, 50, 20, 14, 9) : random_problem();
+        problem self = i < 2 ? square_problem(1, 50, 20, 14, 9) : random_problem();
+        cairn_dtype dtype = i % 2 ? CAIRN_BFLOAT16 : CAIRN_FLOAT32;
         self.how.transposed = false;
         self.how.allows_winograd = true;
-        cairn_tensor weight = weight_of(&self, CAIRN_FLOAT32, PLANES);
+        cairn_tensor weight = weight_of(&self, dtype, PLANES);
         cairn_tensor inputs[2];
         cairn_tensor outs[2];
         cairn_tensor grads[2];
         for (int k = 0; k < 2; k++) {
-            inputs[k] = side_of(&self, CAIRN_FLOAT32, true, (layout)k);
+            inputs[k] = side_of(&self, dtype, true, (layout)k);
             OK(cairn_copy(stream, &inputs[k], &inputs[0]));
             outs[k] = convolved(&self, &inputs[k], &weight, (layout)k);
-            grads[k] = weight_of(&self, CAIRN_FLOAT32, (layout)k);
+            grads[k] = weight_of(&self, dtype, (layout)k);
             OK(cairn_convolution_backward(stream, NULL, &grads[k], NULL, &outs[k], &inputs[k],
                                           &weight, &self.how));
         }

@@ -79,7 +79,7 @@ static inline cairn_matrix cairn_matrix_in(const cairn_tensor *view, int rank, i
                           cairn_broadcast_stride(view, rank, rank - 1)};
 }
 
-/* Element (i, k) of an indirect matrix is the float at data[rows[i] + steps[k]]. */
+/* Word (i, k) of an indirect matrix, a float or two bfloat16, is at data[rows[i] + steps[k]]. */
 typedef struct cairn_indirect_matrix {
     const float *data;
     const int32_t *rows, *steps;
@@ -97,7 +97,7 @@ typedef struct cairn_gemm {
     void *context;
     /* If not NULL, the rows of `a` are cairn_activations, and those of b are a weight's panels. */
     const cairn_weight_format *format;
-    /* The last two are for the packed path. If not NULL, this stands for a float32 `a`. */
+    /* The last two are for the packed path. If not NULL, this stands for the data of `a`. */
     const cairn_indirect_matrix *indirect;
     /* b had the strides (1, K), and each strip of tile_columns columns has been transposed where it
      * lies, a word at a time. Only the weight's last strip may be narrower. */

@@ -183,6 +183,17 @@ ALWAYS_INLINE uint32_t vec_sum_bits(vec_bits value) {
 #define VEC_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (vec_bits){__VA_ARGS__})
 #endif
 
+/* Lane i gets the value's lane picks[i]. */
+ALWAYS_INLINE vec vec_pick(vec value, vec_bits picks) {
+#if defined(CAIRN_FOR_AVX512)
+    return _mm512_permutexvar_ps((__m512i)picks, value);
+#elif defined(CAIRN_FOR_AVX2)
+    return _mm256_permutevar8x32_ps(value, (__m256i)picks);
+#else
+    return (vec){value[picks[0]], value[picks[1]], value[picks[2]], value[picks[3]]};
+#endif
+}
+
 /* No lane may be NaN. */
 ALWAYS_INLINE float vec_largest(vec value) {
     UNROLLED for (int round = 0; round < __builtin_ctz(VEC_LANES); round++) value =

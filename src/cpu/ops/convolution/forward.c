@@ -41,35 +41,35 @@ static const cairn_tensor *output_of(const task *self) {
 static size_t carve_scratch(task *self, const cairn_op *op, const cairn_convolution_shares *shares,
                             cairn_carver carver) {
     const cairn_convolution_method method = op->convolution.method;
-    const bool is_depthwise = method == CAIRN_DEPTHWISE;
+    const bool is_depthwise = cairn_runs_in_lanes(op);
     const int64_t pixels = cairn_box_pixels(shares->box);
     const int64_t slab = self->slab = is_depthwise ? cairn_depthwise_columns(op, shares->columns)
                                                    : cairn_slab_columns(op, shares->columns);
     self->op = op;
     self->sizes = cairn_convolution_sizes_of(op);
+    const int64_t k_size = self->sizes.inputs * self->sizes.taps;
     cairn_patches_carve(&self->patches, op, shares->box, is_depthwise ? slab : self->sizes.inputs,
                         &carver);
-    self->list = cairn_carve(&carver, pixels + self->sizes.taps, sizeof(cairn_pixel));
+    self->list = cairn_carve(&carver, pixels + (is_depthwise ? k_size : 0), sizeof(cairn_pixel));
     /* An odd number of lines, so that a column's do not share cache sets. */
     self->pitch = cairn_round_up(is_depthwise ? slab : shares->columns, CAIRN_CHANNEL_BLOCK) |
                   CAIRN_CHANNEL_BLOCK;
     self->bias = cairn_carve(&carver, shares->columns + CAIRN_CHANNEL_BLOCK, sizeof(float));
     self->results = cairn_carve(&carver, pixels * self->pitch, sizeof(float));
     if (is_depthwise) {
-        self->factors = cairn_carve(&carver, self->sizes.taps * slab, sizeof(float));
+        self->factors = cairn_carve(&carver, k_size * slab, sizeof(float));
         return carver.used;
     }
-    const int64_t k_size = self->sizes.inputs * self->sizes.taps;
-    size_t size =
-        cairn_cpu_isa->gemm->scratch_size(CAIRN_PATH_PACKED, CAIRN_FLOAT32, pixels, slab, k_size);
+    size_t size = cairn_cpu_isa->gemm->scratch_size(CAIRN_PATH_PACKED, cairn_patch_dtype(op),
+                                                    pixels, slab, k_size);
     size_t other = 0;
     if (method == CAIRN_WINOGRAD) {
         self->exact_results = cairn_carve(&carver, pixels * self->pitch, sizeof(float));
         other = cairn_cpu_isa->convolution->winograd_scratch_size(
             pixels / CAIRN_WINOGRAD_SIDE / CAIRN_WINOGRAD_SIDE, self->sizes.inputs);
     } else if (self->sizes.taps == 1) {
-        other = cairn_cpu_isa->gemm->scratch_size(CAIRN_PATH_PACKED, CAIRN_FLOAT32, slab, pixels,
-                                                  k_size);
+        other = cairn_cpu_isa->gemm->scratch_size(CAIRN_PATH_PACKED, cairn_patch_dtype(op), slab,
+                                                  pixels, k_size);
     }
     self->kernel_scratch = cairn_carve(&carver, 1, size > other ? size : other);
     return carver.used;
@@ -149,7 +149,7 @@ static cairn_gemm gemm_of(const task *self, int64_t column, cairn_matrix out) {
     return (cairn_gemm){.rows = self->pixels,
                         .columns = cairn_slab_columns(self->op, self->columns),
                         .k_size = self->sizes.inputs * self->sizes.taps,
-                        .a = {.data = (char *)self->results, .dtype = CAIRN_FLOAT32},
+                        .a = {.data = (char *)self->results, .dtype = cairn_patch_dtype(self->op)},
                         .b = weight_from(self, column),
                         .out = cairn_matrix_from(out, 0, column),
                         .bias = {(char *)(self->bias + column), CAIRN_FLOAT32, 0, 1},
@@ -203,10 +203,11 @@ static void run_depthwise(task *self) {
     cairn_matrix out;
     const bool is_direct = output_as_matrix(self, &out) && out.column_stride == 1;
     const cairn_pixel_list outputs = is_direct ? (cairn_pixel_list){0} : list_outputs(self);
-    const cairn_pixel_list taps = {self->list + self->pixels, self->sizes.taps};
+    const cairn_pixel_list taps = {self->list + self->pixels,
+                                   self->sizes.inputs * self->sizes.taps};
     for (int64_t tap = 0; tap < taps.count; tap++)
         taps.pixels[tap] = (cairn_pixel){tap * weight->strides[0], tap};
-    cairn_patches_enter(&self->patches, &self->box, CAIRN_CHANNEL_BLOCK);
+    cairn_patches_enter(&self->patches, &self->box, self->sizes.inputs);
     for (int64_t column = 0; column < self->columns; column += self->slab) {
         int64_t count = cairn_min(self->slab, self->columns - column);
         cairn_cpu_isa->convolution->gather(
@@ -216,6 +217,7 @@ static void run_depthwise(task *self) {
                                .rows = self->pixels,
                                .k_size = taps.count,
                                .channels = count,
+                               .group = self->sizes.inputs,
                                .factors = self->factors,
                                .factor_pitch = self->slab,
                                .addend = has_bias(self) ? self->bias + column : NULL,
@@ -278,11 +280,11 @@ static void run_share(task *self, job *shared, int64_t index) {
         cairn_grid run = cairn_run_of(bias.count, bias.stride);
         cairn_cpu_isa->transfers->load[bias.dtype](self->bias, bias.data, &run);
     }
-    if (method == CAIRN_IMPLICIT_GEMM) {
+    if (method == CAIRN_IMPLICIT_GEMM && !cairn_runs_in_lanes(self->op)) {
         run_gemms(self, &shared->epilogue);
         return;
     }
-    (method == CAIRN_DEPTHWISE ? run_depthwise : run_winograd)(self);
+    (method == CAIRN_WINOGRAD ? run_winograd : run_depthwise)(self);
     run_epilogue(self, &shared->epilogue);
 }
 
@@ -315,10 +317,10 @@ static cairn_status run(const cairn_op *op, const void *launch, void *workspace)
 
 static int packed_word_size(const cairn_op *op, const void *launch) {
     (void)launch;
-    bool reads_strips = cairn_op_tensor(op, CAIRN_MATMUL_B)->dtype == CAIRN_FLOAT32 &&
-                        op->convolution.method != CAIRN_DEPTHWISE &&
-                        cairn_convolution_sizes_of(op).groups == 1;
-    return reads_strips ? sizeof(float) : 0;
+    if (cairn_runs_in_lanes(op) || cairn_convolution_sizes_of(op).groups > 1)
+        return 0;
+    int64_t bytes = cairn_dtype_bytes(cairn_op_tensor(op, CAIRN_MATMUL_B)->dtype);
+    return (int)(bytes * cairn_cpu_isa->gemm->depth(cairn_patch_dtype(op)));
 }
 
 /* Where each channel is a plane, even a few pixels touch a page of each. So one sweep copies the

@@ -98,7 +98,7 @@ void cairn_patches_carve(cairn_patches *self, const cairn_op *op, const int64_t 
         pixels *= own.runs * own.length;
     }
     int64_t taps = cairn_convolution_sizes_of(op).taps;
-    bool has_blocks = op->convolution.method != CAIRN_IMPLICIT_GEMM;
+    bool has_blocks = op->convolution.method == CAIRN_WINOGRAD || cairn_runs_in_lanes(op);
     self->op = op;
     self->pitch = has_blocks ? cairn_round_up(channels, CAIRN_CHANNEL_BLOCK) : channels;
     self->pitch += self->pitch % CONFLICTING_PITCH ? 0 : CAIRN_CHANNEL_BLOCK;
@@ -107,6 +107,9 @@ void cairn_patches_carve(cairn_patches *self, const cairn_op *op, const int64_t 
     self->taps = cairn_carve(carver, taps, sizeof(int32_t));
     self->pixels.pixels = cairn_carve(carver, pixels, sizeof(cairn_pixel));
     self->staged = cairn_carve(carver, pixels * self->pitch, sizeof(float));
+    self->depth = cairn_patch_dtype(op) == CAIRN_BFLOAT16 ? 2 : 1;
+    self->words = self->depth > 1 ? cairn_carve(carver, pixels * self->pitch / 2, sizeof(float))
+                                  : self->staged;
 }
 
 /* Writes the offsets of a grid of four axes, in row-major order. */
@@ -137,9 +140,10 @@ static void write_steps(const cairn_patches *self, int64_t taps, int64_t channel
 }
 
 /* Where the windows of a box start, if they meet no padding, and offsets from there fit 32 bits. */
-static const float *find_in_place(const cairn_op *op, const cairn_box *box) {
+static const char *find_in_place(const cairn_op *op, const cairn_box *box) {
     const cairn_tensor *input = cairn_op_tensor(op, CAIRN_MATMUL_A);
-    if (input->dtype != CAIRN_FLOAT32 || op->convolution.method != CAIRN_IMPLICIT_GEMM)
+    if (input->dtype != cairn_patch_dtype(op) || op->convolution.method == CAIRN_WINOGRAD ||
+        cairn_runs_in_lanes(op))
         return NULL;
     int64_t place = 0;
     int64_t reach =
@@ -153,7 +157,8 @@ static const float *find_in_place(const cairn_op *op, const cairn_box *box) {
         place += first * input->strides[axis];
         reach += (span - 1) * cairn_abs(input->strides[axis]);
     }
-    return reach < INT32_MAX ? (const float *)cairn_view_data(input) + place : NULL;
+    return reach < INT32_MAX ? cairn_view_data(input) + place * cairn_dtype_bytes(input->dtype)
+                             : NULL;
 }
 
 static void clear_pixels(const cairn_patches *self, int64_t index, int64_t count) {
@@ -194,23 +199,24 @@ void cairn_patches_enter(cairn_patches *self, const cairn_box *box, int64_t chan
     int64_t taps[CAIRN_CHANNEL_AXIS];
     int64_t per_output[CAIRN_CHANNEL_AXIS];
     int64_t per_tap[CAIRN_CHANNEL_AXIS];
-    self->in_place = find_in_place(op, box);
-    for (int64_t axis = WIDTH, pixels = 1; axis >= 0; axis--) {
+    self->in_place = self->depth == 1 ? (const float *)find_in_place(op, box) : NULL;
+    self->staged_pixels = 1;
+    for (int64_t axis = WIDTH; axis >= 0; axis--) {
         cairn_window window = window_of(op, (int)axis);
         staged_axis own = axes[axis] = stage_axis(op, (int)axis, box->start[axis], box->size[axis]);
-        int64_t stride = self->in_place ? input->strides[axis] : pixels * self->pitch;
+        int64_t stride =
+            self->in_place ? input->strides[axis] : self->staged_pixels * self->pitch / self->depth;
         taps[axis] = window.taps;
         per_output[axis] =
             box->size[axis] > 1 ? (self->in_place ? window.stride : own.per_output) * stride : 0;
         per_tap[axis] =
             window.taps > 1 ? (self->in_place ? window.dilation : own.per_tap) * stride : 0;
-        inner[axis] = pixels;
-        pixels *= own.runs * own.length;
+        inner[axis] = self->staged_pixels;
+        self->staged_pixels *= own.runs * own.length;
     }
     write_offsets(self->rows, box->size, per_output);
     write_offsets(self->taps, taps, per_tap);
-    write_steps(self, cairn_box_pixels(taps),
-                op->convolution.method == CAIRN_DEPTHWISE ? 1 : channels,
+    write_steps(self, cairn_box_pixels(taps), channels / self->depth,
                 self->in_place ? (int32_t)input->strides[CAIRN_CHANNEL_AXIS] : 1);
     self->pixels.count = 0;
     if (!self->in_place)
@@ -226,11 +232,15 @@ cairn_indirect_matrix cairn_patches_read(const cairn_patches *self, int64_t firs
     if (self->pixels.count > 0)
         cairn_cpu_isa->convolution->gather(self->staged, self->pitch,
                                            cairn_channels_of(input, first, channels), self->pixels);
-    return (cairn_indirect_matrix){self->staged, self->rows, self->steps};
+    if (self->depth > 1) {
+        cairn_grid all = cairn_run_of(self->staged_pixels * self->pitch, 1);
+        cairn_cpu_isa->transfers->store[CAIRN_BFLOAT16](self->words, self->staged, &all);
+    }
+    return (cairn_indirect_matrix){self->words, self->rows, self->steps};
 }
 
 bool cairn_patches_as_matrix(const cairn_op *op, const cairn_box *box, cairn_matrix *out) {
-    const float *first = cairn_convolution_sizes_of(op).taps == 1 ? find_in_place(op, box) : NULL;
+    const char *first = cairn_convolution_sizes_of(op).taps == 1 ? find_in_place(op, box) : NULL;
     if (!first)
         return false;
     cairn_tensor picked = *cairn_op_tensor(op, CAIRN_MATMUL_A);

@@ -4,8 +4,7 @@
 #ifndef CAIRN_CPU_OPS_CONVOLUTION_PATCHES_H
 #define CAIRN_CPU_OPS_CONVOLUTION_PATCHES_H
 
-#include "cpu/simd/convolution/kernels.h"
-#include "ir/convolution.h"
+#include "cpu/ops/convolution/kernel_choice.h"
 
 typedef struct cairn_box {
     int64_t start[CAIRN_CHANNEL_AXIS], size[CAIRN_CHANNEL_AXIS];
@@ -50,6 +49,8 @@ typedef struct cairn_patches {
     const cairn_op *op;
     int64_t pitch; /* of the staged pixels */
     float *staged;
+    int64_t depth, staged_pixels; /* the channels in a word, and all that the box stages */
+    float *words;                 /* the staged image, or a copy with two channels in a word */
     int32_t *rows, *steps, *taps;
     cairn_pixel_list pixels; /* the staged pixels that are not padding */
     const float *in_place;   /* the box's first input, if nothing is staged */
@@ -59,7 +60,7 @@ typedef struct cairn_patches {
 void cairn_patches_carve(cairn_patches *self, const cairn_op *op, const int64_t *size,
                          int64_t channels, cairn_carver *carver);
 
-/* Makes the offsets for a box, and so many channels. A depthwise op's steps are only its taps. */
+/* Makes the offsets for a box, with so many channels along K. */
 void cairn_patches_enter(cairn_patches *self, const cairn_box *box, int64_t channels);
 
 /* The matrix for those of the input's channels from `first` on. It lasts until the next call. */

@@ -23,7 +23,7 @@ typedef struct overheads {
 static overheads overheads_of(const cairn_op *op) {
     if (op->convolution.method == CAIRN_WINOGRAD)
         return (overheads){20, 24};
-    return (overheads){op->convolution.method == CAIRN_DEPTHWISE ? 24 : 12, 6};
+    return (overheads){cairn_runs_in_lanes(op) ? 24 : 12, 6};
 }
 
 /* The most pixels for a box, or squares for Winograd's method. */
@@ -31,9 +31,7 @@ static int64_t most_cells(const cairn_op *op, int64_t columns) {
     if (op->convolution.method == CAIRN_WINOGRAD)
         return WINOGRAD_SQUARES;
     cairn_convolution_sizes sizes = cairn_convolution_sizes_of(op);
-    int64_t inputs = op->convolution.method == CAIRN_DEPTHWISE
-                         ? cairn_depthwise_columns(op, columns)
-                         : sizes.inputs;
+    int64_t inputs = cairn_runs_in_lanes(op) ? cairn_depthwise_columns(op, columns) : sizes.inputs;
     int64_t repeats = 1;
     for (int axis = 0; axis < CAIRN_SPATIAL_AXES; axis++)
         repeats *=

@@ -21,9 +21,8 @@ static inline int64_t cairn_strip_columns(void) {
 /* The output channels that are multiplied at once, of a range of `columns`: a block of a depthwise
  * op's, or those of one group. */
 static inline int64_t cairn_slab_columns(const cairn_op *op, int64_t columns) {
-    return op->convolution.method == CAIRN_DEPTHWISE
-               ? CAIRN_CHANNEL_BLOCK
-               : cairn_min(columns, cairn_convolution_sizes_of(op).outputs);
+    return cairn_runs_in_lanes(op) ? CAIRN_CHANNEL_BLOCK
+                                   : cairn_min(columns, cairn_convolution_sizes_of(op).outputs);
 }
 
 /* A depthwise op's forward pass takes many blocks at once where they lie together, so that it reads
@@ -38,7 +37,7 @@ static inline int64_t cairn_depthwise_columns(const cairn_op *op, int64_t column
 
 /* Ranges of output channels are cut at multiples of this. */
 static inline int64_t cairn_column_unit(const cairn_op *op) {
-    return op->convolution.method == CAIRN_DEPTHWISE || cairn_convolution_sizes_of(op).groups > 1
+    return cairn_runs_in_lanes(op) || cairn_convolution_sizes_of(op).groups > 1
                ? cairn_slab_columns(op, INT64_MAX)
                : cairn_strip_columns();
 }

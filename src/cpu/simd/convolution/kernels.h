@@ -30,6 +30,9 @@ typedef struct cairn_channels {
 typedef struct cairn_depthwise {
     cairn_indirect_matrix x;
     int64_t rows, k_size, channels;
+    /* 1, or a power of two that divides a vector. A step's remainder by a block then says which of
+     * each so many channels of x stands for them all. */
+    int64_t group;
     const float *factors, *addend;
     float *to;
     int64_t factor_pitch, addend_pitch, to_pitch;

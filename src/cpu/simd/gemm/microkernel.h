@@ -53,6 +53,7 @@ typedef void (*const tile_shapes[3][TILE_VECTORS])(const register_tile *work);
 
 /* For each format, with a row-major `a`; for floats in a column-major panel; and for an indirect
  * matrix. */
-extern tile_shapes ISA(row_major_tiles)[WORD_FORMATS], ISA(column_major_tiles), ISA(indirect_tiles);
+extern tile_shapes ISA(row_major_tiles)[WORD_FORMATS], ISA(column_major_tiles),
+    ISA(indirect_tiles)[WORD_FORMATS];
 
 #endif

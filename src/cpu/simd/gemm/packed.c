@@ -234,7 +234,7 @@ static void multiply_panel(block *self, int64_t row, int64_t k, int64_t direct_c
                           .beta = gemm->beta};
     const char *panel =
         indirect ? (const char *)indirect->data : enter_panel(self, &work, row, rows, k);
-    tile_shapes *tiles = indirect             ? &ISA(indirect_tiles)
+    tile_shapes *tiles = indirect             ? &ISA(indirect_tiles)[format]
                          : self->column_major ? &ISA(column_major_tiles)
                                               : &ISA(row_major_tiles)[format];
     int32_t offsets[PANEL_ROWS]; /* a short tile repeats its last row */
