@@ -81,6 +81,11 @@ double *zeros(int64_t count) {
     return arrays[array_count++] = calloc((size_t)count + 1, sizeof(double));
 }
 
+void free_arrays(void) {
+    while (array_count > 0)
+        free(arrays[--array_count]);
+}
+
 double *values_of(const cairn_tensor *tensor) {
     double *values = zeros(cairn_view_count(tensor));
     cairn_tensor host = lent_like(tensor, values);
@@ -186,8 +191,7 @@ void free_tensors(void) {
 int end_test(void **state) {
     (void)state;
     free_tensors();
-    while (array_count > 0)
-        free(arrays[--array_count]);
+    free_arrays();
     cairn_generator_destroy(generator);
     assert_int_equal(cairn_memory_gauge(CAIRN_ALL_DEVICES, CAIRN_ALLOCATED_BYTES).current, 0);
     return 0;

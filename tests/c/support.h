@@ -39,6 +39,7 @@ cairn_tensor sliced(cairn_tensor tensor, int axis, int64_t start, int64_t length
 
 /* Before the test ends. */
 void free_tensors(void);
+void free_arrays(void);
 
 double *zeros(int64_t count);
 

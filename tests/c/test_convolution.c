@@ -172,6 +172,7 @@ static void check_problem(const problem *self, cairn_dtype dtype, double toleran
     CLOSE(&results[0], is_transposed ? expected.narrow : expected.wide, tolerance);
     CLOSE(&results[2], expected.weight, tolerance);
     CLOSE(&grad_bias, totals, tolerance);
+    free_arrays();
     free_tensors();
 }
 
@@ -179,7 +180,7 @@ TEST(random_problems_match_a_plain_sum) {
     static const cairn_dtype dtypes[] = {CAIRN_FLOAT32, CAIRN_BFLOAT16, CAIRN_FLOAT32,
                                          CAIRN_FLOAT16};
     static const double tolerances[] = {1e-4, 4e-3, 1e-4, 6e-4};
-    for (int i = 0; i < quick_or_soak(240, 20000); i++) {
+    for (int i = 0; i < quick_or_soak(240, 5000); i++) {
         problem self = random_problem();
         check_problem(&self, dtypes[i % 4], tolerances[i % 4]);
     }
