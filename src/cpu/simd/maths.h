@@ -223,7 +223,11 @@ ALWAYS_INLINE float maths_erf(float x) {
     float size = __builtin_fabsf(x);
     size = maths_choose(size > 4.0F, 4.0F, size);
     float near = maths_erf_series(size);
-    float far = 1.0F - maths_exp_bounded(MATHS_POLYNOMIAL(size - 1.0F, tail));
+    /* This exponential is far from the ends of the range, so one scale does. */
+    float power = MATHS_POLYNOMIAL(size - 1.0F, tail);
+    float shifted = maths_exp_shifted(power);
+    float scale = maths_float((maths_bits(shifted) + 127) << 23);
+    float far = __builtin_fmaf(maths_exp_series(power, shifted - MATHS_ROUNDER), -scale, 1.0F);
     return __builtin_copysignf(maths_choose(size < 1.0F, near, far), x);
 }
 
