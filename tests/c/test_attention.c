@@ -131,6 +131,32 @@ TEST(forward_and_backward_match_the_formula) {
     }
 }
 
+/* Blocks that run together share the packing of their keys, of which each sees more. */
+TEST(a_block_of_queries_has_the_same_bits_alone) {
+    enum { QUERIES = 320, KEYS = 530, BLOCK = 96, DIAGONAL = 300 };
+    const cairn_dtype dtypes[] = {CAIRN_FLOAT32, CAIRN_FLOAT16};
+    for (int i = 0; i < CAIRN_LENGTH(dtypes); i++) {
+        cairn_tensor query = normal(dtypes[i], SHAPE(1, 6, QUERIES, 5));
+        cairn_tensor key = normal(dtypes[i], SHAPE(1, 1, KEYS, 5));
+        cairn_tensor value = normal(dtypes[i], SHAPE(1, 1, KEYS, i ? 16 : 67));
+        cairn_tensor together = empty(dtypes[i], SHAPE(1, 6, QUERIES, value.shape[3]));
+        cairn_tensor apart = empty(dtypes[i], 4, together.shape);
+        cairn_attention attention = {&query,          &key,        &value,
+                                     .scale = 0.5,    .causal = 1, .diagonal = DIAGONAL,
+                                     .out = &together};
+        OK(cairn_attention_forward(stream, NULL, &attention));
+        for (int64_t top = 0; top < QUERIES; top += BLOCK) {
+            cairn_tensor some = sliced(query, 2, top, cairn_min(BLOCK, QUERIES - top));
+            cairn_tensor out = sliced(apart, 2, top, some.shape[2]);
+            attention.query = &some;
+            attention.out = &out;
+            attention.diagonal = DIAGONAL + top;
+            OK(cairn_attention_forward(stream, NULL, &attention));
+        }
+        CLOSE(&together, values_of(&apart), 0);
+    }
+}
+
 TEST(the_unused_end_of_a_cache_is_not_read) {
     cairn_tensor query = normal(CAIRN_FLOAT32, SHAPE(1, 2, 1, 16));
     cairn_tensor cache = normal(CAIRN_FLOAT32, SHAPE(1, 2, 900, 16));
@@ -253,6 +279,6 @@ TEST(a_decoded_head_has_the_same_bits_in_any_batch_and_cache) {
     }
 }
 
-MAIN(CASE(forward_and_backward_match_the_formula), CASE(the_unused_end_of_a_cache_is_not_read),
-     CASE(decoding_matches_the_formula),
+MAIN(CASE(forward_and_backward_match_the_formula), CASE(a_block_of_queries_has_the_same_bits_alone),
+     CASE(the_unused_end_of_a_cache_is_not_read), CASE(decoding_matches_the_formula),
      CASE(a_decoded_head_has_the_same_bits_in_any_batch_and_cache))

@@ -51,13 +51,15 @@ static void run_task(void *context, int64_t task, int worker) {
     int64_t groups = cairn_op_tensor(op, CAIRN_ATTENTION_KEY)->shape[1];
     int64_t blocks = query_blocks(op);
     int64_t end = cairn_task_start(shared->config->units, task + 1, shared->config->tasks);
-    for (int64_t unit = cairn_task_start(shared->config->units, task, shared->config->tasks);
-         unit < end; unit++) {
-        if (op->opcode == CAIRN_OP_ATTENTION)
-            kernels->forward(op, shared->key, unit / blocks / heads, unit / blocks % heads,
-                             unit % blocks * CAIRN_QUERY_BLOCK, scratch);
-        else
+    int64_t unit = cairn_task_start(shared->config->units, task, shared->config->tasks);
+    for (int64_t count = 1; unit < end; unit += count) {
+        if (op->opcode != CAIRN_OP_ATTENTION) {
             kernels->backward(op, shared->key, unit / groups, unit % groups, scratch);
+            continue;
+        }
+        count = cairn_min(cairn_min(end - unit, blocks - unit % blocks), CAIRN_MOST_QUERY_BLOCKS);
+        kernels->forward(op, shared->key, unit / blocks / heads, unit / blocks % heads,
+                         unit % blocks * CAIRN_QUERY_BLOCK, count, scratch);
     }
 }
 

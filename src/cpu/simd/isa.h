@@ -156,13 +156,14 @@ typedef struct cairn_quantized_kernels {
                        const cairn_weight_format *format);
 } cairn_quantized_kernels;
 
-/* Enough queries to repay packing the keys, and few enough that their scores stay in L2. */
-enum { CAIRN_QUERY_BLOCK = 96 };
+/* A block has few enough queries that their scores stay in L2. Forward, up to so many blocks of one
+ * head share the packing of its keys and values. */
+enum { CAIRN_QUERY_BLOCK = 96, CAIRN_MOST_QUERY_BLOCKS = 6 };
 
 typedef struct cairn_attention_kernels {
     size_t (*scratch_size)(const cairn_op *op);
     void (*forward)(const cairn_op *op, cairn_random_key key, int64_t batch, int64_t head,
-                    int64_t first_query, void *scratch);
+                    int64_t first_query, int64_t blocks, void *scratch);
     void (*backward)(const cairn_op *op, cairn_random_key key, int64_t batch, int64_t group,
                      void *scratch);
 } cairn_attention_kernels;

@@ -2,6 +2,7 @@
  * time: forward keeps a running maximum and sum for each query, and backward recomputes the
  * scores. */
 #include "cpu/simd/attention/rows.h"
+#include "cpu/simd/gemm/pack.h"
 
 /* One block of queries of one head, and the scratch for it. */
 typedef struct block {
@@ -14,6 +15,8 @@ typedef struct block {
     int64_t keys, width, value_width;
     int64_t pitch; /* of scores and gradients */
     float *scores, *gradients, *row, *sums, *key_sums, *value_sums;
+    float *packed_keys, *packed_values;
+    int64_t packed_columns; /* the keys in those two, or 0 */
     uint32_t *bits;
     void *gemm_scratch;
     int64_t floats; /* before gemm_scratch */
@@ -23,6 +26,11 @@ static float *reserve(block *self, float *scratch, int64_t count) {
     float *start = scratch ? scratch + self->floats : NULL;
     self->floats += cairn_round_up(count, LINE_FLOATS);
     return start;
+}
+
+/* Whether the keys and values are multiplied as float32. */
+static bool is_widened(const cairn_op *op) {
+    return ISA(gemm).depth(cairn_op_tensor(op, CAIRN_ATTENTION_VALUE)->dtype) == 1;
 }
 
 /* With no scratch, this only measures. */
@@ -35,7 +43,14 @@ static block lay_out(const cairn_op *op, bool backward, float *scratch) {
     self.scores = reserve(&self, scratch, self.rows * self.pitch);
     self.row = reserve(&self, scratch, cairn_max(self.pitch, 2 * self.value_width));
     self.bits = (uint32_t *)reserve(&self, scratch, self.pitch);
-    self.sums = reserve(&self, scratch, self.rows * (backward ? self.width : self.value_width));
+    const int64_t queries =
+        cairn_min(query[2], (int64_t)CAIRN_MOST_QUERY_BLOCKS * CAIRN_QUERY_BLOCK);
+    self.sums =
+        reserve(&self, scratch, backward ? self.rows * self.width : queries * self.value_width);
+    if (!backward && queries > CAIRN_QUERY_BLOCK && is_widened(op)) {
+        self.packed_keys = reserve(&self, scratch, self.pitch * self.width);
+        self.packed_values = reserve(&self, scratch, self.pitch * self.value_width);
+    }
     if (backward) {
         self.gradients = reserve(&self, scratch, self.rows * self.pitch);
         self.key_sums = reserve(&self, scratch, self.keys * self.width);
@@ -78,11 +93,25 @@ static cairn_matrix floats(float *data, int64_t pitch) {
 }
 
 /* out = alpha * a b, plus out if `add` is set. The sizes are rows, columns and K. */
+static cairn_gemm gemm_of(cairn_matrix out, bool add, float alpha, cairn_matrix a, cairn_matrix b,
+                          const int64_t sizes[3]) {
+    return (cairn_gemm){sizes[0], sizes[1], sizes[2], a, b, out, out, .alpha = alpha, .beta = add};
+}
+
+static cairn_gemm_path path_for(const block *self, const cairn_gemm *gemm) {
+    return ISA(gemm).choose_path(gemm, self->op->attention.fixed_order);
+}
+
 static void multiply(const block *self, cairn_matrix out, bool add, float alpha, cairn_matrix a,
                      cairn_matrix b, const int64_t sizes[3]) {
-    cairn_gemm gemm = {sizes[0], sizes[1], sizes[2], a, b, out, out, .alpha = alpha, .beta = add};
-    ISA(gemm).multiply(ISA(gemm).choose_path(&gemm, self->op->attention.fixed_order), &gemm,
-                       self->gemm_scratch);
+    cairn_gemm gemm = gemm_of(out, add, alpha, a, b, sizes);
+    ISA(gemm).multiply(path_for(self, &gemm), &gemm, self->gemm_scratch);
+}
+
+/* Puts strips that are `k_size` long in the place of b, which changes no bit. */
+static void read_strips(cairn_gemm *gemm, float *strips, int64_t k_size) {
+    gemm->b = cairn_transposed(floats(strips, k_size));
+    gemm->b_is_packed = true;
 }
 
 /* One past the last key in [begin, end) that any of the block's queries sees, or `begin`. */
@@ -105,10 +134,16 @@ static score_rows scores_of(const block *self) {
 
 /* Keys that a query may not see, and the padding to whole vectors, score -infinity. */
 static void score(const block *self) {
-    multiply(self, floats(self->scores, self->pitch), false, self->op->attention.scale,
-             queries_of(self, CAIRN_ATTENTION_QUERY),
-             cairn_transposed(keys_of(self, CAIRN_ATTENTION_KEY)),
-             (const int64_t[]){self->rows, self->columns, self->width});
+    cairn_gemm gemm = gemm_of(floats(self->scores, self->pitch), false, self->op->attention.scale,
+                              queries_of(self, CAIRN_ATTENTION_QUERY),
+                              cairn_transposed(keys_of(self, CAIRN_ATTENTION_KEY)),
+                              (const int64_t[]){self->rows, self->columns, self->width});
+    const cairn_gemm_path path = path_for(self, &gemm);
+    if (path == CAIRN_PATH_PACKED && self->packed_columns > 0) {
+        read_strips(&gemm, self->packed_keys, self->width);
+        gemm.columns = cairn_min(cairn_round_up(self->columns, TILE_COLUMNS), self->packed_columns);
+    }
+    ISA(gemm).multiply(path, &gemm, self->gemm_scratch);
     ISA(mask_scores)(self->op, index_of(self, 0), self->left, scores_of(self));
 }
 
@@ -157,21 +192,17 @@ static void enter_queries(block *self, int64_t head, int64_t top) {
     self->top = top;
     self->rows = cairn_min(CAIRN_QUERY_BLOCK, query[2] - top);
     self->end = keys_seen(self->op, top + self->rows - 1);
-    self->left = -KEY_BLOCK;
 }
 
-/* Moves to the next block of keys, skipping those that the mask hides, such as the unused end of a
- * static cache. Blocks keep their usual starts, so in the fixed order a query's sums do not depend
- * on what its neighbours see. */
-static bool next_keys(block *self) {
-    for (self->left += KEY_BLOCK; self->left < self->end; self->left += KEY_BLOCK) {
-        self->columns =
-            end_of_seen(self, self->left, cairn_min(self->left + KEY_BLOCK, self->end)) -
-            self->left;
-        if (self->columns > 0)
-            return true;
-    }
-    return false;
+/* Moves to the block of keys at `left`, and says whether the queries see any. The mask may hide
+ * them all, such as the unused end of a static cache. Blocks keep their usual starts, so in the
+ * fixed order a query's sums do not depend on what its neighbours see. */
+static bool enter_keys(block *self, int64_t left) {
+    self->left = left;
+    self->columns = left < self->end
+                        ? end_of_seen(self, left, cairn_min(left + KEY_BLOCK, self->end)) - left
+                        : 0;
+    return self->columns > 0;
 }
 
 /* One step of the online softmax: turns the scores into weights, and rescales what each row has
@@ -204,34 +235,77 @@ static void narrow_row(float *weights, int64_t count) {
     }
 }
 
+/* Adds the current keys' weighted values to the block's sums. */
+static void attend(const block *self, float *peaks, float *totals) {
+    /* As in PyTorch's kernels, the weights take the values' dtype where that multiplies faster. */
+    const cairn_dtype dtype = cairn_op_tensor(self->op, CAIRN_ATTENTION_VALUE)->dtype;
+    const bool narrows = !is_widened(self->op);
+    const cairn_matrix weights =
+        narrows ? (cairn_matrix){(char *)self->scores, dtype, 2 * self->pitch, 1}
+                : floats(self->scores, self->pitch);
+    score(self);
+    weigh(self, peaks, totals);
+    for (int64_t row = 0; narrows && row < self->rows; row++)
+        narrow_row(self->scores + row * self->pitch, self->columns);
+    cairn_gemm gemm = gemm_of(floats(self->sums, self->value_width), true, 1.0F, weights,
+                              keys_of(self, CAIRN_ATTENTION_VALUE),
+                              (const int64_t[]){self->rows, self->value_width, self->columns});
+    const cairn_gemm_path path = path_for(self, &gemm);
+    if (path == CAIRN_PATH_PACKED && self->packed_columns > 0)
+        read_strips(&gemm, self->packed_values, self->packed_columns);
+    ISA(gemm).multiply(path, &gemm, self->gemm_scratch);
+}
+
+/* Moves each block of queries to the keys at `left`, and packs those once if several see them. */
+static void share_keys(block *blocks, int64_t count, int64_t left) {
+    int64_t columns = 0;
+    int readers = 0;
+    for (int64_t i = 0; i < count; i++) {
+        readers += enter_keys(&blocks[i], left);
+        columns = cairn_max(columns, blocks[i].columns);
+    }
+    const bool packs = readers > 1 && is_widened(blocks->op);
+    for (int64_t i = 0; i < count; i++)
+        blocks[i].packed_columns = packs ? columns : 0;
+    if (!packs)
+        return;
+    const cairn_matrix keys = cairn_transposed(keys_of(blocks, CAIRN_ATTENTION_KEY));
+    const cairn_matrix values = keys_of(blocks, CAIRN_ATTENTION_VALUE);
+    ISA(pack_strips)(blocks->packed_keys, keys, blocks->width, columns);
+    ISA(pack_strips)(blocks->packed_values, values, columns, blocks->value_width);
+}
+
 __attribute__((nonnull)) static void forward(const cairn_op *op, cairn_random_key key,
                                              int64_t batch, int64_t head, int64_t first_query,
-                                             void *scratch) {
-    block self = lay_out(op, false, scratch);
-    self.key = key;
-    self.batch = batch;
-    enter_queries(&self, head, first_query);
-    float peaks[CAIRN_QUERY_BLOCK];
-    float totals[CAIRN_QUERY_BLOCK] = {0};
-    for (int row = 0; row < CAIRN_QUERY_BLOCK; row++)
-        peaks[row] = -__builtin_inff();
-    memset(self.sums, 0, (size_t)(self.rows * self.value_width) * sizeof(float));
-    /* As in PyTorch's kernels, the weights take the values' dtype where that multiplies faster. */
-    const cairn_dtype dtype = cairn_op_tensor(op, CAIRN_ATTENTION_VALUE)->dtype;
-    const bool narrows = dtype == CAIRN_BFLOAT16 && ISA(gemm).depth(dtype) > 1;
-    const cairn_matrix weights = narrows
-                                     ? (cairn_matrix){(char *)self.scores, dtype, 2 * self.pitch, 1}
-                                     : floats(self.scores, self.pitch);
-    while (next_keys(&self)) {
-        score(&self);
-        weigh(&self, peaks, totals);
-        for (int64_t row = 0; narrows && row < self.rows; row++)
-            narrow_row(self.scores + row * self.pitch, self.columns);
-        multiply(&self, floats(self.sums, self.value_width), true, 1.0F, weights,
-                 keys_of(&self, CAIRN_ATTENTION_VALUE),
-                 (const int64_t[]){self.rows, self.value_width, self.columns});
+                                             int64_t count, void *scratch) {
+    block blocks[CAIRN_MOST_QUERY_BLOCKS];
+    float peaks[CAIRN_MOST_QUERY_BLOCKS][CAIRN_QUERY_BLOCK];
+    float totals[CAIRN_MOST_QUERY_BLOCKS][CAIRN_QUERY_BLOCK];
+    int64_t end = 0;
+    for (int64_t i = 0; i < count; i++) {
+        block *self = &blocks[i];
+        *self = lay_out(op, false, scratch);
+        self->key = key;
+        self->batch = batch;
+        self->sums += i * CAIRN_QUERY_BLOCK * self->value_width;
+        enter_queries(self, head, first_query + i * CAIRN_QUERY_BLOCK);
+        end = cairn_max(end, self->end);
+        for (int row = 0; row < CAIRN_QUERY_BLOCK; row++) {
+            peaks[i][row] = -__builtin_inff();
+            totals[i][row] = 0;
+        }
+        memset(self->sums, 0, (size_t)(self->rows * self->value_width) * sizeof(float));
     }
-    ISA(finish_queries)(op, index_of(&self, 0), self.rows, self.sums, peaks, totals);
+    for (int64_t left = 0; left < end; left += KEY_BLOCK) {
+        share_keys(blocks, count, left);
+        for (int64_t i = 0; i < count; i++)
+            if (blocks[i].columns > 0)
+                attend(&blocks[i], peaks[i], totals[i]);
+    }
+    for (int64_t i = 0; i < count; i++) {
+        const block *self = &blocks[i];
+        ISA(finish_queries)(op, index_of(self, 0), self->rows, self->sums, peaks[i], totals[i]);
+    }
 }
 
 /* The softmax's gradient needs each row's sum of weight times gradient, which is out . grad_out. */
@@ -274,7 +348,9 @@ static void backward_queries(block *self) {
     for (int64_t row = 0; row < self->rows; row++)
         weighted[row] = weighted_gradient(self, row);
     memset(self->sums, 0, (size_t)(self->rows * self->width) * sizeof(float));
-    while (next_keys(self)) {
+    for (int64_t left = 0; left < self->end; left += KEY_BLOCK) {
+        if (!enter_keys(self, left))
+            continue;
         score(self);
         multiply(self, gradients, false, 1.0F, grad_out,
                  cairn_transposed(keys_of(self, CAIRN_ATTENTION_VALUE)),

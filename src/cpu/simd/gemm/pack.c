@@ -71,6 +71,14 @@ void ISA(pack_b)(float *packed, cairn_matrix b, int64_t k_size, int64_t columns,
     }
 }
 
+void ISA(pack_strips)(float *packed, cairn_matrix b, int64_t k_size, int64_t columns) {
+    const int64_t rest = columns % TILE_COLUMNS;
+    const int64_t whole = columns - rest;
+    ISA(pack_b)(packed, b, k_size, whole, ONE_FLOAT);
+    if (rest > 0)
+        widen_block(packed + whole * k_size, rest, cairn_matrix_from(b, 0, whole), k_size, rest);
+}
+
 ALWAYS_INLINE void pack_a_columns(float *panel, cairn_matrix a, int64_t readable, int64_t k_size,
                                   cairn_dtype dtype) {
     for (int64_t k = 0; k < k_size; k++) {
