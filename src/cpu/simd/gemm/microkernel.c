@@ -1,6 +1,6 @@
 #include "cpu/simd/gemm/microkernel.h"
 
-enum { HALF_ROWS = TILE_ROWS / 2 };
+enum { HALF_ROWS = TILE_ROWS / 2, BURST_ROUNDS = BURST_STEPS / UNROLLED_STEPS };
 
 typedef enum a_layout { ROW_MAJOR, COLUMN_MAJOR, INDIRECT } a_layout;
 
@@ -71,6 +71,15 @@ ALWAYS_INLINE void write_sums(vec sums[TILE_ROWS][TILE_VECTORS], const register_
     }
 }
 
+ALWAYS_INLINE void prefetch_some(int64_t *address, int64_t gap, int count) {
+    if (gap == 0)
+        return;
+    UNROLLED for (int i = 0; i < count; i++) {
+        vec_prefetch(NULL, *address);
+        *address = opaque(*address + gap);
+    }
+}
+
 ALWAYS_INLINE void microkernel(const register_tile *work, int rows, int vectors, a_layout layout,
                                word_format format) {
     cursor at = {
@@ -89,25 +98,23 @@ ALWAYS_INLINE void microkernel(const register_tile *work, int rows, int vectors,
                 vec_prefetch(work->earlier, (i * work->earlier_pitch + j) * 4);
         }
     }
-    const char *line = work->ahead.start;
-    const int64_t gap = work->ahead.gap;
-    const int64_t jump = work->ahead.step - BURST_LINES * gap;
-    int64_t lines = work->ahead.count * BURST_LINES;
-    int64_t left = work->k_size;
+    /* The loop over K is near the rate at which Intel's cores issue instructions, so bursts are
+     * counted outside it. */
+    int64_t line = (int64_t)(uintptr_t)work->ahead.start;
     int64_t run = (int64_t)work->run;
-    for (int64_t offset = 0; left >= UNROLLED_STEPS; left -= UNROLLED_STEPS) {
-        if (lines > 0) {
-            UNROLLED for (int i = 0; i < BURST_LINES * UNROLLED_STEPS / BURST_STEPS;
-                          i++, lines--, offset += gap) vec_prefetch(line, offset);
-            offset += lines % BURST_LINES == 0 ? jump : 0;
+    const int64_t run_gap = work->run_gap;
+    const int64_t rounds = work->k_size / UNROLLED_STEPS;
+    for (int64_t burst = 0; burst * BURST_ROUNDS < rounds; burst++) {
+        const int64_t gap = burst < work->ahead.count ? work->ahead.gap : 0;
+        ROLLED for (int64_t left = opaque(cairn_min(rounds - burst * BURST_ROUNDS, BURST_ROUNDS));
+                    left > 0; left--) {
+            prefetch_some(&line, gap, BURST_LINES / BURST_ROUNDS);
+            prefetch_some(&run, run_gap, RUN_LINES);
+            add_steps(sums, &at, UNROLLED_STEPS, rows, vectors, layout, format);
         }
-        if (work->run_gap) {
-            UNROLLED for (int i = 0; i < RUN_LINES; i++, run += work->run_gap)
-                vec_prefetch(NULL, run);
-        }
-        add_steps(sums, &at, UNROLLED_STEPS, rows, vectors, layout, format);
+        line += work->ahead.step - BURST_LINES * gap;
     }
-    for (; left > 0; left--)
+    for (int64_t left = work->k_size % UNROLLED_STEPS; left > 0; left--)
         add_steps(sums, &at, 1, rows, vectors, layout, format);
     write_sums(sums, work, rows, vectors, format);
 }

@@ -42,6 +42,7 @@ typedef struct block {
     float *panel, *strip, *band, *packed, *running;
     prefetches next_a, next_b;
     int64_t next_k, next_left; /* where the next block starts */
+    int64_t prefetching_from;  /* the first row whose tiles prefetch it, if b is packed */
 } block;
 
 /* Whether its rows are contiguous 32-bit words. */
@@ -199,22 +200,17 @@ static void set_strip(const block *self, register_tile *work, int64_t k, int64_t
     }
 }
 
-/* Has the tiles at `row` and below share the prefetching of a packed b's next block, at the place
- * that they read in this one. It then streams from memory at an even, low rate. */
-static void set_run(const block *self, register_tile *work, int64_t row, int64_t k, int64_t j) {
-    const int64_t first = cairn_max(self->rows - PREFETCHING_ROWS, 0) / PANEL_ROWS * PANEL_ROWS;
+/* The tiles of a block's last rows share the prefetching of a packed b's next block, which so
+ * streams from memory at an even, low rate. This gives the bytes between their prefetches, or 0. */
+static int64_t run_gap(const block *self, int64_t row, int64_t k, int64_t prefetches_a_tile) {
     const int64_t words = cairn_min(self->words - self->next_k - k, CAIRN_PACKED_K_BLOCK);
-    const int64_t prefetches_a_tile = work->k_size / UNROLLED_STEPS * RUN_LINES;
-    work->run_gap = 0;
-    if (row < first || words <= 0 || prefetches_a_tile == 0 ||
-        self->next_left + j >= self->gemm.columns)
-        return;
-    cairn_matrix strip = strip_from(self, self->next_k + k, self->next_left + j);
-    const int64_t bytes = words * strip.row_stride * float_bytes(strip.dtype);
-    const int64_t count = cairn_ceil_div(self->rows - first, TILE_ROWS) * prefetches_a_tile;
-    work->run_gap = cairn_min(cairn_ceil_div(bytes, count), CAIRN_CACHE_LINE);
-    work->run = (uintptr_t)strip.data +
-                (uintptr_t)((row - first) / TILE_ROWS * prefetches_a_tile * work->run_gap);
+    const int64_t count =
+        cairn_ceil_div(self->rows - self->prefetching_from, TILE_ROWS) * prefetches_a_tile;
+    if (!self->gemm.b_is_packed || self->next_left >= self->gemm.columns ||
+        row < self->prefetching_from || words <= 0 || count == 0)
+        return 0;
+    const int64_t bytes = words * TILE_COLUMNS * float_bytes(strip_from(self, 0, 0).dtype);
+    return cairn_min((uint32_t)(bytes + count - 1) / (uint32_t)count, CAIRN_CACHE_LINE);
 }
 
 /* Multiplies one panel over one K block, which is summed by itself. */
@@ -243,12 +239,17 @@ static void multiply_panel(block *self, int64_t row, int64_t k, int64_t direct_c
     uint32_t starts[PANEL_ROWS] = {0};
     for (int64_t i = 0; format == FOUR_INT8 && i < rows; i++)
         starts[i] = starting_sum(panel + i * work.a_pitch, k_size);
+    const int64_t prefetches_a_tile = k_size / UNROLLED_STEPS * RUN_LINES;
+    const int64_t gap = run_gap(self, row, k, prefetches_a_tile);
+    const int64_t run_bytes = prefetches_a_tile * gap;
     const float *earlier = self->k + k > 0 ? sums_of(self, row) : NULL;
     for (int64_t j = 0; j < self->columns; j += TILE_COLUMNS) {
         int64_t vectors = cairn_ceil_div(cairn_min(self->columns - j, TILE_COLUMNS), VEC_LANES);
         set_strip(self, &work, k, j);
-        if (gemm->b_is_packed)
-            set_run(self, &work, row, k, j);
+        work.run_gap = self->next_left + j < gemm->columns ? gap : 0;
+        if (work.run_gap)
+            work.run = (uintptr_t)strip_from(self, self->next_k + k, self->next_left + j).data +
+                       (uintptr_t)((row - self->prefetching_from) / TILE_ROWS * run_bytes);
         for (int64_t i = 0; i < rows; i += TILE_ROWS) {
             work.a = panel + i * (self->column_major ? (int64_t)sizeof(float) : work.a_pitch);
             work.starts = starts + i;
@@ -260,8 +261,7 @@ static void multiply_panel(block *self, int64_t row, int64_t k, int64_t direct_c
                 work.ahead.count = 0;
             int64_t steps = (cairn_min(rows - i, TILE_ROWS) - 1) / ROW_STEP;
             (*tiles)[steps][vectors - 1](&work);
-            if (work.run_gap)
-                work.run += (uintptr_t)(k_size / UNROLLED_STEPS * RUN_LINES * work.run_gap);
+            work.run += (uintptr_t)run_bytes;
         }
     }
 }
@@ -367,6 +367,8 @@ void ISA(multiply_packed)(const cairn_gemm *given, float *scratch, word_format f
     self.running = self.packed + cairn_min(self.words, span) * width;
     for (self.top = 0; self.top < gemm->rows; self.top += MAX_BLOCK_ROWS) {
         self.rows = cairn_min(MAX_BLOCK_ROWS, gemm->rows - self.top);
+        self.prefetching_from =
+            cairn_max(self.rows - PREFETCHING_ROWS, 0) / PANEL_ROWS * PANEL_ROWS;
         for (self.left = 0; self.left < gemm->columns; self.left += width) {
             for (self.k = 0; self.k < self.words; self.k += span) {
                 enter_block(&self, width, span);
