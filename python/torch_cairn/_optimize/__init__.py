@@ -3,6 +3,7 @@
 import copy
 import copyreg
 import functools
+import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -10,7 +11,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
+from torch_cairn import _C
 from torch_cairn._optimize import effects
 from torch_cairn._optimize.graphs import Call, Graphs, graphs_of
 from torch_cairn._optimize.snapshot import GRAPHS
@@ -55,8 +58,23 @@ def _called_by_generate(model: nn.Module) -> Iterator[nn.Module]:
                 yield generator.get_encoder()
 
 
+def _records_gradients(model: nn.Module, inputs: Any) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(own, torch.Tensor) and own.requires_grad
+        for own in itertools.chain(model.parameters(), tree_leaves(inputs))
+    )
+
+
 def _run(graphs: Graphs, model: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-    return graphs.run(model, Call(lambda: forward(model, *args, **kwargs), (args, kwargs)))[0]
+    def function() -> Any:
+        """Eager calls may use Winograd's method as traces do, so that all give the same bits."""
+        previous = _C.allow_winograd(not _records_gradients(model, (args, kwargs)))
+        try:
+            return forward(model, *args, **kwargs)
+        finally:
+            _C.allow_winograd(previous)
+
+    return graphs.run(model, Call(function, (args, kwargs)))[0]
 
 
 def _subclass_of(base: Any) -> Any:
