@@ -136,6 +136,26 @@ static cairn_status matmuls(void) {
     return CALL(cairn_matmul(stream, d.t[0], d.t[1], d.t[2], d.t[3], d.r[0], d.r[1]));
 }
 
+static cairn_status convolution(void) {
+    static const char *const shapes[] = {
+        "acd abd cb3 c? abd? cb3? c?", "acde abde cb33 c? abde? cb33? c?",
+        "abde abde b133 b? abde? b133? b?", "abd2e abd2e bb313 b? abd2e? bb313? b?"};
+    const int shape = below(&from->in, CAIRN_LENGTH(shapes));
+    const drawn d = draw(shapes[shape], 3, 0);
+    cairn_convolution how = {{1, 1, 1},  {1, shape != 3, 1},
+                             {1, 1, 1},  shape == 2 ? from->sizes[1] : 1,
+                             d.flags[0], d.flags[1]};
+    if (one_in(&from->in, 3)) {
+        how.stride[0] += d.n[0] % INT32_MAX;
+        how.padding[0] = d.n[1];
+        how.dilation[0] = d.n[2];
+    }
+    return one_in(&from->in, 2)
+               ? CALL(cairn_convolution_forward(stream, d.t[0], d.t[1], d.t[2], d.t[3], &how))
+               : CALL(cairn_convolution_backward(stream, d.t[4], d.t[5], d.t[6], d.t[0], d.t[1],
+                                                 d.t[2], &how));
+}
+
 static cairn_status attention(void) {
     const bool is_backward = below(&from->in, 2);
     const drawn d = draw(is_backward ? "abcd a1ed a1ef ce? abcf Fabc I2? abcd a1ed a1ef abcf"
@@ -351,9 +371,9 @@ static cairn_status quantized(void) {
 
 cairn_status call_some_op(source *given, cairn_stream *on, cairn_generator *drawing) {
     static cairn_status (*const families[])(void) = {
-        map,        map,     map,       layout, views,         along_axes, along_axes,
-        indexed,    matmuls, attention, norms,  layers,        losses,     pointwise_losses,
-        optimisers, draws,   quantized, cells,  channel_norms, images,     images};
+        map,       map,       map,           layout, views,  along_axes,       along_axes, indexed,
+        matmuls,   attention, norms,         layers, losses, pointwise_losses, optimisers, draws,
+        quantized, cells,     channel_norms, images, images, convolution};
     from = given;
     stream = on;
     generator = drawing;
