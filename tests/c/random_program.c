@@ -491,7 +491,7 @@ static void add_image(program *self) {
     int64_t shape[] = {ONE_OF(self, int64_t, 1, 2, 3), ONE_OF(self, int64_t, 8, 16, 24, 72),
                        ONE_OF(self, int64_t, 4, 7, 12), ONE_OF(self, int64_t, 1, 6, 9, 16)};
     if (self->is_large)
-        shape[2] = LARGE_POINTS * 2 / 3 / (shape[0] * shape[1] * shape[3]);
+        shape[2] = LARGE_POINTS / (shape[0] * shape[1] * shape[3]);
     fresh_normal(self, ONE_OF(self, cairn_dtype, CAIRN_FLOAT32, CAIRN_FLOAT32, CAIRN_BFLOAT16), 4,
                  shape);
 }
