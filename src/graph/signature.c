@@ -99,8 +99,10 @@ cairn_status cairn_signature_add_tensor(cairn_signature *signature,
     if (set->count == set->capacity)
         CAIRN_TRY(grow(set, set->count + 1));
     int *entry = probe(set, tensor->buffer);
-    if (!*entry)
+    if (!*entry) {
+        __builtin_prefetch(tensor->buffer, 1); /* the call is about to check it and hold it */
         insert(set, entry, tensor->buffer, tensor->byte_offset);
+    }
     *number = *entry - 1;
     int64_t base = set->bases[*number];
     int64_t *word = signature->key + signature->length;

@@ -21,6 +21,8 @@ namespace {
 
 namespace py = pybind11;
 
+constexpr size_t kFewArguments = 16;
+
 int64_t byte_offset(const at::Tensor &tensor) {
     return tensor.storage_offset() * static_cast<int64_t>(tensor.itemsize());
 }
@@ -71,10 +73,30 @@ private:
     cairn_signature *signature_ = nullptr;
 };
 
+// A model's run leaves none of its weights' records in the cache. Each loop's misses overlap, where
+// following one tensor at a time would wait for each of them.
+void prefetch_tensors(const py::tuple &given) {
+    constexpr size_t kLine = 64;
+    std::vector<const c10::TensorImpl *> tensors;
+    tensors.reserve(given.size());
+    for (py::handle value : given)
+        if (THPVariable_CheckExact(value.ptr()))
+            tensors.push_back(THPVariable_Unpack(value.ptr()).unsafeGetTensorImpl());
+    for (const c10::TensorImpl *tensor : tensors)
+        for (size_t at = 0; at < sizeof(c10::TensorImpl); at += kLine)
+            __builtin_prefetch(reinterpret_cast<const char *>(tensor) + at);
+    for (const c10::TensorImpl *tensor : tensors)
+        if (const c10::StorageImpl *storage = tensor->unsafe_storage().unsafeGetStorageImpl())
+            for (size_t at = 0; at < sizeof(c10::StorageImpl); at += kLine)
+                __builtin_prefetch(reinterpret_cast<const char *>(storage) + at);
+}
+
 // A call's Python arguments, unpacked into a signature.
 struct Arguments {
     Arguments(const py::tuple &given, bool exact_offsets) : signature(given.size(), exact_offsets) {
         firsts.reserve(given.size());
+        if (given.size() > kFewArguments)
+            prefetch_tensors(given);
         // A plan's random ops draw from the generator state that they were traced with.
         signature.add_words({reinterpret_cast<intptr_t>(state_of({}).get())});
         for (py::handle value : given) {

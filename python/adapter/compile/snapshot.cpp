@@ -28,6 +28,38 @@ bool all_items(PyObject *container, Visit visit) {
     return true;
 }
 
+// A model's run leaves none of its Python objects in the cache, and waiting for each in turn would
+// be most of a check's time.
+constexpr size_t kLinesAhead = 24;
+constexpr size_t kLineBytes = 64;
+
+void add_lines(std::vector<const void *> &lines, const void *start, size_t bytes) {
+    for (size_t done = 0; start && done < bytes; done += kLineBytes)
+        lines.push_back(static_cast<const char *>(start) + done);
+}
+
+void add_lines_of(std::vector<const void *> &lines, PyObject *container) {
+    lines.push_back(container);
+    if (PyList_Check(container) || PyTuple_Check(container))
+        return;
+    auto dict = pybind11::reinterpret_borrow<pybind11::object>(container);
+    if (!PyDict_Check(container)) {
+        dict = pybind11::reinterpret_steal<pybind11::object>(
+            PyObject_GenericGetDict(container, nullptr));
+        if (!dict)
+            throw pybind11::error_already_set();
+        lines.push_back(reinterpret_cast<PyObject **>(container) - 1); // its dict may be named here
+        lines.push_back(dict.ptr());
+    }
+    const auto *fields = reinterpret_cast<const PyDictObject *>(dict.ptr());
+    auto size = static_cast<size_t>(PyDict_GET_SIZE(dict.ptr()));
+    lines.push_back(&fields->ma_used);
+    if (size > 0) {
+        add_lines(lines, fields->ma_keys, 2 * kLineBytes + 3 * sizeof(void *) * size);
+        add_lines(lines, fields->ma_values, kLineBytes + sizeof(void *) * size);
+    }
+}
+
 } // namespace
 
 Snapshot::Snapshot(const pybind11::list &roots, const pybind11::list &containers,
@@ -50,7 +82,8 @@ Snapshot::Snapshot(const pybind11::list &roots, const pybind11::list &containers
 Snapshot::Object Snapshot::record(PyObject *container) {
     size_t begin = items_.size();
     all_items(container, [this](const PyObject *item) { return items_.emplace_back(item); });
-    return {container, Py_TYPE(container), begin, items_.size()};
+    add_lines_of(lines_, container);
+    return {container, Py_TYPE(container), begin, items_.size(), lines_.size()};
 }
 
 bool Snapshot::holds_items_of(PyObject *container, const Object &recorded) const {
@@ -67,9 +100,13 @@ pybind11::object Snapshot::read(const pybind11::list &roots) const {
     pybind11::tuple tensors(tensors_.size());
     if (!holds_items_of(roots.ptr(), roots_))
         return pybind11::none();
-    for (const Object &container : containers_)
+    size_t line = 0;
+    for (const Object &container : containers_) {
+        for (; line < std::min(container.lines_end + kLinesAhead, lines_.size()); line++)
+            __builtin_prefetch(lines_[line]);
         if (!holds_items_of(container.address, container))
             return pybind11::none();
+    }
     for (size_t i = 0; i < tensors_.size(); i++) {
         if (Py_TYPE(tensors_[i].address) != tensors_[i].type)
             return pybind11::none();

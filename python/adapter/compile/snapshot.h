@@ -26,12 +26,15 @@ private:
         PyObject *address;
         const PyTypeObject *type;
         size_t begin = 0, end = 0; // of its items
+        size_t lines_end = 0;
     };
 
     Object record(PyObject *container);
     bool holds_items_of(PyObject *container, const Object &recorded) const;
 
     std::vector<const PyObject *> items_;
+    // Where the containers' memory was, in order. It is only prefetched, so it may be stale.
+    std::vector<const void *> lines_;
     Object roots_;
     std::vector<Object> containers_, tensors_;
 };
