@@ -116,6 +116,16 @@ def test_an_op_whose_bits_may_depend_on_strides_keeps_its_layout(reader, plan_of
     assert convolutions(plan)[0][0]["writes"][0]["strides"][-1] == 6 * 7
 
 
+@torch.no_grad()
+def test_the_accuracy_checker_follows_the_layout(plan_of, monkeypatch, capfd):
+    first, last = convolution(8, 32), convolution(32, 8)
+    monkeypatch.setenv("INDUCTOR_ASCEND_CHECK_ACCURACY", "1")
+    x = torch.randn(2, 8, 6, 10, device="npu")
+    plan = plan_of(lambda: last(BETWEEN["in place"](BETWEEN["gate"](first(x)))))
+    assert are_channels_last(inner_images(plan))
+    assert capfd.readouterr().out == ""
+
+
 def test_a_training_step_keeps_its_bits(plan_of):
     model = nn.Sequential(
         *(nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16, track_running_stats=False), nn.ReLU()),

@@ -1,7 +1,5 @@
 #include "cpu/interpreter/epilogue.h"
 
-#include <string.h>
-
 #include "cpu/interpreter/interpreter.h"
 #include "cpu/interpreter/machine.h"
 
@@ -32,37 +30,37 @@ void cairn_epilogue_begin(cairn_epilogue *self, const cairn_job *job) {
     self->code = (cairn_loop_code)atomic_load_explicit(&loop->routine->code, memory_order_relaxed);
     self->is_flat = blocking->down_axes == 1;
     self->argument_count = loop->arg_count;
-    self->operand_count = 0;
     for (int i = 0; i < loop->arg_count; i++) {
         int position = loop[1 + i].position;
+        const cairn_instruction *transfer = &job->op.kernel.program->instructions[position];
+        struct cairn_epilogue_argument *own = &self->arguments[i];
         if (loop[1 + i].kind != CAIRN_ARG_OPERAND) {
-            self->arguments[i] = (cairn_loop_argument){machine.values[position], 0, 0};
+            *own = (struct cairn_epilogue_argument){.first.at = machine.values[position]};
             continue;
         }
-        const cairn_instruction *transfer = &job->op.kernel.program->instructions[position];
-        int operand = transfer->number;
-        cairn_loop_argument *argument = &self->arguments[i];
-        *argument = (cairn_loop_argument){machine.data[operand], blocking->axes[1].strides[operand],
-                                          blocking->axes[0].strides[operand]};
-        self->is_flat &= argument->down == argument->across * blocking->across;
-        self->operands[self->operand_count].argument = i;
-        self->operands[self->operand_count].operand = operand;
-        self->operands[self->operand_count++].bytes = cairn_dtype_bytes(transfer->detail);
+        own->operand = transfer->number;
+        own->bytes = (int)cairn_dtype_bytes(transfer->detail);
+        own->first = (cairn_loop_argument){machine.data[own->operand],
+                                           blocking->axes[1].strides[own->operand],
+                                           blocking->axes[0].strides[own->operand]};
+        self->is_flat &= own->first.down == own->first.across * blocking->across;
     }
 }
 
+/* Calls the loop once for each run of rows that are evenly spaced in every operand. */
 static void call_directly(const cairn_epilogue *self, int64_t top, int64_t left, int64_t rows,
                           int64_t columns) {
     const cairn_blocking *blocking = self->job->launch;
+    const int down_axes = blocking->down_axes;
     cairn_loop_argument arguments[CAIRN_MAX_DIRECT_ARGUMENTS];
-    memcpy(arguments, self->arguments, (size_t)self->argument_count * sizeof *arguments);
     for (int64_t end = top + rows, height = rows; top < end; top += height) {
-        for (int i = 0; i < self->operand_count; i++) {
-            int number = self->operands[i].argument;
-            int64_t offset = left * arguments[number].across +
-                             cairn_locate(&blocking->axes[1], blocking->down_axes,
-                                          self->operands[i].operand, top, &height);
-            arguments[number].at = self->arguments[number].at + offset * self->operands[i].bytes;
+        for (int i = 0; i < self->argument_count; i++) {
+            const struct cairn_epilogue_argument *own = &self->arguments[i];
+            int64_t row = down_axes == 1 ? top * own->first.down
+                                         : cairn_locate(&blocking->axes[1], down_axes, own->operand,
+                                                        top, &height);
+            arguments[i] = own->first;
+            arguments[i].at += (row + left * own->first.across) * own->bytes;
         }
         height = cairn_min(height, end - top);
         if (self->is_flat && columns == blocking->across)

@@ -18,12 +18,12 @@ typedef struct cairn_epilogue {
      * out once for the launch. Otherwise `code` is NULL. */
     cairn_loop_code code;
     bool is_flat; /* in every operand, each row follows straight on from the one before */
-    int argument_count, operand_count; /* of the loop's arguments: all, and those in tensors */
-    cairn_loop_argument arguments[CAIRN_MAX_DIRECT_ARGUMENTS];
-    struct {
-        int argument, operand;
-        int64_t bytes;
-    } operands[CAIRN_MAX_DIRECT_ARGUMENTS];
+    int argument_count;
+    struct cairn_epilogue_argument {
+        cairn_loop_argument first; /* for the output's first element */
+        int operand;
+        int bytes; /* of an element; 0 for a register, which does not move */
+    } arguments[CAIRN_MAX_DIRECT_ARGUMENTS];
     cairn_word values[CAIRN_MAX_INSTRUCTIONS]; /* the per-op registers */
 } cairn_epilogue;
 
