@@ -17,7 +17,7 @@ function(add_run program suffix label)
     ENVIRONMENT "${cache};${ARGN}" LABELS "${label}" SKIP_RETURN_CODE 77 TIMEOUT 900)
 endfunction()
 
-foreach(program IN ITEMS maths random kernels matmul microkernels quantized attention index nn fused
+foreach(program IN ITEMS maths functions random kernels matmul microkernels quantized attention index nn fused
     images)
   foreach(isa IN ITEMS baseline avx2 avx512)
     add_run(${program} ${isa} kernels CAIRN_ISA=${isa} CAIRN_NUM_THREADS=2)

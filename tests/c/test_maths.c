@@ -130,5 +130,6 @@ TEST(halves_round_to_the_nearest_even) {
     check_half(CAIRN_BFLOAT16, 7, 127);
 }
 
-MAIN(CASE(float_functions_are_within_two_ulps), CASE(the_double_logarithm_is_within_two_ulps),
-     CASE(normal_values_invert_the_distribution), CASE(halves_round_to_the_nearest_even))
+MAIN(CASE(float_functions_keep_to_their_error_bounds),
+     CASE(the_double_logarithm_is_within_two_ulps), CASE(normal_values_invert_the_distribution),
+     CASE(halves_round_to_the_nearest_even))

@@ -99,9 +99,9 @@ def test_a_failed_ops_output_cannot_be_read_until_it_is_overwritten(read):
             tensor.__deepcopy__({}).cpu() if read == "__deepcopy__" else getattr(tensor, read)()
     with pytest.raises(RuntimeError, match="invalid"):
         derived.item()
-    torch.i0(torch.zeros(1, device="npu"), out=derived)
+    torch.special.i1(torch.zeros(1, device="npu"), out=derived)
     failed.fill_(4)
-    assert (failed.item(), derived.item()) == (4, 1)
+    assert (failed.item(), derived.item()) == (4, 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

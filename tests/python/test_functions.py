@@ -213,3 +213,27 @@ def test_bad_arguments_get_pytorchs_own_errors(function, message):
     for device in ("cpu", "npu"):
         with pytest.raises(RuntimeError, match=message):
             function(torch.ones(3, device=device))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dim", [0, 2])
+def test_weight_norm_has_the_cpus_gradients(dtype, dim):
+    v = sample((5, 3, 5), dtype)
+    g = sample((5, 1, 1), dtype).movedim(0, dim).contiguous()
+    assert_gradients_agree(lambda v, g: torch._weight_norm(v, g, dim), v, g)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_rolls_identities_and_even_steps(dtype):
+    def run(x):
+        like = {"device": x.device, "dtype": dtype}
+        made = torch.eye(3, **like), torch.eye(5, 2, **like), torch.eye(0, 2, **like)
+        return *made, x.roll((1, -9), (0, 2)), x.roll(4), x[:0].roll(1, 0)
+
+    assert_native_agrees(run, sample((4, 3, 7), dtype).transpose(0, 1))
+    for steps in (2, 7, 1000):
+        with no_host_calls():
+            actual = torch.linspace(-0.3, 7, steps, dtype=dtype, device="npu").cpu()
+        expected = torch.linspace(-0.3, 7, steps, dtype=torch.float64).to(dtype)
+        torch.testing.assert_close(actual, expected)
+        assert_same_bits(actual[[0, -1]], expected[[0, -1]])

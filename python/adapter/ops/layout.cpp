@@ -3,6 +3,8 @@
 #include "ops/call.h"
 #include "ops/tables.h"
 
+#include <ATen/ops/roll_native.h>
+
 #include <cmath>
 
 namespace npu {
@@ -94,6 +96,49 @@ void flip(Call &call) {
     launched(cairn_copy(call.stream(), &out, &input));
 }
 
+// The CPU's kernel only slices and joins, so it serves any device.
+void roll_along(Call &call) {
+    call.view(0);
+    call.set_result(0,
+                    at::native::roll(call.tensor(0), call[1].toDimVector(), call[2].toDimVector()));
+}
+
+void identity_matrix(Call &call) {
+    int64_t rows = call.integer(0);
+    int64_t columns = call.integer(call.inputs() - 1);
+    accept_if(rows >= 0 && columns >= 0);
+    cairn_tensor out = call.output(0, {rows, columns}, call.given_output(0)->scalar_type());
+    cairn_tensor diagonal = {out.buffer,
+                             out.offset,
+                             out.dtype,
+                             1,
+                             {std::min(rows, columns)},
+                             {out.strides[0] + out.strides[1]}};
+    launched(cairn_fill(call.stream(), &out, cairn_integer_value(0)));
+    launched(cairn_fill(call.stream(), &diagonal, cairn_integer_value(1)));
+}
+
+// Each half counts from its own end, so that both ends are exact.
+void evenly_spaced(Call &call) {
+    at::ScalarType type = call.given_output(0)->scalar_type();
+    int64_t steps = call.integer(2);
+    accept_if(c10::isFloatingType(type), {"dtype"});
+    for (size_t i : {0, 1})
+        value_within(call.scalar(i), type);
+    double start = call.scalar(0).toDouble();
+    double end = call.scalar(1).toDouble();
+    accept_if(steps >= 2 && std::isfinite(end - start));
+    double step = (end - start) / static_cast<double>(steps - 1);
+    cairn_tensor rising = call.output(0, {steps}, type);
+    cairn_tensor falling = rising;
+    rising.shape[0] = steps / 2;
+    falling.shape[0] -= rising.shape[0];
+    falling.offset += (steps - 1) * falling.strides[0];
+    falling.strides[0] = -falling.strides[0];
+    launched(cairn_arange(call.stream(), &rising, cairn_real_value(start), cairn_real_value(step)));
+    launched(cairn_arange(call.stream(), &falling, cairn_real_value(end), cairn_real_value(-step)));
+}
+
 } // namespace
 
 NativeOps layout_ops() {
@@ -104,6 +149,9 @@ NativeOps layout_ops() {
         {with_variants("tril"), triangle, false},
         {with_variants("triu"), triangle, true},
         {"flip", flip},
+        {"roll", roll_along},
+        {"eye.out eye.m_out", identity_matrix},
+        {"linspace.out", evenly_spaced},
     };
 }
 

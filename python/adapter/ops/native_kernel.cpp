@@ -172,9 +172,10 @@ void register_overloads(torch::Library &library, const NativeOp &op) {
 } // namespace
 
 void register_native_ops(torch::Library &library) {
-    for (auto table : {elementwise_ops, activation_ops, loss_ops, mask_ops, layout_ops,
-                       reduction_ops, index_ops, matmul_ops, convolution_ops, attention_ops, nn_ops,
-                       channel_norm_ops, pooling_ops, resizing_ops, random_ops, optimizer_ops})
+    for (auto table :
+         {elementwise_ops, activation_ops, loss_ops, mask_ops, weight_norm_ops, layout_ops,
+          reduction_ops, index_ops, matmul_ops, convolution_ops, attention_ops, nn_ops,
+          channel_norm_ops, pooling_ops, resizing_ops, random_ops, optimizer_ops})
         for (const NativeOp &op : table())
             register_overloads(library, op);
 }

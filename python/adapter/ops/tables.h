@@ -26,6 +26,7 @@ NativeOps elementwise_ops();
 NativeOps activation_ops();
 NativeOps loss_ops();
 NativeOps mask_ops();
+NativeOps weight_norm_ops();
 NativeOps layout_ops();
 NativeOps reduction_ops();
 NativeOps index_ops();

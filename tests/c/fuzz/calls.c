@@ -1,7 +1,6 @@
 #include "calls.h"
 
 #include "cairn/private.h"
-#include "ops/functions.h"
 
 static source *from;
 static cairn_stream *stream;
@@ -48,11 +47,12 @@ static cairn_tensor or_nothing(const cairn_tensor *view) {
 static cairn_status map(void) {
     static const char *const shapes[] = {"abc", "abc", "bc", "a1c", "", "Babc", "Iabc"};
     const cairn_tensor *out = tensor(from, one_in(&from->in, 6) ? "Babc" : "abc");
-    const cairn_function function = (cairn_function)integer(from, CAIRN_FUNCTION_COUNT + 1);
+    const cairn_function function = (cairn_function)integer(from, CAIRN_ROUND_DECIMALS + 2);
     cairn_value inputs[5];
     cairn_tensor described;
-    int count =
-        (unsigned)function < CAIRN_FUNCTION_COUNT ? cairn_function_at((int)function)->inputs : 2;
+    const bool takes_one =
+        function < CAIRN_ADD || (function >= CAIRN_HARDSIGMOID && function < CAIRN_ATAN2);
+    int count = takes_one ? 1 : function < CAIRN_ADD_SCALED ? 2 : 2 + below(&from->in, 4);
     count = one_in(&from->in, 16) ? below(&from->in, 7) - 1 : count;
     for (int i = 0; i < count; i++)
         inputs[i] = value(from, PICK(&from->in, shapes));
