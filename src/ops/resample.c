@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "cairn/graph.h"
 #include "cairn/image.h"
 #include "cairn/reduce.h"
 #include "ir/resampling.h"
@@ -193,7 +194,10 @@ cairn_status cairn_interpolate(cairn_stream *stream, const cairn_tensor *out,
                                const cairn_interpolation *interpolation) {
     resampling self = {.name = "interpolate", .input = input, .output = out};
     CAIRN_TRY(describe_interpolation(&self, interpolation));
-    if (cairn_view_count(out) > 0 && repeats_pixels(&self.attributes))
+    /* By itself a copy is the slower way, but a graph can fuse it, and it takes any dtype. */
+    bool prefers_copy =
+        cairn_dtype_type(input->dtype) != CAIRN_F32 || cairn_stream_is_capturing(stream);
+    if (prefers_copy && cairn_view_count(out) > 0 && repeats_pixels(&self.attributes))
         return repeat_pixels(stream, *out, *input);
     return launch(stream, &self, NULL);
 }

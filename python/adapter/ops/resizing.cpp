@@ -102,8 +102,7 @@ cairn_padding_mode padding_mode_of(const Call &call) {
 }
 
 cairn_tensor padding_result(Call &call, at::IntArrayRef sizes, const at::Tensor &input) {
-    return output_in_format(call, 0, sizes, input.scalar_type(),
-                            image_format(input, call.option<int>() % kPerPaddingMode));
+    return output_in_format(call, 0, sizes, input.scalar_type(), input.suggest_memory_format());
 }
 
 void pad_image(Call &call) {

@@ -15,6 +15,8 @@ enum {
      * L1. */
     POINT_BYTES = 88 << 10,
     ROW_BYTES = 24 << 10,
+    TINY_AXIS = 4,
+    LONG_AXIS = 16,
     /* A block's height when some operand is contiguous downwards: a cache line of floats. */
     TRANSPOSED_DOWN = 16,
     /* Fewer contiguous points than this fill too little of a vector to lie across by themselves. */
@@ -73,6 +75,20 @@ static int collect_kept_axes(const cairn_op *op, cairn_axis *axes) {
     return cairn_join_axes(axes, count, op->operand_count);
 }
 
+/* A row of a few points costs more than the same points do when they are strided, as they are in a
+ * pixel shuffle. So a long axis that lies just outside such rows goes across in their place. */
+static void pass_over_tiny_axes(cairn_axis *axes, int count) {
+    int tiny = 0;
+    for (int64_t points = 1; tiny < count && axes[tiny].size <= TINY_AXIS && points < LONG_AXIS;)
+        points *= axes[tiny++].size;
+    if (tiny == 0 || tiny == count || axes[tiny].size < LONG_AXIS)
+        return;
+    cairn_axis moved = axes[tiny];
+    for (; tiny > 0; tiny--)
+        axes[tiny] = axes[tiny - 1];
+    axes[0] = moved;
+}
+
 static int collect_reduced_axes(const cairn_op *op, cairn_axis *axes) {
     int count = collect_axes(op, op->kernel.reduced, axes);
     for (int axis = 0; axis < count; axis++) {
@@ -126,6 +142,8 @@ void cairn_blocking_arrange(const cairn_op *op, bool is_epilogue, cairn_blocking
             cairn_join_axes(axes + 1, collect_axes(op, ~last, axes + 1), op->operand_count);
     } else if (op->kernel.reduced == 0 && program->registers[CAIRN_PER_ROW] == 0) {
         int count = collect_kept_axes(op, axes);
+        if (program->random_count == 0)
+            pass_over_tiny_axes(axes, count);
         blocking->traversal = CAIRN_POINTWISE;
         blocking->across_axes = 1;
         blocking->down_axes =

@@ -6,6 +6,7 @@
 #include "base/os.h"
 #include "base/process.h"
 #include "cpu/interpreter/generated.h"
+#include "cpu/interpreter/idioms.h"
 #include "cpu/interpreter/interpreter.h"
 #include "cpu/interpreter/machine.h"
 #include "cpu/interpreter/registers.h"
@@ -27,7 +28,8 @@ typedef struct job {
 typedef struct row_group {
     cairn_machine machine;
     const cairn_program *program;
-    bool across;
+    bool across, has_idiom;
+    cairn_sums_idiom idiom;
     int64_t rows, length;
     cairn_word lanes[CAIRN_MAX_REDUCTIONS][CAIRN_REDUCTION_LANES]; /* of a row that spans blocks */
 } row_group;
@@ -147,6 +149,14 @@ static void run_short_rows(row_group *self) {
 static void run_chunk(row_group *self, int sweep, int64_t chunk) {
     int64_t begin = chunk * self->machine.op->kernel.order.chunk;
     int64_t end = cairn_min(begin + self->machine.op->kernel.order.chunk, self->length);
+    if (self->has_idiom) {
+        const cairn_kernel_block *group = &self->machine.blocks[CAIRN_PER_ROW];
+        double *const sums[] = {&chunk_result_of(self, self->idiom.reductions[0])->real,
+                                &chunk_result_of(self, self->idiom.reductions[1])->real};
+        cairn_run_sums_idiom(self->machine.op, self->machine.blocking, &self->idiom, sums,
+                             self->across ? group->top : group->left, self->rows, begin, end);
+        return;
+    }
     for (int64_t start = begin; start < end; start += longest_span(self)) {
         int64_t length = cairn_min(longest_span(self), end - start);
         enter_span(self, start, length);
@@ -255,6 +265,8 @@ static void run_task(void *context, int64_t task, int worker) {
     (void)worker;
     job *shared = context;
     const cairn_blocking *blocking = shared->blocking;
+    if (cairn_run_affine_idiom(shared->op, blocking, task, shared->tasks))
+        return;
     char *registers = cairn_own_registers();
     if (!registers) {
         atomic_store(&shared->failure, &no_registers);
@@ -266,6 +278,7 @@ static void run_task(void *context, int64_t task, int worker) {
     self.across = blocking->traversal == CAIRN_REDUCE_ACROSS;
     self.length = self.across ? blocking->across : blocking->down;
     self.rows = 0;
+    self.has_idiom = cairn_find_sums_idiom(shared->op, blocking, &self.idiom);
     int64_t units = blocking->units * (blocking->split ? shared->chunks : 1);
     int64_t begin = cairn_task_start(units, task, shared->tasks);
     int64_t end = cairn_task_start(units, task + 1, shared->tasks);
@@ -277,7 +290,7 @@ static void run_task(void *context, int64_t task, int worker) {
         for (int64_t group = begin; group < end; group++) {
             enter_group(&self, group);
             if (blocking->schedule ? blocking->schedule->whole_rows
-                                   : cairn_rows_fit_block(blocking))
+                                   : cairn_rows_fit_block(blocking) && !self.has_idiom)
                 run_short_rows(&self);
             else
                 run_long_rows(&self);

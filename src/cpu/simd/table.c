@@ -1,7 +1,9 @@
 #include "cpu/simd/convolution/parts.h"
 #include "cpu/simd/dots.h"
+#include "cpu/simd/idioms.h"
 #include "cpu/simd/resampling.h"
 
+extern const cairn_idiom_kernels ISA(idioms);
 extern const cairn_resampling_kernels ISA(resampling);
 
 static const cairn_microkernel *const microkernels[] = {
@@ -44,6 +46,7 @@ const cairn_isa ISA(isa) = {
     .attention = &ISA(attention),
     .decoding = &ISA(decoding),
     .resampling = &ISA(resampling),
+    .idioms = &ISA(idioms),
     .philox = ISA(philox),
     .random_bits = ISA(random_bits),
 };
