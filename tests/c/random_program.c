@@ -442,6 +442,43 @@ static void add_pooled(program *self) {
     OK(cairn_map(self->on, CAIRN_ADD, &out, inputs, 2));
 }
 
+static void add_channel_norm(program *self, const cairn_tensor *input) {
+    int64_t channels = input->shape[1];
+    const int64_t shape[] = {input->shape[0], channels % 2 ? 1 : 2};
+    bool has_groups = roll(self, 2);
+    cairn_tensor mean = fresh(self, CAIRN_FLOAT32, 1 + has_groups, has_groups ? shape : &channels);
+    cairn_tensor rstd = fresh_like(self, &mean, CAIRN_FLOAT32);
+    cairn_tensor grad_weight = fresh(self, CAIRN_FLOAT32, 1, &channels);
+    cairn_tensor out = fresh_like(self, input, input->dtype);
+    const cairn_channel_norm norm = {.input = input,
+                                     .groups = has_groups ? shape[1] : 0,
+                                     .epsilon = 0.25,
+                                     .mean = &mean,
+                                     .rstd = &rstd};
+    OK(cairn_channel_norm_forward(self->on, &out, &norm));
+    OK(cairn_channel_norm_backward(self->on, &out, &grad_weight, NULL, &out, &norm));
+}
+
+static void add_image_layer(program *self) {
+    cairn_tensor input = any_floats(self);
+    if (input.rank >= 2 && roll(self, 2)) {
+        add_channel_norm(self, &input);
+        return;
+    }
+    if (input.rank < 3 || input.rank > 5 || input.dtype == CAIRN_FLOAT64)
+        return;
+    cairn_tensor out = input;
+    out.shape[2] = (input.shape[2] + 1) / 2;
+    cairn_tensor indices = fresh_like(self, &out, CAIRN_INT64);
+    cairn_tensor grad = fresh_like(self, &input, input.dtype);
+    out = fresh_like(self, &out, input.dtype);
+    const cairn_pooling pooling = {.is_adaptive = true, .indices = &indices};
+    const cairn_interpolation resizing = {.mode = (cairn_interpolation_mode)roll(self, 4)};
+    OK(cairn_pooling_forward(self->on, &out, &input, &pooling));
+    OK(roll(self, 2) ? cairn_pooling_backward(self->on, &grad, &out, &pooling)
+                     : cairn_interpolate(self->on, &grad, &out, &resizing));
+}
+
 static void free_tensor(program *self, int which) {
     cairn_buffer_free(self->live[which].buffer);
     memmove(&self->live[which], &self->live[which + 1],
@@ -450,10 +487,10 @@ static void free_tensor(program *self, int which) {
 
 void launch_program(program *self) {
     static void (*const kinds[])(program *) = {
-        add_map,           add_map,       add_map,       add_map,    add_map,
-        add_map,           add_map,       add_map,       add_copy,   add_copy,
-        add_draw,          add_reduction, add_matmul,    add_gather, add_scatter,
-        add_normalisation, add_attention, add_reduction, add_matmul, add_scan};
+        add_map,    add_map,    add_map,        add_map,           add_map,       add_map,
+        add_map,    add_map,    add_copy,       add_copy,          add_draw,      add_reduction,
+        add_matmul, add_gather, add_scatter,    add_normalisation, add_attention, add_reduction,
+        add_matmul, add_scan,   add_image_layer};
     static void (*const layers[])(program *) = {
         add_convolution, add_convolution,   add_convolution, add_convolution, add_map,
         add_map,         add_map,           add_copy,        add_concat,      add_pooled,
