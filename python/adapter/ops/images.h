@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/storage.h"
+#include "ops/call.h"
 #include "ops/tables.h"
 
 namespace npu {
