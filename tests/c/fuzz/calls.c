@@ -148,7 +148,7 @@ static cairn_status convolution(void) {
     if (one_in(&from->in, 3)) {
         how.stride[0] += d.n[0] % INT32_MAX;
         how.padding[0] = d.n[1];
-        how.dilation[0] = d.n[2];
+        how.dilation[0] = integer(from, 4);
     }
     return one_in(&from->in, 2)
                ? CALL(cairn_convolution_forward(stream, d.t[0], d.t[1], d.t[2], d.t[3], &how))
