@@ -43,12 +43,7 @@ constexpr WidenedOps kWidenedOps[] = {
     {"index_add index_reduce _index_put_impl_ put_ scatter_reduce segment_reduce "
      "embedding_dense_backward _embedding_bag_backward _embedding_bag_dense_backward "
      "unfold_backward col2im convolution _convolution convolution_backward "
-     "reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward "
-     "replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward "
-     "avg_pool2d_backward max_pool2d_with_indices_backward max_pool3d_with_indices_backward "
-     "_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward adaptive_avg_pool3d_backward "
-     "_adaptive_avg_pool3d adaptive_avg_pool3d adaptive_max_pool2d_backward "
-     "adaptive_max_pool3d_backward fractional_max_pool2d_backward fractional_max_pool3d_backward "
+     "fractional_max_pool2d_backward fractional_max_pool3d_backward "
      "grid_sampler_2d_backward grid_sampler_3d_backward",
      kHalves | kBFloats | kRunningSums},
     {"fft_fft fft_fft2 fft_fftn fft_ifft fft_ifft2 fft_ifftn fft_rfft fft_rfft2 fft_rfftn "
