@@ -8,6 +8,9 @@ import inspect
 import itertools
 import pickle
 import random
+import sys
+import threading
+import types
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -440,3 +443,62 @@ def test_threads_on_their_own_streams_share_the_graphs():
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(4)))
     assert agree(plain, fast, sample(3))
+
+
+class PerThread(threading.local):
+    def __init__(self):
+        self.gains = [1.0]
+
+
+class Proxy:
+    def __init__(self):
+        self.target = types.SimpleNamespace(gains=[1.0])
+
+    __dict__ = property(lambda self: vars(self.target))
+    gains = property(lambda self: self.target.gains)
+
+
+class Gain(nn.Module):
+    def forward(self, x):
+        return x * self.settings.gains[0]
+
+
+@pytest.mark.parametrize("kind", [PerThread, Proxy])
+def test_settings_whose_attributes_lie_elsewhere_are_followed(kind):
+    model, x = torch_cairn.optimize(Gain()), torch.ones(2, device="npu")
+    model.settings = kind()
+    with reasons() as found:
+        for gain in (2.0, 3.0):
+            model.settings.gains[0] = gain
+            assert [model(x).tolist() for _ in range(3)] == [[gain, gain]] * 3
+    assert not found
+
+
+INSTALLED = """
+import itertools
+import torch
+
+GAIN, UPLOADS = 2.0, itertools.count()
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return self.scaled(x)
+
+    def scaled(self, x):
+        return x * GAIN
+
+    def upload(self):
+        return next(UPLOADS)
+"""
+
+
+def test_an_installed_model_depends_only_on_the_methods_that_it_calls(monkeypatch):
+    package = types.ModuleType("installed")
+    package.__file__ = "/lib/site-packages/installed.py"
+    monkeypatch.setitem(sys.modules, "installed", package)
+    exec(INSTALLED, vars(package))
+    model, x = torch_cairn.optimize(package.Model()), torch.ones(2, device="npu")
+    with reasons() as found:
+        for package.GAIN in (2.0, 3.0):
+            assert [model(x).tolist() for _ in range(3)] == [[package.GAIN] * 2] * 3
+    assert not found

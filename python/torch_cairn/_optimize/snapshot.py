@@ -7,10 +7,11 @@ that its own code names. Tensors on the npu count only as objects, since each re
 import contextlib
 import dis
 import functools
+import os
 import random
 import sys
 import types
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -31,7 +32,7 @@ _DEEPEST = 6
 _MOST_BYTES = 1024
 
 _LIBRARIES = {"numpy", "peft", "torch", "torch_cairn", "torch_npu", "torchao", "transformers"}
-_LIBRARIES |= sys.stdlib_module_names
+_LIBRARIES |= {"accelerate", "diffusers", "huggingface_hub", *sys.stdlib_module_names}
 # The standard library's objects, such as loggers and locks, are not looked into.
 _OPAQUE = sys.stdlib_module_names - {"types", "argparse", "collections"}
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
@@ -56,6 +57,20 @@ def _package(code: object) -> str:
 def _is_library(module: str) -> bool:
     """A library's globals are not a model's settings. `__main__` is never one."""
     return module.partition(".")[0] in _LIBRARIES
+
+
+def _is_installed(module: str) -> bool:
+    path = getattr(sys.modules.get(module), "__file__", None) or ""
+    return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
+
+
+def _has_plain_attributes(own: object) -> bool:
+    """Whether `vars` gives the dict that the adapter reads. A thread-local's or proxy's is not."""
+    found = next(
+        (vars(base)["__dict__"] for base in type(own).__mro__ if "__dict__" in vars(base)), None
+    )
+    is_native = isinstance(found, types.GetSetDescriptorType | types.MemberDescriptorType)
+    return is_native and object.__getattribute__(own, "__dict__") is vars(own)
 
 
 def has_hook(module: nn.Module) -> bool:
@@ -140,6 +155,8 @@ class _Walk:
         self._seen: dict[int, Any] = {}
         self._waiting: deque[tuple[Any, int]] = deque([(model, 0)])
         self._code: list[Any] = []
+        self._names = {"forward", "__call__"}  # in the code that has been read
+        self._unnamed: defaultdict[str, list[Any]] = defaultdict(list)  # methods, by their names
         self._drain()
         while self._code:
             self._read_code(self._code.pop())
@@ -186,7 +203,11 @@ class _Walk:
             self.kept.append(own)
             self._code.append(own)
         elif kind.__dictoffset__ and _package(kind) not in _OPAQUE and kind is not types.ModuleType:
-            self._open(own, vars(own), depth)
+            if _has_plain_attributes(own):
+                self._open(own, vars(own), depth)
+            else:
+                self.kept.append(own)
+                self._watch(_Slots(own), list(getattr(own, "__dict__", ())))
             self._follow([kind], 0)
         else:
             self.kept.append(own)
@@ -225,12 +246,25 @@ class _Walk:
         self._follow(values, 1)
         return values
 
+    def _put_off(self, kind: type, name: str) -> bool:
+        """An installed class's method is read only once other code names it. Those that load, save
+        or train a model lead to the globals of half the packages that are installed."""
+        method = vars(kind)[name]
+        if name in self._names or not isinstance(method, _CODE):
+            return False
+        self.variables.append((vars(kind), name))
+        self.kept.append(method)
+        self._unnamed[name].append(method)
+        return True
+
     def _read_code(self, code: Any) -> None:
         if isinstance(code, type):
             self._follow(code.__bases__, 0)
             names = [name for name in vars(code) if name == "__call__" or name[:2] != "__"]
             # An optimised model's class has the module name of the class that it extends.
             is_library = _is_library(code.__module__) or GRAPHS in vars(code)
+            if not is_library and _is_installed(code.__module__):
+                names = [name for name in names if not self._put_off(code, name)]
             self._watch(vars(code), ["forward"] if is_library else names)
         elif isinstance(code, types.MethodType):
             self._watch({"method": code.__func__, "owner": code.__self__}, ["method", "owner"])
@@ -251,6 +285,9 @@ class _Walk:
             return
         variables, names = _names_in(function.__code__)
         self.may_seed |= "manual_seed" in names
+        self._names |= names
+        for name in self._unnamed.keys() & names:
+            self._follow(self._unnamed.pop(name), 1)
         for value in self._watch(function.__globals__, variables):
             if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
                 self._watch(vars(value), names)
