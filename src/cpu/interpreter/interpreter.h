@@ -9,7 +9,7 @@
 bool cairn_cpu_run_short(const cairn_op *op, int64_t points);
 
 /* Each runs part of a kernel on this thread, within a larger launch: one task of a kernel whose
- * rows are not split, or an epilogue on one rectangle of a matmul's output. */
+ * rows are not split, or an epilogue on one rectangle of a GEMM's output (see epilogue.h). */
 const cairn_failure *cairn_kernel_run_task(const cairn_op *op, const void *launch, int64_t task);
 const cairn_failure *cairn_kernel_run_epilogue(const cairn_op *op, const void *launch, int64_t top,
                                                int64_t left, int64_t rows, int64_t columns);

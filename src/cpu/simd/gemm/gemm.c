@@ -1,6 +1,10 @@
 /* One thread's GEMM: chooses a microkernel and a path, and runs them. */
 #include "cpu/simd/gemm/microkernel.h"
 #include "cpu/simd/gemm/paths.h"
+#include "ir/strides.h"
+
+_Static_assert((int)MOST_DOT_ROWS <= (int)CAIRN_MOST_UNPACKED_ROWS,
+               "the layout pass counts on larger products taking the packed path");
 
 static size_t bytes_of(int64_t floats) {
     return (size_t)cairn_round_up(floats, LINE_FLOATS) * sizeof(float);
