@@ -141,7 +141,7 @@ static cairn_status convolution(void) {
         "acd abd cb3 c? abd? cb3? c?", "acde abde cb33 c? abde? cb33? c?",
         "abde abde b133 b? abde? b133? b?", "abd2e abd2e bb313 b? abd2e? bb313? b?"};
     const int shape = below(&from->in, CAIRN_LENGTH(shapes));
-    const drawn d = draw(shapes[shape], 3, 0);
+    const drawn d = draw(shapes[shape], 3, 3);
     cairn_convolution how = {{1, 1, 1},  {1, shape != 3, 1},
                              {1, 1, 1},  shape == 2 ? from->sizes[1] : 1,
                              d.flags[0], d.flags[1]};
