@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 
@@ -223,6 +224,31 @@ def test_float32_parameters_serve_a_16_bit_input():
         (module(x.float()) * x).sum().backward()
         torch.testing.assert_close(placed.weight.grad.cpu(), module.weight.grad)
         torch.testing.assert_close(on_cpu(dict(placed.state_dict())), dict(module.state_dict()))
+
+
+def test_the_batch_norm_overloads_that_exported_programs_call():
+    def run(x, mean, variance):
+        aten, settings = torch.ops.aten, (0.1, 1e-5)
+        running = mean.clone(), variance.clone()
+        out, *saved, reserve = aten._batch_norm_with_update(x, mean, None, *running, *settings)
+        grads = aten.batch_norm_backward(
+            x.cos(), x, mean, *running, *saved, True, 1e-5, [True] * 3, reserve
+        )
+        frozen = aten._batch_norm_no_update(x, None, mean, *running, *settings)
+        plain = aten._native_batch_norm_legit(x, None, None, True, *settings)
+        return out, saved, running, grads, frozen, plain
+
+    assert_native_agrees(run, sample((3, 4, 5)), *sample((2, 4)).abs())
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_max_pooling_keeps_its_indices_for_a_tangent():
+    def tangent(x):
+        with forward_ad.dual_level():
+            out = F.max_pool2d(forward_ad.make_dual(x, x.cos()), 2)
+            return forward_ad.unpack_dual(out).tangent
+
+    assert_native_agrees(tangent, sample(PLANE))
 
 
 BAD_CALLS = {

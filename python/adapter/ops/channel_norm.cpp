@@ -75,7 +75,7 @@ bool is_all_dense(const Call &call) {
 }
 
 // The overloads differ in which of the arguments after the bias they have.
-enum BatchNormForm { kHasRunning = 1, kHasTraining = 2 };
+enum BatchNormForm { kHasRunning = 1, kHasTraining = 2, kAlwaysTrains = 4 };
 
 // Outside training there are no statistics to save, so those results are empty.
 void batch_norm(Call &call) {
@@ -92,7 +92,7 @@ void batch_norm(Call &call) {
     norm.bias = in.parameter(call, 2);
     norm.momentum = call.real(call.inputs() - 2);
     norm.epsilon = call.real(call.inputs() - 1);
-    bool trains = !(form & kHasTraining) || call.flag(call.inputs() - 3);
+    bool trains = form & kHasTraining ? call.flag(call.inputs() - 3) : form & kAlwaysTrains;
     accept_if(trains || norm.running_mean);
     const cairn_tensor *out = in.like_input(call, in.tensor.is_contiguous());
     cairn_tensor mean = call.output(1, {trains ? in.input.shape[1] : 0}, in.type);
@@ -164,7 +164,9 @@ NativeOps channel_norm_ops() {
          batch_norm, kHasRunning | kHasTraining},
         {"_native_batch_norm_legit.no_stats _native_batch_norm_legit.no_stats_out", batch_norm,
          kHasTraining},
-        {"_batch_norm_with_update _batch_norm_with_update.out", batch_norm, kHasRunning},
+        {"_batch_norm_with_update _batch_norm_with_update.out", batch_norm,
+         kHasRunning | kAlwaysTrains},
+        {"_batch_norm_no_update", batch_norm, kHasRunning},
         {"native_batch_norm_backward batch_norm_backward", batch_norm_backward},
         {"native_group_norm", group_norm},
         {"native_group_norm_backward", group_norm_backward},

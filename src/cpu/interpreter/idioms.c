@@ -166,12 +166,12 @@ void cairn_run_sums_idiom(const cairn_op *op, const cairn_blocking *blocking,
                           const cairn_sums_idiom *idiom, double *const sums[2], int64_t first,
                           int64_t count, int64_t begin, int64_t end) {
     const cairn_idiom_kernels *kernels = cairn_cpu_isa->idioms;
-    int64_t runs[2];
+    int64_t runs[2] = {0};
     if (blocking->traversal == CAIRN_REDUCE_ACROSS) {
         const cairn_axis *outer = blocking->across_axes > 1 ? &blocking->axes[1] : NULL;
         for (int64_t row = 0; row < count; row++) {
             cairn_summed_pair pair = pair_at(op, blocking, idiom, first + row, 0, outer, runs);
-            double both[2];
+            double both[2] = {0};
             kernels->sum_across(both, &pair, begin, end, runs[0]);
             sums[0][row] = both[0];
             sums[1][row] = both[1];

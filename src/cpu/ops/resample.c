@@ -301,7 +301,7 @@ static void run_task(void *context, int64_t task, int worker) {
     cairn_resampled_box box = {.input_height = resample->axes[1].inputs,
                                .input_width = resample->axes[2].inputs,
                                .zero = copies ? -0.0F : 0.0F};
-    cairn_pixel_box read;
+    cairn_pixel_box read = {0};
     int64_t blocks = cairn_ceil_div(self->channels, self->unit_channels);
     int64_t boxes = self->units / self->samples / blocks;
     bool is_planar = pixels_of(shared->op, SOURCE, 0, 0).channel_stride != 1;
