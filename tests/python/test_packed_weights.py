@@ -126,3 +126,13 @@ def test_convolutions_give_the_same_bits_at_every_call(memory_format):
     torch.testing.assert_close(results[0].double(), expected, rtol=1e-4, atol=1e-5)
     assert all(map(torch.equal, fast.parameters(), plain.parameters()))
     assert not torch_cairn._C.allow_winograd(False)
+
+
+def test_the_accuracy_checker_reads_the_plain_weight(monkeypatch, capfd):
+    plain, fast = pair(nn.Sequential(nn.Linear(40, 100), nn.ReLU()))
+    run_alike(plain, fast, torch.randn(30, 40, device="npu"))
+    assert is_packed(fast[0].weight, plain[0].weight)
+    monkeypatch.setenv("INDUCTOR_ASCEND_CHECK_ACCURACY", "1")
+    run_alike(plain, fast, torch.randn(32, 40, device="npu"), times=12)
+    assert not is_packed(fast[0].weight, plain[0].weight)
+    assert "FAILED" not in capfd.readouterr().out
