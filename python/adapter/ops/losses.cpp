@@ -9,9 +9,9 @@ namespace npu {
 namespace {
 
 // The arguments from the input on: the target, any weights, the reduction and any delta.
-class LossInputs {
+class PointwiseLossInputs {
 public:
-    LossInputs(const Call &call, size_t first)
+    PointwiseLossInputs(const Call &call, size_t first)
         : input_(call.view(first)), target_(call.view(first + 1)) {
         auto kind = call.option<cairn_loss_kind>();
         size_t next = first + 2;
@@ -33,8 +33,8 @@ public:
                                                    : CAIRN_LOSS_SUM};
     }
 
-    LossInputs(const LossInputs &) = delete;
-    LossInputs &operator=(const LossInputs &) = delete;
+    PointwiseLossInputs(const PointwiseLossInputs &) = delete;
+    PointwiseLossInputs &operator=(const PointwiseLossInputs &) = delete;
 
     cairn_pointwise_loss loss;
 
@@ -61,7 +61,7 @@ cairn_tensor result_layout(const cairn_pointwise_loss &loss) {
 }
 
 void pointwise_loss(Call &call) {
-    LossInputs in(call, 0);
+    PointwiseLossInputs in(call, 0);
     cairn_tensor out = result_layout(in.loss);
     if (in.loss.reduction != CAIRN_LOSS_NONE)
         out.rank = 0;
@@ -71,7 +71,7 @@ void pointwise_loss(Call &call) {
 }
 
 void pointwise_loss_backward(Call &call) {
-    LossInputs in(call, 1);
+    PointwiseLossInputs in(call, 1);
     cairn_tensor grad = call.view(0);
     const at::Tensor &input = call.tensor(1);
     cairn_tensor out = in.loss.kind == CAIRN_BCE_LOSS

@@ -189,6 +189,8 @@ static void order_truths(const job *shared, int64_t number, int worker) {
     line input = line_of(shared->op, CAIRN_LINE_INPUT, number);
     line indices = line_of(shared->op, CAIRN_LINE_INDICES, number);
     bool first = shared->op->line.descending;
+    if (!input.data || !indices.data)
+        return;
     list_truths(&input, !first, &indices, list_truths(&input, first, &indices, 0));
 }
 
