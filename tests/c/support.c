@@ -45,9 +45,19 @@ cairn_tensor empty(cairn_dtype dtype, int rank, const int64_t *shape) {
     return tensor;
 }
 
+/* Under a sanitizer the normal quantile would take most of a large test's time, so larger tensors
+ * are uniform there. */
+#ifdef CAIRN_SANITIZED
+static const int64_t most_normal = 1 << 14;
+#else
+static const int64_t most_normal = INT64_MAX;
+#endif
+
 cairn_tensor normal(cairn_dtype dtype, int rank, const int64_t *shape) {
     cairn_tensor tensor = empty(dtype, rank, shape);
-    OK(cairn_normal(stream, generator, &tensor, 0, 1));
+    OK(cairn_view_count(&tensor) > most_normal
+           ? cairn_uniform(stream, generator, &tensor, -sqrt(3), sqrt(3))
+           : cairn_normal(stream, generator, &tensor, 0, 1));
     return tensor;
 }
 
@@ -97,7 +107,7 @@ double *values_of(const cairn_tensor *tensor) {
 void expect_close(const cairn_tensor *tensor, const double *expected, double tolerance,
                   const char *file, int line) {
     const double *got = values_of(tensor);
-    for (int64_t i = 0; i < cairn_view_count(tensor); i++) {
+    for (int64_t i = 0, count = cairn_view_count(tensor); i < count; i++) {
         if (got[i] == expected[i] || (isnan(got[i]) && isnan(expected[i])) ||
             fabs(got[i] - expected[i]) < tolerance * (1 + fabs(expected[i])))
             continue;

@@ -30,8 +30,13 @@ void expect_status(cairn_status got, cairn_status wanted, const char *text, cons
         __VA_ARGS__                                                                                \
     }
 
+/* For a plain loop that works out what to expect, where a sanitizer would spend its time on the
+ * test's own arrays. */
+#define UNSANITIZED __attribute__((noinline, no_sanitize("address", "thread", "undefined")))
+
 /* Has guard bytes on both sides, which are checked when the test ends. */
 cairn_tensor empty(cairn_dtype dtype, int rank, const int64_t *shape);
+/* Random, with mean 0 and variance 1. */
 cairn_tensor normal(cairn_dtype dtype, int rank, const int64_t *shape);
 cairn_tensor holding(const double *values, cairn_dtype dtype, int rank, const int64_t *shape);
 cairn_tensor transposed(cairn_tensor tensor, int axis, int other_axis);

@@ -21,6 +21,11 @@ static cairn_tensor matrices(cairn_dtype dtype, int64_t batch, int64_t rows, int
     return wide;
 }
 
+UNSANITIZED static void add_scaled(double *sums, const double *row, double scale, int64_t count) {
+    for (int64_t i = 0; i < count; i++)
+        sums[i] += scale * row[i];
+}
+
 static void check_matmul(cairn_dtype dtype, cairn_dtype result, const int64_t size[4],
                          int layouts) {
     int64_t batch = size[0];
@@ -40,8 +45,8 @@ static void check_matmul(cairn_dtype dtype, cairn_dtype result, const int64_t si
         for (int64_t j = 0; j < columns; j++)
             wanted[row * columns + j] = -2 * biases[j];
         for (int64_t k = 0; k < k_size; k++)
-            for (int64_t j = 0; j < columns; j++)
-                wanted[row * columns + j] += 0.125 * as[row * k_size + k] * bs[k * columns + j];
+            add_scaled(&wanted[row * columns], &bs[k * columns], 0.125 * as[row * k_size + k],
+                       columns);
     }
     OK(cairn_matmul(stream, &out, &a, &b, &bias, 0.125, -2));
     CLOSE(&out, wanted, result == CAIRN_FLOAT32 ? 3e-5 : ldexp(1, -cairn_dtype_precision(dtype)));
