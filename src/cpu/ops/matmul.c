@@ -14,6 +14,9 @@ enum {
     ROW_UNIT = 12,
     COLUMN_UNIT = 32,
     DOT_COLUMN_UNIT = 48,
+    /* A wider block loses less to one partly filled tile than to an uneven share of the columns. */
+    WIDE_DOT_COLUMNS = 192,
+    WIDE_DOT_COLUMN_UNIT = 16,
     /* Each block starts new sequential reads of b, and short ones never reach full memory speed. */
     LEAST_DOT_BYTES = 384 << 10,
     /* Shorter parts of b's rows stream badly. Below this, threads take whole rows and split K. */
@@ -117,7 +120,9 @@ static void cut_blocks(config *chosen, const cairn_gemm *gemm, int64_t wanted, b
     if (chosen->path != CAIRN_PATH_PACKED && across > threads)
         across -= across % threads;
     cut(gemm->rows, down, ROW_UNIT, &chosen->block_rows, &chosen->row_blocks);
-    cut(gemm->columns, across, chosen->path == CAIRN_PATH_DOT ? DOT_COLUMN_UNIT : COLUMN_UNIT,
+    int64_t dot_unit =
+        gemm->columns >= across * WIDE_DOT_COLUMNS ? WIDE_DOT_COLUMN_UNIT : DOT_COLUMN_UNIT;
+    cut(gemm->columns, across, chosen->path == CAIRN_PATH_DOT ? dot_unit : COLUMN_UNIT,
         &chosen->block_columns, &chosen->column_blocks);
 }
 
