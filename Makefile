@@ -7,6 +7,7 @@ PACKAGES := build-essential cmake ninja-build pkg-config libsleef-dev libcmocka-
 	libzstd-dev libxxhash-dev libhiredis-dev
 PREFIX ?= /usr/local
 FUZZ_SECONDS ?= 600
+WERROR ?= $(if $(CI),ON,OFF)
 
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/pip install --quiet --no-build-isolation --no-deps
@@ -36,7 +37,7 @@ endif
 
 .venv/installed: .venv/ready $(COMPILED) CMakeLists.txt pyproject.toml
 	@echo "Building Cairn; the first time takes a few minutes"
-	@$(PIP_INSTALL) --editable . -Cbuild-dir=build/python -Ccmake.define.CAIRN_WERROR=$(if $(CI),ON,OFF)
+	@$(PIP_INSTALL) --editable . -Cbuild-dir=build/python -Ccmake.define.CAIRN_WERROR=$(WERROR)
 	@touch $@
 
 .venv/compat-installed: .venv/ready $(shell find python/compat -type f -not -name '*.pyc')
@@ -53,9 +54,12 @@ endef
 CTEST := setarch -R ctest --parallel 2 --output-on-failure --test-dir
 ASAN := -DCAIRN_SANITIZE=address,undefined
 
-# Installing PyTorch keeps only one core busy, so it runs beside the first tests.
+# The C tests and the Python package build the library with the same flags, so the second takes the
+# first's objects. Installing PyTorch keeps only one core busy, so it runs beside the first tests.
+test: export WERROR := ON
+test: export CMAKE_C_COMPILER_LAUNCHER := env;CCACHE_DIR=$(CURDIR)/build/ccache;CCACHE_DEPEND=1;ccache
 test: packages
-	@scripts/install-packages redis-server
+	@scripts/install-packages ccache redis-server
 	@$(MAKE) .venv/ready & $(MAKE) test-c test-asan; failed=$$?; wait $$! && exit $$failed
 	@$(MAKE) test-tsan test-python
 

@@ -12,11 +12,18 @@ endif()
 list(POP_FRONT torch_facts torch_version torch_abi torch_root torch_prefix)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+# PyTorch's headers cost far more to compile than these files do, so each core gets one batch of
+# them, joined. Names must be unique across the files; scripts/tidy joins them all, and so checks it.
+cmake_host_system_information(RESULT cores QUERY NUMBER_OF_LOGICAL_CORES)
+list(LENGTH sources batch_size)
+math(EXPR batch_size "(${batch_size} + ${cores} - 1) / ${cores}")
+if(batch_size LESS 8)
+  set(batch_size 8)
+endif()
 Python_add_library(_C MODULE WITH_SOABI ${sources})
 set_target_properties(_C PROPERTIES
   CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CXX_VISIBILITY_PRESET hidden
-  # PyTorch's headers cost far more to compile than these files do.
-  UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 8
+  UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE ${batch_size}
   # `import torch` has loaded PyTorch's libraries by the time that this module is.
   INSTALL_RPATH "$ORIGIN")
 # It needs all of ATen, and is the slowest by far, so it starts beside the others.

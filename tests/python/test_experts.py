@@ -187,6 +187,8 @@ def test_models_step_replays_with_new_routing(model):
     assert_same_bits(result, gradients(model, tokens))
 
 
+# Qwen3-Next has the router and the experts of Qwen3's other mixture.
+@pytest.mark.parametrize("model", ["mixtral", "qwen3_next"], indirect=True)
 @pytest.mark.usefixtures("fresh_dynamo")
 def test_model_compiles_and_is_then_captured(model):
     compiled = torch.compile(model.npu().train(), fullgraph=True)

@@ -373,26 +373,35 @@ def test_the_output_code_shows_what_runs():
 
 
 def test_inductors_cache_serves_other_processes_with_the_same_settings(tmp_path):
-    source = """
-        import os, torch, torch_cairn
+    start = """
+        import torch, torch_cairn
         from torch._dynamo.utils import counters
-        torch_cairn._C.version += os.environ.get("SUFFIX", "")
-        torch_cairn._C.set_deterministic_level(int(os.environ.get("LEVEL", 0)))
-        x = torch.ones(3, device="npu", requires_grad=True)
-        scale = lambda x: (x * torch.tensor([1.0, 2, 3], device="npu")).sum()
-        torch.compile(scale)(x).backward()
-        print(x.grad.tolist(), counters["inductor"]["fxgraph_cache_miss"] > 0)
+
+        def report():
+            torch.compiler.reset()
+            counters.clear()
+            x = torch.ones(3, device="npu", requires_grad=True)
+            scale = lambda x: (x * torch.tensor([1.0, 2, 3], device="npu")).sum()
+            torch.compile(scale)(x).backward()
+            assert x.grad.tolist() == [1, 2, 3]
+            print("miss" if counters["inductor"]["fxgraph_cache_miss"] else "hit")
+
+        report()
+    """
+    changes = """
+        report()
+        torch_cairn._C.set_deterministic_level(2)
+        report()
+        torch_cairn._C.version += ".1"
+        report()
     """
 
-    def misses(**settings):
-        output = output_of(source, TORCHINDUCTOR_CACHE_DIR=str(tmp_path), **settings)
-        assert output.startswith("[1.0, 2.0, 3.0]")
-        return output.endswith("True\n")
+    def outcomes(source, **settings):
+        return output_of(source, TORCHINDUCTOR_CACHE_DIR=str(tmp_path), **settings).split()
 
-    assert [misses(), misses()] == [True, False]
-    assert misses(SUFFIX=".1")
-    assert misses(LEVEL="2")
-    assert misses(INDUCTOR_ASCEND_CHECK_ACCURACY="1")
+    assert outcomes(start) == ["miss"]
+    assert outcomes(start + changes) == ["hit", "hit", "miss", "miss"]
+    assert outcomes(start, INDUCTOR_ASCEND_CHECK_ACCURACY="1") == ["miss"]
 
 
 def test_many_lengths_need_little_code_and_no_more_memory():
