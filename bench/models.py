@@ -13,6 +13,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
+from typing import Any
 
 import torch
 
@@ -50,7 +51,7 @@ def _training(name: str, way: str) -> Work:
     # At the usual rate it would learn the batch by heart, and its gradients would be denormals.
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
 
-    def step() -> torch.Tensor | None:
+    def step() -> Any:
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(x), labels).backward()
         optimizer.step()

@@ -90,6 +90,7 @@ public:
         : Backend(gloo->getRank(), gloo->getSize()), gloo_(std::move(gloo)) {}
     Hccl(const Hccl &) = delete;
     Hccl &operator=(const Hccl &) = delete;
+    // NOLINTNEXTLINE(bugprone-exception-escape): the check cannot tell that `may_throw` is false
     ~Hccl() override { Pending::all().close(gloo_.get(), false); }
 
     const std::string getBackendName() const override { return "hccl"; }

@@ -126,10 +126,8 @@ void map_shift_operator(Call &call) {
 }
 
 std::string shift_operators(const std::string &name) {
-    std::string all;
-    for (const char *prefix : {"__", "__i"})
-        all += prefix + name + "__.Scalar " + prefix + name + "__.Tensor ";
-    return all;
+    auto overloads = [](const std::string &op) { return op + "__.Scalar " + op + "__.Tensor "; };
+    return overloads("__" + name) + overloads("__i" + name);
 }
 
 std::string comparison(const std::string &name) {
@@ -139,6 +137,7 @@ std::string comparison(const std::string &name) {
 
 } // namespace
 
+// NOLINTNEXTLINE(readability-function-size): it is one table
 NativeOps elementwise_ops() {
     return {
         {"abs.out", map_strict, CAIRN_ABS},

@@ -8,7 +8,6 @@
 
 #include <algorithm>
 #include <numeric>
-#include <ranges>
 
 namespace npu {
 namespace {
@@ -24,6 +23,7 @@ void append_rows(std::vector<PackedRows> &runs, PackedRows rows) {
 
 at::Tensor joined_rows(const at::Tensor &matrix, const std::vector<PackedRows> &runs) {
     std::vector<at::Tensor> parts;
+    parts.reserve(runs.size());
     for (PackedRows run : runs)
         parts.push_back(matrix.narrow(0, run.first, run.count));
     return parts.size() == 1 ? parts[0] : at::cat(parts);
@@ -114,9 +114,9 @@ void step_backward(const Recurrence &layer, const Activations &activations,
     const StepMatrices gradients(grads, layer.order.sequences);
     const StepMatrix weight(layer.weights.hidden);
     const StepMatrix projection(layer.weights.projection);
-    for (const StepOrder::Step &step : std::views::reverse(layer.order.steps)) {
-        const StepMatrices::At now = values.at(step);
-        const StepMatrices::At grad = gradients.at(step);
+    for (auto step = layer.order.steps.rbegin(); step != layer.order.steps.rend(); ++step) {
+        const StepMatrices::At now = values.at(*step);
+        const StepMatrices::At grad = gradients.at(*step);
         if (projection)
             multiply_step(stream, grad.unprojected, grad.hidden, projection, nullptr);
         const cairn_cell cell = cell_at(layer.kind, now);
