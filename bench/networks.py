@@ -1,5 +1,6 @@
 """Vision, speech, text and recurrent networks, built from their configurations."""
 
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -69,6 +70,7 @@ class Transformers:
 class UNet:
     def model_class(self) -> Any:
         quiet_transformers()
+        os.environ["DIFFUSERS_VERBOSITY"] = "error"
         from diffusers import UNet2DModel
 
         return UNet2DModel
