@@ -52,6 +52,7 @@ typedef struct job {
     const config *config;
     char *workspace;
     cairn_epilogue *epilogue;
+    bool is_reversed;
 } job;
 
 static cairn_matrix matrix_of(const cairn_op *op, int operand, int64_t item) {
@@ -253,9 +254,22 @@ static cairn_epilogue_corner corner_of(const job *shared, int64_t item, int64_t 
                                    transposed ? top : left, transposed};
 }
 
+/* A recurrent layer multiplies one weight again and again. Each thread then sweeps its half from
+ * either end in turn, and so starts with the blocks that are still in its cache. */
+static bool should_reverse(const cairn_op *op, const config *chosen) {
+    static _Thread_local const void *swept_forwards;
+    const void *weight = cairn_view_data(cairn_op_tensor(op, CAIRN_MATMUL_B));
+    bool reverses = chosen->path == CAIRN_PATH_DOT && weight == swept_forwards;
+    swept_forwards = reverses ? NULL : weight;
+    return reverses;
+}
+
 static void run_task(void *context, int64_t task, int worker) {
     job *shared = context;
     const config *chosen = shared->config;
+    const int64_t half = cairn_thread_pool_size() > 1 ? chosen->tasks / 2 : 0;
+    if (shared->is_reversed)
+        task = (task < half ? half : half + chosen->tasks) - 1 - task;
     int64_t per_item = chosen->row_blocks * chosen->column_blocks;
     int64_t end = cairn_task_start(block_count(chosen), task + 1, chosen->tasks);
     for (int64_t block = cairn_task_start(block_count(chosen), task, chosen->tasks); block < end;
@@ -285,7 +299,8 @@ static cairn_status run_with_epilogue(const cairn_op *op, const void *launch, vo
                                       const cairn_job *kernel) {
     cairn_epilogue epilogue;
     cairn_epilogue_begin(&epilogue, kernel);
-    job shared = {op, config_for(op, launch), workspace, &epilogue};
+    job shared = {op, config_for(op, launch), workspace, &epilogue, false};
+    shared.is_reversed = should_reverse(op, shared.config);
     cairn_thread_pool_run(shared.config->tasks, run_task, &shared);
     if (shared.config->k_blocks > 1) {
         cairn_gemm gemm = gemm_of(op, 0, shared.config->transposed);

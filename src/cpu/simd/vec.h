@@ -150,13 +150,33 @@ ALWAYS_INLINE vec vec_max(vec a, vec b) {
 
 ALWAYS_INLINE float vec_sum(vec value) {
 #if defined(CAIRN_FOR_AVX512)
-    return _mm512_reduce_add_ps(value);
+    __m256 eight = _mm512_castps512_ps256(value) + _mm512_extractf32x8_ps(value, 1);
 #elif defined(CAIRN_FOR_AVX2)
-    __m128 half = _mm256_castps256_ps128(value) + _mm256_extractf128_ps(value, 1);
+    __m256 eight = value;
+#endif
+#if VEC_LANES > 4
+    __m128 half = _mm256_castps256_ps128(eight) + _mm256_extractf128_ps(eight, 1);
     half += _mm_movehl_ps(half, half);
     return half[0] + half[1];
 #else
     return (value[0] + value[2]) + (value[1] + value[3]);
+#endif
+}
+
+/* Each one's vec_sum, with the same bits. */
+ALWAYS_INLINE void vec_sum_each(float sums[4], const vec values[4]) {
+#if defined(CAIRN_FOR_AVX512)
+    vec low = _mm512_shuffle_f32x4(values[0], values[1], 0x44) +
+              _mm512_shuffle_f32x4(values[0], values[1], 0xEE);
+    vec high = _mm512_shuffle_f32x4(values[2], values[3], 0x44) +
+               _mm512_shuffle_f32x4(values[2], values[3], 0xEE);
+    vec fours = _mm512_shuffle_f32x4(low, high, 0x88) + _mm512_shuffle_f32x4(low, high, 0xDD);
+    fours += _mm512_permute_ps(fours, 0x4E);
+    fours += _mm512_permute_ps(fours, 0xB1);
+    _mm_storeu_ps(
+        sums, _mm512_castps512_ps128(_mm512_permutexvar_ps(_mm512_set4_epi32(12, 8, 4, 0), fours)));
+#else
+    UNROLLED for (int i = 0; i < 4; i++) sums[i] = vec_sum(values[i]);
 #endif
 }
 

@@ -58,6 +58,15 @@ ALWAYS_INLINE void multiply_tile(const dots *tile, int rows, int columns, word_f
     }
     for (; k < tile->k_size; k += whole)
         add_vectors(sums, tile, k, tile->k_size - k, rows, columns, format, dtype);
+    if (rows == 4 && !is_integer(format)) {
+        UNROLLED for (int j = 0; j < columns; j++) {
+            float totals[4];
+            vec_sum_each(totals, (vec[]){sums[0][j], sums[1][j], sums[2][j], sums[3][j]});
+            UNROLLED for (int i = 0; i < 4; i++)
+                tile->sums[i * tile->sums_pitch + j * tile->spacing] += totals[i];
+        }
+        return;
+    }
     UNROLLED for (int i = 0; i < rows; i++) {
         UNROLLED for (int j = 0; j < columns; j++) {
             float *to = tile->sums + i * tile->sums_pitch + j * tile->spacing;
