@@ -16,6 +16,9 @@ enum {
     MOST_ROWS_FOR_B_IN_PLACE = 48,
     /* A packed b's next block is prefetched evenly over the last so many rows of this one. */
     PREFETCHING_ROWS = 20 * PANEL_ROWS,
+    MOST_SHALLOW_WORDS = 128,
+    /* A shallow GEMM's epilogue takes at least so many results at a time. */
+    LEAST_REPORTED_FLOATS = 1536,
     /* Rows that are a multiple of this apart share a set of L1, which cannot hold a panel's. */
     L1_WAY_BYTES = 4096
 };
@@ -275,10 +278,57 @@ static void finish_band(const block *self, int64_t end) {
      end - row);
 }
 
+/* With a short K, setting each panel up would cost much of its time. So if `a` is read in place and
+ * all of b is in the cache, the whole panels run in this plain loop. Gives the rows that it took.
+ */
+static int64_t multiply_shallow(const block *self) {
+    const cairn_gemm *gemm = &self->gemm;
+    const cairn_indirect_matrix *indirect = gemm->indirect;
+    if (self->words > MOST_SHALLOW_WORDS || self->format != ONE_FLOAT || self->untransposed ||
+        self->columns < gemm->columns ||
+        !(indirect || (is_plain(gemm->a) && gemm->a.row_stride <= MOST_SHALLOW_WORDS)))
+        return 0;
+    const int64_t end = self->rows - self->rows % PANEL_ROWS;
+    const int64_t direct = self->direct_columns;
+    tile_shapes *tiles =
+        indirect ? &ISA(indirect_tiles)[ONE_FLOAT] : &ISA(row_major_tiles)[ONE_FLOAT];
+    register_tile work = {.a = indirect ? (const char *)indirect->data : NULL,
+                          .steps = indirect ? indirect->steps : NULL,
+                          .a_pitch = gemm->a.row_stride * (int64_t)sizeof(float),
+                          .k_size = self->words,
+                          .bias_pitch = gemm->bias.row_stride,
+                          .beta = gemm->beta};
+    for (int64_t row = 0, reported = 0; row < end;) {
+        for (int64_t j = 0; j < self->columns; j += TILE_COLUMNS) {
+            const uint64_t width = (uint64_t)cairn_min(self->columns - j, TILE_COLUMNS);
+            set_strip(self, &work, 0, j);
+            for (int64_t i = 0; i < PANEL_ROWS; i += TILE_ROWS) {
+                if (indirect)
+                    work.rows = indirect->rows + self->top + row + i;
+                else
+                    work.a = gemm->a.data + (self->top + row + i) * work.a_pitch;
+                set_destination(self, &work, row, i, j, j < direct);
+                (*tiles)[TILE_ROWS / ROW_STEP - 1][(width - 1) / VEC_LANES](&work);
+            }
+        }
+        if (direct < self->columns)
+            ISA(write_block)
+        (gemm, self->top + row, direct, self->strip + direct, self->pitch, PANEL_ROWS,
+         self->columns - direct);
+        row += PANEL_ROWS;
+        if (gemm->written &&
+            (row == end || (row - reported) * self->columns >= LEAST_REPORTED_FLOATS)) {
+            gemm->written(gemm->context, self->top + reported, 0, row - reported, self->columns);
+            reported = row;
+        }
+    }
+    return end;
+}
+
 static void multiply_block(block *self) {
     const cairn_gemm *gemm = &self->gemm;
     const bool is_last = self->k + self->k_size == self->words;
-    for (int64_t row = 0; row < self->rows; row += PANEL_ROWS) {
+    for (int64_t row = multiply_shallow(self); row < self->rows; row += PANEL_ROWS) {
         int64_t rows = cairn_min(PANEL_ROWS, self->rows - row);
         int64_t direct = is_last && rows % ROW_STEP == 0 ? self->direct_columns : 0;
         for (int64_t k = 0; k < self->k_size; k += CAIRN_PACKED_K_BLOCK)
