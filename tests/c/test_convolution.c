@@ -70,7 +70,7 @@ static problem square_problem(int64_t batch, int64_t inputs, int64_t outputs, in
     return self;
 }
 
-typedef enum layout { PLANES, CHANNELS_LAST, WITH_GAPS, LAYOUTS } layout;
+typedef enum layout { PLANES, CHANNELS_LAST, WITH_GAPS } layout;
 
 static cairn_tensor tensor_for(const problem *self, cairn_dtype dtype, int64_t first,
                                int64_t second, const int64_t *spatial, layout order) {
@@ -140,13 +140,14 @@ static sums products_of(const problem *self, const cairn_tensor *wide, const cai
     return out;
 }
 
-static void check_problem(const problem *self, cairn_dtype dtype, double tolerance) {
+static void check_in_layouts(const problem *self, cairn_dtype dtype, double tolerance, layout first,
+                             layout last) {
     const bool is_transposed = self->how.transposed;
     cairn_tensor tensors[2][3]; /* the input, the output's gradient and the weight; then results */
     for (int i = 0; i < 2; i++) {
-        tensors[i][0] = side_of(self, dtype, !is_transposed, (layout)pick(0, LAYOUTS - 1));
-        tensors[i][1] = side_of(self, dtype, is_transposed, (layout)pick(0, LAYOUTS - 1));
-        tensors[i][2] = weight_of(self, dtype, (layout)pick(0, LAYOUTS - 1));
+        tensors[i][0] = side_of(self, dtype, !is_transposed, (layout)pick(first, last));
+        tensors[i][1] = side_of(self, dtype, is_transposed, (layout)pick(first, last));
+        tensors[i][2] = weight_of(self, dtype, (layout)pick(first, last));
     }
     const cairn_tensor *given = tensors[0];
     const cairn_tensor *results = tensors[1];
@@ -176,6 +177,10 @@ static void check_problem(const problem *self, cairn_dtype dtype, double toleran
     free_tensors();
 }
 
+static void check_problem(const problem *self, cairn_dtype dtype, double tolerance) {
+    check_in_layouts(self, dtype, tolerance, PLANES, WITH_GAPS);
+}
+
 TEST(random_problems_match_a_plain_sum) {
     static const cairn_dtype dtypes[] = {CAIRN_FLOAT32, CAIRN_BFLOAT16, CAIRN_FLOAT32,
                                          CAIRN_FLOAT16};
@@ -194,6 +199,13 @@ TEST(problems_that_threads_share_match_a_plain_sum) {
     problems[3].how.padding[0] = problems[3].how.padding[1] = 0;
     for (int i = 0; i < CAIRN_LENGTH(problems); i++)
         check_problem(&problems[i], CAIRN_FLOAT32, 5e-4);
+    for (int i = 0; i < 6; i++) { /* with channels last, these are mostly read in place */
+        problem depthwise = square_problem(1, 1, 1, 40, 41 + i % 2);
+        depthwise.how.groups = 16 + i;
+        depthwise.how.stride[0] = depthwise.how.stride[1] = 1 + i % 3 / 2;
+        size_narrow(&depthwise);
+        check_in_layouts(&depthwise, CAIRN_FLOAT32, 5e-4, CHANNELS_LAST, CHANNELS_LAST);
+    }
     problems[1] = square_problem(2, 18, 128, 8, 7);
     check_problem(&problems[1], CAIRN_BFLOAT16, 4e-3);
     check_problem(&problems[3], CAIRN_BFLOAT16, 4e-3);

@@ -31,6 +31,7 @@ typedef struct task {
     int64_t pitch; /* of the next three */
     float *bias, *results, *exact_results;
     float *factors;
+    int64_t factors_from; /* the first of the columns whose weights those are, or -1 */
     void *kernel_scratch;
 } task;
 
@@ -46,6 +47,7 @@ static size_t carve_scratch(task *self, const cairn_op *op, const cairn_convolut
     const int64_t slab = self->slab = is_depthwise ? cairn_depthwise_columns(op, shares->columns)
                                                    : cairn_slab_columns(op, shares->columns);
     self->op = op;
+    self->factors_from = -1;
     self->sizes = cairn_convolution_sizes_of(op);
     const int64_t k_size = self->sizes.inputs * self->sizes.taps;
     cairn_patches_carve(&self->patches, op, shares->box, is_depthwise ? slab : self->sizes.inputs,
@@ -198,33 +200,64 @@ static void run_gemms(task *self, cairn_epilogue *epilogue) {
         run_epilogue(self, epilogue);
 }
 
-static void run_depthwise(task *self) {
+/* Convolves a part of the task's box. Unless that is all of it, the output has rows of floats. */
+static void run_lanes(task *self, const cairn_box *part, bool is_direct) {
     const cairn_tensor *weight = cairn_op_tensor(self->op, CAIRN_MATMUL_B);
-    cairn_matrix out;
-    const bool is_direct = output_as_matrix(self, &out) && out.column_stride == 1;
-    const cairn_pixel_list outputs = is_direct ? (cairn_pixel_list){0} : list_outputs(self);
+    if (cairn_box_pixels(part->size) == 0)
+        return;
+    const cairn_pixel_list outputs = cairn_list_pixels(self->list, output_of(self), part);
     const cairn_pixel_list taps = {self->list + self->pixels,
                                    self->sizes.inputs * self->sizes.taps};
     for (int64_t tap = 0; tap < taps.count; tap++)
         taps.pixels[tap] = (cairn_pixel){tap * weight->strides[0], tap};
-    cairn_patches_enter(&self->patches, &self->box, self->sizes.inputs);
+    cairn_patches_enter(&self->patches, part, self->sizes.inputs);
     for (int64_t column = 0; column < self->columns; column += self->slab) {
-        int64_t count = cairn_min(self->slab, self->columns - column);
-        cairn_cpu_isa->convolution->gather(
-            self->factors, self->slab, cairn_channels_of(weight, self->left + column, count), taps);
-        cairn_cpu_isa->convolution->depthwise(
-            &(cairn_depthwise){.x = cairn_patches_read(&self->patches, self->left + column, count),
-                               .rows = self->pixels,
-                               .k_size = taps.count,
-                               .channels = count,
-                               .group = self->sizes.inputs,
-                               .factors = self->factors,
-                               .factor_pitch = self->slab,
-                               .addend = has_bias(self) ? self->bias + column : NULL,
-                               .to = is_direct ? (float *)out.data + column : self->results,
-                               .to_pitch = is_direct ? out.row_stride : self->pitch});
+        const int64_t left = self->left + column;
+        const int64_t count = cairn_min(self->slab, self->columns - column);
+        if (self->factors_from != left)
+            cairn_cpu_isa->convolution->gather(self->factors, self->slab,
+                                               cairn_channels_of(weight, left, count), taps);
+        self->factors_from = left;
+        cairn_cpu_isa->convolution->depthwise(&(cairn_depthwise){
+            .x = cairn_patches_read(&self->patches, left, count),
+            .rows = outputs.count,
+            .k_size = taps.count,
+            .channels = count,
+            .group = self->sizes.inputs,
+            .factors = self->factors,
+            .factor_pitch = self->slab,
+            .addend = has_bias(self) ? self->bias + column : NULL,
+            .to = is_direct ? (float *)cairn_channels_of(output_of(self), left, count).data
+                            : self->results,
+            .to_pitch = self->pitch,
+            .places = is_direct ? outputs.pixels : NULL});
         if (!is_direct)
             write_results(self, outputs, column, count);
+    }
+}
+
+/* Where most of the box can be read in place, only the borders round that part are staged. */
+static void run_depthwise(task *self) {
+    const cairn_tensor *out = output_of(self);
+    const bool is_direct = out->dtype == CAIRN_FLOAT32 && out->strides[CAIRN_CHANNEL_AXIS] == 1;
+    const cairn_box interior = cairn_patches_interior(self->op, self->box);
+    if (!is_direct || !cairn_lanes_read_in_place(self->op) || self->columns > self->slab ||
+        4 * cairn_box_pixels(interior.size) < 3 * self->pixels) {
+        run_lanes(self, &self->box, is_direct);
+        return;
+    }
+    run_lanes(self, &interior, true);
+    cairn_box rest = self->box;
+    for (int axis = 1; axis < CAIRN_CHANNEL_AXIS; axis++) {
+        cairn_box before = rest;
+        cairn_box after = rest;
+        before.size[axis] = interior.start[axis] - rest.start[axis];
+        after.start[axis] = interior.start[axis] + interior.size[axis];
+        after.size[axis] -= before.size[axis] + interior.size[axis];
+        run_lanes(self, &before, true);
+        run_lanes(self, &after, true);
+        rest.start[axis] = interior.start[axis];
+        rest.size[axis] = interior.size[axis];
     }
 }
 

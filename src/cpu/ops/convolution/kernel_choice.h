@@ -16,6 +16,15 @@ static inline bool cairn_runs_in_lanes(const cairn_op *op) {
            sizes.inputs * sizes.taps <= CAIRN_PACKED_K_BLOCK;
 }
 
+/* Whether that kernel can read the input itself, which must then be like a staged image. */
+static inline bool cairn_lanes_read_in_place(const cairn_op *op) {
+    const cairn_tensor *input = cairn_op_tensor(op, CAIRN_MATMUL_A);
+    const int64_t channels = input->shape[CAIRN_CHANNEL_AXIS];
+    return op->convolution.method == CAIRN_DEPTHWISE && input->dtype == CAIRN_FLOAT32 &&
+           input->strides[CAIRN_CHANNEL_AXIS] == 1 && channels >= CAIRN_CHANNEL_BLOCK &&
+           input->strides[CAIRN_CHANNEL_AXIS - 1] == channels;
+}
+
 /* Whether this CPU multiplies two neighbouring channels of such a group at once. */
 static inline bool cairn_may_pair_channels(cairn_dtype dtype, int64_t inputs) {
     return dtype == CAIRN_BFLOAT16 && inputs % 2 == 0 && inputs >= CAIRN_CHANNEL_BLOCK &&

@@ -139,12 +139,19 @@ static void write_steps(const cairn_patches *self, int64_t taps, int64_t channel
             to[c] = c * stride + offsets[tap];
 }
 
+/* Whole blocks of channels may run into the next pixel, so a line's last is not read in place. */
+static int64_t margin_of(const cairn_op *op) {
+    return cairn_runs_in_lanes(op) &&
+           cairn_op_tensor(op, CAIRN_MATMUL_A)->shape[CAIRN_CHANNEL_AXIS] % CAIRN_CHANNEL_BLOCK;
+}
+
 /* Where the windows of a box start, if they meet no padding, and offsets from there fit 32 bits. */
 static const char *find_in_place(const cairn_op *op, const cairn_box *box) {
     const cairn_tensor *input = cairn_op_tensor(op, CAIRN_MATMUL_A);
     if (input->dtype != cairn_patch_dtype(op) || op->convolution.method == CAIRN_WINOGRAD ||
-        cairn_runs_in_lanes(op))
+        (cairn_runs_in_lanes(op) && !cairn_lanes_read_in_place(op)))
         return NULL;
+
     int64_t place = 0;
     int64_t reach =
         input->shape[CAIRN_CHANNEL_AXIS] * cairn_abs(input->strides[CAIRN_CHANNEL_AXIS]);
@@ -152,13 +159,29 @@ static const char *find_in_place(const cairn_op *op, const cairn_box *box) {
         cairn_window window = window_of(op, axis);
         int64_t first = box->start[axis] * window.stride - window.padding;
         int64_t span = cairn_window_span(window, box->size[axis]);
-        if (first < 0 || first + span > input->shape[axis])
+        if (first < 0 || first + span + (axis == WIDTH ? margin_of(op) : 0) > input->shape[axis])
             return NULL;
         place += first * input->strides[axis];
         reach += (span - 1) * cairn_abs(input->strides[axis]);
     }
     return reach < INT32_MAX ? cairn_view_data(input) + place * cairn_dtype_bytes(input->dtype)
                              : NULL;
+}
+
+cairn_box cairn_patches_interior(const cairn_op *op, cairn_box box) {
+    const cairn_tensor *input = cairn_op_tensor(op, CAIRN_MATMUL_A);
+    for (int axis = 1; axis < CAIRN_CHANNEL_AXIS; axis++) {
+        const cairn_window window = window_of(op, axis);
+        const int64_t end = box.start[axis] + box.size[axis];
+        const int64_t room = input->shape[axis] - (axis == WIDTH ? margin_of(op) : 0) +
+                             window.padding - cairn_window_span(window, 1);
+        box.start[axis] =
+            cairn_clamp(cairn_ceil_div(window.padding, window.stride), box.start[axis], end);
+        box.size[axis] =
+            cairn_clamp(room < 0 ? 0 : room / window.stride + 1, box.start[axis], end) -
+            box.start[axis];
+    }
+    return box;
 }
 
 static void clear_pixels(const cairn_patches *self, int64_t index, int64_t count) {

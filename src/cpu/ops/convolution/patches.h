@@ -67,6 +67,9 @@ void cairn_patches_enter(cairn_patches *self, const cairn_box *box, int64_t chan
 cairn_indirect_matrix cairn_patches_read(const cairn_patches *self, int64_t first,
                                          int64_t channels);
 
+/* The part of a box whose windows meet no padding, which may be empty. */
+cairn_box cairn_patches_interior(const cairn_op *op, cairn_box box);
+
 /* The input that a box of an op with one tap reads, as a matrix, if it is one. */
 bool cairn_patches_as_matrix(const cairn_op *op, const cairn_box *box, cairn_matrix *out);
 

@@ -11,9 +11,12 @@ enum {
     LEAST_PIXELS = 224,
     MOST_PIXELS = 2048,
     WINOGRAD_SQUARES = 49,
+    LEAST_PIXELS_PER_THREAD = 48,
     TASK_NS = 700,
     MOST_TASKS_PER_THREAD = 8
 };
+
+static const double NS_PER_MOVED_FLOAT = 0.3;
 
 /* What a task repeats that its neighbours do too, in the time of one product. */
 typedef struct overheads {
@@ -52,6 +55,21 @@ static double task_nanoseconds(const cairn_op *op, int64_t pixels, int64_t colum
                                      inputs * extra.per_input + 4.0 * (double)(pixels * columns));
 }
 
+/* Most ops give each thread a range of pixels, which it then finds in its own cache at the next op.
+ * Only the smallest images go by channels instead, for their large weights' sake. A cut the other
+ * way moves half of the data between cores. */
+static double crossing_nanoseconds(const cairn_op *op, const cairn_convolution_shares *shares,
+                                   int64_t threads) {
+    const cairn_tensor *out = cairn_op_tensor(op, CAIRN_MATMUL_OUT);
+    bool goes_by_pixels = cairn_box_pixels(out->shape) >= LEAST_PIXELS_PER_THREAD * threads;
+    int64_t parts = goes_by_pixels ? shares->tasks / shares->column_blocks : shares->column_blocks;
+    double elements =
+        (double)(cairn_view_count(out) + cairn_view_count(cairn_op_tensor(op, CAIRN_MATMUL_A)));
+    return parts % threads == 0 || parts > 2 * threads
+               ? 0
+               : elements / (double)threads * NS_PER_MOVED_FLOAT;
+}
+
 /* Tries a few cuts, and keeps the one whose slowest thread should finish first. */
 cairn_convolution_shares cairn_share_convolution(const cairn_op *op) {
     const int64_t *shape = cairn_op_tensor(op, CAIRN_MATMUL_OUT)->shape;
@@ -82,7 +100,8 @@ cairn_convolution_shares cairn_share_convolution(const cairn_op *op) {
             own.tasks = cairn_box_count(shape, own.box) * own.column_blocks;
             /* A thread that is late or slow holds the rest up by part of a task. */
             double time = task_nanoseconds(op, cairn_box_pixels(own.box), columns) *
-                          ((double)cairn_ceil_div(own.tasks, threads) + (threads > 1 ? 0.1 : 0));
+                          ((double)cairn_ceil_div(own.tasks, threads) + (threads > 1 ? 0.3 : 0));
+            time += crossing_nanoseconds(op, &own, threads);
             if (time < least) {
                 least = time;
                 best = own;

@@ -162,7 +162,7 @@ static void multiply_box(task *self, int64_t index, cairn_matrix sums, bool adds
             float *to = (float *)out.data;
             cairn_cpu_isa->convolution->depthwise(&(cairn_depthwise){
                 transposed, rows, list.count, count, 1, self->factors, adds ? to : NULL, to,
-                CAIRN_CHANNEL_BLOCK, out.row_stride, out.row_stride});
+                CAIRN_CHANNEL_BLOCK, out.row_stride, out.row_stride, NULL});
             continue;
         }
         cairn_gemm gemm = {.rows = rows,

@@ -10,13 +10,15 @@ ALWAYS_INLINE void write_tile(const cairn_depthwise *work, vec *sums, int64_t to
     const int64_t to_pitch = work->to_pitch;
     const int64_t addend_pitch = work->addend_pitch;
     const float *addend = work->addend ? work->addend + top * addend_pitch + c : NULL;
-    float *to = work->to + top * to_pitch + c;
+    const cairn_pixel *places = work->places;
+    float *to = work->to + c;
     UNROLLED for (int i = 0; i < height; i++) {
         if (i >= rows)
             break;
         if (addend)
             sums[i] += vec_load_some(addend + i * addend_pitch, channels, CAIRN_FLOAT32);
-        vec_store_some(to + i * to_pitch, sums[i], channels, CAIRN_FLOAT32);
+        vec_store_some(to + (places ? places[top + i].place : (top + i) * to_pitch), sums[i],
+                       channels, CAIRN_FLOAT32);
     }
 }
 

@@ -36,6 +36,7 @@ typedef struct cairn_depthwise {
     const float *factors, *addend;
     float *to;
     int64_t factor_pitch, addend_pitch, to_pitch;
+    const cairn_pixel *places; /* if not NULL, the offsets of the rows of `to` */
 } cairn_depthwise;
 
 /* A convolution with 3 by 3 taps. The staged image has `images` planes, each of which reaches just
