@@ -139,21 +139,21 @@ class Contest(ExitStack):
             gain = _ratio(ratios(times[NPU], times[EAGER]), target)
             yield cells(name, *_milliseconds(times, ways), gain)
 
-    def _peak(self, name: str, way: str) -> tuple[int, int]:
-        """What loading and running add to a new process, and its whole peak, in bytes."""
+    def _peak(self, name: str, way: str) -> tuple[int, int, int]:
+        """The MiB that a new process gains at most, and keeps as it runs; and its whole peak."""
         script = Path(__file__).with_name("peak_memory.py")
         arguments = (sys.executable, script, name, way, self._folder(name), torch.get_num_threads())
         printed = subprocess.check_output([str(argument) for argument in arguments], text=True)
-        idle, peak = map(int, printed.split()[-2:])
-        return peak - idle, peak
+        idle, running, peak = map(int, printed.split()[-3:])
+        return (peak - idle) >> 20, (running - idle) >> 20, peak >> 20
 
     def memory(self, names: list[str]) -> Iterator[str]:
         ways = (ONNX, OPENVINO, OPTIMIZE)
-        yield heading("Peak MiB above the imports (and with them)", *ways, "Of ONNX Runtime's")
+        yield heading("Peak MiB above the imports (once running; with the imports)", *ways, "Of ONNX Runtime's")
         for name in names:
             peaks = {way: self._peak(name, way) for way in ways}
             share = peaks[OPTIMIZE][0] / peaks[ONNX][0]
-            figures = [f"{added >> 20} ({whole >> 20})" for added, whole in peaks.values()]
+            figures = [f"{added} ({running}; {whole})" for added, running, whole in peaks.values()]
             yield cells(name, *figures, f"{share:.2f}x; {verdict('at most 1x', share <= 1)}")
 
 

@@ -1,7 +1,7 @@
 """Loads and runs one saved network: `python bench/peak_memory.py NAME WAY FOLDER THREADS`.
 
-Prints the bytes that the process has after its imports, and the most that it ever has. It imports
-only what that engine's users would, so a peer's figures include no PyTorch.
+Prints the bytes that the process has after its imports, once the network runs, and at most. It
+imports only what that engine's users would, so a peer's figures include no PyTorch.
 """
 
 import sys
@@ -43,7 +43,7 @@ def main(name: str, way: str, folder: str, threads: str) -> None:
     work = load()
     for _ in range(RUNS):
         work()
-    print(idle, resident_bytes("VmHWM"))
+    print(idle, resident_bytes("VmRSS"), resident_bytes("VmHWM"))
 
 
 if __name__ == "__main__":

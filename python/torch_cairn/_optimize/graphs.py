@@ -176,6 +176,12 @@ class _Attempt:
         return graph
 
 
+def _release_eager_memory() -> None:
+    """Replays have a workspace of their own, which would come on top of the eager call's blocks."""
+    with contextlib.suppress(RuntimeError):  # a store that is down, which the replay will report
+        torch.accelerator.empty_cache()
+
+
 @contextlib.contextmanager
 def _tracing() -> Iterator[None]:
     """A trace must hold the casts of autocast itself, and only sees its own thread's ops."""
@@ -261,6 +267,8 @@ class Graphs:
             return None
         note.traces += 1
         note.calls_to_wait = 4**note.traces
+        if not self._graphs:
+            _release_eager_memory()
         return self._trace_and_replay(attempt, note.written, None)
 
     def _read(self, model: nn.Module) -> tuple[Snapshot, tuple[Tensor, ...]]:
