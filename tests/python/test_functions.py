@@ -237,3 +237,8 @@ def test_rolls_identities_and_even_steps(dtype):
         expected = torch.linspace(-0.3, 7, steps, dtype=torch.float64).to(dtype)
         torch.testing.assert_close(actual, expected)
         assert_same_bits(actual[[0, -1]], expected[[0, -1]])
+
+
+def test_linspace_has_the_cpus_float32_step():
+    actual = torch.linspace(-1, 1, 7, device="npu")
+    assert_same_bits(actual[:3], torch.linspace(-1, 1, 7)[:3])

@@ -127,8 +127,15 @@ void evenly_spaced(Call &call) {
         value_within(call.scalar(i), type);
     double start = call.scalar(0).toDouble();
     double end = call.scalar(1).toDouble();
-    accept_if(steps >= 2 && std::isfinite(end - start));
+    accept_if(steps >= 2);
     double step = (end - start) / static_cast<double>(steps - 1);
+    // Schedules and sampling grids are often truncated, so float32 has the CPU's very roundings.
+    if (type == at::kFloat) {
+        start = static_cast<float>(start);
+        end = static_cast<float>(end);
+        step = static_cast<float>(end - start) / static_cast<float>(steps - 1);
+    }
+    accept_if(std::isfinite(step));
     cairn_tensor rising = call.output(0, {steps}, type);
     cairn_tensor falling = rising;
     rising.shape[0] = steps / 2;
