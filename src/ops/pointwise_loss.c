@@ -7,11 +7,15 @@
 enum { OUT, INPUT, TARGET, WEIGHT, POSITIVE_WEIGHT, DELTA, DIVISOR, GRAD };
 
 /* The variant is the kind, and these. */
-enum { KIND_MASK = 7, IS_REDUCED = 8 };
+enum { KIND_MASK = 7, IS_REDUCED = 8, NEEDS_FLOAT64 = 16 };
 
 /* PyTorch's bounds, which keep the loss and its gradient finite at probabilities of 0 and 1. */
 static const double least_logarithm = -100;
 static const double least_variance = 1e-12;
+
+/* Smooth L1 is Huber's loss over delta. Further from 1 than this factor, a delta could take that
+ * loss, or a gradient over it, out of float32's range. */
+static const double delta_range = 0x1p32;
 
 static const char *const names[] = {"mse_loss", "smooth_l1_loss", "huber_loss",
                                     "binary_cross_entropy", "binary_cross_entropy_with_logits"};
@@ -22,6 +26,8 @@ static cairn_loss_kind kind_of(const cairn_writer *w) {
 
 static void work_like_wider(cairn_writer *w) {
     work_like(w, dtype_of(w, TARGET) == CAIRN_FLOAT64 ? TARGET : INPUT);
+    if (variant(w) & NEEDS_FLOAT64)
+        w->type = CAIRN_F64;
 }
 
 static cairn_ssa difference(cairn_writer *w) {
@@ -138,10 +144,13 @@ static cairn_status launch(cairn_stream *stream, const cairn_tensor *out,
     const cairn_tensor *input = given->input;
     bool is_reduced = given->reduction != CAIRN_LOSS_NONE;
     bool sums = is_reduced && !grad_loss && input->rank > 0;
+    bool needs_float64 = given->kind == CAIRN_SMOOTH_L1_LOSS &&
+                         (given->delta < 1 / delta_range || given->delta > delta_range);
     cairn_kernel kernel;
     cairn_kernel_begin(&kernel, names[given->kind], grad_loss ? write_gradient : write_loss,
-                       given->kind | (sums || (grad_loss && is_reduced) ? IS_REDUCED : 0), input,
-                       sums ? (1U << input->rank) - 1 : 0);
+                       given->kind | (sums || (grad_loss && is_reduced) ? IS_REDUCED : 0) |
+                           (needs_float64 ? NEEDS_FLOAT64 : 0),
+                       input, sums ? (1U << input->rank) - 1 : 0);
     cairn_kernel_output(&kernel, out, sums ? CAIRN_PER_ROW : CAIRN_PER_POINT);
     cairn_kernel_input(&kernel, input);
     cairn_kernel_input(&kernel, given->target);
