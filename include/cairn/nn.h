@@ -108,13 +108,13 @@ typedef enum cairn_loss_reduction {
 
 /* The forward and backward calls take the same description. */
 typedef struct cairn_cross_entropy {
-    const cairn_tensor *input;  /* [rows, classes] */
-    const cairn_tensor *target; /* int64 [rows] */
+    const cairn_tensor *input;  /* [rows, classes], and then any other axes, such as an image's */
+    const cairn_tensor *target; /* int64, shaped like the input without its classes */
     const cairn_tensor *weight; /* NULL or [classes] */
     bool is_log_probability;    /* otherwise the input holds logits */
-    int64_t ignore_index;       /* rows with this target count for nothing */
+    int64_t ignore_index;       /* a target with this value counts for nothing */
     cairn_loss_reduction reduction;
-    /* Rank 0. Forward writes the counted rows' total weight, and backward reads it. */
+    /* Rank 0. Forward writes the counted targets' total weight, and backward reads it. */
     const cairn_tensor *total_weight;
 } cairn_cross_entropy;
 

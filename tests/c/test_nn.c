@@ -41,6 +41,36 @@ TEST(cross_entropy_takes_logits) {
     CLOSE(&grad, gradient, 1e-6);
 }
 
+/* The same numbers as one row of pixels, [1, classes, pixels], and as a row for each pixel. */
+TEST(cross_entropy_takes_each_pixel_as_a_row) {
+    const double targets[ROWS] = {3, 0, IGNORED, 36, 3, 20};
+    cairn_tensor weight = normal(CAIRN_FLOAT32, SHAPE(CLASSES));
+    cairn_tensor total = empty(CAIRN_FLOAT32, 0, NULL);
+    cairn_tensor image = normal(CAIRN_FLOAT32, SHAPE(1, CLASSES, ROWS));
+    cairn_tensor labels = holding(targets, CAIRN_INT64, SHAPE(1, ROWS));
+    cairn_tensor target = holding(targets, CAIRN_INT64, SHAPE(ROWS));
+    cairn_tensor turned;
+    OK(cairn_tensor_transpose(&image, 1, 2, &turned));
+    cairn_tensor rows = holding(values_of(&turned), CAIRN_FLOAT32, SHAPE(ROWS, CLASSES));
+    for (int is_log = 0; is_log < 2; is_log++) {
+        cairn_cross_entropy entropy = {&rows,   &target,         &weight, is_log,
+                                       IGNORED, CAIRN_LOSS_NONE, &total};
+        cairn_tensor loss = empty(CAIRN_FLOAT32, SHAPE(ROWS));
+        cairn_tensor grad = empty(CAIRN_FLOAT32, SHAPE(ROWS, CLASSES));
+        OK(cairn_cross_entropy_forward(stream, &loss, &entropy));
+        OK(cairn_cross_entropy_backward(stream, &grad, &loss, &entropy));
+        entropy.input = &image;
+        entropy.target = &labels;
+        cairn_tensor image_loss = empty(CAIRN_FLOAT32, SHAPE(1, ROWS));
+        cairn_tensor image_grad = empty(CAIRN_FLOAT32, SHAPE(1, CLASSES, ROWS));
+        OK(cairn_cross_entropy_forward(stream, &image_loss, &entropy));
+        OK(cairn_cross_entropy_backward(stream, &image_grad, &image_loss, &entropy));
+        OK(cairn_tensor_transpose(&image_grad, 1, 2, &turned));
+        CLOSE(&image_loss, values_of(&loss), 1e-5);
+        CLOSE(&turned, values_of(&grad), 1e-5);
+    }
+}
+
 TEST(softmax_works_in_place_on_rows_of_any_length) {
     const int64_t lengths[] = {1, 7, 100, 3000, 70001};
     for (int i = 0; i < CAIRN_LENGTH(lengths); i++) {
@@ -75,5 +105,5 @@ TEST(adamw_takes_plain_numbers) {
     CLOSE(&parameter, wanted, 1e-6);
 }
 
-MAIN(CASE(cross_entropy_takes_logits), CASE(softmax_works_in_place_on_rows_of_any_length),
-     CASE(adamw_takes_plain_numbers))
+MAIN(CASE(cross_entropy_takes_logits), CASE(cross_entropy_takes_each_pixel_as_a_row),
+     CASE(softmax_works_in_place_on_rows_of_any_length), CASE(adamw_takes_plain_numbers))

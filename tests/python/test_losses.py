@@ -1,4 +1,4 @@
-"""Losses that compare element with element, and loss scaling."""
+"""Losses that compare element with element or pixel with class, and loss scaling."""
 
 import functools
 import itertools
@@ -82,6 +82,34 @@ def test_mixed_dtypes_give_the_cpus_dtype(name):
     for first, second in itertools.permutations([torch.bfloat16, torch.float32], 2):
         x, y = sample((9,), first), sample((9,), second)
         assert_native_agrees(LOSSES[name], x, y, rtol=2e-2, atol=2e-2)
+
+
+@pytest.mark.parametrize("beta", [1e-50, 1e-40, 1e20])
+def test_smooth_l1_stays_finite_for_an_extreme_beta(beta):
+    x, y = sample((2, 9)) * max(beta, 1)
+    loss = functools.partial(F.smooth_l1_loss, beta=beta, reduction="none")
+    actual = on_cpu(with_gradients(loss)(x.npu(), y.npu()))
+    expected = with_gradients(loss)(x.double(), y.double())
+    torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-6, check_dtype=False)
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("shape", [(2, 5, 7), (3, 5, 9, 11), (2, 5, 2, 3, 4), (0, 5, 2, 2)])
+def test_cross_entropy_over_pixels_matches_the_cpu(shape, reduction):
+    def run(x, target, *weight):
+        options = {"ignore_index": 255, "reduction": reduction}
+        return with_gradients(lambda x: F.cross_entropy(x, target, *weight, **options))(x)
+
+    target = torch.randint(5, shape[:1] + shape[2:])
+    target[target == 2] = 255
+    assert_native_agrees(run, sample(shape), target)
+    assert_native_agrees(run, sample(shape), target.mT.contiguous().mT, torch.rand(5))
+
+
+def test_a_pixels_target_must_be_a_class():
+    x, target = torch.rand(1, 3, 2, 2), torch.tensor([[[0, 1], [2, 3]]])
+    with pytest.raises(IndexError, match="3 is out of bounds"):
+        F.cross_entropy(x.npu(), target.npu()).item()
 
 
 def test_certain_predictions_have_a_finite_cross_entropy():

@@ -106,13 +106,15 @@ void normalise_backward(Call &call) {
                                  &in.norm));
 }
 
-// The arguments (input, target, weight, reduction, ignore_index), from `first` on.
+// The arguments (input, target, weight, reduction, ignore_index), from `first` on. `option` is the
+// input's rank, with its batch axis.
 struct LossInputs {
     LossInputs(const Call &call, size_t first)
         : unbatched(call.tensor(first).dim() == 1), input(as_batch(call.view(first), unbatched)),
           target(as_batch(call.view(first + 1), unbatched)), weight(call.optional_view(first + 2)) {
         int64_t reduction = call.integer(first + 3);
-        accept_if(input.rank == 2 && (!weight.get() || weight.get()->dtype == input.dtype));
+        accept_if(input.rank == call.option<int>() &&
+                  (!weight.get() || weight.get()->dtype == input.dtype));
         accept_if(reduction >= at::Reduction::None && reduction <= at::Reduction::Sum);
         static_assert(CAIRN_LOSS_MEAN == +at::Reduction::Mean &&
                       CAIRN_LOSS_SUM == +at::Reduction::Sum);
@@ -136,8 +138,8 @@ struct LossInputs {
 void nll_loss(Call &call) {
     LossInputs in(call, 0);
     at::ScalarType type = to_torch(in.input.dtype);
-    cairn_tensor loss =
-        call.output(0, sizes_of(in.input).slice(0, in.per_row() && !in.unbatched), type);
+    cairn_tensor loss = call.output(
+        0, in.per_row() && !in.unbatched ? sizes_of(in.target) : at::IntArrayRef(), type);
     loss = as_batch(loss, in.per_row() && in.unbatched);
     in.total_weight = call.output(1, {}, type);
     launched(cairn_cross_entropy_forward(call.stream(), &loss, &in.entropy));
@@ -147,8 +149,12 @@ void nll_loss_backward(Call &call) {
     LossInputs in(call, 1);
     cairn_tensor grad = as_batch(call.view(0), in.per_row() && in.unbatched);
     in.total_weight = call.view(6);
+    const at::Tensor &input = call.tensor(1);
+    // Only for images does the CPU's gradient keep the input's layout.
     cairn_tensor result =
-        as_batch(call.output(0, call.tensor(1).sizes(), to_torch(in.input.dtype)), in.unbatched);
+        input.dim() > 2
+            ? call.output_like(0, input, input.scalar_type())
+            : as_batch(call.output(0, input.sizes(), input.scalar_type()), in.unbatched);
     launched(cairn_cross_entropy_backward(call.stream(), &result, &grad, &in.entropy));
 }
 
@@ -166,8 +172,10 @@ NativeOps nn_ops() {
         {"native_layer_norm_backward", normalise_backward, true},
         {"_fused_rms_norm", normalise, false},
         {"_fused_rms_norm_backward", normalise_backward, false},
-        {"nll_loss_forward nll_loss_forward.output", nll_loss},
-        {"nll_loss_backward nll_loss_backward.grad_input", nll_loss_backward},
+        {"nll_loss_forward nll_loss_forward.output", nll_loss, 2},
+        {"nll_loss_backward nll_loss_backward.grad_input", nll_loss_backward, 2},
+        {"nll_loss2d_forward nll_loss2d_forward.output", nll_loss, 4},
+        {"nll_loss2d_backward nll_loss2d_backward.grad_input", nll_loss_backward, 4},
     };
 }
 
