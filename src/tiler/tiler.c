@@ -23,6 +23,7 @@ typedef struct tiler {
     int64_t pages;   /* that it takes */
     int64_t budget;  /* the pages that are not pinned */
     int64_t target;  /* pages for a tile */
+    int64_t ample;   /* and for one that no cut makes much smaller */
     cairn_slicer *slicer;
     const cairn_iteration_space *space;
     cairn_split split;
@@ -219,6 +220,9 @@ static void weigh(const tiler *self, cairn_region region, cut *into) {
         cairn_extent extent = cairn_view_extent(view);
         into->pages += cairn_view_pages(view);
         into->reach += extent.end - extent.begin;
+        /* A window on planes of channels spans them all, but a split copies only its own part. */
+        if (self->space->narrow)
+            into->reach += cairn_view_count(view) * cairn_dtype_bytes(view->dtype);
     }
 }
 
@@ -242,7 +246,6 @@ static cut find_cut(const tiler *self, const cairn_region *region) {
 static cairn_status add_region(tiler *self, cairn_region region) {
     CAIRN_TRY(measure_region(self, &region));
     int64_t pages = self->pages + lent_pages(&self->slicer->jobs->op);
-    int64_t ample = cairn_max(self->budget / 2, self->target);
     if (pages <= self->target)
         return add_tile(self);
     cut uncut = {0};
@@ -251,10 +254,10 @@ static cairn_status add_region(tiler *self, cairn_region region) {
     bool has_cut = best.axis != CAIRN_NO_AXIS;
     if (!has_cut || 2 * best.pages >= 3 * uncut.pages) {
         int64_t when_split = INT64_MAX;
-        if (pages <= ample)
+        if (pages <= self->ample)
             return add_tile(self);
         CAIRN_TRY(plan_split(self, &region, &when_split));
-        if (when_split <= ample || (!has_cut && when_split < pages))
+        if (when_split <= self->ample || (!has_cut && when_split < pages))
             return add_split(self, &region);
         if (!has_cut) {
             CAIRN_TRY(measure_region(self, &region));
@@ -265,14 +268,25 @@ static cairn_status add_region(tiler *self, cairn_region region) {
     return add_region(self, half_of(self, region, best.axis, true));
 }
 
-/* What the smallest region takes, wherever it lies. Aiming lower would cut the op to single points.
+/* For an op with a window it lies in the middle, as padding takes no pages. */
+static cairn_region smallest_region(const tiler *self) {
+    cairn_region region = self->slicer->domain;
+    for (int axis = 0; axis < self->space->rank; axis++) {
+        if (!may_cut(self, &region, axis))
+            continue;
+        int64_t unit = self->space->axes[axis].unit;
+        region.start[axis] = self->space->narrow ? (region.size[axis] / unit - 1) / 2 * unit : 0;
+        region.size[axis] = unit;
+    }
+    return region;
+}
+
+/* Aiming below what the smallest region takes, wherever it lies, would cut the op to single points.
+ * So would aiming just at it where a window spans much of the input, which each tile reads again.
  */
-static cairn_status find_least(tiler *self, int64_t *least) {
+static cairn_status choose_targets(tiler *self) {
     const cairn_slicer *slicer = self->slicer;
-    cairn_region region = slicer->domain;
-    for (int axis = 0; axis < self->space->rank; axis++)
-        if (may_cut(self, &region, axis))
-            region.size[axis] = self->space->axes[axis].unit;
+    const cairn_region region = smallest_region(self);
     int64_t when_split = 0;
     CAIRN_TRY(plan_split(self, &region, &when_split));
     CAIRN_TRY(measure_region(self, &region));
@@ -284,7 +298,11 @@ static cairn_status find_least(tiler *self, int64_t *least) {
         straddlers += takes && cairn_view_count(&slicer->operands[i].tensor) > 1;
     }
     int64_t pages = self->pages + lent_pages(&slicer->jobs->op);
-    *least = cairn_max(cairn_min(pages, when_split), apart) + straddlers;
+    int64_t least = cairn_max(cairn_min(pages, when_split), apart);
+    self->target = cairn_max(least + straddlers, usual_target(self, &self->tile.jobs->op));
+    self->ample = cairn_max(self->budget / 2, self->target);
+    if (self->space->narrow)
+        self->ample = cairn_max(self->ample, cairn_min(2 * least, self->budget));
     return CAIRN_OK;
 }
 
@@ -313,8 +331,7 @@ static cairn_status cut_up(tiler *self) {
     /* Even then a kernel loads the values that are the same at every point. */
     if (has_no_iterations(self->space) && !cairn_op_is(op, CAIRN_HAS_PROGRAM))
         return add_empty_tile(self);
-    CAIRN_TRY(find_least(self, &self->target));
-    self->target = cairn_max(self->target, usual_target(self, op));
+    CAIRN_TRY(choose_targets(self));
     return add_region(self, self->slicer->domain);
 }
 

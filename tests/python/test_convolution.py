@@ -168,3 +168,14 @@ def test_a_ram_budget_changes_no_bit(placement, batch, side, layout):
     with counting() as tiled:
         assert_same_bits(gradients(block, pull, *tensors), expected)
     assert tiled["launches"] > 2 * whole["launches"]
+
+
+def test_a_window_that_spans_most_of_the_image_is_not_cut_into_single_pixels(placement):
+    layer = partial(functional.conv2d, padding=100, dilation=200)
+    tensors = torch.randn(1, 16, 700, 700, device="npu"), torch.randn(2, 16, 3, 3, device="npu")
+    expected = layer(*tensors).cpu()
+    placement.configure("32M")
+    with counting() as tiled:
+        out = layer(*tensors)
+    assert_same_bits(out, expected)
+    assert 1 < tiled["launches"] < 1000
