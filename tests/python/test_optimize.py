@@ -492,13 +492,67 @@ class Model(torch.nn.Module):
 """
 
 
-def test_an_installed_model_depends_only_on_the_methods_that_it_calls(monkeypatch):
+def installed(monkeypatch, source):
     package = types.ModuleType("installed")
     package.__file__ = "/lib/site-packages/installed.py"
     monkeypatch.setitem(sys.modules, "installed", package)
-    exec(INSTALLED, vars(package))
+    exec(source, vars(package))
+    return package
+
+
+def test_an_installed_model_depends_only_on_the_methods_that_it_calls(monkeypatch):
+    package = installed(monkeypatch, INSTALLED)
     model, x = torch_cairn.optimize(package.Model()), torch.ones(2, device="npu")
     with reasons() as found:
+        for package.GAIN in (2.0, 3.0):
+            assert [model(x).tolist() for _ in range(3)] == [[package.GAIN] * 2] * 3
+    assert not found
+
+
+class Processed(nn.Module):
+    def forward(self, x):
+        return self.processor(x)
+
+
+def test_a_patch_to_a_librarys_callable_class_is_seen():
+    processor = type("Processor", (), {"__module__": "diffusers.models"})
+    model, x = torch_cairn.optimize(Processed()), torch.ones(2, device="npu")
+    model.processor = processor()
+    with reasons() as found:
+        for gain in (2.0, 3.0):
+            processor.__call__ = lambda _, x, gain=gain: x * gain
+            assert [model(x).tolist() for _ in range(3)] == [[gain, gain]] * 3
+    assert not found
+
+
+CALLED_UNNAMED = """
+import torch
+
+GAIN = 2.0
+
+class Overriding(torch.nn.Conv1d):
+    def __init__(self):
+        super().__init__(1, 1, 1)
+
+    def _conv_forward(self, x, weight, bias):
+        return x * GAIN
+
+class Dispatching(torch.nn.Module):
+    mode = "scaled"
+
+    def forward(self, x):
+        return getattr(self, f"forward_{self.mode}")(x)
+
+    def forward_scaled(self, x):
+        return x * GAIN
+"""
+
+
+@pytest.mark.parametrize("kind", ["Overriding", "Dispatching"])
+def test_an_installed_model_depends_on_methods_that_its_code_does_not_name(monkeypatch, kind):
+    package = installed(monkeypatch, CALLED_UNNAMED)
+    model, x = torch_cairn.optimize(getattr(package, kind)().npu()), torch.ones(2, device="npu")
+    with reasons() as found, torch.no_grad():
         for package.GAIN in (2.0, 3.0):
             assert [model(x).tolist() for _ in range(3)] == [[package.GAIN] * 2] * 3
     assert not found

@@ -64,6 +64,12 @@ def _is_installed(module: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
 
 
+def _overrides_library(kind: type, name: str) -> bool:
+    """If so, the library's code may call it, and that is not read."""
+    bases = [base for base in kind.__mro__ if _is_library(base.__module__)]
+    return not hasattr(nn.Module, name) and any(name in vars(base) for base in bases)
+
+
 def _has_plain_attributes(own: object) -> bool:
     """Whether `vars` gives the dict that the adapter reads. A thread-local's or proxy's is not."""
     found = next(
@@ -156,7 +162,7 @@ class _Walk:
         self._waiting: deque[tuple[Any, int]] = deque([(model, 0)])
         self._code: list[Any] = []
         self._names = {"forward", "__call__"}  # in the code that has been read
-        self._unnamed: defaultdict[str, list[Any]] = defaultdict(list)  # methods, by their names
+        self._unnamed: defaultdict[str, list[Any]] = defaultdict(list)  # by name and package
         self._drain()
         while self._code:
             self._read_code(self._code.pop())
@@ -247,15 +253,23 @@ class _Walk:
         return values
 
     def _put_off(self, kind: type, name: str) -> bool:
-        """An installed class's method is read only once other code names it. Those that load, save
-        or train a model lead to the globals of half the packages that are installed."""
+        """An installed class's method is read only once other code may call it. Those that load,
+        save or train a model lead to the globals of half the packages that are installed."""
         method = vars(kind)[name]
-        if name in self._names or not isinstance(method, _CODE):
+        if name in self._names or _package(kind) in self._names or not isinstance(method, _CODE):
+            return False
+        if _overrides_library(kind, name):
             return False
         self.variables.append((vars(kind), name))
         self.kept.append(method)
         self._unnamed[name].append(method)
+        self._unnamed[_package(kind)].append(method)
         return True
+
+    def _take_up(self, names: set[str]) -> None:
+        self._names |= names
+        for name in self._unnamed.keys() & names:
+            self._follow(self._unnamed.pop(name), 1)
 
     def _read_code(self, code: Any) -> None:
         if isinstance(code, type):
@@ -265,7 +279,7 @@ class _Walk:
             is_library = _is_library(code.__module__) or GRAPHS in vars(code)
             if not is_library and _is_installed(code.__module__):
                 names = [name for name in names if not self._put_off(code, name)]
-            self._watch(vars(code), ["forward"] if is_library else names)
+            self._watch(vars(code), ["forward", "__call__"] if is_library else names)
         elif isinstance(code, types.MethodType):
             self._watch({"method": code.__func__, "owner": code.__self__}, ["method", "owner"])
         elif isinstance(code, functools.partial):
@@ -285,9 +299,8 @@ class _Walk:
             return
         variables, names = _names_in(function.__code__)
         self.may_seed |= "manual_seed" in names
-        self._names |= names
-        for name in self._unnamed.keys() & names:
-            self._follow(self._unnamed.pop(name), 1)
+        # With getattr, it may call any method of its package's classes.
+        self._take_up(names | {_package(function)} if "getattr" in variables else names)
         for value in self._watch(function.__globals__, variables):
             if isinstance(value, types.ModuleType) and not _is_library(value.__name__):
                 self._watch(vars(value), names)
