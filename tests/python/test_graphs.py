@@ -333,6 +333,7 @@ def test_a_failed_op_in_a_replay_is_reported_and_the_next_replay_mends_it():
 
 
 def _convolution(x):
+    x = x.double()
     weight = x[:, :, :3, :3].detach().requires_grad_()
     y = functional.conv2d(x.contiguous(memory_format=torch.channels_last), weight)
     return y.sum((2, 3)), torch.autograd.grad(y.square().sum(), weight), y
