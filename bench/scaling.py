@@ -56,9 +56,15 @@ def show_growth(name: str, captured: bool) -> None:
     print(f"{name:26}{'replay' if captured else 'eager':8}{time:24}{memory:6.2f}x", flush=True)
 
 
-def _products_and_convolutions(device: str, captured: bool) -> Work:
+class _HostCall(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        result: torch.Tensor = torch.special.i0e(x)
+        return result
+
+
+def _products_and_host_calls(device: str, captured: bool) -> Work:
     """Cairn's team and PyTorch's OpenMP team take turns, a few hundred microseconds each."""
-    layers = [(nn.Conv1d(64, 64, 3, padding=1), nn.Linear(256, 256), nn.GELU()) for _ in range(8)]
+    layers = [(_HostCall(), nn.Linear(256, 256), nn.GELU()) for _ in range(8)]
     model = nn.Sequential(*(own for layer in layers for own in layer)).requires_grad_(False)
     return partial(model.to(device), torch.randn(4, 64, 256).to(device))
 
@@ -96,7 +102,7 @@ def main() -> None:
     show_sharing("small GPT-2 step, one core", gpt_step, threads=1, cores=1)
     show_sharing("the same, 4 threads on one core", gpt_step, threads=4, cores=1)
     show_sharing("the same, 8 threads on two cores", gpt_step, threads=8, cores=2)
-    show_sharing("products between convolutions", _products_and_convolutions)
+    show_sharing("products between host calls", _products_and_host_calls)
 
 
 if __name__ == "__main__":

@@ -71,6 +71,8 @@ TEST(a_reduction_keeps_to_its_order) {
         int64_t rows = sizes[i / LAYOUTS][0];
         int64_t length = sizes[i / LAYOUTS][1];
         bool has_lanes_down = i % LAYOUTS == LANES_DOWN_THE_COLUMNS;
+        if (has_lanes_down) /* a chunk then spans every row, and must still fit a RAM budget */
+            rows = cairn_min(rows, 300);
         OK(cairn_set_deterministic_level(has_lanes_down ? 2 : 0));
         cairn_tensor x = i % LAYOUTS != ROW_MAJOR
                              ? transposed(normal(CAIRN_FLOAT64, SHAPE(length, rows)), 0, 1)
