@@ -149,7 +149,11 @@ class Contest(ExitStack):
 
     def memory(self, names: list[str]) -> Iterator[str]:
         ways = (ONNX, OPENVINO, OPTIMIZE)
-        yield heading("Peak MiB above the imports (once running; with the imports)", *ways, "Of ONNX Runtime's")
+        yield heading(
+            "Peak MiB above the imports (once running; with the imports)",
+            *ways,
+            "Of ONNX Runtime's",
+        )
         for name in names:
             peaks = {way: self._peak(name, way) for way in ways}
             share = peaks[OPTIMIZE][0] / peaks[ONNX][0]
