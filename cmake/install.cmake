@@ -9,7 +9,7 @@ file(RELATIVE_PATH lib_to_include ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_F
 set_target_properties(cairn_cli PROPERTIES INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
 install(TARGETS cairn EXPORT cairn)
 install(TARGETS cairn_cli)
-install(DIRECTORY include/cairn TYPE INCLUDE PATTERN private.h EXCLUDE)
+install(DIRECTORY include/cairn TYPE INCLUDE PATTERN private*.h EXCLUDE)
 
 install(EXPORT cairn NAMESPACE cairn:: FILE cairnConfig.cmake DESTINATION ${package_dir})
 write_basic_package_version_file(cairnConfigVersion.cmake COMPATIBILITY AnyNewerVersion)

@@ -8,6 +8,7 @@
 
 #include "cairn/attention.h"
 #include "cairn/convolution.h"
+#include "cairn/dispatch.h"
 #include "cairn/elementwise.h"
 #include "cairn/graph.h"
 #include "cairn/host.h"

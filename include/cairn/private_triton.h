@@ -44,5 +44,15 @@ CAIRN_API cairn_status cairn_triton_load(const char *ttir, const cairn_triton_ke
  * cache. A kernel must be built before it is dispatched. */
 CAIRN_API cairn_status cairn_triton_build(const cairn_triton_kernel *const *kernels, int count);
 
+/* cairn_dispatch for a built kernel, whose launch counts as generated code. With pointer tables it
+ * adds the last scalar itself, and returns only when the kernel has run. Such a kernel is refused
+ * under capture and while tensors are being placed, and what it reaches through its tables is never
+ * marked valid or invalid. */
+CAIRN_API cairn_status cairn_triton_dispatch(cairn_stream *stream,
+                                             const cairn_triton_kernel *kernel,
+                                             const int32_t grid[3], const cairn_operand *operands,
+                                             int operand_count, const uint64_t *scalars,
+                                             int scalar_count);
+
 CAIRN_END_DECLS
 #endif

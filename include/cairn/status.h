@@ -26,7 +26,7 @@ typedef enum cairn_status {
     CAIRN_INVALID_DATA = 6, /* the data comes from an op that failed, or a tier lost it */
     CAIRN_BAD_SETTING = 7,
     CAIRN_BAD_STATE = 8, /* the call is not allowed here: after fork, in a host call or capture */
-    CAIRN_HOST_CALL_FAILED = 9,
+    CAIRN_HOST_CALL_FAILED = 9, /* or a dispatched routine did */
     CAIRN_SYSTEM_ERROR = 10,
     CAIRN_REFUSED = 11,    /* a move between tiers; its verdict says why */
     CAIRN_INTERRUPTED = 12 /* a wait, by cairn_set_interrupt_check's function */

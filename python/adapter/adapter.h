@@ -1,5 +1,5 @@
 // What every file of the adapter uses: PyTorch's core types, Cairn's API and the device type.
-// Each folder uses only those before it: device, fallback, ops, compile, distributed.
+// Each folder uses only those before it: device, fallback, ops, compile, triton, distributed.
 #pragma once
 
 #include <ATen/core/Generator.h>

@@ -29,6 +29,7 @@
 #include "ops/recurrent_layers.h"
 #include "ops/tables.h"
 #include "ops/tensors.h"
+#include "triton/kernel.h"
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -208,6 +209,7 @@ PYBIND11_MODULE(_C, module) {
     npu::define_graphs(module);
     npu::define_placement(module);
     npu::define_hccl(module);
+    npu::define_triton(module);
     define("lend", &npu::lend);
     define("allow_packing", &npu::allow_packing);
     define("stamp", &npu::stamp);

@@ -1,5 +1,5 @@
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
 
 import torch
 
@@ -83,3 +83,27 @@ class PlanCache:
 class Snapshot:
     def __init__(self, roots: list[Any], containers: list[Any], tensors: list[Any], /) -> None: ...
     def read(self, roots: list[Any], /) -> tuple[torch.Tensor, ...] | None: ...
+
+class TritonKernel:
+    def __init__(self, ttir: str, /) -> None: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def source(self) -> str: ...
+    @property
+    def has_pointer_tables(self) -> bool: ...
+    # Each one's name and kind, and whether the kernel may write through it.
+    @property
+    def parameters(self) -> list[tuple[str, Literal["pointer", "integer", "float"], bool]]: ...
+    # Gives `launch(x, y, z, *arguments)`. Parameter i is at slots[i] among the arguments; a tuple
+    # leads into nested tuples. `written_only` numbers the parameters that are overwritten whole.
+    # `with_hooks` adds the six arguments that Triton's CompiledKernel.run has after the grid.
+    def launcher(
+        self,
+        slots: Sequence[int | tuple[int, ...]],
+        written_only: Sequence[int] = (),
+        with_hooks: bool = False,
+    ) -> Callable[..., None]: ...
+
+# Compiles them side by side. Otherwise each is compiled at its first launch.
+def build_triton_kernels(kernels: Sequence[TritonKernel], /) -> None: ...

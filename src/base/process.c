@@ -59,7 +59,8 @@ bool cairn_in_host_function(void) {
 cairn_status cairn_check_may_wait(void) {
     if (in_host_function)
         return CAIRN_FAIL(CAIRN_BAD_STATE,
-                          "a host call's function cannot launch work or wait for the device");
+                          "a host call's function or a dispatched routine cannot launch work or "
+                          "wait for the device");
     return cairn_refuse_forked_child();
 }
 

@@ -15,7 +15,8 @@ void cairn_watch_for_fork(void);
 /* Fails in a forked child, which has none of the runtime's threads or device memory. */
 cairn_status cairn_refuse_forked_child(void);
 
-/* Set while this thread runs a host call's function, which must not launch or wait. */
+/* Set while this thread runs a host call's function or a dispatched routine, which must not launch
+ * or wait. */
 void cairn_set_in_host_function(bool inside);
 bool cairn_in_host_function(void);
 

@@ -27,6 +27,8 @@ void cairn_cpu_prepare(cairn_job *job) {
 }
 
 static bool is_generated(const cairn_job *job) {
+    if (job->op.opcode == CAIRN_OP_DISPATCH)
+        return job->op.dispatch.is_generated;
     return cairn_op_is(&job->op, CAIRN_HAS_PROGRAM) &&
            ((const cairn_blocking *)job->launch)->schedule;
 }
@@ -95,7 +97,7 @@ cairn_status cairn_cpu_run(const cairn_job *jobs, int count, void *workspace) {
     }
     if (!runs)
         return CAIRN_OK;
-    if (cairn_op_is(&jobs->op, CAIRN_IS_OPAQUE))
+    if (cairn_op_is(&jobs->op, CAIRN_IS_HOST_CODE))
         return run_holding_weights(jobs, count, workspace);
     uint64_t mode = begin_launch(has_generated_code);
     return end_launch(mode, run_holding_weights(jobs, count, workspace));

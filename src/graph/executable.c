@@ -28,7 +28,7 @@ static cairn_status prepare_jobs(cairn_executable *self, cairn_operand *operands
         operands[i].tensor.buffer = &placeholder;
     }
     for (int i = 0; i < code->op_count; i++) {
-        self->shares_state |= cairn_op_is(&code->ops[i].op, CAIRN_IS_OPAQUE);
+        self->shares_state |= cairn_op_is(&code->ops[i].op, CAIRN_IS_HOST_CODE);
         self->jobs[i].op = code->ops[i].op;
         self->jobs[i].op.operands = &operands[code->ops[i].first_operand];
     }

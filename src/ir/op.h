@@ -3,7 +3,7 @@
 #ifndef CAIRN_IR_OP_H
 #define CAIRN_IR_OP_H
 
-#include "cairn/host.h"
+#include "cairn/dispatch.h"
 #include "cairn/quantized.h"
 #include "ir/program.h"
 #include "ir/window.h"
@@ -179,6 +179,20 @@ typedef struct cairn_host_attributes {
     void *context;
 } cairn_host_attributes;
 
+/* Far above what a routine needs, and low enough that no count or size overflows. */
+#define CAIRN_MAX_INSTANCES 0x1p40
+enum { CAIRN_MAX_SCRATCH = 1 << 30, CAIRN_MAX_DISPATCH_ARGUMENTS = 4096 };
+
+/* The routine sees the first `routine_operands` operands. The rest only name other bytes that it
+ * may touch, such as the gaps in a view. */
+typedef struct cairn_dispatch_attributes {
+    cairn_dispatch_routine routine;
+    int32_t grid[3];
+    int routine_operands, scalar_count;
+    const uint64_t *scalars; /* whoever keeps a copy of the op keeps one of these too */
+    bool is_generated;
+} cairn_dispatch_attributes;
+
 typedef struct cairn_op {
     cairn_opcode opcode;
     int operand_count;
@@ -195,6 +209,7 @@ typedef struct cairn_op {
         cairn_line_attributes line;
         cairn_resample_attributes resample;
         cairn_host_attributes host;
+        cairn_dispatch_attributes dispatch;
     };
 } cairn_op;
 
@@ -209,6 +224,12 @@ static inline const cairn_tensor *cairn_op_tensor(const cairn_op *op, int operan
 
 static inline bool cairn_op_has(const cairn_op *op, int operand) {
     return op->operands[operand].access != CAIRN_UNTOUCHED;
+}
+
+/* The bytes of scalars that lie outside the op's record. Only a dispatch has any. */
+static inline size_t cairn_op_scalar_bytes(const cairn_op *op) {
+    return op->opcode == CAIRN_OP_DISPATCH ? (size_t)op->dispatch.scalar_count * sizeof(uint64_t)
+                                           : 0;
 }
 
 /* Fixes a kernel's reduction order from its shape, and its strides unless `ignore_strides`. */

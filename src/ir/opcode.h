@@ -13,6 +13,8 @@ typedef enum cairn_trait {
     CAIRN_HAS_OPTIONAL_OUTPUTS = 64, /* any output but operand 0 may be left out */
     /* Nothing is known of what it does. It may have any number of operands, which may overlap. */
     CAIRN_IS_OPAQUE = 16,
+    /* It is no launch: it keeps the thread's float mode, and may have state that runs share. */
+    CAIRN_IS_HOST_CODE = 128,
     /* Its bits depend on no stride. Its operands of CAIRN_IMAGE_RANK axes are fastest when their
      * channels are innermost, which the layout pass arranges. */
     CAIRN_TAKES_IMAGES = 32

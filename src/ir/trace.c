@@ -18,6 +18,16 @@ static cairn_status keep_name(cairn_list *names, const char **name) {
     return CAIRN_OK;
 }
 
+static cairn_status keep_scalars(cairn_list *scalars, cairn_op *op) {
+    size_t bytes = cairn_op_scalar_bytes(op);
+    if (bytes == 0)
+        return CAIRN_OK;
+    void *copy = malloc(bytes);
+    CAIRN_TRY(cairn_list_adopt(scalars, copy));
+    op->dispatch.scalars = memcpy(copy, op->dispatch.scalars, bytes);
+    return CAIRN_OK;
+}
+
 cairn_status cairn_trace_add_op(cairn_trace *trace, const cairn_op *op) {
     if (trace->op_count == CAIRN_MAX_TRACED_OPS)
         return CAIRN_FAIL(CAIRN_BAD_STATE, "%s: a graph holds at most %d ops", op->name,
@@ -25,6 +35,7 @@ cairn_status cairn_trace_add_op(cairn_trace *trace, const cairn_op *op) {
     cairn_traced_op added = {*op, trace->operand_count, CAIRN_NO_KEY, 0};
     added.op.operands = NULL;
     CAIRN_TRY(keep_name(&trace->names, &added.op.name));
+    CAIRN_TRY(keep_scalars(&trace->scalars, &added.op));
     CAIRN_TRY(CAIRN_RESERVE(trace->ops, trace->op_capacity, trace->op_count + 1));
     CAIRN_TRY(CAIRN_RESERVE(trace->operands, trace->operand_capacity,
                             (int64_t)trace->operand_count + op->operand_count + 1));
@@ -46,6 +57,7 @@ void cairn_trace_clear(cairn_trace *trace) {
     free(trace->operands);
     free(trace->slots);
     cairn_list_clear(&trace->names, free);
+    cairn_list_clear(&trace->scalars, free);
     *trace = (cairn_trace){0};
 }
 

@@ -29,7 +29,7 @@ typedef struct cairn_traced_operand {
 } cairn_traced_operand;
 
 typedef struct cairn_traced_op {
-    cairn_op op;       /* with no pointer to operands; its name is the trace's */
+    cairn_op op;       /* with no pointer to operands; its name and scalars are the trace's */
     int first_operand; /* in the trace's list, where the others follow it */
     /* An op that draws random numbers takes this one of a run's keys, moved on by `counter`. */
     int key;
@@ -43,7 +43,7 @@ typedef struct cairn_trace {
     cairn_slot *slots;
     int op_count, operand_count, slot_count;
     int op_capacity, operand_capacity, slot_capacity;
-    cairn_list names;
+    cairn_list names, scalars;
 } cairn_trace;
 
 static inline cairn_traced_operand *cairn_operands_of(const cairn_trace *trace, int op) {
@@ -55,7 +55,7 @@ static inline cairn_random_key cairn_key_of(const cairn_traced_op *op,
     return (cairn_random_key){keys[op->key].seed, keys[op->key].offset + op->counter};
 }
 
-/* Adds a copy of the op and its name, with no key and no slots yet. */
+/* Adds a copy of the op, its name and its scalars, with no key and no slots yet. */
 cairn_status cairn_trace_add_op(cairn_trace *trace, const cairn_op *op);
 void cairn_trace_remove_last_op(cairn_trace *trace);
 

@@ -236,3 +236,19 @@ cairn_status cairn_validate_host_call(const cairn_op *op) {
     CAIRN_REQUIRE(op->host.function, "%s: the function is NULL", op->name);
     return CAIRN_OK;
 }
+
+cairn_status cairn_validate_dispatch(const cairn_op *op) {
+    const cairn_dispatch_routine *routine = &op->dispatch.routine;
+    const int32_t *grid = op->dispatch.grid;
+    CAIRN_REQUIRE(routine->function, "%s: the function is NULL", op->name);
+    CAIRN_REQUIRE(routine->scratch_size <= CAIRN_MAX_SCRATCH,
+                  "%s: an instance may have at most 1 GiB of scratch memory, not %zu bytes",
+                  op->name, routine->scratch_size);
+    CAIRN_REQUIRE(routine->nanoseconds >= 0, "%s: an instance cannot take %g nanoseconds", op->name,
+                  routine->nanoseconds);
+    bool is_negative = grid[0] < 0 || grid[1] < 0 || grid[2] < 0;
+    CAIRN_REQUIRE(!is_negative && (double)grid[0] * grid[1] * grid[2] <= CAIRN_MAX_INSTANCES,
+                  "%s: the grid (%" PRId32 ", %" PRId32 ", %" PRId32 ") has %s", op->name, grid[0],
+                  grid[1], grid[2], is_negative ? "a negative size" : "more than 2^40 points");
+    return CAIRN_OK;
+}

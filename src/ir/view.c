@@ -81,6 +81,16 @@ cairn_status cairn_check_view(const char *what, const cairn_tensor *view) {
     return is_plainly_sound(view) ? CAIRN_OK : check_closely(what, view);
 }
 
+cairn_status cairn_check_operands(const char *what, const cairn_operand *operands, int count) {
+    CAIRN_REQUIRE(count == 0 || (count > 0 && operands), "%s: the operands are missing", what);
+    for (int i = 0; i < count; i++) {
+        CAIRN_REQUIRE(operands[i].access >= CAIRN_READ && operands[i].access <= CAIRN_READ_WRITE,
+                      "%s: %d is not a kind of access", what, (int)operands[i].access);
+        CAIRN_TRY(cairn_check_view(what, &operands[i].tensor));
+    }
+    return CAIRN_OK;
+}
+
 cairn_shape_text cairn_describe_shape(int rank, const int64_t *shape) {
     cairn_shape_text out = {"["};
     size_t used = 1;

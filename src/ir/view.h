@@ -25,6 +25,9 @@ cairn_status cairn_check_shape(const char *what, int rank, const int64_t *shape)
 /* Checks everything: the pointer, dtype and shape, and that each element lies in the buffer. */
 cairn_status cairn_check_view(const char *what, const cairn_tensor *view);
 
+/* The same for a list that the caller made, and each one's access. */
+cairn_status cairn_check_operands(const char *what, const cairn_operand *operands, int count);
+
 cairn_shape_text cairn_describe_shape(int rank, const int64_t *shape);
 #define CAIRN_SHAPE_OF(view) (cairn_describe_shape((view)->rank, (view)->shape).text)
 

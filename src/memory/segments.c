@@ -110,15 +110,40 @@ static cairn_status list_buffers(const cairn_block *lowest, cairn_list *buffers)
     return CAIRN_OK;
 }
 
+static cairn_status list_segment(const segment *own, cairn_list *buffers) {
+    CAIRN_TRY(list_buffers(own->lowest, buffers));
+    for (const cairn_block *block = own->lowest; block; block = block->above)
+        CAIRN_TRY(list_buffers(block->inner, buffers));
+    return CAIRN_OK;
+}
+
+cairn_status cairn_memory_open_buffers(cairn_list *out) {
+    cairn_status status = CAIRN_OK;
+    cairn_memory_lock();
+    for (const segment *own = segments[false]; own && status == CAIRN_OK; own = own->next)
+        status = list_segment(own, out);
+    for (int i = 0; i < out->count; i++) {
+        cairn_buffer *buffer = out->items[i];
+        if (status != CAIRN_OK || buffer->is_freed) {
+            out->items[i] = NULL;
+            continue;
+        }
+        buffer->keeps++;
+        buffer->opened++;
+        cairn_buffer_hold(buffer);
+    }
+    cairn_memory_unlock();
+    cairn_list_compact(out);
+    return status;
+}
+
 static cairn_status list_segments(cairn_list *list) {
     for (const segment *own = segments[false]; own; own = own->next) {
         cairn_paged_segment *paged = calloc(1, sizeof *paged);
         CAIRN_TRY(cairn_list_adopt(list, paged));
         paged->data = own->lowest->data;
         paged->size = own->size;
-        CAIRN_TRY(list_buffers(own->lowest, &paged->buffers));
-        for (const cairn_block *block = own->lowest; block; block = block->above)
-            CAIRN_TRY(list_buffers(block->inner, &paged->buffers));
+        CAIRN_TRY(list_segment(own, &paged->buffers));
     }
     return CAIRN_OK;
 }

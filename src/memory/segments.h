@@ -3,7 +3,7 @@
 #define CAIRN_MEMORY_SEGMENTS_H
 
 #include "base/heap.h"
-#include "base/status.h"
+#include "base/list.h"
 
 /* Maps a segment and adds it to the heap. False if there is no memory. Needs the memory lock. */
 bool cairn_segment_add(cairn_heap *heap, size_t size, bool is_pinned);
@@ -15,6 +15,11 @@ void cairn_segment_unmap(cairn_block *whole);
 
 /* Calls `visit` on each buffer that has device memory, with the memory lock held. */
 void cairn_memory_visit_buffers(void (*visit)(struct cairn_buffer *buffer));
+
+/* Fills an empty list with the live buffers of device memory. Each is kept, as by
+ * cairn_buffer_keep, and counts as opened, so it is not packed and the pager cannot start. The
+ * caller undoes both. */
+cairn_status cairn_memory_open_buffers(cairn_list *out);
 
 /* These hand all device memory to the pager, or take it back. No work may be queued or running. */
 cairn_status cairn_memory_start_paging(void);

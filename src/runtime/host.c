@@ -12,13 +12,7 @@ static _Thread_local int64_t host_began;
 
 static cairn_status check_operands(const char *name, const cairn_operand *operands, int count) {
     CAIRN_REQUIRE(name, "a host call needs a name");
-    CAIRN_REQUIRE(count == 0 || (count > 0 && operands), "%s: the operands are missing", name);
-    for (int i = 0; i < count; i++) {
-        CAIRN_REQUIRE(operands[i].access >= CAIRN_READ && operands[i].access <= CAIRN_READ_WRITE,
-                      "%s: %d is not a kind of access", name, (int)operands[i].access);
-        CAIRN_TRY(cairn_check_view(name, &operands[i].tensor));
-    }
-    return CAIRN_OK;
+    return cairn_check_operands(name, operands, count);
 }
 
 cairn_status cairn_host_call(cairn_stream *stream, const char *name, const cairn_operand *operands,

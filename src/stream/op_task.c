@@ -1,5 +1,7 @@
 #include "stream/op_task.h"
 
+#include <string.h>
+
 #include "base/spans.h"
 #include "cpu/interpreter/interpreter.h"
 #include "ir/taint.h"
@@ -13,7 +15,7 @@ typedef struct op_task {
     bool is_prepared;
     void *workspace;
     cairn_job job;
-    cairn_operand operands[]; /* and after them, the job's launch */
+    cairn_operand operands[]; /* and after them, any scalars, and the job's launch */
 } op_task;
 
 /* Chooses the kernel and takes its workspace, if it needs any. The caller gives *block back. */
@@ -117,7 +119,11 @@ static void copy_op(op_task *self, const cairn_op *op) {
     self->workspace = NULL;
     self->job.op = *op;
     self->job.op.operands = self->operands;
-    self->job.launch = self->operands + op->operand_count;
+    char *end = (char *)(self->operands + op->operand_count);
+    size_t scalar_bytes = cairn_op_scalar_bytes(op);
+    if (scalar_bytes > 0)
+        self->job.op.dispatch.scalars = memcpy(end, op->dispatch.scalars, scalar_bytes);
+    self->job.launch = end + scalar_bytes;
     for (int i = 0; i < op->operand_count; i++) {
         self->operands[i] = op->operands[i];
         if (op->operands[i].tensor.buffer)
@@ -129,7 +135,7 @@ static cairn_status add_op(cairn_stream *stream, const cairn_op *op, int mode) {
     cairn_task *task = NULL;
     cairn_block *workspace = NULL;
     size_t size = sizeof(op_task) + (size_t)op->operand_count * sizeof(cairn_operand) +
-                  cairn_cpu_launch_size(op);
+                  cairn_op_scalar_bytes(op) + cairn_cpu_launch_size(op);
     CAIRN_TRY(cairn_queue_new_task(stream->queue, &stream->client, size, mode, &task));
     op_task *self = (op_task *)task;
     copy_op(self, op);
