@@ -45,6 +45,8 @@ class _Importer:
             # Triton imports its backends before its language, and this module just after.
             for module in _ADDED_NAMES.keys() & sys.modules.keys():
                 vars(sys.modules[module]).setdefault("__getattr__", partial(_look_up, module))
+            # From now on it is the last resort. A new list, as this import is walking the old one.
+            sys.meta_path = [*(finder for finder in sys.meta_path if finder is not self), self]
         parent, _, package = name.rpartition(".")
         if parent == _EXTRA and package in _PACKAGES and selection.is_preferred():
             return ModuleSpec(name, self)  # type: ignore[arg-type]

@@ -6,8 +6,11 @@ import sys
 import textwrap
 from contextlib import contextmanager
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+import triton_cairn
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
@@ -86,6 +89,26 @@ def output_of(source, **settings):
     result = run_python(source, **settings)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def output_of_file(folder, source, **settings):
+    """Triton reads a kernel's source from its file."""
+    path = folder / "program.py"
+    path.write_text(textwrap.dedent(source))
+    return output_of(
+        f"import runpy; runpy.run_path({str(path)!r}, run_name='__main__')", **settings
+    )
+
+
+def import_triton():
+    """Gives `triton` and `triton.language`, or skips the test or the module that calls it."""
+    if not triton_cairn.is_supported():
+        pytest.skip(f"needs Triton {triton_cairn.TRITON_RELEASE}", allow_module_level=True)
+    if torch.cuda.is_available():
+        os.environ["TRITON_DEFAULT_BACKEND"] = "npu"
+    import triton
+
+    return triton, triton.language
 
 
 def captured(function, *arguments, **options):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import output_of
+from support import import_triton, output_of_file
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,9 +52,12 @@ def test_cairn_info_shows_the_settings(monkeypatch):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
-def test_the_docs_examples_run(page):
+def test_the_docs_examples_run(page, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert output_of("\n".join([*examples, "print('done')"])).endswith("done\n")
+    program = "\n".join([*examples, "print('done')"])
+    if "import triton" in program:
+        import_triton()
+    assert output_of_file(tmp_path, program).endswith("done\n")
 
 
 def test_the_demo_runs_a_model_within_a_budget():

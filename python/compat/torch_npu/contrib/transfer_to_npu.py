@@ -88,11 +88,11 @@ def _redirect_arguments() -> None:
 
 
 def _is_available() -> bool:
-    """PyTorch itself already knows of npu, and would go on to look for a real GPU. Dynamo's
+    """PyTorch and Triton already know of npu, and would go on to look for a real GPU. Dynamo's
     variables ask on behalf of the code that they trace."""
     caller = sys._getframe(1).f_globals.get("__name__", "")
-    is_pytorch = caller.startswith("torch.") and not caller.startswith("torch._dynamo.variables")
-    return not is_pytorch and npu.is_available()
+    knows_npu = caller.startswith(("torch.", "triton.backends."))
+    return (not knows_npu or caller.startswith("torch._dynamo.variables")) and npu.is_available()
 
 
 def _refusing(original: Callable[..., Any], what: str) -> Callable[..., None]:
