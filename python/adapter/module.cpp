@@ -84,6 +84,10 @@ void start() {
     current_stream();
 }
 
+c10::StreamId current_stream_id(c10::DeviceIndex index) {
+    return current_stream_of(check_device({kType, index})).id();
+}
+
 int get_queue_mode() {
     int mode = 0;
     check(cairn_get_queue_mode(&mode));
@@ -176,6 +180,7 @@ PYBIND11_MODULE(_C, module) {
     define("device_count", &npu::device_count);
     define(
         "current_device", +[] { return npu::device().index(); });
+    define("current_stream_id", &npu::current_stream_id);
     define(
         "check_device", +[](int index) { npu::check(cairn_check_device(index)); });
     define("autograd_has_run", &npu::autograd_has_run);

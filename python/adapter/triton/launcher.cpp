@@ -6,6 +6,7 @@
 #include "triton/arguments.h"
 
 #include <torch/csrc/Exceptions.h>
+#include <torch/csrc/Stream.h>
 
 #include <array>
 #include <span>
@@ -16,7 +17,14 @@ namespace {
 using PyArguments = std::span<PyObject *const>;
 
 // Where Triton's CompiledKernel.run has what a launch needs, and how many come before the kernel's.
-enum : uint8_t { kGridAxes = 3, kLaunchMetadata = 6, kEnterHook, kExitHook, kTritonsOwn };
+enum : uint8_t {
+    kGridAxes = 3,
+    kStream = 3,
+    kLaunchMetadata = 6,
+    kEnterHook,
+    kExitHook,
+    kTritonsOwn
+};
 
 // Triton's hooks are usually empty chains, and calling one would cost a Python frame.
 void call_launch_hook(PyObject *hook, PyObject *metadata) {
@@ -59,9 +67,10 @@ public:
         TritonArguments arguments(name());
         for (const Source &source : sources_)
             arguments.add(source.parameter, find(source, given.subspan(first)));
+        cairn_stream *stream = stream_for(with_hooks_ ? given[kStream] : Py_None, arguments);
         if (with_hooks_)
             call_launch_hook(given[kEnterHook], given[kLaunchMetadata]);
-        launch(grid.data(), arguments);
+        launch(stream, grid.data(), arguments);
         if (with_hooks_)
             call_launch_hook(given[kExitHook], given[kLaunchMetadata]);
     }
@@ -99,14 +108,34 @@ private:
         return value;
     }
 
-    void launch(const int32_t *grid, const TritonArguments &arguments) {
+    // Triton passes the current stream's id unless it is given another stream. Like any op, the
+    // kernel then runs on the current stream of its tensors' device.
+    cairn_stream *stream_for(pybind11::handle given, const TritonArguments &arguments) const {
+        c10::Stream current = current_stream_of(device().index());
+        c10::Stream wanted = current;
+        if (THPStream_Check(given.ptr())) {
+            const auto *own = reinterpret_cast<const THPStream *>(given.ptr());
+            wanted = c10::Stream::unpack3(own->stream_id,
+                                          static_cast<c10::DeviceIndex>(own->device_index),
+                                          static_cast<c10::DeviceType>(own->device_type));
+        } else if (!given.is_none()) {
+            TORCH_CHECK_TYPE(PyLong_Check(given.ptr()), name(),
+                             ": the stream should be a torch.Stream or its id, not ",
+                             Py_TYPE(given.ptr())->tp_name);
+            wanted = c10::Stream(c10::Stream::UNSAFE, device(), given.cast<c10::StreamId>());
+        }
+        if (wanted != current)
+            return stream_of(wanted);
         OnDevice on(arguments.device());
+        return current_stream();
+    }
+
+    void launch(cairn_stream *stream, const int32_t *grid, const TritonArguments &arguments) {
         if (!is_built_) {
             const cairn_triton_kernel *kernel = &kernel_;
             without_gil([&] { check(cairn_triton_build(&kernel, 1)); });
             is_built_ = true;
         }
-        cairn_stream *stream = current_stream();
         auto dispatch = [&] { return arguments.dispatch(stream, kernel_, grid); };
         if (kernel_.has_pointer_tables)
             wait_for(dispatch);
