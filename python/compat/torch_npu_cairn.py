@@ -1,6 +1,6 @@
-"""Lets Python find Cairn's `torch_npu`, but only where it finds no other.
+"""Lets Python find Cairn's `torch_npu` and `tbe`, but only where it finds no others.
 
-The package is installed inside this one, so it can overwrite nothing of Huawei's, and pip never
+They are installed inside this package, so they can overwrite nothing of Huawei's, and pip never
 takes either for the other. A .pth file imports this module, which therefore imports little.
 """
 
@@ -14,10 +14,15 @@ if TYPE_CHECKING:
     from importlib.metadata import Distribution, DistributionFinder
 
 
+def _others() -> list[str]:
+    return [folder for folder in sys.path if folder != os.path.dirname(__file__)]
+
+
 class _LastResort:
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != "torch_npu":
+        # Beside Huawei's torch_npu, a missing tbe means that CANN is not set up, and must say so.
+        if name != "torch_npu" and (name != "tbe" or PathFinder.find_spec("torch_npu", _others())):
             return None
         return PathFinder.find_spec(name, [os.path.dirname(__file__)])
 
