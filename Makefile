@@ -86,7 +86,7 @@ soak: setup fuzz
 	$(CTEST) build/asan --verbose -R 'faults|stress'
 	$(call c_tests,build/tsan,-DCAIRN_SANITIZE=thread)
 	$(CTEST) build/tsan -R stress
-	$(BIN)/python -m pytest tests/python/test_endurance.py
+	$(BIN)/python -m pytest tests/python/test_endurance.py tests/python/test_triton_programs.py
 
 fuzz: packages
 	@scripts/install-packages clang libclang-rt-dev
