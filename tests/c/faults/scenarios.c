@@ -125,6 +125,19 @@ static const char *double_first(const cairn_operand *operands, int count, void *
     return NULL;
 }
 
+static const char *scale_row(const cairn_instance *instance) {
+    float *rows = (float *)instance->ranges[0].data;
+    rows[instance->index[0] * instance->operands[0].tensor.strides[0]] *= (float)*instance->scalars;
+    return NULL;
+}
+
+static cairn_status triple_first_column(cairn_tensor x) {
+    static const cairn_dispatch_routine routine = {"triple", scale_row, .nanoseconds = 1};
+    x.shape[1] = 1;
+    return cairn_dispatch(stream, &routine, (int32_t[]){ROWS, 1, 1},
+                          &(cairn_operand){x, CAIRN_READ_WRITE}, 1, &(uint64_t){3}, 1);
+}
+
 /* Has an op of each opcode that a model uses, and frees its temporaries. */
 static cairn_status model(const cairn_tensor *out) {
     const int before = made.count;
@@ -138,6 +151,7 @@ static cairn_status model(const cairn_tensor *out) {
     CAIRN_TRY(cairn_dropout(stream, made.generator, &x, NULL, &x, 0.25));
     CAIRN_TRY(cairn_host_call(stream, "double", &(cairn_operand){x, CAIRN_READ_WRITE}, 1,
                               double_first, NULL));
+    CAIRN_TRY(triple_first_column(x));
     MAKE(&mixed, CAIRN_FLOAT32, 1, 1, ROWS, width);
     cairn_tensor heads = mixed;
     heads.buffer = x.buffer;

@@ -369,11 +369,37 @@ static cairn_status quantized(void) {
     }
 }
 
+/* Touches both ends of each range, and of its scratch memory. */
+static const char *touch_ends(const cairn_instance *instance) {
+    char *scratch = instance->scratch;
+    scratch[0] = scratch[instance->scalars[0] - 1] = 0;
+    for (int i = 0; i < instance->operand_count; i++) {
+        cairn_byte_range range = instance->ranges[i];
+        if (range.size > 0 && instance->operands[i].access == CAIRN_READ)
+            scratch[0] = (char)(range.data[0] ^ range.data[range.size - 1]);
+        else if (range.size > 0)
+            range.data[0] = range.data[range.size - 1] = scratch[0];
+    }
+    return scratch[0] == 1 ? "it read a 1" : NULL;
+}
+
+static cairn_status dispatch(void) {
+    const drawn d = draw("ab abc Id", 4, 100);
+    const uint64_t scratch_size = (uint64_t)d.n[1] | 1;
+    const cairn_dispatch_routine routine = {"touch_ends", touch_ends, NULL,
+                                            scratch_size, d.r[0],     true};
+    const int32_t grid[] = {(int8_t)d.n[0], 1 + d.flags[0], 1 + d.flags[1]};
+    const cairn_operand operands[] = {{or_nothing(d.t[1]), CAIRN_READ},
+                                      {or_nothing(d.t[0]), CAIRN_READ_WRITE},
+                                      {or_nothing(d.t[2]), CAIRN_READ_WRITE}};
+    return CALL(cairn_dispatch(stream, &routine, grid, operands, 2 + d.flags[2], &scratch_size, 1));
+}
+
 cairn_status call_some_op(source *given, cairn_stream *on, cairn_generator *drawing) {
     static cairn_status (*const families[])(void) = {
         map,       map,       map,           layout, views,  along_axes,       along_axes, indexed,
         matmuls,   attention, norms,         layers, losses, pointwise_losses, optimisers, draws,
-        quantized, cells,     channel_norms, images, images, convolution};
+        quantized, cells,     channel_norms, images, images, convolution,      dispatch};
     from = given;
     stream = on;
     generator = drawing;
