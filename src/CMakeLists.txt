@@ -61,7 +61,7 @@ endif()
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
 list(FILTER sources EXCLUDE REGEX "/src/cpu/simd/")
 include(../cmake/embed_prelude.cmake)
-add_library(cairn_common OBJECT ${sources} ${CMAKE_CURRENT_BINARY_DIR}/prelude.c)
+add_library(cairn_common OBJECT ${sources})
 target_link_libraries(cairn_common PRIVATE cairn_internal)
 set(objects $<TARGET_OBJECTS:cairn_common>)
 

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "base/process.h"
 #include "cpu/codegen/emit.h"
 #include "cpu/codegen/scheduler.h"
 #include "cpu/cpu.h"
@@ -10,7 +11,15 @@
 /* As for the library's own loops, none of these lets the compiler change a result. */
 #define COMPILER_FLAGS                                                                             \
     "-O2 -w -std=gnu11 -ffp-contract=off -fno-math-errno -fno-trapping-math -fno-strict-aliasing " \
-    "-fno-builtin -fopenmp-simd -fpeel-loops -fno-asynchronous-unwind-tables -fno-stack-protector"
+    "-fno-builtin -fopenmp-simd -fno-asynchronous-unwind-tables -fno-stack-protector"
+
+cairn_status cairn_cpu_build(const cairn_jit_settings *settings, const char *more_flags,
+                             const char *prelude, const cairn_list *routines) {
+    char flags[512];
+    snprintf(flags, sizeof flags, "%s %s %s", COMPILER_FLAGS, more_flags,
+             cairn_cpu_isa->compiler_flags);
+    return cairn_jit_build(settings, flags, prelude, routines);
+}
 
 static bool is_epilogue(const cairn_plan *plan, int op) {
     return plan->ops[op].launch_length == 0 &&
@@ -42,12 +51,15 @@ static cairn_status generate_code(const cairn_plan *plan, cairn_job *jobs) {
     CAIRN_TRY(cairn_jit_settings_read(&settings));
     if (!*settings.compiler)
         return CAIRN_OK;
-    char flags[512];
+    static atomic_bool said;
     cairn_list routines = {0};
-    snprintf(flags, sizeof flags, "%s %s", COMPILER_FLAGS, cairn_cpu_isa->compiler_flags);
     cairn_status status = write_schedules(plan, jobs, &routines);
-    if (status == CAIRN_OK)
-        cairn_jit_build(&settings, flags, cairn_prelude, &routines);
+    if (status == CAIRN_OK &&
+        cairn_cpu_build(&settings, "-fpeel-loops", cairn_prelude, &routines) != CAIRN_OK)
+        cairn_warn_once(&said,
+                        "%s. Kernels will be interpreted, which is slower and gives the same "
+                        "results; CAIRN_CC names the compiler to use",
+                        cairn_last_error());
     cairn_list_clear(&routines, NULL);
     return status;
 }

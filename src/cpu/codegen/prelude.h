@@ -1,31 +1,12 @@
-/* The start of all generated source. The build embeds this file, with the text of maths.h in place
- * of its #include, so that generated source includes nothing. */
-typedef __INT8_TYPE__ int8_t;
-typedef __INT16_TYPE__ int16_t;
-typedef __INT32_TYPE__ int32_t;
-typedef __INT64_TYPE__ int64_t;
-typedef __UINT8_TYPE__ uint8_t;
-typedef __UINT16_TYPE__ uint16_t;
-typedef __UINT32_TYPE__ uint32_t;
-typedef __UINT64_TYPE__ uint64_t;
-#define INT32_MAX __INT32_MAX__
-#define INT64_MAX __INT64_MAX__
-#define UINT64_C(digits) digits##ULL
-
-#include "cpu/simd/maths.h"
-
-typedef int32_t I32;
-typedef int64_t I64;
-typedef float F32;
-typedef double F64;
+/* The start of each fused loop's source. The build embeds this file, with the text of each header
+ * in place of its #include. */
+#include "cpu/codegen/scalars.h"
 
 /* The same layout as cairn_loop_argument. */
 typedef struct arg {
     char *at;
     I64 down, across;
 } arg;
-
-#define SIMD _Pragma("omp simd")
 
 /* A row is computed a strip at a time, and each strip is then reduced into the lanes. */
 enum { LANES = 16, STRIP = 256 };

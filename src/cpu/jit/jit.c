@@ -15,9 +15,9 @@
 #include "cpu/jit/toolchain.h"
 
 enum {
-    /* Starting a compiler and linking cost as much as two or three routines, so a smaller batch is
-     * not worth a process of its own. */
-    LEAST_BATCH = 12,
+    /* Starting a compiler and linking cost as much as compiling a quarter of so many bytes, so a
+     * smaller batch is not worth a process of its own. */
+    LEAST_BATCH_BYTES = 12000,
     /* Bounds one compiler's time and memory. */
     MOST_BATCH = 256,
     MAX_COMPILERS = 4
@@ -207,7 +207,10 @@ static cairn_status build_side_by_side(build *self, int first, int count) {
 }
 
 static cairn_status compile_missing(build *self) {
-    int width = (int)cairn_clamp(self->missing.count / LEAST_BATCH, 1,
+    int64_t bytes = 0;
+    for (int i = 0; i < self->missing.count; i++)
+        bytes += (int64_t)strlen(((const cairn_routine *)self->missing.items[i])->text);
+    int width = (int)cairn_clamp(cairn_min(bytes / LEAST_BATCH_BYTES, self->missing.count), 1,
                                  cairn_min(cairn_os_core_count(), MAX_COMPILERS));
     self->batch_count = (int)cairn_round_up(cairn_ceil_div(self->missing.count, MOST_BATCH), width);
     for (int first = 0; first < self->batch_count; first += width)
@@ -238,9 +241,8 @@ static cairn_status list_missing(const cairn_list *routines, cairn_list *missing
     return CAIRN_OK;
 }
 
-void cairn_jit_build(const cairn_jit_settings *settings, const char *flags, const char *prelude,
-                     const cairn_list *routines) {
-    static atomic_bool said;
+cairn_status cairn_jit_build(const cairn_jit_settings *settings, const char *flags,
+                             const char *prelude, const cairn_list *routines) {
     build self = {.flags = flags, .prelude = prelude};
     pthread_mutex_lock(&build_lock);
     cairn_status status = list_missing(routines, &self.missing);
@@ -249,9 +251,5 @@ void cairn_jit_build(const cairn_jit_settings *settings, const char *flags, cons
     pthread_mutex_unlock(&build_lock);
     cairn_list_clear(&self.missing, NULL);
     free(self.context.data);
-    if (status != CAIRN_OK)
-        cairn_warn_once(&said,
-                        "%s. Kernels will be interpreted, which is slower and gives the same "
-                        "results; CAIRN_CC names the compiler to use",
-                        cairn_last_error());
+    return status;
 }

@@ -21,8 +21,8 @@ typedef struct cairn_routine {
 cairn_status cairn_jit_routine(const char *text, cairn_routine **out);
 
 /* Compiles those of the routines that have no code, each after `prelude`. `flags` are separated by
- * spaces. A failure leaves them without code, and is reported once on standard error. */
-void cairn_jit_build(const cairn_jit_settings *settings, const char *flags, const char *prelude,
-                     const cairn_list *routines);
+ * spaces. A failure leaves some without code. */
+cairn_status cairn_jit_build(const cairn_jit_settings *settings, const char *flags,
+                             const char *prelude, const cairn_list *routines);
 
 #endif

@@ -205,6 +205,8 @@ typedef struct cairn_isa {
     const cairn_decoding_kernels *decoding;
     const struct cairn_resampling_kernels *resampling;
     const struct cairn_idiom_kernels *idioms;
+    void (*fold)(int fold, float *out, const float *in, int64_t rows,
+                 int64_t columns); /* folds.h */
     /* Two whole groups of 64 words, laid out as philox.c describes. */
     void (*philox)(uint32_t *out, uint64_t seed, uint64_t high_words, uint64_t first_group);
     /* The bits of the elements from `index` on. */

@@ -24,6 +24,7 @@ extern const cairn_microkernel ISA(quantized_vnni), ISA(quantized_pairs);
 extern const cairn_attention_kernels ISA(attention);
 extern const cairn_decoding_kernels ISA(decoding);
 
+void ISA(fold)(int fold, float *out, const float *in, int64_t rows, int64_t columns);
 void ISA(philox)(uint32_t *out, uint64_t seed, uint64_t high_words, uint64_t first_group);
 void ISA(random_bits)(uint32_t *out, cairn_random_key key, uint64_t index, int64_t count);
 

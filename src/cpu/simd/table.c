@@ -47,6 +47,7 @@ const cairn_isa ISA(isa) = {
     .decoding = &ISA(decoding),
     .resampling = &ISA(resampling),
     .idioms = &ISA(idioms),
+    .fold = ISA(fold),
     .philox = ISA(philox),
     .random_bits = ISA(random_bits),
 };

@@ -1,0 +1,58 @@
+#include "triton/run/services.h"
+
+#include <string.h>
+
+#include "cpu/simd/isa.h"
+#include "triton/run/products.h"
+#include "triton/run/sites.h"
+
+static inline __attribute__((always_inline)) void move_as(char *stage, tt_box box, tt_affine memory,
+                                                          size_t size, bool is_read) {
+    for (int64_t i = 0; i < box.rows; i++, stage += (size_t)box.columns * size) {
+        char *row = tt_address(memory.at + i * memory.down);
+        for (int64_t j = 0; j < box.columns; j++) {
+            char *staged = stage + (size_t)j * size;
+            char *place = row + j * memory.across;
+            memcpy(is_read ? staged : place, is_read ? place : staged, size);
+        }
+    }
+}
+
+static inline __attribute__((always_inline)) void move(char *stage, tt_box box, tt_affine memory,
+                                                       int size, bool is_read) {
+    if (size == 1)
+        move_as(stage, box, memory, 1, is_read);
+    else if (size == 2)
+        move_as(stage, box, memory, 2, is_read);
+    else if (size == 4)
+        move_as(stage, box, memory, 4, is_read);
+    else
+        move_as(stage, box, memory, 8, is_read);
+}
+
+/* The interpreter's load of floats copies their bits, and is quick to fill and to transpose. */
+static void gather(void *stage, tt_box box, int64_t at, int64_t down, int64_t across, int size) {
+    if (size == 4 && (at | down | across) % 4 == 0)
+        cairn_cpu_isa->transfers->load[CAIRN_FLOAT32](
+            stage, tt_address(at),
+            &(cairn_grid){box.rows, box.columns, down / 4, across / 4, box.columns});
+    else if (across == 0)
+        move(stage, box, (tt_affine){at, down, 0}, size, true);
+    else
+        move(stage, box, (tt_affine){at, down, across}, size, true);
+}
+
+static void scatter(void *stage, tt_box box, int64_t at, int64_t down, int64_t across, int size) {
+    move(stage, box, (tt_affine){at, down, across}, size, false);
+}
+
+static void call(int primitive, int size, void *out, const void *a, const void *b, int64_t count) {
+    cairn_cpu_isa->loops->of[primitive][size == 4 ? CAIRN_F32 : CAIRN_F64](out, a, b, NULL, count);
+}
+
+static void fold(int kind, float *out, const float *in, int64_t rows, int64_t columns) {
+    cairn_cpu_isa->fold(kind, out, in, rows, columns);
+}
+
+const tt_services cairn_tt_services = {
+    cairn_tt_narrow, cairn_tt_clip, gather, scatter, call, fold, cairn_tt_multiply, cairn_tt_print};
