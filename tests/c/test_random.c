@@ -40,7 +40,8 @@ TEST(uniform_values_are_the_top_bits_of_their_counters) {
 }
 
 TEST(a_value_depends_on_its_index_and_not_on_the_layout) {
-    cairn_tensor plain = normal(CAIRN_FLOAT32, SHAPE(301, 70));
+    cairn_tensor plain = empty(CAIRN_FLOAT32, SHAPE(301, 70));
+    OK(cairn_normal(stream, generator, &plain, 0, 1));
     cairn_tensor others[] = {transposed(empty(CAIRN_FLOAT32, SHAPE(70, 301)), 0, 1),
                              sliced(empty(CAIRN_FLOAT32, SHAPE(301, 90)), 1, 3, 70),
                              empty(CAIRN_FLOAT32, SHAPE(5))};

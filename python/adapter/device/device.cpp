@@ -41,8 +41,8 @@ OnDevice::OnDevice(std::optional<c10::Device> wanted) {
 }
 
 OnDevice::~OnDevice() {
-    if (previous_)
-        current_index = *previous_;
+    if (previous_ >= 0)
+        current_index = previous_;
 }
 
 std::optional<c10::Device> device_among(c10::ArrayRef<c10::IValue> arguments) {

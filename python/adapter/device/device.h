@@ -18,7 +18,7 @@ public:
     ~OnDevice();
 
 private:
-    std::optional<c10::DeviceIndex> previous_;
+    c10::DeviceIndex previous_ = -1; // if it changed nothing
 };
 
 // The first npu device among an op's arguments. Empty too if the process has only one device.
