@@ -63,6 +63,10 @@ def _translate(ttir: bytes, metadata: Metadata) -> str:
     return kernel.source
 
 
+def _refuse_conversion(*arguments: Any, **options: Any) -> None:
+    raise NotImplementedError("float8e4b15 is not supported on npu")
+
+
 class NpuBackend(BaseBackend):
     binary_ext = "npubin"
 
@@ -85,7 +89,10 @@ class NpuBackend(BaseBackend):
         """The translator reads only dialects that Triton loads itself."""
 
     def get_codegen_implementation(self, options: Options) -> dict[str, Callable[..., Any]]:
-        return {"min_dot_size": lambda left, right: (1, 1, 1)}
+        return {
+            "min_dot_size": lambda left, right: (1, 1, 1),
+            "convert_custom_types": _refuse_conversion,
+        }
 
     def get_module_map(self) -> dict[str, ModuleType]:
         from triton_cairn.language import MODULE_MAP
