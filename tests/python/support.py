@@ -92,12 +92,11 @@ def output_of(source, **settings):
 
 
 def output_of_file(folder, source, **settings):
-    """Triton reads a kernel's source from its file."""
+    """Runs the source from a file in `folder`, since Triton reads a kernel's source from there."""
     path = folder / "program.py"
     path.write_text(textwrap.dedent(source))
-    return output_of(
-        f"import runpy; runpy.run_path({str(path)!r}, run_name='__main__')", **settings
-    )
+    enter = f"import os, runpy; os.chdir({str(folder)!r})"
+    return output_of(f"{enter}; runpy.run_path({str(path)!r}, run_name='__main__')", **settings)
 
 
 def import_triton():
