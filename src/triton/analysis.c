@@ -131,6 +131,18 @@ void cairn_tt_remove_dead_code(tt_module *module) {
     }
 }
 
+/* Whether an integer is sometimes a parameter's address and sometimes loaded, as down a list. */
+static bool may_be_loaded(const tt_node *node) {
+    const bool is_choice = node->kind == TT_APPLY && node->function->rule == TT_CHOICE;
+    const int count = node->kind == TT_PHI ? node->label->jumps.count : is_choice ? 2 : 0;
+    for (int i = 0; i < count && node->is_address; i++) {
+        tt_node *value = is_choice ? tt_operand(node, 1 + i) : tt_incoming(node, i);
+        if ((tt_uniform(value) ? tt_uniform(value) : value)->kind == TT_LOAD)
+            return true;
+    }
+    return false;
+}
+
 static void find_origins(tt_module *module, tt_node *access) {
     walk search = begin_walk(module);
     reach(&search, tt_operand(access, TT_ADDRESSES));
@@ -142,6 +154,7 @@ static void find_origins(tt_module *module, tt_node *access) {
         } else if (node->is_loaded_address) {
             access->may_use_table = true;
         } else if (may_hold_address && node->kind != TT_LOAD && node->kind != TT_ATOMIC) {
+            access->may_use_table |= may_be_loaded(node);
             reach_inputs(&search, node);
         }
     }

@@ -189,12 +189,15 @@ tt_statement *cairn_tt_parse(tt_arena *arena, const char *text) {
             TT_EXPECT(arena, open.count > 0);
             tt_statement *opener = open.items[--open.count];
             opener->closer = statement;
-            opener->location = statement->location;
         }
         if (line[strlen(line) - 1] == '{')
             cairn_tt_push(arena, &open, statement);
     }
     TT_EXPECT(arena, first && open.count == 0);
+    /* A location follows its statement's last region. */
+    for (tt_statement *statement = first; statement; statement = statement->next)
+        for (const tt_statement *closer = statement->closer; closer; closer = closer->closer)
+            statement->location = closer->location;
     return first;
 }
 
