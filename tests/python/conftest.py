@@ -55,6 +55,14 @@ def fresh_dynamo():
 
 
 @pytest.fixture
+def no_stray_reads(capfd):
+    """No Triton kernel may warn that it has read out of bounds."""
+    yield
+    torch.npu.synchronize()
+    assert "reads out of bounds" not in capfd.readouterr().err
+
+
+@pytest.fixture
 def placement(tmp_path):
     """Spills into the test's folder, and leaves the pager as it was."""
     module = torch.npu.placement

@@ -14,6 +14,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+@pytest.mark.usefixtures("no_stray_reads")
 @pytest.mark.parametrize("check", liger_checks.CHECKS, ids=lambda check: check.__name__)
 def test_the_default_kernels(transformers, check):
     from liger_kernel import ops

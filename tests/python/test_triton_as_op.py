@@ -76,7 +76,7 @@ def test_launches_are_counted_and_traced(tmp_path):
     with counting() as moved, profiler.profile() as recorded:
         for _ in range(3):
             accumulate(x, total)
-    assert (moved["tasks"], moved["compiled_launches"], moved["host_calls"]) == (3, 3, 0)
+    assert (moved["launches"], moved["compiled_launches"], moved["host_calls"]) == (3, 3, 0)
     recorded.export_chrome_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert [e["name"] for e in events if e.get("cat") == "queue"] == ["scale_and_add"] * 3

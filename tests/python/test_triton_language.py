@@ -6,7 +6,7 @@ import torch
 from support import assert_same_bits, sample
 from triton_support import after, assert_puts, places, put, tl, triton
 
-pytestmark = pytest.mark.filterwarnings("error")  # nothing here reads out of bounds
+pytestmark = pytest.mark.usefixtures("no_stray_reads")
 
 
 @triton.jit

@@ -7,7 +7,7 @@ from torch.nn import functional
 from support import assert_same_bits, captured
 from triton_support import after, assert_puts, places, put, quotient, tl, triton
 
-pytestmark = pytest.mark.filterwarnings("error")  # nothing here reads out of bounds
+pytestmark = pytest.mark.usefixtures("no_stray_reads")
 
 
 @triton.jit(do_not_specialize=["rows", "columns", "x_row", "x_column", "out_row", "out_column"])
@@ -274,6 +274,23 @@ def test_tables_of_pointers_reach_tensors_that_are_not_arguments(mode):
         own.normal_()
     double_each[(3,)](*tables, lengths)
     assert_same_bits(targets, [2 * own.cpu() for own in sources])
+
+
+@triton.jit
+def sum_list(out, head):
+    node, total = head.to(tl.int64), tl.zeros((), tl.int64)
+    while node != 0:
+        fields = node.to(tl.pointer_type(tl.int64))
+        total += tl.load(fields)
+        node = tl.load(fields + 1)
+    tl.store(out, total)
+
+
+def test_an_address_may_start_as_an_argument_and_then_be_loaded():
+    nodes = [torch.tensor([1, 0], device="npu")]
+    for value in (20, 300):
+        nodes.append(torch.tensor([value, nodes[-1].data_ptr()], device="npu"))
+    assert_puts([321], sum_list, nodes[-1].cpu())
 
 
 def test_a_table_of_pointers_cannot_be_captured():

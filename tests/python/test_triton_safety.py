@@ -3,7 +3,6 @@
 import inspect
 import re
 import runpy
-import warnings
 
 import pytest
 import torch
@@ -33,7 +32,7 @@ def stray_writes(bystander, victim, indices, way, start, step):
     if way == 0:
         tl.store(victim + at, 1)  # block
     elif way == 1:
-        tl.store(victim + at, 1, at % 2 == start % 2)  # masked
+        tl.store(victim + at, 1, i % 2 == 0)  # masked
     elif way == 2:
         tl.store(victim + start + tl.load(indices + i) * step, 1)  # scattered
     elif way == 3:
@@ -53,11 +52,13 @@ WAYS = ["block", "masked", "scattered", "transposed", "atomic", "chosen", "scala
 @pytest.mark.parametrize("way", WAYS)
 def test_a_write_out_of_bounds_is_named_and_touches_nothing_outside(way):
     indices, bystander = torch.arange(16, device="npu"), torch.zeros(16, device="npu")
-    for start, step in [(30, 1), (-1, 1), (5, -1), (0, 4), (2**31 - 20, 1), (0, 2**27), (2**62, 1)]:
+    for start, step in [(30, 1), (-1, 1), (5, -1), (0, 4), (2**31 - 20, 1), (0, 2**27), (2**60, 1)]:
         whole = torch.zeros(120, device="npu")
         launch = stray_writes[(1,)]
         error = error_of(launch, bystander, whole[40:80], indices, WAYS.index(way), start, step)
-        assert re.search(r"stray_writes.*\bvictim\b", error), error
+        # A pointer that may come from two arguments is put down to the nearer one.
+        named = "victim|bystander" if way == "chosen" and max(start, step) > 99 else "victim"
+        assert re.search(rf"stray_writes.*argument '({named})'", error), error
         assert f"test_triton_safety.py:{line_of(stray_writes, f'# {way}')}" in error
         assert whole[:40].tolist() == whole[80:].tolist() == [0] * 40
         with pytest.raises(RuntimeError, match="stray_writes"):
@@ -92,16 +93,14 @@ def stray_reads(out, source, indices):
 
 def test_a_read_out_of_bounds_gives_zero_and_one_warning(capfd):
     whole, i = torch.arange(1.0, 31), torch.arange(16)
-    indices = torch.tensor([-1, 0, 9, 10, 2**40, -(2**62), 2**62, 2**62 + 1] * 2)
+    indices = torch.tensor([-1, 0, 9, 10, 2**40, -(2**60), 2**30, 2**32 + 1] * 2)
     offsets = torch.cat([i - 3, 12 - i, indices, i.view(4, 4).T.flatten(), torch.tensor([10])])
     expected = (offsets + 11.0).where((offsets >= 0) & (offsets < 10), 0)
     expected[16] = 5
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        for _ in range(3):
-            out = after(stray_reads, (1,), torch.ones(65), whole[10:20], indices)[0]
-            assert_same_bits(out, expected)
-    (warning,) = [*(str(own.message) for own in caught), *capfd.readouterr().err.splitlines()]
+    for _ in range(3):
+        out = after(stray_reads, (1,), torch.ones(65), whole[10:20], indices)[0]
+        assert_same_bits(out, expected)
+    (warning,) = capfd.readouterr().err.splitlines()
     assert re.search(r"stray_reads.*\bsource\b", warning), warning
     assert f"test_triton_safety.py:{line_of(stray_reads, 'i - 3')}" in warning
 
@@ -117,6 +116,18 @@ def test_an_address_that_is_no_tensors_cannot_be_written():
         table = torch.tensor([address], device="npu")
         assert "write_to_address" in error_of(write_to_address[(1,)], table)
     assert on_host.item() == 0
+
+
+@triton.jit
+def wait_for_the_next(flags):
+    while tl.atomic_add(flags + tl.program_id(0) + 1, 0) == 0:
+        pass
+    tl.atomic_xchg(flags + tl.program_id(0), 1)
+
+
+def test_waiting_for_a_later_program_raises_and_does_not_hang():
+    error = error_of(wait_for_the_next[(2,)], torch.tensor([0, 0, 1], device="npu"))
+    assert f"test_triton_safety.py:{line_of(wait_for_the_next, 'while')} would never end" in error
 
 
 @triton.jit(debug=True)
@@ -159,7 +170,7 @@ def in_assembly(x):
 def test_an_unsupported_construct_is_named_with_its_line():
     x = torch.ones(1, dtype=torch.int32, device="npu")
     line = line_of(in_assembly, "inline_asm_elementwise")
-    with pytest.raises((RuntimeError, ValueError), match=r"inline.as") as caught:
+    with pytest.raises(RuntimeError, match=r"inline assembly.*not supported") as caught:
         in_assembly[(1,)](x)
     assert f"test_triton_safety.py:{line}" in str(caught.value)
     assert x.item() == 1

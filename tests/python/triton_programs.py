@@ -9,7 +9,6 @@ import random
 import runpy
 import sys
 import tempfile
-import warnings
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,10 +22,10 @@ from triton_support import put, tl, triton
 
 PROGRAMS = 3
 TABLE = 1500  # elements of each argument that is only read
-WORK = 4096  # elements that each program may read and write
 SHIFT = 5  # of `alias` within `work`, where they overlap
 MOST_TRIPS = 4
-MOST_ELEMENTS = 1024
+MOST_ELEMENTS = 16384
+WORK = 8 * MOST_ELEMENTS  # elements that each program may read and write
 
 
 class Variable(NamedTuple):
@@ -40,7 +39,11 @@ class Writer:
 
     def __init__(self, seed):
         self.draws = random.Random(seed)
-        self.sizes = [self.pick(2, 4, 8, 16), self.pick(4, 16, 32), self.pick(2, 8, 32, 64)]
+        self.sizes = [
+            self.pick(1, 2, 2, 4, 8),
+            self.pick(4, 16, 32),
+            self.pick(8, 32, 64, 128, 8192),
+        ]
         self.variables, self.scalars, self.lines = [], ["n", "m", "program"], []
         self.depth, self.trips, self.room = 1, 1, 0
 
@@ -56,7 +59,6 @@ class Writer:
             shape = tuple(self.pick(*self.sizes) for _ in range(rank))
             if math.prod(shape) <= MOST_ELEMENTS:
                 return shape
-            rank = min(rank, 2)
 
     @staticmethod
     def whole(text, shape):
@@ -113,6 +115,7 @@ class Writer:
             lambda: f"(rem({a}, {self.divisor()}) * {self.factor()} + div({b}, {self.divisor()}))",
             lambda: f"tl.{self.pick('minimum', 'maximum')}({a}, {b})",
             lambda: f"tl.where({self.mask(shape, depth - 1)}, {a}, {b})",
+            lambda: f"as_int(rem(wide({a}) * {self.pick(3, 1 << 61)} + {b}, {self.divisor()}))",
             lambda: f"({a} {self.pick('& 15', '& -4', '>> 1', '<< 2', '^ 5', '| 1')})",
             lambda: self.pick(
                 f"({a} * {b})", f"narrow({a} * 9)", f"div({a} * {1 << 26}, {1 << 25})"
@@ -132,6 +135,7 @@ class Writer:
             compared,
             lambda: self.known("mask", shape, compared),
             lambda: f"({compared()} {self.pick('&', '&', '|', '^')} {self.mask(shape, depth - 1)})",
+            lambda: f"(unsigned({self.index(shape, depth - 1)}) < {self.pick(9, 50)})",
             lambda: f"(~{self.mask(shape, depth - 1)})",
             lambda: f"(({self.value(shape, depth - 1)} & 3) != 0)",
         )
@@ -161,6 +165,9 @@ class Writer:
         return f"({' + '.join([self.pick('work', 'work', 'alias'), start, *terms])})"
 
     def load(self, shape):
+        if self.draws.random() < 0.2:
+            pointer = f"({self.pick('octets', 'longs')} + 400 + {self.index(shape)})"
+            return f"as_int({self.masked_load(pointer, shape, self.pick(0, -3))})"
         pointer = self.either(
             lambda: self.pointer(shape),
             lambda: self.pointer(shape),
@@ -177,7 +184,10 @@ class Writer:
         if len(shape) > 2 or math.prod(shape) * size > MOST_ELEMENTS:
             return self.load(shape)
         source = self.block((*shape[:axis], size, *shape[axis:]), depth)
-        return f"tl.{self.pick('sum', 'sum', 'max', 'min', 'argmax')}({source}, {axis})"
+        fold = self.pick("sum", "sum", "max", "min", "argmax")
+        if fold != "argmax" and self.pick(False, True):
+            return f"as_int(tl.{fold}(as_float({source} & 15), {axis}))"
+        return f"tl.{fold}({source}, {axis})"
 
     def factor_block(self, shape, depth):
         return self.either(
@@ -203,6 +213,9 @@ class Writer:
         return self.either(
             lambda: f"tl.cumsum({source}, {axis}, {self.pick(False, True)})",
             lambda: f"({source} - tl.expand_dims(tl.max({source}, {axis}), {axis}))",
+            lambda: f"tl.split(tl.join({source}, {self.block(shape, 0)}) + 1)[{self.pick(0, 1)}]",
+            lambda: f"as_int(tl.log2(tl.exp2(as_float({source} & 7)) * 2) + 0.5)",
+            lambda: f"returned({self.mask((), 0)}, {source}, {self.block(shape, 0)})",
             lambda: f"tl.gather({source}, {picks}, {axis})",
             lambda: f"tl.permute({self.block(before, depth)}, {tuple(order)})",
             lambda: f"tl.reshape({self.block(before, depth)}, {shape})",
@@ -303,8 +316,15 @@ class Writer:
             with self.nested("else:"):
                 self.body()
 
+    def leave(self):
+        if self.depth == 1:
+            with self.nested(f"if (program == 1) & {self.mask((), 0)}:"):
+                self.report()
+                self.say("return")
+
     def statement(self):
         plain = [self.define, self.define, self.update, self.store, self.store, self.report]
+        plain.append(self.pick(self.define, self.leave))
         compound = [self.loop, self.loop, self.while_loop, self.summed_products, self.branch]
         self.either(*plain * self.depth, *(compound if self.depth < 3 else ()))
 
@@ -315,7 +335,7 @@ class Writer:
             self.report(variable)
         head = [
             "@jit",
-            "def kernel(out, work, alias, table, other_table, floats, n, m):",
+            "def kernel(out, work, alias, table, other_table, floats, octets, longs, n, m):",
             "    program = tl.program_id(0)",
             f"    out = out + program * {self.room}",
             f"    work, alias = work + program * {WORK}, alias + program * {WORK}",
@@ -353,11 +373,23 @@ def as_int(value):
     return value.to(tl.int32)
 
 
+@triton.jit
+def unsigned(value):
+    return value.to(tl.uint32).to(tl.int64)
+
+
+@triton.jit
+def returned(condition, first, second):
+    if condition:
+        return first
+    return second + 1
+
+
 ON_NPU = {
     "tl": tl,
     "put": put,
     "jit": triton.jit(do_not_specialize=["n", "m"], do_not_specialize_on_alignment=["alias"]),
-    **{own.__name__: own for own in (div, rem, narrow, wide, as_float, as_int)},
+    **{own.__name__: own for own in (div, rem, narrow, wide, as_float, as_int, unsigned, returned)},
 }
 
 
@@ -405,7 +437,7 @@ def _cumsum(value, axis, reverse):
 
 
 def on_numpy(program):
-    shared = ("where", "minimum", "maximum", "max", "min", "expand_dims")
+    shared = ("where", "minimum", "maximum", "max", "min", "expand_dims", "exp2", "log2")
     language = SimpleNamespace(
         **{name: getattr(np, name) for name in shared},
         program_id=lambda axis: np.int32(program),
@@ -417,9 +449,11 @@ def on_numpy(program):
         reshape=_also_on_pointers(np.reshape),
         permute=np.transpose,
         gather=np.take_along_axis,
-        sum=lambda value, axis: np.sum(value, axis, np.int32),
+        sum=lambda value, axis: np.sum(value, axis, value.dtype),
         argmax=lambda value, axis: np.argmax(value, axis).astype(np.int32),
         cumsum=_cumsum,
+        join=lambda *halves: np.stack(halves, -1),
+        split=lambda pairs: np.moveaxis(pairs, -1, 0),
         dot=lambda left, right, total=0: left @ right + total,
     )
     return {
@@ -429,6 +463,8 @@ def on_numpy(program):
         "range": lambda *bounds: map(np.int32, range(*bounds)),
         "div": lambda left, right: (left - np.fmod(left, right)) // right,
         "rem": np.fmod,
+        "unsigned": lambda value: value.astype(np.uint32).astype(np.int64),
+        "returned": returned.fn,
         "narrow": lambda value: value.astype(np.int8).astype(np.int32),
         "wide": lambda value: value.astype(np.int64),
         "as_float": lambda value: value.astype(np.float32),
@@ -445,18 +481,17 @@ def check(seed, folder):
     for overlaps in (False, True, False, True):
         sizes = [PROGRAMS * writer.room, *[PROGRAMS * WORK] * 2, *[TABLE] * 2]
         arrays = [draws.integers(-99, 99, size, np.int32) for size in sizes]
-        arrays.append(draws.integers(-3, 4, TABLE).astype(np.float32))
+        arrays += [draws.integers(-3, 4, TABLE).astype(own) for own in ("f4", "i1", "i8")]
         tensors = [torch.from_numpy(array).npu() for array in arrays]
         if overlaps:
             arrays[2], tensors[2] = arrays[1][SHIFT:], tensors[1][SHIFT:]
         n, m = draws.integers(1, 40, dtype=np.int32), draws.integers(-20, 20, dtype=np.int32)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "overflow|.*out of bounds")
+        with np.errstate(over="ignore"):
             for model in models:
                 model(*map(Pointer, arrays), n, m)
-            kernel[(PROGRAMS,)](*tensors, int(n), int(m))
-            for tensor, array in zip(tensors, arrays, strict=True):
-                np.testing.assert_array_equal(tensor.cpu(), array, f"{path}, with {n=} and {m=}")
+        kernel[(PROGRAMS,)](*tensors, int(n), int(m))
+        for tensor, array in zip(tensors, arrays, strict=True):
+            np.testing.assert_array_equal(tensor.cpu(), array, f"{path}, with {n=} and {m=}")
 
 
 if __name__ == "__main__":
