@@ -202,19 +202,26 @@ static tt_nest cheapest(tt_writer *writer, const job *what) {
     return best;
 }
 
-/* A box that is narrower than the block has one row, so that boxes tile the block. */
 static void write_boxes(const tt_nest *nest, tt_text *out) {
-    const int32_t rows = size_along(nest, nest->row_axis);
-    const int32_t columns = size_along(nest, nest->column_axis);
-    cairn_tt_append(
-        nest->arena, out,
-        "for (I32 top = 0, rows; top < %d; top += rows)\n"
-        "for (I32 left = 0, columns; left < %d; left += columns) {\n"
-        "tt_box box = {left > 0 ? 1 : top > %d ? %d - top : %d, left > %d ? %d - left : %d};\n%s"
-        "rows = box.rows = box.columns < %d ? 1 : box.rows;\ncolumns = box.columns;\n%s}\n",
-        rows, columns, rows - nest->most_rows, rows, nest->most_rows, columns - nest->most_columns,
-        columns, nest->most_columns, tt_string(nest->per_box), columns,
-        tt_string(nest->loops_text));
+    if (nest->row_axis < 0) {
+        const int32_t size = size_along(nest, nest->column_axis);
+        cairn_tt_append(nest->arena, out,
+                        "for (I32 left = 0, columns; left < %d; left += columns) {\n"
+                        "tt_box box = {1, left > %d ? %d - left : %d};\n%s"
+                        "enum { rows = 1 };\nbox.rows = rows;\ncolumns = box.columns;\n%s}\n",
+                        size, size - nest->most_columns, size, nest->most_columns,
+                        tt_string(nest->per_box), tt_string(nest->loops_text));
+        return;
+    }
+    cairn_tt_append(nest->arena, out,
+                    "for (tt_cover cover = {{0, 0, %d, %d}}; cover.now.rows > 0;) {\n"
+                    "const I32 top = cover.now.top, left = cover.now.left;\n"
+                    "tt_box box = next_box(&cover, %d, %d);\n%s"
+                    "take_box(&cover, &box);\n"
+                    "const I32 rows = box.rows, columns = box.columns;\n%s}\n",
+                    size_along(nest, nest->row_axis), size_along(nest, nest->column_axis),
+                    nest->most_rows, nest->most_columns, tt_string(nest->per_box),
+                    tt_string(nest->loops_text));
 }
 
 static void write_nest(const tt_nest *nest) {

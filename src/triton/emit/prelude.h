@@ -76,6 +76,38 @@ ALWAYS_INLINE int stays(tt_box box, I64 down, I64 across, U64 below, U64 above) 
            (U64)((down < 0 ? -down : 0) * rows + (across < 0 ? -across : 0) * columns) <= below;
 }
 
+typedef struct tt_rectangle {
+    I32 top, left, rows, columns;
+} tt_rectangle;
+
+/* What boxes have yet to cover. A box takes the top left corner of `now`. What lies to its right
+ * comes next, and what lies below that waits. */
+typedef struct tt_cover {
+    tt_rectangle now, waiting, waiting_longer;
+} tt_cover;
+
+ALWAYS_INLINE tt_box next_box(const tt_cover *cover, I32 most_rows, I32 most_columns) {
+    return (tt_box){cover->now.rows > most_rows ? most_rows : cover->now.rows,
+                    cover->now.columns > most_columns ? most_columns : cover->now.columns};
+}
+
+/* While a rectangle waits, a narrow box takes all the rows or one, so no more than two ever wait. */
+ALWAYS_INLINE void take_box(tt_cover *cover, tt_box *box) {
+    const tt_rectangle now = cover->now;
+    const int is_narrow = box->columns < now.columns;
+    if (is_narrow && box->rows < now.rows && cover->waiting.rows > 0)
+        box->rows = 1;
+    const tt_rectangle below = {now.top + box->rows, now.left, now.rows - box->rows, now.columns};
+    const tt_rectangle right = {now.top, now.left + box->columns, box->rows,
+                                now.columns - box->columns};
+    if (is_narrow && below.rows > 0)
+        *cover = (tt_cover){right, below, cover->waiting};
+    else if (is_narrow || below.rows > 0)
+        cover->now = is_narrow ? right : below;
+    else
+        *cover = (tt_cover){cover->waiting, cover->waiting_longer};
+}
+
 /* Each keep_ function shrinks the box until something holds throughout it. */
 ALWAYS_INLINE void keep_near(tt_frame *f, tt_box *box, tt_affine a, U64 below, U64 above) {
     if (!LIKELY(stays(*box, a.down, a.across, below, above)))

@@ -17,10 +17,11 @@ static int32_t steps_within(int32_t count, int64_t step, uint64_t *below, uint64
     return count;
 }
 
+/* A slanting edge, such as a causal mask's, is followed by rows, which vectorise. */
 tt_box cairn_tt_narrow(tt_box box, int64_t down, int64_t across, uint64_t below, uint64_t above) {
-    box.columns = steps_within(box.columns, across, &below, &above);
-    box.rows = steps_within(box.rows, down, &below, &above);
-    return box;
+    const int32_t columns = steps_within(box.columns, across, &below, &above);
+    const bool slants = columns < box.columns && down != 0;
+    return (tt_box){slants ? 1 : steps_within(box.rows, down, &below, &above), columns};
 }
 
 static int by_address(const void *address, const void *item) {
