@@ -140,6 +140,11 @@ typedef struct cairn_gemm_kernels {
     void (*multiply)(cairn_gemm_path path, const cairn_gemm *gemm, void *scratch);
     /* Finishes an AXPY GEMM whose K blocks were computed separately, as sums[block][row][pitch]. */
     void (*sum_k_blocks)(const cairn_gemm *gemm, float *sums, int64_t pitch);
+    /* One step of a blocked loop, with the PACKED path's bits. Its sizes are powers of two, `out`
+     * and the bias are contiguous 32-bit blocks, alpha is 1 and beta 0 or 1. The next step's
+     * factors are likely to lie so many bytes further on, unless that is 0. */
+    size_t (*step_scratch_size)(const cairn_gemm *gemm);
+    void (*multiply_step)(const cairn_gemm *gemm, int64_t a_shift, int64_t b_shift, void *scratch);
 } cairn_gemm_kernels;
 
 /* A panel has `rows` rows, 16 at most. */

@@ -190,8 +190,9 @@ static void write_dot(tt_writer *writer, const tt_node *node) {
         WRITE("%s + at, ", NAME(tt_operand(node, 2)));
     else
         WRITE("0, ");
-    WRITE("%s + at, %s});\n}\n", NAME(node),
-          take_scratch(writer, &(int64_t){writer->blocks_size}, cairn_tt_product_scratch(&sizes)));
+    WRITE("%s + at, %s}, earlier%d);\n}\n", NAME(node),
+          take_scratch(writer, &(int64_t){writer->blocks_size}, cairn_tt_product_scratch(&sizes)),
+          node->schedule.position);
 }
 
 void cairn_tt_write_collective(tt_writer *writer, const tt_node *node, tt_body_writer write_body) {

@@ -21,6 +21,8 @@ static void declare(tt_writer *writer, const tt_node *node) {
               node->number);
     if (node->is_dot_factor)
         WRITE("tt_affine m%d;\n", plan->position);
+    if (node->kind == TT_DOT)
+        WRITE("I64 earlier%d[2] = {0};\n", plan->position);
     if (node->kind == TT_LABEL && node->jumps.count > 1)
         WRITE("U64 changes%d;\n", plan->position);
     if (!tt_has_value(node) || plan->place == TT_LAZY)

@@ -1,6 +1,7 @@
 #include "triton/emit/loops.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 #include "base/arith.h"
 #include "triton/emit/affine.h"
@@ -77,16 +78,20 @@ static const char *computed_element(tt_nest *nest, tt_use *use) {
     return cairn_tt_element_of(nest, use, operands);
 }
 
+/* Gives a tt_affine. */
+static const char *empty_stage(tt_nest *nest, const tt_node *node) {
+    return cairn_tt_define(nest, &nest->loops_text, "tt_affine",
+                           cairn_tt_format(nest->arena, "{(I64)(%s), columns * %d, %d}",
+                                           cairn_tt_new_stage(nest, node), tt_size(node),
+                                           tt_size(node)));
+}
+
 /* Fills a new stage with what `element_of` gives for the use. */
 static const char *fill_stage(tt_nest *nest, tt_use *use, const char *pragma,
                               const char *(*element_of)(tt_nest *, tt_use *)) {
     tt_loop *outer = cairn_tt_open_loop(nest);
     const char *value = element_of(nest, use);
-    const int size = tt_size(use->node);
-    const char *stage =
-        cairn_tt_define(nest, &nest->loops_text, "tt_affine",
-                        cairn_tt_format(nest->arena, "{(I64)(%s), columns * %d, %d}",
-                                        cairn_tt_new_stage(nest, use->node), size, size));
+    const char *stage = empty_stage(nest, use->node);
     cairn_tt_close_loop(nest, outer, "", pragma,
                         cairn_tt_format(nest->arena, "ROW_OF(%s, %s)[j] = %s;",
                                         tt_c_type(use->node), stage, value));
@@ -121,6 +126,42 @@ static const char *stage_library_call(tt_nest *nest, tt_use *use) {
     return first;
 }
 
+static bool applies(const tt_use *use, const char *function) {
+    return !use->is_read && use->node->kind == TT_APPLY &&
+           strcmp(use->node->function->name, function) == 0;
+}
+
+static const char *staged(tt_nest *nest, tt_use *use);
+
+/* The C compiler cannot vectorise a conversion of float16. */
+static const char *stage_conversion(tt_nest *nest, tt_use *use) {
+    const bool widens = use->node->type.element == TT_F32;
+    tt_use *source = use->operands[0];
+    const char *from = widens && source->form != TT_STEADY ? staged(nest, source) : NULL;
+    from = from ? from : fill_stage(nest, source, "SIMD ", cairn_tt_element);
+    const char *to = empty_stage(nest, use->node);
+    const char *halves = widens ? from : to;
+    cairn_tt_append(nest->arena, &nest->loops_text,
+                    "f->services->convert(%d, box, %s.at, %s.down, %s.at);\n", widens, halves,
+                    halves, widens ? to : from);
+    return to;
+}
+
+/* Where the use's values are in memory, if a vectorised loop cannot compute them. Otherwise NULL.
+ */
+static const char *staged(tt_nest *nest, tt_use *use) {
+    const tt_node *node = use->node;
+    if (use->level != TT_PER_ELEMENT || use->is_read || use->staged)
+        return use->staged;
+    if (node->kind == TT_LOAD)
+        use->staged = stage_load(nest, use);
+    else if (applies(use, "from f16") || applies(use, "to f16"))
+        use->staged = stage_conversion(nest, use);
+    else if (node->kind == TT_APPLY && tt_calls_library(node->function, node->type.element))
+        use->staged = stage_library_call(nest, use);
+    return use->staged;
+}
+
 const char *cairn_tt_element(tt_nest *nest, tt_use *use) {
     if (!use)
         return NULL;
@@ -130,13 +171,7 @@ const char *cairn_tt_element(tt_nest *nest, tt_use *use) {
         return cairn_tt_terms(nest, use).at.text;
     if (use->loop == nest->loop->number)
         return use->element;
-    if (use->level == TT_PER_ELEMENT && !use->is_read && !use->staged) {
-        if (is_load)
-            use->staged = stage_load(nest, use);
-        else if (node->kind == TT_APPLY && tt_calls_library(node->function, node->type.element))
-            use->staged = stage_library_call(nest, use);
-    }
-    const char *value = use->staged ? staged_element(nest, use) : computed_element(nest, use);
+    const char *value = staged(nest, use) ? staged_element(nest, use) : computed_element(nest, use);
     tt_text *where = use->level == TT_PER_ROW ? &nest->loop->per_row : &nest->loop->per_element;
     nest->cost += 0.5 / (double)cairn_min(nest->most_columns, USUAL_LANES);
     use->loop = nest->loop->number;

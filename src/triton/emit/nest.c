@@ -6,11 +6,9 @@
 #include "triton/emit/affine.h"
 #include "triton/emit/expressions.h"
 #include "triton/emit/loops.h"
+#include "triton/run/frame.h"
 
-enum {
-    MOST_BOX_ELEMENTS = 4096, /* so that a stage stays in the cache */
-    MOST_TRIED_AXES = 4
-};
+enum { MOST_TRIED_AXES = 4 };
 
 typedef struct job {
     tt_node *node;
@@ -159,9 +157,9 @@ static tt_nest new_nest(tt_writer *writer, const job *what, int column_axis, int
                     .row_axis = row_axis,
                     .attempt = ++writer->attempts,
                     .stage_end = writer->blocks_size};
-    nest.most_columns = (int32_t)cairn_min(size_along(&nest, column_axis), MOST_BOX_ELEMENTS);
+    nest.most_columns = (int32_t)cairn_min(size_along(&nest, column_axis), TT_MOST_BOX_ELEMENTS);
     nest.most_rows =
-        (int32_t)cairn_min(size_along(&nest, row_axis), MOST_BOX_ELEMENTS / nest.most_columns);
+        (int32_t)cairn_min(size_along(&nest, row_axis), TT_MOST_BOX_ELEMENTS / nest.most_columns);
     return nest;
 }
 

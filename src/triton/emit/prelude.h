@@ -91,7 +91,8 @@ ALWAYS_INLINE tt_box next_box(const tt_cover *cover, I32 most_rows, I32 most_col
                     cover->now.columns > most_columns ? most_columns : cover->now.columns};
 }
 
-/* While a rectangle waits, a narrow box takes all the rows or one, so no more than two ever wait. */
+/* While a rectangle waits, a narrow box takes all the rows or one, so no more than two ever wait.
+ */
 ALWAYS_INLINE void take_box(tt_cover *cover, tt_box *box) {
     const tt_rectangle now = cover->now;
     const int is_narrow = box->columns < now.columns;
@@ -168,6 +169,8 @@ ALWAYS_INLINE tt_affine read_box(tt_frame *f, tt_box box, int is_inside, tt_affi
                                  const void *fill, char *stage) {
     if (LIKELY(is_inside && a.across == size))
         return a;
+    if (!is_inside && __builtin_memcmp(fill, &(U64){0}, size) == 0)
+        return (tt_affine){(I64)f->services->zeros, 0, size};
     if (!is_inside)
         a = (tt_affine){(I64)fill, 0, 0};
     box.rows = a.down == 0 ? 1 : box.rows;

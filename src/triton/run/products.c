@@ -11,11 +11,6 @@ static cairn_dtype dtype_of(const tt_product *product) {
                                 : CAIRN_FLOAT32;
 }
 
-int64_t cairn_tt_product_scratch(const tt_product *product) {
-    return (int64_t)cairn_cpu_isa->gemm->scratch_size(
-        CAIRN_PATH_PACKED, dtype_of(product), product->rows, product->columns, product->k_size);
-}
-
 static cairn_matrix matrix_of(tt_affine factor, cairn_dtype dtype) {
     const int shift = __builtin_ctzll((uint64_t)cairn_dtype_bytes(dtype));
     return (cairn_matrix){tt_address(factor.at), dtype, factor.down >> shift,
@@ -38,24 +33,39 @@ static void multiply_doubles(const tt_product *product) {
     }
 }
 
-void cairn_tt_multiply(const tt_product *product) {
+static cairn_gemm gemm_of(const tt_product *product) {
+    const cairn_dtype dtype = dtype_of(product);
+    const cairn_dtype sums = dtype == CAIRN_INT8 ? CAIRN_INT32 : CAIRN_FLOAT32;
+    return (cairn_gemm){.rows = product->rows,
+                        .columns = product->columns,
+                        .k_size = product->k_size,
+                        .a = matrix_of(product->a, dtype),
+                        .b = matrix_of(product->b, dtype),
+                        .out = {product->out, sums, product->columns, 1},
+                        .bias = {product->addend ? (char *)product->addend : product->out, sums,
+                                 product->columns, 1},
+                        .alpha = 1,
+                        .beta = product->addend != NULL};
+}
+
+int64_t cairn_tt_product_scratch(const tt_product *product) {
+    const cairn_gemm gemm = gemm_of(product);
+    return (int64_t)cairn_cpu_isa->gemm->step_scratch_size(&gemm);
+}
+
+/* A loop most often moves its factors by the same amount each time. */
+static int64_t shift_since(int64_t *earlier, int64_t at) {
+    const int64_t shift = *earlier ? at - *earlier : 0;
+    *earlier = at;
+    return shift;
+}
+
+void cairn_tt_multiply(const tt_product *product, int64_t earlier[2]) {
     if (product->element == TT_F64) {
         multiply_doubles(product);
         return;
     }
-    const cairn_dtype dtype = dtype_of(product);
-    const cairn_matrix out = {product->out, dtype == CAIRN_INT8 ? CAIRN_INT32 : CAIRN_FLOAT32,
-                              product->columns, 1};
-    cairn_gemm gemm = {.rows = product->rows,
-                       .columns = product->columns,
-                       .k_size = product->k_size,
-                       .a = matrix_of(product->a, dtype),
-                       .b = matrix_of(product->b, dtype),
-                       .out = out,
-                       .bias = out,
-                       .alpha = 1,
-                       .beta = product->addend != NULL};
-    if (product->addend)
-        gemm.bias.data = (char *)product->addend;
-    cairn_cpu_isa->gemm->multiply(CAIRN_PATH_PACKED, &gemm, product->scratch);
+    const cairn_gemm gemm = gemm_of(product);
+    cairn_cpu_isa->gemm->multiply_step(&gemm, shift_since(&earlier[0], product->a.at),
+                                       shift_since(&earlier[1], product->b.at), product->scratch);
 }

@@ -7,6 +7,6 @@
 /* Only the element and the sizes count. */
 int64_t cairn_tt_product_scratch(const tt_product *product);
 
-void cairn_tt_multiply(const tt_product *product);
+void cairn_tt_multiply(const tt_product *product, int64_t earlier[2]);
 
 #endif

@@ -54,5 +54,28 @@ static void fold(int kind, float *out, const float *in, int64_t rows, int64_t co
     cairn_cpu_isa->fold(kind, out, in, rows, columns);
 }
 
-const tt_services cairn_tt_services = {
-    cairn_tt_narrow, cairn_tt_clip, gather, scatter, call, fold, cairn_tt_multiply, cairn_tt_print};
+static void convert(int widens, tt_box box, int64_t halves, int64_t pitch, int64_t floats) {
+    const cairn_transfers *transfers = cairn_cpu_isa->transfers;
+    const cairn_grid grid = {box.rows, box.columns, pitch / 2, 1, box.columns};
+    if (pitch % 2 != 0) /* through a pointer that was cast from bytes */
+        for (int64_t i = 0; i < box.rows; i++)
+            convert(widens, (tt_box){1, box.columns}, halves + i * pitch, 0,
+                    floats + i * box.columns * 4);
+    else if (widens)
+        transfers->load[CAIRN_FLOAT16](tt_address(floats), tt_address(halves), &grid);
+    else
+        transfers->store[CAIRN_FLOAT16](tt_address(halves), tt_address(floats), &grid);
+}
+
+static int64_t zeros[TT_MOST_BOX_ELEMENTS];
+
+const tt_services cairn_tt_services = {.zeros = zeros,
+                                       .narrow = cairn_tt_narrow,
+                                       .clip = cairn_tt_clip,
+                                       .gather = gather,
+                                       .scatter = scatter,
+                                       .convert = convert,
+                                       .call = call,
+                                       .fold = fold,
+                                       .multiply = cairn_tt_multiply,
+                                       .print = cairn_tt_print};

@@ -6,6 +6,8 @@
 _Static_assert((int)MOST_DOT_ROWS <= (int)CAIRN_MOST_UNPACKED_ROWS,
                "the layout pass counts on larger products taking the packed path");
 
+enum { MOST_SMALL_FLOATS = 1 << 15 };
+
 static size_t bytes_of(int64_t floats) {
     return (size_t)cairn_round_up(floats, LINE_FLOATS) * sizeof(float);
 }
@@ -96,5 +98,26 @@ static void multiply(cairn_gemm_path path, const cairn_gemm *gemm, void *scratch
         ISA(multiply_axpy)(gemm, scratch);
 }
 
-const cairn_gemm_kernels ISA(gemm) = {depth, choose_path, scratch_size, multiply,
-                                      ISA(sum_k_blocks)};
+static bool is_small(const cairn_gemm *gemm) {
+    return microkernel_for(gemm->a.dtype, gemm->b.dtype)->format == ONE_FLOAT &&
+           gemm->rows >= ROW_STEP && gemm->columns >= VEC_LANES &&
+           gemm->k_size <= CAIRN_PACKED_K_BLOCK &&
+           gemm->k_size * gemm->columns <= MOST_SMALL_FLOATS;
+}
+
+static size_t step_scratch_size(const cairn_gemm *gemm) {
+    if (is_small(gemm))
+        return bytes_of((gemm->rows + cairn_max(gemm->columns, TILE_COLUMNS)) * gemm->k_size);
+    return scratch_size(CAIRN_PATH_PACKED, gemm->a.dtype, gemm->rows, gemm->columns, gemm->k_size);
+}
+
+static void multiply_step(const cairn_gemm *gemm, int64_t a_shift, int64_t b_shift, void *scratch) {
+    if (is_small(gemm))
+        ISA(multiply_small)(gemm, a_shift, b_shift, scratch);
+    else
+        multiply(CAIRN_PATH_PACKED, gemm, scratch);
+}
+
+const cairn_gemm_kernels ISA(gemm) = {depth,        choose_path,       scratch_size,
+                                      multiply,     ISA(sum_k_blocks), step_scratch_size,
+                                      multiply_step};

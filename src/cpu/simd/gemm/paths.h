@@ -1,4 +1,4 @@
-/* The three ways to compute a GEMM, among which gemm.c chooses. */
+/* The ways to compute a GEMM, among which gemm.c chooses. */
 #ifndef CAIRN_CPU_SIMD_GEMM_PATHS_H
 #define CAIRN_CPU_SIMD_GEMM_PATHS_H
 
@@ -15,5 +15,6 @@ void ISA(multiply_packed)(const cairn_gemm *given, float *scratch, word_format f
 void ISA(multiply_axpy)(const cairn_gemm *gemm, float *scratch);
 void ISA(sum_k_blocks)(const cairn_gemm *gemm, float *sums, int64_t pitch);
 void ISA(multiply_dot)(const cairn_gemm *gemm, float *scratch, word_format format);
+void ISA(multiply_small)(const cairn_gemm *gemm, int64_t a_shift, int64_t b_shift, float *scratch);
 
 #endif
