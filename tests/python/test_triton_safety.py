@@ -7,7 +7,7 @@ import runpy
 import pytest
 import torch
 
-from support import assert_same_bits, output_of_file
+from support import assert_same_bits
 from triton_support import after, places, put, tl, triton
 
 
@@ -176,24 +176,20 @@ def test_an_unsupported_construct_is_named_with_its_line():
     assert x.item() == 1
 
 
-@pytest.mark.parametrize("compiler", ["none", "/no/such/cc"])
-def test_a_missing_c_compiler_is_named(tmp_path, compiler):
-    source = """
-import torch, torch_cairn, triton, triton.language as tl
 @triton.jit
 def clear(x):
     tl.store(x, 0)
-x = torch.ones(1, device="npu")
-try:
+
+
+def test_a_missing_c_compiler_is_named_and_may_be_supplied(monkeypatch):
+    x = torch.ones(1, device="npu")
+    for compiler in ("none", "/no/such/cc"):
+        with monkeypatch.context() as patch:
+            patch.setenv("CAIRN_CC", compiler)
+            assert "need a C compiler, which CAIRN_CC names" in error_of(clear[(1,)], x)
+    assert x.item() == 1
     clear[(1,)](x)
-except RuntimeError as error:
-    print(error)
-print((x + 1).item())
-"""
-    settings = {name: str(tmp_path / name) for name in ("CAIRN_CACHE_DIR", "TRITON_CACHE_DIR")}
-    printed = output_of_file(tmp_path, source, CAIRN_CC=compiler, **settings)
-    assert re.search(r"C compiler.*CAIRN_CC|CAIRN_CC.*C compiler", printed), printed
-    assert printed.endswith("\n2.0\n")
+    assert x.item() == 0
 
 
 TEXT = 'text"); planted(); /* */ %s%n \\" ??/ é loc(#loc1) } $(false) `false` \\\n#error planted \\'
