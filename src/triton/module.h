@@ -141,7 +141,7 @@ static inline tt_node *tt_add(tt_module *module, tt_kind kind, const tt_type *ty
 }
 
 static inline tt_node *tt_at(tt_array nodes, int index) {
-    return index < nodes.count ? nodes.items[index] : NULL;
+    return nodes.items && index < nodes.count ? nodes.items[index] : NULL;
 }
 
 static inline tt_node *tt_operand(const tt_node *node, int index) {

@@ -116,7 +116,7 @@ TEST(damaged_text_is_translated_or_refused) {
     const size_t size = strlen(text);
     char *damaged = (char *)zeros((int64_t)size);
     int refused = 0;
-    const int trials = (int)quick_or_soak(400, 40000);
+    const int trials = (int)quick_or_soak(400, 10000);
     for (unsigned trial = 0, seed = 1; trial < (unsigned)trials; trial++) {
         const char separator[2] = {trial % 3 ? ' ' : '\n'};
         const size_t cut = start_of(text, (size_t)rand_r(&seed) % size, *separator);

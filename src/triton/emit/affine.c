@@ -158,25 +158,22 @@ static tt_terms steps_of_function(tt_nest *nest, const tt_use *use, tt_terms ste
     }
 }
 
+/* The operands have their terms. */
+static tt_terms steps_of(tt_nest *nest, const tt_use *use) {
+    const bool is_range = use->form == TT_AFFINE && !use->has_affine_operand;
+    const tt_terms terms = {.down = known(nest, is_range && use->level == TT_PER_ROW),
+                            .across = known(nest, is_range && use->level == TT_PER_ELEMENT)};
+    return use->has_affine_operand ? steps_of_function(nest, use, terms) : terms;
+}
+
 tt_terms cairn_tt_terms(tt_nest *nest, tt_use *use) {
-    if (use->terms.at.text)
-        return use->terms;
+    if (!use || use->terms.at.text)
+        return use ? use->terms : (tt_terms){0};
     const tt_node *node = use->node;
-    const char *operands[TT_MOST_OPERANDS] = {0};
-    bool has_steps = false;
-    for (int i = 0; i < TT_MOST_OPERANDS; i++) {
-        if (use->operands[i]) {
-            operands[i] = cairn_tt_terms(nest, use->operands[i]).at.text;
-            has_steps |= use->operands[i]->form == TT_AFFINE;
-        }
-    }
-    tt_terms terms = {.down = known(nest, 0), .across = known(nest, 0)};
-    if (has_steps) {
-        terms = steps_of_function(nest, use, terms);
-    } else if (use->form == TT_AFFINE) { /* a range */
-        terms.down = known(nest, use->level == TT_PER_ROW);
-        terms.across = known(nest, use->level == TT_PER_ELEMENT);
-    }
+    const char *operands[TT_MOST_OPERANDS];
+    for (int i = 0; i < TT_MOST_OPERANDS; i++)
+        operands[i] = cairn_tt_terms(nest, use->operands[i]).at.text;
+    tt_terms terms = steps_of(nest, use);
     const char *value = cairn_tt_element_of(nest, use, operands);
     terms.at = node->type.rank == 0 && use->is_read ? (tt_term){.text = value}
                                                     : defined(nest, tt_c_type(node), value);

@@ -6,7 +6,7 @@
 
 #include "triton/emit/uses.h"
 
-/* The use is not irregular. */
+/* The use is not irregular. NULL gives terms with no text. */
 tt_terms cairn_tt_terms(tt_nest *nest, tt_use *use);
 
 /* The terms as a tt_affine. */

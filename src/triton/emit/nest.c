@@ -270,7 +270,7 @@ static void try_in_place(tt_writer *writer, const job *what, const char *matrix)
 }
 
 void cairn_tt_write_factor(tt_writer *writer, const tt_node *copy, const char *matrix) {
-    const job what = {tt_operand(copy, 0), false, cairn_tt_variable(writer->arena, copy), true};
+    const job what = {copy->operands.items[0], false, cairn_tt_variable(writer->arena, copy), true};
     try_in_place(writer, &what, matrix);
     cairn_tt_append(writer->arena, &writer->text, "{\n");
     const tt_nest nest = cheapest(writer, &what);

@@ -72,6 +72,7 @@ static void classify(tt_nest *nest, tt_use *use) {
         use->level = operand && operand->level > use->level ? operand->level : use->level;
         form = operand && operand->form > form ? operand->form : form;
     }
+    use->has_affine_operand = form == TT_AFFINE;
     if (form == TT_AFFINE)
         use->form = node->kind == TT_APPLY ? form_of_function(use) : TT_IRREGULAR;
     else if (form == TT_IRREGULAR)

@@ -41,6 +41,7 @@ typedef struct tt_use {
     struct tt_use *operands[TT_MOST_OPERANDS];
     tt_level level;
     tt_form form;
+    bool has_affine_operand;
 
     tt_terms terms;      /* once the box's code has computed it */
     const char *staged;  /* a tt_affine for its values in memory, once they are there */

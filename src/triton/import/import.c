@@ -311,7 +311,7 @@ static void import_block(importer *self, region *blocks, const basic_block *bloc
 
 static void find_blocks(importer *self, const tt_statement *opener, region *out) {
     const tt_statement *header = is_label(opener->next->op) ? opener->next : opener;
-    while (!is(header, "}") || header == opener) {
+    do {
         basic_block *block = TT_NEW(self->arena, basic_block);
         *block = (basic_block){.header = header, .last = header, .label = new_label(self)};
         cairn_tt_push(self->arena, &out->blocks, block);
@@ -320,7 +320,7 @@ static void find_blocks(importer *self, const tt_statement *opener, region *out)
         for (header = header->next; !is(header, "}") && !is_label(header->op);
              header = after(header))
             block->last = header;
-    }
+    } while (!is(header, "}"));
 }
 
 /* Lists each block after those that it branches to. */
@@ -343,6 +343,7 @@ static tt_array import_region(importer *self, const tt_statement *opener, tt_arr
     const char *location = self->module->location;
     region blocks = {0};
     find_blocks(self, opener, &blocks);
+    EXPECT(blocks.blocks.items);
     basic_block *entry = blocks.blocks.items[0];
     order_blocks(self, &blocks, entry);
     blocks.exit = blocks.order.count > 1 ? new_label(self) : NULL;

@@ -42,7 +42,8 @@ static bool says(const op *self, const char *key, const char *value) {
 static long item_of(const op *self, const char *key, int index) {
     const char *at = cairn_tt_attribute(self->statement, key);
     for (int i = 0; i <= index; i++) {
-        EXPECT(at && (at = strpbrk(at, ":,")));
+        at = strpbrk(at, ":,");
+        EXPECT(at);
         at++;
     }
     return strtol(at, NULL, 10);
@@ -50,7 +51,7 @@ static long item_of(const op *self, const char *key, int index) {
 
 int cairn_tt_axis_of(tt_module *module, const tt_statement *statement, int rank) {
     const char *text = cairn_tt_attribute(statement, "axis");
-    long axis = text ? strtol(text, NULL, 10) : -1;
+    long axis = *text ? strtol(text, NULL, 10) : -1;
     TT_EXPECT(module->arena, axis >= 0 && axis < rank);
     return (int)axis;
 }
@@ -112,7 +113,7 @@ static tt_node *import_grid_query(op *self) {
 
 static tt_node *import_range(op *self) {
     const char *start = cairn_tt_attribute(self->statement, "start");
-    EXPECT(start && self->type->rank == 1);
+    EXPECT(*start && self->type->rank == 1);
     return cairn_tt_range(self->module, (int32_t)strtol(start, NULL, 10), self->type->shape[0]);
 }
 

@@ -205,7 +205,7 @@ const char *cairn_tt_attribute(const tt_statement *statement, const char *key) {
     for (const char *at = statement->words; (at = strstr(at, key)); at++)
         if (tt_starts_with(at + strlen(key), " = "))
             return at + strlen(key) + strlen(" = ");
-    return NULL;
+    return "";
 }
 
 /* A call site lists the callee first. True once a place of the user's is found. */

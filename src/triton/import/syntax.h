@@ -32,7 +32,7 @@ typedef struct tt_statement {
 /* Gives the first statement, and binds each function's name to its header. */
 tt_statement *cairn_tt_parse(tt_arena *arena, const char *text);
 
-/* What follows `key = ` in the statement, or NULL. */
+/* What follows `key = ` in the statement, or "". */
 const char *cairn_tt_attribute(const tt_statement *statement, const char *key);
 
 /* Writes "file:line" for the innermost place outside Triton's own library. It cannot fail. */
@@ -40,7 +40,7 @@ void cairn_tt_describe_location(const tt_arena *arena, const char *location, cha
                                 size_t size);
 
 static inline bool tt_starts_with(const char *text, const char *start) {
-    return text && __builtin_strncmp(text, start, __builtin_strlen(start)) == 0;
+    return __builtin_strncmp(text, start, __builtin_strlen(start)) == 0;
 }
 
 #endif

@@ -45,7 +45,7 @@ static cairn_gemm gemm_of(const tt_product *product) {
                         .bias = {product->addend ? (char *)product->addend : product->out, sums,
                                  product->columns, 1},
                         .alpha = 1,
-                        .beta = product->addend != NULL};
+                        .beta = product->addend ? 1.0F : 0.0F};
 }
 
 int64_t cairn_tt_product_scratch(const tt_product *product) {
