@@ -68,14 +68,13 @@ const char *cairn_tt_guard(tt_arena *arena, const tt_node *access) {
 }
 
 static const char *checked_load(tt_arena *arena, const tt_node *load, const char *const *operands) {
-    const char *at = operands[TT_ADDRESSES];
-    const char *value =
-        cairn_tt_format(arena, "reaches_one(%s, %s, %d) ? *(%s *)%s : 0",
-                        cairn_tt_guard(arena, load), at, tt_size(load), tt_c_type(load), at);
-    if (!operands[TT_MASK])
-        return value;
-    return cairn_tt_format(arena, "!%s ? %s : %s", operands[TT_MASK],
-                           operands[TT_OTHER] ? operands[TT_OTHER] : "0", value);
+    const char *type = tt_c_type(load);
+    const char *other = operands[TT_OTHER]
+                            ? cairn_tt_format(arena, "&(%s){%s}", type, operands[TT_OTHER])
+                            : "&nothing";
+    return cairn_tt_format(arena, "*(%s *)place_of(%s, %s, %d, %s, %s, &nothing)", type,
+                           cairn_tt_guard(arena, load), operands[TT_ADDRESSES], tt_size(load),
+                           operands[TT_MASK] ? operands[TT_MASK] : "1", other);
 }
 
 /* An index that is out of range gives 0. */

@@ -45,14 +45,16 @@ void cairn_tt_charge_for(tt_nest *nest, const tt_type *type, tt_axes axes) {
 }
 
 tt_access cairn_tt_check_box(tt_nest *nest, const tt_node *node, tt_use *addresses, tt_use *mask) {
-    tt_access access = {.mask = mask ? cairn_tt_terms(nest, mask).at.text : "1"};
+    const bool is_quiet = mask && mask->form != TT_STEADY;
+    tt_access access = {.mask = mask && !is_quiet ? cairn_tt_terms(nest, mask).at.text : "1"};
     access.terms = cairn_tt_terms(nest, addresses);
     access.addresses =
         cairn_tt_define(nest, &nest->per_box, "tt_affine", cairn_tt_affine(nest, access.terms));
-    access.is_inside = cairn_tt_define(
-        nest, &nest->per_box, "int",
-        cairn_tt_format(nest->arena, "%s && reaches(%s, &box, %s, %d)", access.mask,
-                        cairn_tt_guard(nest->arena, node), access.addresses, tt_size(node)));
+    access.is_inside =
+        cairn_tt_define(nest, &nest->per_box, "int",
+                        cairn_tt_format(nest->arena, "%s && reaches(%s, &box, %s, %d, %d)",
+                                        access.mask, cairn_tt_guard(nest->arena, node),
+                                        access.addresses, tt_size(node), is_quiet));
     access.is_contiguous =
         access.terms.across.is_known && access.terms.across.value == tt_size(node);
     nest->shrinks = true;
@@ -98,21 +100,37 @@ static const char *fill_stage(tt_nest *nest, tt_use *use, const char *pragma,
     return stage;
 }
 
+static const char *masked_element(tt_nest *nest, tt_use *use) {
+    const char *mask = cairn_tt_element(nest, use->operands[TT_MASK]);
+    const char *other = cairn_tt_element(nest, use->operands[TT_OTHER]);
+    return cairn_tt_format(nest->arena, "choose_%s(%s, %s, %s)", tt_c_type(use->node), mask,
+                           staged_element(nest, use), other ? other : "0");
+}
+
+/* An irregular mask is applied after the whole box is read. Only a box that is out of bounds then
+ * has each element checked, for the warning. */
 static const char *stage_load(tt_nest *nest, tt_use *use) {
     const tt_node *node = use->node;
-    if (!tt_is_regular(use->operands[TT_ADDRESSES], use->operands[TT_MASK])) {
+    tt_use *mask = use->operands[TT_MASK];
+    if (use->operands[TT_ADDRESSES]->form == TT_IRREGULAR) {
         nest->cost += TT_CHECKED_COST;
         return fill_stage(nest, use, "", computed_element);
     }
-    tt_access access =
-        cairn_tt_check_box(nest, node, use->operands[TT_ADDRESSES], use->operands[TT_MASK]);
-    tt_use *other = use->operands[TT_OTHER];
-    return cairn_tt_define(
+    const tt_access access = cairn_tt_check_box(nest, node, use->operands[TT_ADDRESSES], mask);
+    const char *other = cairn_tt_terms(nest, use->operands[TT_OTHER]).at.text;
+    use->staged = cairn_tt_define(
         nest, &nest->loops_text, "tt_affine",
         cairn_tt_format(nest->arena, "read_box(f, box, %s, %s, %d, &(%s){%s ? 0 : %s}, %s)",
                         access.is_inside, access.addresses, tt_size(node), tt_c_type(node),
-                        access.mask, other ? cairn_tt_terms(nest, other).at.text : "0",
-                        cairn_tt_new_stage(nest, node)));
+                        access.mask, other ? other : "0", cairn_tt_new_stage(nest, node)));
+    if (!mask || mask->form == TT_STEADY)
+        return use->staged;
+    nest->cost += TT_STRIDED_COST;
+    tt_loop *outer = cairn_tt_open_loop(nest);
+    const char *checked = computed_element(nest, use);
+    cairn_tt_close_loop(nest, outer, cairn_tt_format(nest->arena, "if (!%s) ", access.is_inside),
+                        "", cairn_tt_format(nest->arena, "%s;", checked));
+    return fill_stage(nest, use, "SIMD ", masked_element);
 }
 
 static const char *stage_library_call(tt_nest *nest, tt_use *use) {

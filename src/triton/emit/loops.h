@@ -28,7 +28,8 @@ typedef struct tt_access {
     bool is_contiguous; /* this is known before it runs */
 } tt_access;
 
-/* Shrinks the box for a regular load or store, and checks its bounds. */
+/* Shrinks the box for addresses that are not irregular, and checks their bounds. A mask that is not
+ * steady is left to the caller, and so is any warning. */
 tt_access cairn_tt_check_box(tt_nest *nest, const tt_node *node, tt_use *addresses, tt_use *mask);
 
 /* Counts what it costs to step through a row-major block. */

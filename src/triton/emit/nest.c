@@ -103,45 +103,64 @@ static void write_box(tt_nest *nest, const tt_node *node, const tt_access *acces
                         access->mask, to, size, stage, to, to, to, size);
 }
 
-static void write_each_element(tt_nest *nest, const job *what, tt_use *addresses, tt_use *mask) {
+static void write_each_element(tt_nest *nest, const job *what, tt_use *addresses, tt_use *mask,
+                               const char *condition) {
     tt_arena *arena = nest->arena;
     const tt_node *node = what->node;
     tt_loop *outer = cairn_tt_open_loop(nest);
     const char *value = new_value(nest, node, "old", cairn_tt_element_apart);
     const char *at = cairn_tt_element(nest, addresses);
-    const char *place = cairn_tt_format(arena, "*(%s *)%s", tt_c_type(node), at);
+    const char *is_on = mask ? cairn_tt_element(nest, mask) : "1";
+    const char *type = tt_c_type(node);
     tt_text text = {0};
     cairn_tt_append(arena, &text,
-                    "%s old = 0;\nif (%s) {\nif (!reaches_one(%s, %s, %d)) return %d;\n",
-                    tt_c_type(node), mask ? cairn_tt_element(nest, mask) : "1",
-                    cairn_tt_guard(arena, node), at, tt_size(node), node->site + 1);
-    if (node->kind == TT_ATOMIC)
-        cairn_tt_append(arena, &text, "old = %s;\n", place);
-    cairn_tt_append(arena, &text, "%s = %s;\n", place, value);
+                    "%s *const place = place_of(%s, %s, %d, %s, &(%s){0}, 0);\n"
+                    "if (!place) return %d;\nconst %s old = *place;\n*place = %s;",
+                    type, cairn_tt_guard(arena, node), at, tt_size(node), is_on, type,
+                    node->site + 1, type, value);
     if (node->kind == TT_ATOMIC && node->type.rank == 0)
-        cairn_tt_append(arena, &text, "changes += %s != old;\n", place);
-    cairn_tt_append(arena, &text, "}");
+        cairn_tt_append(arena, &text, "\nchanges += %s && *place != old;", is_on);
     if (what->to)
         cairn_tt_append(arena, &text, "\n%s = old;", destination(nest, what));
-    nest->cost += TT_CHECKED_COST;
-    cairn_tt_close_loop(nest, outer, "", "", text.data);
+    cairn_tt_close_loop(nest, outer, condition, "", text.data);
+}
+
+/* The elements that the mask leaves out may be another program's, so they are not written back. */
+static void write_through_mask(tt_nest *nest, const tt_node *node, const tt_access *access,
+                               tt_use *mask) {
+    tt_loop *outer = cairn_tt_open_loop(nest);
+    const char *value = new_value(nest, node, NULL, cairn_tt_element_apart);
+    const char *is_on = cairn_tt_element(nest, mask);
+    nest->cost += TT_STRIDED_COST;
+    cairn_tt_close_loop(nest, outer, cairn_tt_format(nest->arena, "if (%s) ", access->is_inside),
+                        "SIMD ",
+                        cairn_tt_format(nest->arena, "if (%s) ROW_OF(%s, %s)[j] = %s;", is_on,
+                                        tt_c_type(node), access->addresses, value));
 }
 
 static void write_to_memory(tt_nest *nest, const job *what) {
     const tt_node *node = what->node;
     tt_use *addresses = operand_of(nest, node, TT_ADDRESSES);
     tt_use *mask = operand_of(nest, node, TT_MASK);
-    if (nest->column_axis >= 0 && !what->to && tt_is_regular(addresses, mask)) {
+    if (nest->column_axis >= 0 && !what->to && addresses->form != TT_IRREGULAR) {
         const tt_access access = cairn_tt_check_box(nest, node, addresses, mask);
-        cairn_tt_append(nest->arena, &nest->per_box, "if (%s && !%s) return %d;\n", access.mask,
-                        access.is_inside, node->site + 1);
+        const bool is_store = node->kind == TT_STORE;
         /* With any other step, an atomic may meet an address twice in a row. */
-        if (node->kind == TT_STORE || access.is_contiguous) {
+        if (tt_is_regular(addresses, mask) && (is_store || access.is_contiguous)) {
+            cairn_tt_append(nest->arena, &nest->per_box, "if (%s && !%s) return %d;\n", access.mask,
+                            access.is_inside, node->site + 1);
             write_box(nest, node, &access);
             return;
         }
+        if (is_store && access.is_contiguous) {
+            write_through_mask(nest, node, &access, mask);
+            write_each_element(nest, what, addresses, mask,
+                               cairn_tt_format(nest->arena, "if (!%s) ", access.is_inside));
+            return;
+        }
     }
-    write_each_element(nest, what, addresses, mask);
+    nest->cost += TT_CHECKED_COST;
+    write_each_element(nest, what, addresses, mask, "");
 }
 
 static int32_t size_along(const tt_nest *nest, int axis) {

@@ -148,20 +148,35 @@ ALWAYS_INLINE void keep_quotient(tt_frame *f, tt_box *box, tt_affine a, I64 divi
                                   : above);
 }
 
+/* An element fits at any offset below this. */
+ALWAYS_INLINE U64 limit_of(tt_bounds bounds, int size) {
+    return bounds.size < (U64)size ? 0 : bounds.size - size + 1;
+}
+
 /* Whether the box is in bounds, once it has shrunk to be wholly in or out. */
 ALWAYS_INLINE int reaches(tt_frame *f, int site, tt_bounds bounds, tt_box *box, tt_affine a,
-                          int size) {
+                          int size, int is_quiet) {
     const U64 offset = (U64)a.at - bounds.low;
-    const U64 limit = bounds.size < (U64)size ? 0 : bounds.size - size + 1;
+    const U64 limit = limit_of(bounds, size);
     if (LIKELY(offset < limit && stays(*box, a.down, a.across, offset, limit - 1 - offset)))
         return 1;
-    const tt_clipped clipped = f->services->clip(f, site, *box, a.at, a.down, a.across);
+    const tt_clipped clipped =
+        f->services->clip(f, is_quiet ? ~site : site, *box, a.at, a.down, a.across);
     *box = clipped.box;
     return clipped.is_inside;
 }
 
-ALWAYS_INLINE int reaches_one(tt_frame *f, int site, tt_bounds bounds, I64 at, int size) {
-    return reaches(f, site, bounds, &(tt_box){1, 1}, (tt_affine){at, 0, 0}, size);
+static const U64 nothing;
+
+/* Where one element is to be read or written: at its address, or `spare` if its mask is false. Out
+ * of bounds, it is `stray`. Nothing branches on the mask, which may be data. */
+ALWAYS_INLINE void *place_of(tt_frame *f, int site, tt_bounds bounds, I64 at, int size, I32 mask,
+                             const void *spare, const void *stray) {
+    const U64 offset = ((U64)at - bounds.low) & (0 - (U64)mask);
+    if (!LIKELY(offset < limit_of(bounds, size)) && mask &&
+        !f->services->clip(f, site, (tt_box){1, 1}, at, 0, 0).is_inside)
+        return (void *)stray;
+    return (void *)choose_I64(mask, at, (I64)spare);
 }
 
 /* Gives the box with contiguous rows: where it lies, or else copied to the stage. */

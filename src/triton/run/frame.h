@@ -46,7 +46,8 @@ typedef struct tt_services {
     const void *zeros; /* a box of them */
     /* Shrinks the box until a value strays no further from its first than the two rooms. */
     tt_box (*narrow)(tt_box box, int64_t down, int64_t across, uint64_t below, uint64_t above);
-    /* Shrinks the box until its addresses are all in bounds, or all out of them. */
+    /* Shrinks the box until its addresses are all in bounds, or all out of them. A read of the
+     * latter warns, unless the site is given as ~site. */
     tt_clipped (*clip)(tt_frame *frame, int site, tt_box box, int64_t at, int64_t down,
                        int64_t across);
     /* Between strided memory and a row-major box. */

@@ -69,7 +69,7 @@ static void warn_of_read(const tt_run *run, const tt_site *site, int64_t at) {
 tt_clipped cairn_tt_clip(tt_frame *frame, int site, tt_box box, int64_t at, int64_t down,
                          int64_t across) {
     tt_run *run = (tt_run *)frame;
-    const tt_site *access = &run->sites[site];
+    const tt_site *access = &run->sites[site < 0 ? ~site : site];
     const uint64_t bytes = (uint64_t)tt_info(access->type.element).size;
     uint64_t below = access->may_use_table ? 0 : UINT64_MAX / 2;
     uint64_t above = below;
@@ -86,7 +86,7 @@ tt_clipped cairn_tt_clip(tt_frame *frame, int site, tt_box box, int64_t at, int6
         below = offset - last - 1 < below ? offset - last - 1 : below;
         above = ~offset < above ? ~offset : above;
     }
-    if (access->kind == TT_LOAD)
+    if (access->kind == TT_LOAD && site >= 0)
         warn_of_read(run, access, at);
     run->stray = at;
     return (tt_clipped){cairn_tt_narrow(box, down, across, below, above), false};
