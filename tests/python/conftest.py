@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import torch_cairn
+import triton_cairn
 from redis_server import Server
 
 pytest.register_assert_rewrite("support")
@@ -52,6 +53,15 @@ def fresh_dynamo():
     if not torch_cairn._compile.IS_SUPPORTED:
         pytest.skip("torch.compile on npu needs a later PyTorch")
     torch.compiler.reset()
+
+
+@pytest.fixture(params=["cairn", "default"], ids=["cairn", "triton"])
+def either_backend(request, monkeypatch):
+    """Of `torch.compile`, in this process and in those that the test starts."""
+    if request.param == "default" and not triton_cairn.is_supported():
+        pytest.skip("needs Triton")
+    monkeypatch.setenv("TORCHINDUCTOR_NPU_BACKEND", request.param)
+    return request.param
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torch_cairn._compile import choice
 from torch_cairn._import_hooks import after_import
 
 # The backend leans on Inductor's insides, which differ in earlier releases.
@@ -20,8 +21,14 @@ def _load_backend() -> None:
         warnings.warn("torch.compile takes npu tensors from PyTorch 2.14 on", stacklevel=2)
 
 
-def _load_trace_rules() -> None:
+def _add_options() -> None:
     if IS_SUPPORTED:
+        choice.add_options()
+
+
+def _extend_dynamo() -> None:
+    if IS_SUPPORTED:
+        importlib.import_module("torch_cairn._compile.interface")
         importlib.import_module("torch_cairn._compile.trace_rules")
 
 
@@ -41,5 +48,6 @@ def _keep_recurrent_decompositions() -> None:
 def register() -> None:
     """Dynamo and Inductor take seconds to import, so each is extended only once it is there."""
     _keep_recurrent_decompositions()
-    after_import("torch._dynamo", _load_trace_rules)
+    after_import("torch._inductor.config", _add_options)
+    after_import("torch._dynamo", _extend_dynamo)
     after_import("torch._inductor.compile_fx", _load_backend)

@@ -6,24 +6,24 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import device_interface
 from torch._higher_order_ops.utils import registered_hop_fake_fns
 from torch._inductor.codegen import common
 from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.custom_graph_pass import CustomGraphModulePass
-from torch._inductor.scheduler import BaseScheduling
 from torch._inductor.virtualized import V
 from torch._prims import rng_prims
 from torch.utils._indented_buffer import ValueWithLineMap
 
 from torch_cairn import _C, npu
-from torch_cairn._compile import floats, pipeline, rewrite, source
+from torch_cairn._compile import choice, floats, pipeline, rewrite, source
 from torch_cairn._compile.nodes import is_backward, results_of
+from torch_cairn._compile.triton_codegen.functions import TritonWriter
+from torch_cairn._compile.triton_codegen.scheduling import Scheduling
 
 # Inductor's caches hold the output code, which these files write and read.
 _CODE_HASH = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
 ).hexdigest()
 
 
@@ -68,30 +68,9 @@ class _Wrapper(PythonWrapperCodegen):
         module = getattr(V.graph, "cairn_module", None)
         if module is None:
             raise RuntimeError("torch.compile on npu needs Inductor's post-grad passes")
-        text = source.write_module(module, V.graph.allocate_non_dup_const_name)
+        writer = TritonWriter if choice.is_triton_chosen() else source.Writer
+        text = writer(V.graph.allocate_non_dup_const_name).write_module(module)
         return ValueWithLineMap(text, []), ValueWithLineMap("", [])
-
-
-class _Interface(device_interface.DeviceInterface):
-    """How Dynamo reaches `torch.npu`."""
-
-    device: Any = npu.device
-    Event: Any = torch.Event
-    Stream: Any = npu.Stream
-    stream: Any = staticmethod(npu.stream)
-    current_device: Any = staticmethod(npu.current_device)
-    set_device: Any = staticmethod(npu.set_device)
-    device_count: Any = staticmethod(npu.device_count)
-    is_available: Any = staticmethod(npu.is_available)
-    current_stream: Any = staticmethod(npu.current_stream)
-    set_stream: Any = staticmethod(npu.set_stream)
-    synchronize: Any = staticmethod(npu.synchronize)
-    get_device_properties: Any = staticmethod(npu.get_device_properties)
-    is_bf16_supported: Any = staticmethod(npu.is_bf16_supported)
-
-    @staticmethod
-    def get_compute_capability(device: Any = None) -> str:
-        return ""
 
 
 def _allow_checkpointed_draws() -> None:
@@ -109,7 +88,5 @@ def _allow_checkpointed_draws() -> None:
 
 _allow_checkpointed_draws()
 pipeline.install()
-for _name in ("npu", *(f"npu:{index}" for index in range(npu.device_count()))):
-    device_interface.register_interface_for_device(_name, _Interface)
 common.register_device_op_overrides("npu", CpuDeviceOpOverrides())
-common.register_backend_for_device("npu", BaseScheduling, _Wrapper, device_custom_pass=_TakeOver())
+common.register_backend_for_device("npu", Scheduling, _Wrapper, device_custom_pass=_TakeOver())

@@ -94,6 +94,28 @@ def copy(x: Tensor, order: list[int] | None, serial: int = 0) -> Tensor:
     return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
 
 
+def _span(x: Tensor) -> Tensor:
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.as_strided([last + 1 if x.numel() else 0], [1])
+
+
+def copy_with_strides(x: Tensor) -> Tensor:
+    """With what lies in its gaps, which a user's kernel may read."""
+    return _span(x).clone().as_strided(x.shape, x.stride())
+
+
+def strided(x: Tensor, strides: Sequence[int], device: str) -> Tensor:
+    """`x` as a generated kernel expects it. A native op may choose other strides than it traced."""
+    axes = zip(x.shape, x.stride(), strides, strict=True)
+    has_strides = all(size == 1 or own == wanted for size, own, wanted in axes)
+    if has_strides and x.device == torch.device(device) and not x.is_neg():
+        return x
+    made = torch.empty_strided(x.shape, strides, dtype=x.dtype, device=device)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)
+    made[distinct].copy_(x[distinct])
+    return made
+
+
 def moved(x: Tensor, order: list[int]) -> Tensor:
     """`copy(x, order)` where nothing else needs the storage, so it is taken over if it fits."""
     fills_storage = x.storage_offset() == 0 and x.untyped_storage().nbytes() == x.nbytes

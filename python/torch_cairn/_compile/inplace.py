@@ -10,7 +10,7 @@ from torch._inductor.fx_passes import reinplace as inductor
 from torch._inductor.fx_utils import FakeTensorUpdater
 from torch._ops import OpOverload
 
-from torch_cairn._compile import helpers
+from torch_cairn._compile import helpers, user_kernels
 from torch_cairn._compile.barriers import barrier_on
 from torch_cairn._compile.layouts import axis_order
 from torch_cairn._compile.nodes import (
@@ -86,6 +86,8 @@ def _read_before_updates(graph: fx.Graph, updates: list[fx.Node]) -> None:
 def _separate_sources(node: fx.Node, owners: dict[fx.Node, fx.Node]) -> None:
     """An op that is now in place may read the storage that it writes."""
     written = {owners[target] for target in written_by(node)}
+    if node.target is user_kernels.launch:
+        user_kernels.copy_inputs(node, lambda source: owners[source] in written)
     if not written or not isinstance(node.target, OpOverload) or node.target._opname == "set_":
         return
     if node.target is aten.copy_.default:
@@ -117,11 +119,15 @@ def reinplace(module: fx.GraphModule) -> None:
     _expose_aliases(graph)
     updates = input_updates(graph)
     _read_before_updates(graph, updates)
+    launches = graph.find_nodes(op="call_function", target=user_kernels.FUNCTIONAL)
+    written = [list(launch.kwargs["tensors_to_clone"]) for launch in launches]
     with (
         mock.patch.dict(inductor.inplaceable_ops, _MORE_OPS),
         mock.patch.object(inductor, "_SCATTER_OP_TO_VIEW", _SCATTERS),
     ):
         inductor.reinplace_inplaceable_ops(FakeTensorUpdater(module), graph)
+    for launch, names in zip(launches, written, strict=True):
+        user_kernels.make_launch(launch, names)
     post_grad.decompose_auto_functionalized(graph)
     for node in graph.find_nodes(op="call_function", target=aten.clone):
         node.target = aten.clone.default

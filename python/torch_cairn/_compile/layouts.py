@@ -8,7 +8,7 @@ from torch._ops import OpOverload
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
-from torch_cairn._compile import helpers
+from torch_cairn._compile import helpers, user_kernels
 from torch_cairn._compile.nodes import base_of, is_on_npu, is_packed_copy, results_of, value_of
 
 aten = torch.ops.aten
@@ -56,13 +56,19 @@ def _lay_out_with_base(node: Any) -> None:
         _lay_out(node)
 
 
+def _is_custom(target: object) -> bool:
+    if isinstance(target, OpOverload):
+        return target.namespace not in ("aten", "prims")
+    return target in (user_kernels.launch, helpers.copy_with_strides)
+
+
 def keep_layouts(graph: fx.Graph) -> None:
     for node in list(graph.nodes):
         if node.target in STRIDE_READERS:
             _lay_out_with_base(node.args[0])
         elif is_packed_copy(node):
             continue  # it takes any strides, and must see the graph's inputs themselves
-        elif isinstance(node.target, OpOverload) and node.target.namespace not in ("aten", "prims"):
+        elif _is_custom(node.target):
             for given in node.all_input_nodes:
                 _lay_out_with_base(given)
     for index in graph.output_node().meta.get("user_visible_output_idxs", ()):

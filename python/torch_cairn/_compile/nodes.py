@@ -9,7 +9,7 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
-from torch_cairn._compile import helpers
+from torch_cairn._compile import helpers, user_kernels
 
 
 def value_of(node: object) -> Any:
@@ -42,7 +42,7 @@ def is_packed_copy(node: fx.Node) -> bool:
 
 
 def is_in_place(node: fx.Node) -> bool:
-    if node.target is helpers.assign:
+    if node.target in (helpers.assign, user_kernels.launch):
         return True
     return isinstance(node.target, OpOverload) and node.target._schema.is_mutable
 
@@ -50,6 +50,8 @@ def is_in_place(node: fx.Node) -> bool:
 def written_by(node: fx.Node) -> list[fx.Node]:
     if not is_in_place(node):
         return []
+    if node.target is user_kernels.launch:
+        return user_kernels.written_by(node)
     if not isinstance(node.target, OpOverload):
         return node.all_input_nodes[:1]
     given = [

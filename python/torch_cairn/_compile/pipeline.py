@@ -15,7 +15,7 @@ from torch._inductor.custom_graph_pass import (
 from torch._inductor.decomposition import select_decomp_table
 from torch.utils._pytree import tree_leaves
 
-from torch_cairn._compile import barriers, decompositions, uncompiled
+from torch_cairn._compile import barriers, choice, decompositions, uncompiled, user_kernels
 from torch_cairn._compile.capture import outside_capture
 from torch_cairn._compile.nodes import is_on_npu
 
@@ -41,6 +41,7 @@ def _settings() -> dict[str, Any]:
     joint = get_custom_graph_passes(config.joint_custom_pre_pass)
     post_grad = get_custom_graph_passes(config.post_grad_custom_pre_pass)
     return {
+        choice.OUTCOME: choice.choose(),
         # The user's own passes come first, so that they see no new op between what they match.
         "joint_custom_pre_pass": [*joint, _ShieldTraced()],
         "post_grad_custom_pre_pass": [*post_grad, _ShieldSaved()],
@@ -52,6 +53,20 @@ def _settings() -> dict[str, Any]:
 def _uses_npu(module: fx.GraphModule, examples: Sequence[Any]) -> bool:
     values = [node.meta.get("example_value") for node in uncompiled.nodes_in(module)]
     return any(map(is_on_npu, tree_leaves((examples, values))))
+
+
+def _compile_part(
+    stock: Callable[..., Any],
+    settings: dict[str, Any],
+    module: fx.GraphModule,
+    *args: Any,
+    **options: Any,
+) -> Any:
+    """A forward or backward graph. The second is compiled later, when it first runs."""
+    if user_kernels.are_in(module):
+        settings = settings | {"fx_graph_cache": False, "fx_graph_remote_cache": False}
+    with config.patch(settings):
+        return stock(module, *args, **options)
 
 
 def _compile_graph(
@@ -67,8 +82,7 @@ def _compile_graph(
     if options.get("get_decomp_fn", select_decomp_table) is select_decomp_table:
         options["get_decomp_fn"] = decompositions.table
     settings = _settings()
-    # The backward graph is compiled later, when it first runs.
-    inner_compile = config.patch(settings)(inner_compile)
+    inner_compile = functools.partial(_compile_part, inner_compile, settings)
 
     def compile_with_settings() -> Any:
         with config.patch(settings), outside_capture():

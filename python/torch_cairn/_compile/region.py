@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch_cairn import _C, npu
+from torch_cairn._compile.accuracy import Reference
 
 
 class Region:
@@ -18,8 +19,6 @@ class Region:
             self.run = self._run_and_check
 
     def _run_and_check(self, *arguments: Any) -> Sequence[Any]:
-        from torch_cairn._compile.accuracy import Reference
-
         if self._tolerances is None or _C.is_capturing():
             return self._plans.run(*arguments)
         with npu.device(self._device):

@@ -2,6 +2,7 @@
 
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 
-from torch_cairn._compile import helpers
+from torch_cairn._compile import helpers, user_kernels
 from torch_cairn._compile.layouts import STRIDE_READERS
 from torch_cairn._compile.nodes import (
     aliases_behind,
@@ -35,8 +36,20 @@ from torch_cairn._compile import helpers
 from torch_cairn._compile.region import Region
 """
 
+_TAKEN = re.compile(r"torch|torch_cairn|helpers|args|math|operator|builtins|call|fused_\d+")
+
 # They change a tensor itself, which a plan cannot.
 _RESHAPES_IN_PLACE = ("set_", "resize_", "resize_as_", "as_strided_", "record_stream")
+
+
+class Defined:
+    """As a node's target, a pure function of npu tensors that the output code itself defines."""
+
+    def __init__(self, name: str) -> None:
+        self.__name__ = name
+
+    def __call__(self, *arguments: Any) -> Any:
+        raise NotImplementedError(f"{self.__name__} exists only in the output code")
 
 
 @dataclass
@@ -52,6 +65,8 @@ def _is_traceable(target: Any) -> bool:
             target.namespace in ("aten", "prims", "cairn")
             and target._opname not in _RESHAPES_IN_PLACE
         )
+    if isinstance(target, Defined):
+        return True
     return target is operator.getitem or getattr(target, "__module__", "") == helpers.__name__
 
 
@@ -63,6 +78,9 @@ def _belongs_in(region: _Region, node: fx.Node) -> bool:
         return False
     if not tensors_of(node) and value_of(node) is not None:  # a size, or arithmetic on sizes
         return any(given in region.members for given in inputs)
+    if node.target is user_kernels.launch:
+        tensors = (tensor for given in inputs for tensor in tensors_of(given))
+        return all(map(is_on_npu, tensors)) and not user_kernels.is_tuned(node)
     outside = [t for given in inputs if given not in region.members for t in tensors_of(given)]
     results = tensors_of(node) or [tensor for given in inputs for tensor in tensors_of(given)]
     return (
@@ -132,23 +150,38 @@ def _divide(graph: fx.Graph) -> list[fx.Node | _Region]:
 
 def _name(node: fx.Node) -> str:
     """A node may be named after anything that the module needs for itself."""
-    taken = ("torch", "helpers", "args", "math", "operator", "builtins", "call")
-    return f"{node.name}__" if node.name in taken else node.name
+    return f"{node.name}__" if _TAKEN.fullmatch(node.name) else node.name
 
 
-def _listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
     listed = list(names)
     return f"({listed[0]},)" if len(listed) == 1 else f"({', '.join(listed)})"
 
 
-class _Writer:
+class Writer:
+    header = _HEADER
+
     def __init__(self, keep_constant: Callable[[str, torch.Tensor], str]) -> None:
+        """`keep_constant` makes a tensor a global of the module, and gives its name."""
         self.keep_constant = keep_constant
         self.imports: set[str] = set()
         self.definitions: list[str] = []
         self.count = 0
 
+    def prepare(self, graph: fx.Graph) -> None:
+        """Changes each graph before it is written."""
+
+    def preamble(self) -> list[str]:
+        return []
+
+    def define_runner(self, name: str, region: str) -> str:
+        """Gives what to call."""
+        self.definitions.append(f"{name} = {region}")
+        return f"{name}.run"
+
     def callable_name(self, target: Any) -> str:
+        if isinstance(target, Defined):
+            return target.__name__
         if isinstance(target, OpOverload | OpOverloadPacket):
             return f"torch.ops.{target}"
         if isinstance(target, HigherOrderOperator):
@@ -165,7 +198,7 @@ class _Writer:
         if isinstance(value, list):
             return f"[{', '.join(map(self.literal, value))}]"
         if isinstance(value, tuple):
-            return _listed(map(self.literal, value))
+            return listed(map(self.literal, value))
         if isinstance(value, dict):
             return f"{{{', '.join(f'{key!r}: {self.literal(v)}' for key, v in value.items())}}}"
         if isinstance(value, slice):
@@ -220,8 +253,8 @@ class _Writer:
         offsets = any(node.target in STRIDE_READERS for node in region.nodes)
         tensors = (tensor for node in [*region.nodes, *inputs] for tensor in tensors_of(node))
         index = next((tensor.device.index for tensor in tensors if is_on_npu(tensor)), 0)
-        self.definitions.append(
-            f"{name} = Region({name}_ops, reads_offsets={offsets}, device={index})"
+        run = self.define_runner(
+            name, f"Region({name}_ops, reads_offsets={offsets}, device={index})"
         )
         # A number in a CPU tensor may change from call to call, so it cannot be part of a plan.
         given = [
@@ -230,11 +263,12 @@ class _Writer:
             else _name(node)
             for node in inputs
         ]
-        line = f"{_listed(map(_name, outputs))} = {name}.run({', '.join(given)})"
+        line = f"{listed(map(_name, outputs))} = {run}({', '.join(given)})"
         return line, [*inputs, *outputs]
 
     def define_graph(self, name: str, module: fx.GraphModule, boxed: bool) -> None:
         graph: fx.Graph = module.meta.get(SET_ASIDE, module.graph)
+        self.prepare(graph)
         lines = []
         for step in _divide(graph):
             if isinstance(step, _Region):
@@ -246,15 +280,13 @@ class _Writer:
         inputs = [_name(node) for node in graph.find_nodes(op="placeholder")]
         results = results_of(graph)
         if boxed:
-            unpack = f"{_listed(inputs)} = args;  args.clear()"
+            unpack = f"{listed(inputs)} = args;  args.clear()"
             self.define(f"def {name}(args):", lines, list(results), unpack)
         else:
             self.define(f"def {name}({', '.join(inputs)}):", lines, results)
 
-
-def write_module(module: fx.GraphModule, keep_constant: Callable[[str, torch.Tensor], str]) -> str:
-    """`keep_constant` makes a tensor a global of the module, and gives its name."""
-    writer = _Writer(keep_constant)
-    writer.define_graph("call", module, boxed=True)
-    imports = "".join(f"import {name}\n" for name in sorted(writer.imports))
-    return "\n\n\n".join([(_HEADER + imports).rstrip(), *writer.definitions]) + "\n"
+    def write_module(self, module: fx.GraphModule) -> str:
+        self.define_graph("call", module, boxed=True)
+        imports = "".join(f"import {name}\n" for name in sorted(self.imports))
+        parts = [(self.header + imports).rstrip(), *self.preamble(), *self.definitions]
+        return "\n\n\n".join(parts) + "\n"

@@ -13,6 +13,7 @@ from torch._logging._internal import getArtifactLogger
 from torch._ops import OpOverload, OpOverloadPacket
 
 from torch_cairn import npu
+from torch_cairn._compile import user_kernels
 
 _log = getArtifactLogger("torch._inductor.compile_fx", "perf_hints")
 
@@ -83,6 +84,8 @@ def _addresses_storage(node: fx.Node) -> bool:
 
 
 def check(module: fx.GraphModule, examples: Sequence[Any]) -> None:
+    for node in nodes_in(module):
+        user_kernels.count_writes(node)
     if _Inputs(module, examples).overlap(examples):
         raise CannotCompile(_OVERLAP)
     for node in nodes_in(module):

@@ -1,0 +1,72 @@
+"""Chooses what generates a graph's kernels: Cairn's own compiler, or Inductor's Triton backend."""
+
+import os
+import shutil
+import sys
+import warnings
+from typing import Any
+
+CAIRN, TRITON = "cairn", "default"
+
+# Inductor's option that holds the outcome, and so carries it into cache keys and backward graphs.
+OUTCOME = "npu_chosen_backend"
+
+_VARIABLE = "TORCHINDUCTOR_NPU_BACKEND"
+_MEANINGS = {TRITON: TRITON, CAIRN: CAIRN, "mlir": CAIRN, "dvm": CAIRN}
+
+# This runs as the device starts. `torch_npu` is among the modules only if its import started it.
+_IS_STARTED_BY_TORCH_NPU = sys.modules.get("torch_npu") is not None
+
+
+def _config() -> Any:
+    return sys.modules["torch._inductor.config"]
+
+
+def add_options() -> None:
+    from torch.utils._config_module import Config, _ConfigEntry
+
+    for name in ("npu_backend", OUTCOME):
+        _config()._config[name] = _ConfigEntry(Config(default=None, value_type=str), name)
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip().strip("'\"").strip()
+
+
+def _asked_for() -> str | None:
+    name, value = "npu_backend", _config().npu_backend
+    if value is None:
+        name, value = _VARIABLE, _variable(_VARIABLE).lower() or None
+    if value is not None and not (isinstance(value, str) and value in _MEANINGS):
+        raise ValueError(f"{name} should be one of {', '.join(_MEANINGS)}, not {value!r}")
+    return None if value is None else _MEANINGS[value]
+
+
+def _what_triton_lacks() -> str | None:
+    import triton_cairn
+
+    if not triton_cairn.is_supported():
+        return f"triton {triton_cairn.TRITON_RELEASE}"
+    compiler = os.path.expanduser(_variable("CAIRN_CC") or "cc")
+    return "a C compiler" if compiler.lower() == "none" or not shutil.which(compiler) else None
+
+
+def _has_ram_budget() -> bool:
+    from torch_cairn.npu import placement
+
+    return placement.stats()["tiers"][placement.Tier.RAM_HOT.name]["budget"] is not None
+
+
+def choose() -> str:
+    asked = _asked_for()
+    if asked == CAIRN or (asked is None and (not _IS_STARTED_BY_TORCH_NPU or _has_ram_budget())):
+        return CAIRN
+    lacking = _what_triton_lacks()
+    if lacking and asked:
+        warnings.warn(f"The npu backend {TRITON!r} needs {lacking}; using {CAIRN!r}", stacklevel=2)
+    return CAIRN if lacking else TRITON
+
+
+def is_triton_chosen() -> bool:
+    """For the graph that is being compiled."""
+    return bool(getattr(_config(), OUTCOME) == TRITON)
