@@ -268,6 +268,14 @@ class Writer:
         call = self.pick(*["tl.store"] * 7, "tl.atomic_add")
         self.say(f"{call}({self.distinct_places(shape)}, {self.block(shape, 2)}, {mask})")
 
+    def overwrite(self):
+        """Stores over what has just been loaded, before that is used."""
+        shape, name = self.shape(), f"loaded{len(self.lines)}"
+        loads = [self.masked_load(self.distinct_places(shape), shape, 0) for _ in range(2)]
+        self.say(f"{name} = {loads[0]} + {self.value(shape, 0)}")
+        self.say(f"tl.store({self.distinct_places(shape)}, {loads[1]} + 1)")
+        self.report(Variable(name, "value", shape))
+
     def report(self, variable=None):
         name, kind, shape = variable or self.pick(*self.variables)
         self.say(f"out = put(out, {f'tl.load({name})' if kind == 'pointer' else name})")
@@ -323,7 +331,7 @@ class Writer:
                 self.say("return")
 
     def statement(self):
-        plain = [self.define, self.define, self.update, self.store, self.store, self.report]
+        plain = [self.define, self.define, self.update, self.store, self.overwrite, self.report]
         plain.append(self.pick(self.define, self.leave))
         compound = [self.loop, self.loop, self.while_loop, self.summed_products, self.branch]
         self.either(*plain * self.depth, *(compound if self.depth < 3 else ()))
