@@ -81,7 +81,7 @@ class Writer:
                 found.append(f"{name}.T")
             if len(own) == 1:
                 found += [self.along(name, a, shape) for a, n in enumerate(shape) if (n,) == own]
-            if own != shape and math.prod(own) == math.prod(shape):
+            if own not in (shape, ()) and math.prod(own) == math.prod(shape):
                 found.append(f"tl.reshape({name}, {shape})")
         return self.pick(*found) if found else otherwise()
 
