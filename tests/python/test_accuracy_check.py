@@ -38,6 +38,7 @@ def run_with_wrong_kernel(tmp_path):
     )
     compiler.chmod(0o755)
     usual = {"CAIRN_CC": str(compiler), "CAIRN_CACHE_DIR": str(tmp_path)}
+    usual["TORCHINDUCTOR_NPU_BACKEND"] = "cairn"  # the edit is to that backend's C
     return lambda **more: output_of(SOURCE, INDUCTOR_ASCEND_CHECK_ACCURACY="1", **usual, **more)
 
 

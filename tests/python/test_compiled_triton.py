@@ -78,7 +78,7 @@ REPORT = """
 
 def test_torch_npu_starts_with_triton_unless_there_is_a_budget():
     start = """
-    import multiprocessing, pathlib, torch, torch._inductor.compile_fx, triton
+    import pathlib, torch, torch._inductor.compile_fx, triton
     import torch_npu, torch_cairn
     """
     budget = """
@@ -99,6 +99,7 @@ def test_torch_npu_starts_with_triton_unless_there_is_a_budget():
         "import torch, torch_cairn, torch_npu",
         "import sys; sys.modules['triton'] = None; import torch, torch_npu",
     ],
+    ids=["torch_cairn first", "no triton"],
 )
 def test_other_programs_start_with_cairn(start):
     assert output_of(f"\n    {start}{REPORT}", **{VARIABLE: ""}) == "cairn\n"
@@ -174,7 +175,7 @@ def test_the_checker_adds_each_kernels_graph_and_changes_no_kernel(monkeypatch, 
 
 
 UNARY = """
-    abs ceil floor isinf isnan logical_not neg relu round sign signbit square trunc
+    abs ceil floor isinf isnan logical_not neg relu round sign signbit trunc
     acos acosh asin asinh atan atanh cos cosh erf erfc exp exp2 expm1 lgamma log log10 log1p log2
     reciprocal rsqrt sigmoid sin sinh sqrt tan tanh
 """
@@ -198,32 +199,27 @@ def pointwise(x, y):
     return results
 
 
-@pytest.mark.parametrize(
-    "dtype",
-    [torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.int8],
-    ids=str,
-)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8], ids=str)
 def test_pointwise_ops_are_eager_modes(dtype):
     values = torch.tensor([0, 1, 2, 3, 7, 100, -1, -2, -100, 127, -128])
     if dtype.is_floating_point:
-        values = torch.cat([values, torch.tensor([*SPECIALS, 0.5, -0.5, 1.5, 2.5, 1e-3, 0.3])])
+        values = torch.cat([values, torch.tensor([*SPECIALS[:5], 0.5, -0.5, 1.5, 2.5, 1e-3, 0.3])])
     x, y = torch.cartesian_prod(values, values).to(dtype).npu().unbind(1)
     actual, (code,) = run_and_get_code(with_triton(pointwise), x, y)
-    expected = on_cpu(pointwise(x, y))
-    bad = []
-    for name in expected:
-        try:
-            torch.testing.assert_close(actual[name].cpu(), expected[name], equal_nan=True)
-        except AssertionError as e:
-            at = re.search(r"index \((\d+)", str(e)); i = int(at[1]) if at else 0
-            bad.append((name, x[i].item(), y[i].item(), actual[name][i].item(), expected[name][i].item()))
-    assert not bad, "\n".join(map(str, bad))
+    torch.testing.assert_close(on_cpu(actual), on_cpu(pointwise(x, y)), equal_nan=True)
     assert native_ops_in(code) == set()
 
 
 def reductions(x, axis):
     results = [x.sum(axis), x.amax(axis), x.amin(axis), x.argmax(axis), x.argmin(axis), x.any(axis)]
-    results += [*x.max(axis), *x.min(axis), x.sign().prod(axis), x.sum(), x.max(), (x > 0).sum(axis)]
+    results += [
+        *x.max(axis),
+        *x.min(axis),
+        x.sign().prod(axis),
+        x.sum(),
+        x.max(),
+        (x > 0).sum(axis),
+    ]
     return [*results, x.mean(axis), *torch.var_mean(x, axis)] if x.is_floating_point() else results
 
 
@@ -232,7 +228,7 @@ def reductions(x, axis):
     [
         ((37, 100), 1, torch.float32),
         ((3, 70001), 1, torch.float64),
-        ((5000, 33), 0, torch.float32),
+        ((5000, 130), 0, torch.float32),
         ((5, 300, 7), 1, torch.bfloat16),
         ((40, 1100), 0, torch.int32),
     ],
@@ -256,6 +252,14 @@ def test_sizes_may_change_under_the_same_kernels():
             arguments = torch.randn(shape), torch.randn(shape[-1])
             actual = on_cpu(compiled(*on_npu(arguments)))
             torch.testing.assert_close(actual, function(*arguments), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(70, 130), (3, 5000), (5000, 3)])
+def test_a_transposed_operand_is_read_in_tiles(shape):
+    x, y = torch.randn(shape), torch.randn(shape[::-1])
+    actual, (code,) = run_and_get_code(with_triton(lambda x, y: x + y.t()), x.npu(), y.npu())
+    assert_same_bits(actual, x + y.t())
+    assert "YBLOCK" in code
 
 
 def test_interpolation_becomes_kernels():

@@ -325,13 +325,16 @@ DECOMPOSED = {
 
 
 @pytest.mark.parametrize("function", DECOMPOSED.values(), ids=DECOMPOSED)
-def test_what_arrives_decomposed_is_one_generated_kernel(function):
+def test_what_arrives_decomposed_is_one_generated_kernel(function, either_backend):
     x, compiled = torch.randn(32, 64), whole(function)
     assert_matches_cpu(function, x, compiled=compiled)
     x = x.npu()
     with counting() as moved:
         compiled(x)
-    assert moved == {"launches": 1, "compiled_launches": 1, "host_calls": 0, "compilations": 0}
+    # Inductor keeps a reduction down the columns apart from the ops on its whole input.
+    count = 2 if (either_backend, function) == ("default", DECOMPOSED["log softmax"]) else 1
+    assert (moved["launches"], moved["compiled_launches"]) == (count, count)
+    assert (moved["host_calls"], moved["compilations"]) == (0, 0)
 
 
 def test_attention_stays_the_native_op():
@@ -365,7 +368,8 @@ def test_cpu_tensors_still_go_to_stock_inductor():
 
 
 def test_the_output_code_shows_what_runs():
-    _, (code,) = run_and_get_code(whole(lambda x: x / 128.0 + x / 101), torch.ones(3).npu())
+    compiled = whole(lambda x: x / 128.0 + x / 101, options={"npu_backend": "cairn"})
+    _, (code,) = run_and_get_code(compiled, torch.ones(3).npu())
     assert "aten.mul.Tensor(arg0_1, 0.0078125)" in code
     assert "aten.div.Tensor(arg0_1, 101)" in code
     assert code.count(".run(") == 1

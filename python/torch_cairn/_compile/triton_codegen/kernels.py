@@ -10,30 +10,55 @@ from triton.compiler import ASTSource
 from torch_cairn import _C
 from triton_cairn.compiler import TARGET
 
+Blocks = dict[str, int]
+
+_MOST_STEPS = 4  # beyond this, the next block wastes less on padding than this one does on steps
+
 
 class Kernel:
-    """It names its target, so it needs no active driver, and leaves a GPU's in place."""
+    """It names its target, so it needs no active driver, and leaves a GPU's in place.
+
+    A launch takes the first of `choices` whose first block covers its axis in a few steps, or else
+    the last. `outputs` are the parameters that the kernel overwrites whole.
+    """
 
     def __init__(
-        self, function: Any, signature: dict[str, str], blocks: dict[str, int], outputs: list[str]
+        self, function: Any, signature: dict[str, str], choices: list[Blocks], outputs: list[str]
     ) -> None:
-        source = ASTSource(function, signature | dict.fromkeys(blocks, "constexpr"), blocks)
+        self._function, self._signature, self._choices = function, signature, choices
+        self._outputs = [list(signature).index(name) for name in outputs]
+        self._launchers: dict[int, Callable[..., None]] = {}
+
+    def _load(self, choice: int) -> "_C.TritonKernel":
+        blocks = self._choices[choice]
+        signature = self._signature | dict.fromkeys(blocks, "constexpr")
+        source = ASTSource(self._function, signature, blocks)
         compiled = triton.compile(source, target=TARGET, options={"build_ahead": False})
-        self.translated = _C.TritonKernel(compiled.metadata.ttir)
-        names = list(signature)
-        written_only = [names.index(name) for name in outputs]
-        self._launch = self.translated.launcher(range(len(names)), written_only)
-        self._count_at, self._block = names.index("xnumel"), blocks["XBLOCK"]
+        kernel = _C.TritonKernel(compiled.metadata.ttir)
+        self._launchers[choice] = kernel.launcher(range(len(self._signature)), self._outputs)
+        return kernel
+
+    def load_ahead(self) -> list["_C.TritonKernel"]:
+        """If sizes choose the blocks, a launch loads what it needs."""
+        return [self._load(0)] if len(self._choices) == 1 else []
 
     def run(self, *arguments: Any) -> None:
-        self._launch(-(-arguments[self._count_at] // self._block), 1, 1, *arguments)
+        given = dict(zip(self._signature, arguments, strict=True))
+
+        def count(blocks: Blocks, name: str) -> int:
+            size: int = given[name.lower().replace("block", "numel")] if name in blocks else 1
+            return -(-size // blocks.get(name, 1))
+
+        steps = [count(blocks, next(iter(blocks))) for blocks in self._choices[:-1]]
+        choice = sum(taken > _MOST_STEPS for taken in steps)
+        if choice not in self._launchers:
+            self._load(choice)
+        blocks = self._choices[choice]
+        self._launchers[choice](count(blocks, "XBLOCK"), count(blocks, "YBLOCK"), 1, *arguments)
 
 
-def fixed_config(
-    signature: dict[str, str], blocks: dict[str, int], outputs: list[str]
-) -> Callable[[Any], Kernel]:
-    """`outputs` are the parameters that the kernel overwrites whole."""
-    return lambda function: Kernel(function, signature, blocks, outputs)
+def fixed_config(*settings: Any) -> Callable[[Any], Kernel]:
+    return lambda function: Kernel(function, *settings)
 
 
 class AsyncCompile:
@@ -48,4 +73,4 @@ class AsyncCompile:
 
     def wait(self) -> None:
         """Runs the C compiler on all the kernels, side by side."""
-        _C.build_triton_kernels([kernel.translated for kernel in self._kernels])
+        _C.build_triton_kernels([each for kernel in self._kernels for each in kernel.load_ahead()])

@@ -13,6 +13,7 @@ from torch._inductor.codegen import wrapper
 from torch._inductor.graph import GraphLowering
 from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from torch_cairn._compile import helpers
 from torch_cairn._compile.nodes import value_of
@@ -28,19 +29,20 @@ _SETTINGS = {
     "comprehensive_padding": False,
     "inplace_padding": False,
     "reorder_for_peak_memory": False,
+    # One kernel for a whole concatenation would compute every part at each element.
+    "max_complex_pointwise_cat_inputs": 0,
     # 16-bit values are rounded wherever eager mode rounds them.
     "emulate_precision_casts": True,
     # Only indices that PyTorch's own decompositions compute reach a kernel.
     "assert_indirect_indexing": False,
     "do_not_emit_runtime_assertions": True,
-    # One kernel for each set of fused ops, over a grid of one axis, with nothing timed.
+    # One kernel for each set of fused ops, with nothing timed.
     "benchmark_fusion": False,
     "combo_kernels": False,
     "graph_partition": False,
     "max_autotune": False,
     "triton.coalesce_tiling_analysis": False,
     "triton.cooperative_reductions": False,
-    "triton.max_tiles": 1,
     "triton.mix_order_reduction": False,
     "triton.prefer_nd_tiling": False,
     "triton.tile_reductions": False,
@@ -159,9 +161,11 @@ def _holds(buffer: Any, value: Any) -> bool:
 
 
 @contextmanager
-def _settings() -> Iterator[None]:
+def _settings(is_static: bool) -> Iterator[None]:
     with (
         config.patch(_SETTINGS),
+        # Tiles for a transposition are shaped by both of its sizes.
+        config.patch("triton.max_tiles", 2 if is_static else 1),
         V.set_choices_handler(Choices()),
         # Inductor would multiply by any constant's reciprocal. The exact ones are done already.
         mock.patch.object(lowering, "get_constant_value", lambda value: None),
@@ -175,7 +179,7 @@ def lower(graph: fx.Graph, name_kernel: Callable[[str, str], str]) -> Lowered | 
     """None if Inductor would call an op of its own accord, and assume the result's strides."""
     examples = [value_of(node) for node in graph.find_nodes(op="placeholder")]
     outer = V.graph
-    with _settings():
+    with _settings(is_static=not free_symbols(examples)):
         inner = GraphLowering(
             fx.GraphModule({}, graph),
             examples,

@@ -21,7 +21,7 @@ _POINTWISE = """
     _unsafe_index _unsafe_masked_index
 """
 _REDUCTIONS = "amax amin any argmax argmin max mean min prod sum var var_mean"
-_MOVES = "cat clone constant_pad_nd repeat rev select_scatter slice_scatter"
+_MOVES = "cat clone constant_pad_nd copy repeat rev select_scatter slice_scatter"
 _VIEWS = """
     alias expand permute reshape select slice split split_with_sizes squeeze unbind unsqueeze view
 """
