@@ -66,31 +66,26 @@ def test_with_no_c_compiler_the_other_backend_stands_in(monkeypatch):
 REPORT = """
     from torch._inductor.utils import run_and_get_code
 
-    def report():
-        torch.compiler.reset()
-        result, (code,) = run_and_get_code(torch.compile(torch.neg), torch.ones(1, device="npu"))
-        assert result.item() == -1
-        print("triton" if "async_compile.triton" in code else "cairn")
-
-    report()
+    compiled, x = torch.compile(lambda x: x * 2 + 1), torch.ones(10_000_000, device="npu")
+    result, (code,) = run_and_get_code(compiled, x)
+    assert result[-1].item() == 3
+    print("triton" if "async_compile.triton" in code else "cairn")
 """
 
 
-def test_torch_npu_starts_with_triton_unless_there_is_a_budget():
+def test_torch_npu_starts_with_triton_until_there_is_a_budget(tmp_path):
     start = """
-    import pathlib, torch, torch._inductor.compile_fx, triton
+    import os, pathlib, torch, torch._inductor.compile_fx, triton
     import torch_npu, torch_cairn
     """
     budget = """
-    torch.npu.placement.configure("64M")
-    report()
-    torch.npu.placement.configure(None)
-    report()
+    torch.npu.placement.configure("24M", spill_dir=os.environ["SPILL"])
+    print(compiled(x)[-1].item())
     tasks = pathlib.Path("/proc/self/task").glob("*/children")
     print(sum(len(children.read_text().split()) for children in tasks), "children")
     """
-    output = output_of(start + REPORT + budget, **{VARIABLE: ""})
-    assert output.splitlines() == ["triton", "cairn", "triton", "0 children"]
+    output = output_of(start + REPORT + budget, SPILL=str(tmp_path), **{VARIABLE: ""})
+    assert output.splitlines() == ["triton", "3.0", "0 children"]
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,8 @@ def test_training_under_a_budget_equals_training_without(placement, transformers
         model.npu().train()
         optimizer = torch.optim.AdamW(model.parameters(), capturable=way == "replay")
         tokens = torch.randint(60_000, (3, 24), device="npu")
-        forward = torch.compile(model) if way == "compile" else model
+        own = {"npu_backend": "cairn"}  # a Triton kernel cannot be cut to fit
+        forward = torch.compile(model, options=own) if way == "compile" else model
 
         def step():
             optimizer.zero_grad()

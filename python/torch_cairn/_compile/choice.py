@@ -6,6 +6,8 @@ import sys
 import warnings
 from typing import Any
 
+from torch_cairn import _C
+
 CAIRN, TRITON = "cairn", "default"
 
 # Inductor's option that holds the outcome, and so carries it into cache keys and backward graphs.
@@ -54,7 +56,20 @@ def _what_triton_lacks() -> str | None:
 def _has_ram_budget() -> bool:
     from torch_cairn.npu import placement
 
-    return placement.stats()["tiers"][placement.Tier.RAM_HOT.name]["budget"] is not None
+    return _C.tier_figures(placement.Tier.RAM_HOT)[0] != placement._NO_BUDGET
+
+
+def _compile_again_under_a_budget() -> None:
+    """A Triton kernel cannot be cut into tiles, so a budget that comes later may not hold it."""
+    from torch._dynamo.source import GlobalStateSource
+    from torch._guards import TracingContext
+
+    def no_ram_budget(builder: Any, guard: Any) -> None:
+        root = builder.guard_manager.root
+        root.add_lambda_guard(lambda _: not _has_ram_budget(), ["npu has no RAM budget"], None)
+
+    if context := TracingContext.try_get():
+        context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(no_ram_budget))
 
 
 def choose() -> str:
@@ -64,6 +79,8 @@ def choose() -> str:
     lacking = _what_triton_lacks()
     if lacking and asked:
         warnings.warn(f"The npu backend {TRITON!r} needs {lacking}; using {CAIRN!r}", stacklevel=2)
+    if not lacking and not asked:
+        _compile_again_under_a_budget()
     return CAIRN if lacking else TRITON
 
 

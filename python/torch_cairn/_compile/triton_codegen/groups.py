@@ -95,7 +95,7 @@ class _Grouper:
         return found
 
     def close(self, place: fx.Node) -> None:
-        """The ops run just before `place`. Nothing up to there reads them or changes their inputs."""
+        """The ops move to `place`. Nothing before that reads them or changes their inputs."""
         chosen = self._worth_lowering()
         members = [node for node in self.open if node in chosen]
         self.open = {}

@@ -168,9 +168,9 @@ def _settings(is_static: bool) -> Iterator[None]:
         config.patch("triton.max_tiles", 2 if is_static else 1),
         V.set_choices_handler(Choices()),
         # Inductor would multiply by any constant's reciprocal. The exact ones are done already.
-        mock.patch.object(lowering, "get_constant_value", lambda value: None),
+        mock.patch.object(lowering, "get_constant_value", return_value=None),
         # Two plain sums cost less than Welford's combiner, which divides at each element.
-        mock.patch.object(lowering, "use_two_step_variance", lambda *args, **kwargs: True),
+        mock.patch.object(lowering, "use_two_step_variance", return_value=True),
     ):
         yield
 
