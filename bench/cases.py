@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -101,9 +102,16 @@ def _small_gpt(device: str, batch: int = 8, layers: int = 4) -> tuple[nn.Module,
     return model, torch.randint(256, (batch, 64)).to(device)
 
 
-def gpt_step(device: str, captured: bool = False, compiled: bool = False, **sizes: int) -> Work:
+def gpt_step(
+    device: str,
+    captured: bool = False,
+    compiled: bool = False,
+    backend: str | None = None,
+    **sizes: int,
+) -> Work:
     model, tokens = _small_gpt(device, **sizes)
-    run = torch.compile(model) if compiled else model
+    options: Any = {"npu_backend": backend} if backend else None
+    run = torch.compile(model, options=options) if compiled else model
     return _stepper(model, lambda: run(tokens, labels=tokens).loss, device, captured)
 
 

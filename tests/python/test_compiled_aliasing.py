@@ -41,6 +41,7 @@ def test_a_custom_op_gets_the_strides_that_were_traced():
     assert tuple(function(*on_npu(channels_last_problem())).tolist()) == traced[-1]
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_strides_are_read_through_a_slice():
     def function(x, weight):
         y = functional.conv2d(x, weight).contiguous()
@@ -49,6 +50,7 @@ def test_strides_are_read_through_a_slice():
     assert_compiled_is_eager(function, *channels_last_problem())
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_results_that_are_views_of_one_tensor_stay_so():
     def function(x, weight):
         y = functional.conv2d(x, weight)
@@ -112,6 +114,7 @@ def test_a_float_that_is_both_a_factor_and_a_bound_may_change():
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.usefixtures("either_backend")
 def test_random_programs_of_views_copies_and_writes(seed):
     Program(seed).check()
 
@@ -210,6 +213,7 @@ def custom_op_on_a_copy_of_its_target(x, y):
         custom_op_on_a_copy_of_its_target,
     ],
 )
+@pytest.mark.usefixtures("either_backend")
 def test_values_and_sharing_are_eager_modes(function):
     def observe(function, *arguments):
         tensors = [*arguments, *function(*arguments)]

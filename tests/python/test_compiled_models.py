@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from support import counting, on_cpu, on_npu, padded_batch, small_transformer
+from support import counting, import_triton, on_cpu, on_npu, padded_batch, small_transformer
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -41,6 +41,12 @@ def test_transformers(transformers, kind):
     moved = assert_trains_like_cpu(model, run, batch, fullgraph=True)
     assert moved["host_calls"] == 0
     assert moved["compiled_launches"] > 10
+
+
+def test_a_transformer_under_triton(transformers, monkeypatch):
+    import_triton()
+    monkeypatch.setenv("TORCHINDUCTOR_NPU_BACKEND", "default")
+    test_transformers(transformers, "llama")
 
 
 @torch._dynamo.config.patch(allow_rnn=True)

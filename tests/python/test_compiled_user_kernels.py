@@ -185,6 +185,7 @@ def test_the_accuracy_checker_lets_a_kernel_through(monkeypatch, capfd):
     assert capfd.readouterr().out == ""
 
 
+@pytest.mark.parametrize("either_backend", ["default"], indirect=True)
 def test_a_changed_helper_is_not_served_from_a_cache(tmp_path):
     """Inductor's cache key misses a function that a kernel reaches through a module."""
     source = """

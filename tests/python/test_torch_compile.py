@@ -68,6 +68,7 @@ def test_outputs_belong_to_the_caller():
 
 
 @pytest.mark.parametrize("dynamic", [True, None])
+@pytest.mark.usefixtures("either_backend")
 def test_dynamic_shapes(dynamic):
     def function(x, count):
         return x.view(-1, 2).softmax(0).flatten()[:count] * x.shape[0], x.shape[0] * 2 + count
@@ -164,6 +165,7 @@ def test_shapes_and_numbers_that_depend_on_data():
         assert_matches_cpu(function, torch.randn(20), compiled=compiled)
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_a_changing_float_or_cpu_scalar_needs_no_new_code():
     def function(x, factor, shift):
         return x * factor + (shift * 2).exp()
@@ -233,6 +235,7 @@ def test_compiled_optimisers(kind, options):
     torch.testing.assert_close(train("npu", torch.compile), train("cpu", lambda step: step))
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_inside_a_graph_capture():
     x, pull = torch.randn(50, device="npu", requires_grad=True), torch.randn(50, device="npu")
     compiled = whole(lambda x: functional.dropout(x.tanh(), 0.5) * 3)
@@ -259,6 +262,7 @@ def with_pull(function):
     return run
 
 
+@pytest.mark.usefixtures("either_backend")
 def test_a_first_call_inside_a_graph_capture():
     def function(x):
         table = torch.tensor([1.0, 2, 3], device=x.device)
@@ -432,6 +436,7 @@ def test_many_lengths_need_little_code_and_no_more_memory():
 
 @pytest.mark.parametrize("divisor", [101, 128.0, 0, -0.0])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.usefixtures("either_backend")
 def test_division_is_eager_bit_for_bit(divisor, dtype):
     x = torch.cat([torch.randn(1000), torch.tensor(SPECIALS)]).to("npu", dtype)
     assert_same_bits(whole(lambda x: x / divisor)(x), x / divisor)

@@ -108,8 +108,8 @@ def make_launch(node: Any, written: list[str]) -> None:
     for result in list(node.users):
         result.replace_all_uses_with(arguments[result.args[1]])
         node.graph.erase_node(result)
-    kernel = stock.get_kernel(options["kernel_idx"])
-    key = f"{getattr(kernel, 'base_fn', kernel).__name__} {uuid.uuid4().hex}"
+    kernel: Any = stock.get_kernel(options["kernel_idx"])
+    key = f"{vars(kernel).get('base_fn', kernel).__name__} {uuid.uuid4().hex}"
     _launches[key] = _Launch(getattr(kernel, "configs", []), options, written)
     node.target, node.args, node.kwargs = launch, (key, grids, arguments), {}
     node.meta["val"] = None

@@ -80,7 +80,7 @@ class TritonWriter(Writer):
             lowered = lowering.lower(graph, self.name_kernel)
             if lowered is None:
                 _log.info("Inductor has no Triton code for these ops, which stay native: %s", graph)
-            self.functions[key] = lowered and self._define_function(graph, lowered)
+            self.functions[key] = self._define_function(graph, lowered) if lowered else None
         return self.functions[key]
 
     def _define_reference(self, name: str, nodes: list[fx.Node], given: Any, results: Any) -> None:

@@ -11,9 +11,9 @@ from torch import fx
 from torch._inductor import config, inductor_prims, ir, lowering
 from torch._inductor.codegen import wrapper
 from torch._inductor.graph import GraphLowering
-from torch._inductor.utils import IndentedBuffer
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.utils._indented_buffer import IndentedBuffer
 
 from torch_cairn._compile import helpers
 from torch_cairn._compile.nodes import value_of
@@ -76,7 +76,7 @@ def extract(group: Group) -> fx.Graph:
         value = value_of(node)
         if isinstance(value, torch.Tensor):
             with fake_mode:
-                place = {"dtype": value.dtype, "device": group.device}
+                place: Any = {"dtype": value.dtype, "device": group.device}
                 value = torch.empty_strided(value.shape, value.stride(), **place)
         copies[node] = graph.placeholder(f"input_{index}")
         copies[node].meta["val"] = value
@@ -109,10 +109,10 @@ class _Wrapper(wrapper.PythonWrapperCodegen):
     def write_prefix(self) -> None:
         pass
 
-    def write_triton_header_once(self) -> None:
+    def write_triton_header_once(self) -> None:  # type: ignore[override]
         pass
 
-    def make_allocation(self, name: str, device: Any, dtype: Any, *layout: Any) -> str:  # type: ignore[override]
+    def make_allocation(self, name: str, device: Any, dtype: Any, *layout: Any) -> str:
         shape, strides = map(self.codegen_python_shape_tuple, layout[:2])
         return f"{name} = torch.empty_strided({shape}, {strides}, dtype={dtype}, device='{device}')"
 

@@ -8,8 +8,9 @@ from torch._inductor.codegen.triton import FixedTritonConfig, TritonKernel, Trit
 from torch._inductor.codegen.triton_utils import signature_of
 from torch._inductor.ir import NonOwningLayout
 from torch._inductor.runtime.runtime_utils import next_power_of_2
-from torch._inductor.utils import IndentedBuffer, Placeholder, get_fused_kernel_name
+from torch._inductor.utils import Placeholder, get_fused_kernel_name
 from torch._inductor.virtualized import V
+from torch.utils._indented_buffer import IndentedBuffer
 from torch.utils._ordered_set import OrderedSet
 
 _POINTWISE_BLOCK = 4096  # enough to pay for an instance, and few enough for threads to share

@@ -14,7 +14,7 @@ aten = torch.ops.aten
 
 def _names(size: Any) -> set[str]:
     """A symbol that proved equal to another goes by both names."""
-    forms = (size.node.expr, size.node._expr) if isinstance(size, torch.SymInt) else ()
+    forms: Any = (size.node.expr, size.node._expr) if isinstance(size, torch.SymInt) else ()
     return {str(form) for form in forms if form.is_Symbol}
 
 
@@ -23,7 +23,9 @@ class Symbols:
 
     def __init__(self, graph: fx.Graph) -> None:
         self._inputs = graph.find_nodes(op="placeholder")
-        self._nodes = {name: node for node in self._inputs for name in _names(value_of(node))}
+        self._nodes: dict[str, fx.Node] = {
+            name: node for node in self._inputs for name in _names(value_of(node))
+        }
         self._queries: dict[str, tuple[Any, fx.Node, int, torch.SymInt]] = {}
         for node in filter(is_strided, self._inputs):
             value = value_of(node)
