@@ -45,6 +45,25 @@ static int shifted_operand(const tt_node *node) {
     return rule == TT_SUM && tt_uniform(tt_operand(node, 0)) ? 1 : -1;
 }
 
+void cairn_tt_merge_offsets(tt_module *module) {
+    for (tt_node *node = module->first; node; node = node->next) {
+        const int outer = node->type.rank > 0 ? shifted_operand(node) : -1;
+        const tt_node *earlier = outer < 0 ? NULL : tt_operand(node, outer);
+        const int inner = earlier ? shifted_operand(earlier) : -1;
+        if (inner < 0)
+            continue;
+        module->before = node;
+        tt_node *offset =
+            cairn_tt_compute(module, earlier->function == node->function ? "addi" : "subi",
+                             TT_NODES(tt_uniform(tt_operand(earlier, 1 - inner)),
+                                      tt_uniform(tt_operand(node, 1 - outer))));
+        node->function = earlier->function;
+        node->operands.items[0] = tt_operand(earlier, inner);
+        node->operands.items[1] = cairn_tt_splat(module, offset, &node->type);
+    }
+    module->before = NULL;
+}
+
 /* The one block that all the phi's values differ from by a scalar, or NULL. */
 static tt_node *root_of(tt_module *module, tt_node *phi) {
     walk search = begin_walk(module);
@@ -131,13 +150,25 @@ void cairn_tt_remove_dead_code(tt_module *module) {
     }
 }
 
+/* Whether a loaded integer is behind the value, and no parameter's address. */
+static bool comes_from_load(tt_node *value, int depth) {
+    value = tt_uniform(value) ? tt_uniform(value) : value;
+    if (value->is_address || value->type.element != TT_I64 || depth == 0)
+        return false;
+    for (int i = 0; i < value->operands.count && value->kind == TT_APPLY; i++)
+        if (comes_from_load(tt_operand(value, i), depth - 1))
+            return true;
+    return value->kind == TT_LOAD;
+}
+
 /* Whether an integer is sometimes a parameter's address and sometimes loaded, as down a list. */
 static bool may_be_loaded(const tt_node *node) {
+    enum { MOST_STEPS = 8 };
     const bool is_choice = node->kind == TT_APPLY && node->function->rule == TT_CHOICE;
     const int count = node->kind == TT_PHI ? node->label->jumps.count : is_choice ? 2 : 0;
     for (int i = 0; i < count && node->is_address; i++) {
         tt_node *value = is_choice ? tt_operand(node, 1 + i) : tt_incoming(node, i);
-        if ((tt_uniform(value) ? tt_uniform(value) : value)->kind == TT_LOAD)
+        if (comes_from_load(value, MOST_STEPS))
             return true;
     }
     return false;

@@ -107,6 +107,7 @@ static cairn_status run_passes(translation *self, const char *ttir) {
     }
     module->arena = &self->arena;
     cairn_tt_import(module, ttir);
+    cairn_tt_merge_offsets(module);
     cairn_tt_carry_offsets(module);
     cairn_tt_remove_dead_code(module);
     cairn_tt_find_sites(module);

@@ -306,6 +306,18 @@ def test_sort_flip_gather_and_histogram():
 
 
 @triton.jit
+def look_up_bytes(out, table, picks):
+    pick = tl.load(picks + tl.arange(0, 64))
+    out = put(out, tl.gather(tl.load(table + tl.arange(0, 256)), pick, 0))
+    out = put(out, tl.histogram(pick, 256))
+
+
+def test_gather_and_histogram_take_unsigned_bytes():
+    table, picks = torch.randn(256), torch.arange(3, 256, 4)
+    assert_puts([table[picks], picks.bincount()], look_up_bytes, table, picks.byte())
+
+
+@triton.jit
 def products(out, a, b, M: tl.constexpr, K: tl.constexpr, N: tl.constexpr, SUM: tl.constexpr):
     left, right = tl.load(a + places((M, K))), tl.load(b + places((K, N)))
     product = tl.dot(left, right, out_dtype=SUM)

@@ -277,20 +277,40 @@ def test_tables_of_pointers_reach_tensors_that_are_not_arguments(mode):
 
 
 @triton.jit
-def sum_list(out, head):
+def sum_list(out, head, END: tl.constexpr):
     node, total = head.to(tl.int64), tl.zeros((), tl.int64)
-    while node != 0:
+    while node != END:
         fields = node.to(tl.pointer_type(tl.int64))
         total += tl.load(fields)
-        node = tl.load(fields + 1)
+        node = tl.load(fields + 1) + END
     tl.store(out, total)
 
 
-def test_an_address_may_start_as_an_argument_and_then_be_loaded():
+@pytest.mark.parametrize("end", [0, 8])
+def test_an_address_may_start_as_an_argument_and_then_be_loaded(end):
     nodes = [torch.tensor([1, 0], device="npu")]
     for value in (20, 300):
-        nodes.append(torch.tensor([value, nodes[-1].data_ptr()], device="npu"))
-    assert_puts([321], sum_list, nodes[-1].cpu())
+        nodes.append(torch.tensor([value, nodes[-1].data_ptr() - end], device="npu"))
+    assert_puts([321], sum_list, nodes[-1].cpu(), end)
+
+
+@triton.jit
+def copy_unrolled(out, x, width, ROWS: tl.constexpr):
+    out += tl.arange(0, 8)
+    at = tl.arange(0, 8) + ROWS * width
+    for _ in tl.static_range(ROWS):
+        at -= width
+        tl.store(out, tl.load(x + at))
+        out += width
+        at = width + (at - 2 * width) + width
+
+
+def test_an_unrolled_loops_code_grows_in_proportion():
+    x = torch.randn(12, 8, device="npu")
+    out = torch.empty_like(x)
+    short, long = (copy_unrolled[(1,)](out, x, 8, rows).asm["c"] for rows in (3, 12))
+    assert_same_bits(out, x.cpu().flip(0))
+    assert len(long) < 5 * len(short)
 
 
 def test_a_table_of_pointers_cannot_be_captured():

@@ -313,6 +313,12 @@ static tt_node *import_dot(op *self) {
     return cairn_tt_convert(module, product, self->type->element, false);
 }
 
+/* The IR does not say whether an integer is signed, but an index is never negative. */
+static tt_node *as_index(const op *self, tt_node *value) {
+    return value->type.element < TT_I32 ? cairn_tt_convert(self->module, value, TT_I32, true)
+                                        : value;
+}
+
 static tt_node *import_gather(op *self) {
     tt_type type = self->in[1]->type;
     const tt_type *source = &self->in[0]->type;
@@ -322,7 +328,8 @@ static tt_node *import_gather(op *self) {
         EXPECT(other == axis || source->shape[other] == type.shape[other]);
     type.element = source->element;
     tt_node *copy = cairn_tt_copy(self->module, self->in[0]);
-    tt_node *node = tt_add(self->module, TT_GATHER, &type, TT_NODES(copy, self->in[1]));
+    tt_node *indices = as_index(self, self->in[1]);
+    tt_node *node = tt_add(self->module, TT_GATHER, &type, TT_NODES(copy, indices));
     node->number = axis;
     return node;
 }
@@ -332,7 +339,7 @@ static tt_node *import_histogram(op *self) {
     EXPECT(self->count <= 2 && self->type->rank == 1 && self->type->element == TT_I32);
     for (int i = 0; i < self->count; i++) {
         EXPECT(tt_same_shape(&self->in[i]->type, &self->in[0]->type));
-        copies[i] = cairn_tt_copy(self->module, self->in[i]);
+        copies[i] = cairn_tt_copy(self->module, i == 0 ? as_index(self, self->in[i]) : self->in[i]);
     }
     return tt_add(self->module, TT_HISTOGRAM, self->type, self->count, copies);
 }
