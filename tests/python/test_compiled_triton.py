@@ -205,6 +205,33 @@ def test_pointwise_ops_are_eager_modes(dtype):
     assert native_ops_in(code) == set()
 
 
+def test_numbers_are_rounded_to_16_bits_only_where_eager_mode_rounds_them():
+    def function(x, scale):
+        filled = torch.full_like(x, 0.1).float() * 2
+        return x * scale, x / scale, x + 0.1, x - 2049, filled
+
+    x = torch.tensor([-0.1, 0.5, 2048], dtype=torch.float16)
+    scale = torch.tensor(1e5, dtype=torch.float64)
+    actual = on_cpu(with_triton(function)(x.npu(), scale))
+    torch.testing.assert_close(actual, function(x, scale), rtol=0, atol=0)
+
+
+def test_a_size_that_changes_is_not_rounded_to_16_bits():
+    x = torch.full((70_000,), 0.25, dtype=torch.float16, device="npu")
+    total, mean = with_triton(lambda x: (x * len(x), x.sum() / len(x)), dynamic=True)(x)
+    assert (total[0].item(), mean.item()) == (17_504, pytest.approx(0.25, rel=1e-3))
+
+
+def test_any_of_bytes_and_the_inverse_root_are_eager_modes():
+    def function(flags, x):
+        return flags.any(1) + flags.any(1), x**-0.5
+
+    flags = torch.tensor([[0, 9], [0, 0]], dtype=torch.uint8)
+    x = torch.tensor([-0.0, -torch.inf, 4])
+    actual = on_cpu(with_triton(function)(flags.npu(), x.npu()))
+    torch.testing.assert_close(actual, function(flags, x), equal_nan=True)
+
+
 def reductions(x, axis):
     results = [x.sum(axis), x.amax(axis), x.amin(axis), x.argmax(axis), x.argmin(axis), x.any(axis)]
     results += [

@@ -14,6 +14,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._indented_buffer import IndentedBuffer
+from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_cairn._compile import helpers
 from torch_cairn._compile.nodes import value_of
@@ -68,6 +69,13 @@ class Lowered:
     results: list[str]
 
 
+def _rounded(argument: Any, dtype: torch.dtype) -> Any:
+    if type(argument) not in (int, float):
+        return argument
+    with _disable_current_modes():
+        return torch.tensor(argument, dtype=torch.float64, device="cpu").to(dtype).item()
+
+
 def extract(group: Group) -> fx.Graph:
     """The group alone. Its nodes' names follow from their order, so equal groups read the same."""
     graph, fake_mode = fx.Graph(), value_of(group.outputs[0]).fake_mode
@@ -85,6 +93,8 @@ def extract(group: Group) -> fx.Graph:
         if node.target in operators.SAME_VALUES:
             copies[node] = args[0]  # type: ignore[assignment]
             continue
+        if operators.rounds_its_numbers(node):
+            args = tuple(_rounded(argument, value_of(node).dtype) for argument in args)
         target = _TRANSLATIONS.get(node.target, node.target)
         copy = graph.call_function(
             target, args[:1] if node.target is helpers.copy else args, kwargs

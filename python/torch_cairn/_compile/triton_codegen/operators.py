@@ -35,6 +35,8 @@ _DTYPES = (
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
 )
 
+_SHORT_FLOATS = (torch.float16, torch.bfloat16)
+
 # Each gives its first argument's values, and differs only in strides or storage.
 SAME_VALUES = (helpers.laid_out, helpers.moved, helpers.unchanged)
 
@@ -66,7 +68,28 @@ def is_move(node: fx.Node) -> bool:
     return node.target is helpers.copy or _is_among(node, _MOVES)
 
 
+def rounds_its_numbers(node: fx.Node) -> bool:
+    """Eager mode makes them 16-bit values first, where a kernel would keep them as float32."""
+    return _is_among(node, "add full scalar_tensor sub") and value_of(node).dtype in _SHORT_FLOATS
+
+
+def _differs_from_eager(node: fx.Node) -> bool:
+    if _is_among(node, "any"):  # Inductor's is always a bool
+        return bool(value_of(node).dtype != torch.bool)
+    if _is_among(node, "pow"):  # eager mode's is `rsqrt`, also at -0 and -inf
+        return bool(node.args[1] == -0.5)
+    if _is_among(node, "div mul") and (dtype := value_of(node).dtype) in _SHORT_FLOATS:
+        # Inductor would round a wider factor, such as a float or size that changes, to 16 bits.
+        return any(
+            not isinstance(factor, torch.Tensor) or (factor.dim() == 0 and factor.dtype != dtype)
+            for factor in map(value_of, node.all_input_nodes)
+        )
+    return False
+
+
 def computes(node: fx.Node) -> bool:
+    if _differs_from_eager(node):
+        return False
     if _is_among(node, _REDUCTIONS):
         # A kernel's order of summing follows the strides, which level 2 rules out.
         return _C.get_deterministic_level() < 2
