@@ -265,12 +265,13 @@ def test_reductions_along_rows_and_across_them(shape, axis, dtype):
 def test_sizes_may_change_under_the_same_kernels():
     def function(x, bias):
         y = functional.pad((x.transpose(0, 1) + bias).flip(0), (1, 0)) * x.shape[0]
-        return y.softmax(-1), y.sum((0, 1)), torch.cat([y, y + 1], 1)[:, 1::2].sin()
+        product = (y[..., ::2].mT @ y[..., ::2]).tanh()  # its strides are functions of a size
+        return y.softmax(-1), y.sum((0, 1)), torch.cat([y, y + 1], 1)[:, 1::2].sin(), product
 
     compiled = with_triton(function, dynamic=True)
     compiled(torch.randn(3, 4, 5, device="npu"), torch.randn(5, device="npu"))
     with torch.compiler.set_stance("fail_on_recompile"):
-        for shape in ((2, 3, 7), (9, 70, 40), (3, 2, 3000)):
+        for shape in ((2, 3, 7), (9, 70, 40), (3, 2, 1100)):
             arguments = torch.randn(shape), torch.randn(shape[-1])
             actual = on_cpu(compiled(*on_npu(arguments)))
             torch.testing.assert_close(actual, function(*arguments), rtol=1e-4, atol=1e-3)

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._inductor.utils import Placeholder
+from torch._inductor.codegen.wrapper import pexpr
+from torch._inductor.utils import Placeholder, convert_shape_to_inductor
 from torch._logging._internal import getArtifactLogger
 
 from torch_cairn import _C
@@ -32,6 +33,10 @@ def _layout(value: Any) -> object:
     if isinstance(value, torch.Tensor):
         return value.dtype, value.device, value.shape, value.stride()
     return value
+
+
+def _strides(value: torch.Tensor) -> str:
+    return listed(map(pexpr, convert_shape_to_inductor(value.stride())))
 
 
 def _between(known: dict[fx.Node, str], wanted: list[fx.Node]) -> list[fx.Node]:
@@ -109,7 +114,7 @@ class TritonWriter(Writer):
     ) -> tuple[Defined, list[str]]:
         name, inputs = f"fused_{len(self.functions)}", graph.find_nodes(op="placeholder")
         body = [
-            f"{node.name} = helpers.strided({node.name}, {value.stride()}, '{value.device}')"
+            f"{node.name} = helpers.strided({node.name}, {_strides(value)}, '{value.device}')"
             for node in inputs
             if isinstance(value := value_of(node), torch.Tensor)
         ]
