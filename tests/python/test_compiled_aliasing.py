@@ -114,7 +114,6 @@ def test_a_float_that_is_both_a_factor_and_a_bound_may_change():
 
 
 @pytest.mark.parametrize("seed", range(24))
-@pytest.mark.usefixtures("either_backend")
 def test_random_programs_of_views_copies_and_writes(seed):
     Program(seed).check()
 

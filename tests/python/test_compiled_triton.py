@@ -8,6 +8,7 @@ from torch._inductor import config
 from torch._inductor.utils import run_and_get_code
 from torch.nn import functional
 
+from alias_programs import Program
 from support import SPECIALS, assert_same_bits, counting, import_triton, on_cpu, on_npu, output_of
 
 import_triton()
@@ -265,13 +266,13 @@ def test_reductions_along_rows_and_across_them(shape, axis, dtype):
 def test_sizes_may_change_under_the_same_kernels():
     def function(x, bias):
         y = functional.pad((x.transpose(0, 1) + bias).flip(0), (1, 0)) * x.shape[0]
-        product = (y[..., ::2].mT @ y[..., ::2]).tanh()  # its strides are functions of a size
-        return y.softmax(-1), y.sum((0, 1)), torch.cat([y, y + 1], 1)[:, 1::2].sin(), product
+        sums = x[..., 1:].cumsum(-1).sin()  # the strides have the greater of 1 and a size
+        return y.softmax(-1), y.sum((0, 1)), torch.cat([y, y + 1], 1)[:, 1::2].sin(), sums
 
     compiled = with_triton(function, dynamic=True)
     compiled(torch.randn(3, 4, 5, device="npu"), torch.randn(5, device="npu"))
     with torch.compiler.set_stance("fail_on_recompile"):
-        for shape in ((2, 3, 7), (9, 70, 40), (3, 2, 1100)):
+        for shape in ((2, 3, 7), (9, 70, 41), (3, 2, 1101)):
             arguments = torch.randn(shape), torch.randn(shape[-1])
             actual = on_cpu(compiled(*on_npu(arguments)))
             torch.testing.assert_close(actual, function(*arguments), rtol=1e-4, atol=1e-3)
@@ -283,6 +284,12 @@ def test_a_transposed_operand_is_read_in_tiles(shape):
     actual, (code,) = run_and_get_code(with_triton(lambda x, y: x + y.t()), x.npu(), y.npu())
     assert_same_bits(actual, x + y.t())
     assert "YBLOCK" in code
+
+
+@pytest.mark.parametrize("seed", range(24, 34))
+def test_random_programs_of_views_copies_and_writes(monkeypatch, seed):
+    monkeypatch.setenv(VARIABLE, "default")
+    Program(seed).check()
 
 
 def test_interpolation_becomes_kernels():
