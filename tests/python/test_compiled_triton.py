@@ -292,6 +292,17 @@ def test_random_programs_of_views_copies_and_writes(monkeypatch, seed):
     Program(seed).check()
 
 
+def test_sizes_and_indices_are_rounded_and_wrapped_like_other_values():
+    def function(x):
+        at = torch.arange(len(x), device=x.device)
+        narrowed = [at.to(dtype) for dtype in (torch.bfloat16, torch.int8, torch.bool)]
+        narrowed.append(torch.full_like(x, len(x), dtype=torch.bfloat16))
+        return [value.float() + x for value in narrowed]
+
+    x = torch.zeros(1001)
+    assert_same_bits(with_triton(function, dynamic=True)(x.npu()), function(x))
+
+
 def test_interpolation_becomes_kernels():
     def function(x):
         return functional.interpolate(x, scale_factor=1.5, mode="bilinear")

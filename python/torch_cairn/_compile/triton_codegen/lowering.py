@@ -11,6 +11,7 @@ from torch import fx
 from torch._inductor import config, inductor_prims, ir, lowering
 from torch._inductor.codegen import wrapper
 from torch._inductor.graph import GraphLowering
+from torch._inductor.index_propagation import SymPyOps, TypedExpr
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.utils._indented_buffer import IndentedBuffer
@@ -170,6 +171,12 @@ def _holds(buffer: Any, value: Any) -> bool:
     return list(map(str, buffer.get_size())) == list(map(str, value.shape))
 
 
+def _convert_index(value: TypedExpr, dtype: torch.dtype, *args: Any, **kwargs: Any) -> Any:
+    """Inductor folds every conversion of a size or an index away, with its rounding or wrapping."""
+    is_exact = dtype == torch.int64 and value.dtype in (torch.int32, torch.int64)
+    return TypedExpr(value.expr, dtype) if is_exact else NotImplemented
+
+
 @contextmanager
 def _settings(is_static: bool) -> Iterator[None]:
     with (
@@ -179,6 +186,7 @@ def _settings(is_static: bool) -> Iterator[None]:
         V.set_choices_handler(Choices()),
         # Inductor would multiply by any constant's reciprocal. The exact ones are done already.
         mock.patch.object(lowering, "get_constant_value", return_value=None),
+        mock.patch.object(SymPyOps, "to_dtype", _convert_index),
         # Two plain sums cost less than Welford's combiner, which divides at each element.
         mock.patch.object(lowering, "use_two_step_variance", return_value=True),
     ):
