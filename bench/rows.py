@@ -84,13 +84,6 @@ def _minilm(batch: int, length: int) -> tuple[nn.Module, Tensor]:
     return FirstResult(model), torch.randint(1000, 30000, (batch, length))
 
 
-def _resnet(batch: int) -> tuple[nn.Module, Tensor]:
-    library = quiet_transformers()
-    sizes = {"depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512], "num_labels": 1000}
-    model = library.ResNetForImageClassification(library.ResNetConfig(layer_type="basic", **sizes))
-    return FirstResult(model), torch.randn(batch, 3, 224, 224)
-
-
 GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = 16
 PROMPT_TARGET = None if torch.cpu._is_avx512_bf16_supported() else 5
@@ -185,8 +178,6 @@ ROWS = [
         gigabytes=0.269 * TOKENS,
     ),
     Row("SmolLM2 bf16, prompt", partial(_infer, _prompt), IN_BFLOAT16, PROMPT_TARGET, True, 0.1),
-    Row("ResNet-18, batch 1", partial(_infer, partial(_resnet, 1)), INFERENCE, 1, True),
-    Row("ResNet-18, batch 16", partial(_infer, partial(_resnet, 16)), INFERENCE, 1, True),
     Row("a busy host", _busy_host, (EAGER, *MODES), None),
 ]
 
