@@ -125,9 +125,19 @@ def wait_for_the_next(flags):
     tl.atomic_xchg(flags + tl.program_id(0), 1)
 
 
-def test_waiting_for_a_later_program_raises_and_does_not_hang():
-    error = error_of(wait_for_the_next[(2,)], torch.tensor([0, 0, 1], device="npu"))
-    assert f"test_triton_safety.py:{line_of(wait_for_the_next, 'while')} would never end" in error
+@triton.jit
+def wait_for_the_next_two(flags):
+    seen = tl.zeros([2], tl.float32)
+    while tl.min(seen) == 0:
+        seen = tl.atomic_add(flags + tl.program_id(0) + 1 + tl.arange(0, 2), 0).to(tl.float32)
+    tl.atomic_xchg(flags + tl.program_id(0), 1)
+
+
+@pytest.mark.parametrize("kernel", [wait_for_the_next, wait_for_the_next_two], ids=["one", "two"])
+def test_waiting_for_a_later_program_raises_and_does_not_hang(kernel):
+    error = error_of(kernel[(2,)], torch.tensor([0, 0, 1, 1], device="npu"))
+    assert f"test_triton_safety.py:{line_of(kernel, 'while')} would never end" in error
+    assert after(kernel, (2,), torch.tensor([0, 1, 1, 1]))[0].tolist() == [1, 1, 1, 1]
 
 
 @triton.jit(debug=True)

@@ -65,16 +65,14 @@ static const char *scalar_value(tt_writer *writer, const tt_node *node) {
     }
 }
 
-/* Whether a loop changes nothing but its integers and, through scalar atomics, memory. If a round
- * changes neither, it is waiting for a program that cannot run until it ends. */
+/* Whether a loop reads memory, and writes it only through atomics. If a round changes neither that
+ * nor what the loop carries, it is waiting for a program that cannot run until it ends. */
 static bool may_be_waiting(const tt_node *jump) {
     if (jump->label->schedule.position > jump->schedule.position)
         return false;
     bool reads = false;
     for (const tt_node *node = jump->label; node != jump; node = node->next) {
-        const bool is_carried = node->kind == TT_PHI && node->label == jump->label;
-        if (node->kind == TT_STORE || ((tt_writes(node) || is_carried) && node->type.rank > 0) ||
-            (is_carried && tt_is_float(node->type.element)))
+        if (node->kind == TT_STORE)
             return false;
         reads |= node->kind == TT_LOAD || node->kind == TT_ATOMIC;
     }
@@ -84,7 +82,8 @@ static bool may_be_waiting(const tt_node *jump) {
 /* All the new values are computed before any phi changes. */
 static void write_jump(tt_writer *writer, const tt_node *jump) {
     tt_text assignments = {0};
-    tt_text unchanged = {0};
+    tt_text same_scalars = {0}; /* these are compared first, as they cost least */
+    tt_text same_blocks = {0};
     if (tt_operand(jump, 0))
         WRITE("if (%s) ", NAME(tt_operand(jump, 0)));
     WRITE("{\n");
@@ -96,19 +95,24 @@ static void write_jump(tt_writer *writer, const tt_node *jump) {
         const char *spare = cairn_tt_format(writer->arena, "w%d", phi->schedule.position);
         if (phi->type.rank == 0) {
             WRITE("const %s next%d = %s;\n", tt_c_type(phi), i, NAME(value));
-            cairn_tt_append(writer->arena, &unchanged, " && next%d == %s", i, NAME(phi));
+            cairn_tt_append(writer->arena, &same_scalars,
+                            " && !__builtin_memcmp(&next%d, &(%s){%s}, %d)", i, tt_c_type(phi),
+                            NAME(phi), tt_size(phi));
         } else {
             if (value->schedule.home != phi)
                 cairn_tt_write_copy(writer, value, spare);
             WRITE("void *next%d = %s;\n", i, spare);
+            cairn_tt_append(writer->arena, &same_blocks,
+                            " && !__builtin_memcmp(next%d, %s, %" PRId64 ")", i, NAME(phi),
+                            tt_bytes(&phi->type));
             cairn_tt_append(writer->arena, &assignments, "%s = %s;\n", spare, NAME(phi));
         }
         cairn_tt_append(writer->arena, &assignments, "%s = next%d;\n", NAME(phi), i);
     }
     const int label = jump->label->schedule.position;
     if (may_be_waiting(jump))
-        WRITE("if (changes == changes%d%s) return %d;\n", label, tt_string(unchanged),
-              jump->site + 1);
+        WRITE("if (changes == changes%d%s%s) return %d;\n", label, tt_string(same_scalars),
+              tt_string(same_blocks), jump->site + 1);
     WRITE("%sgoto label%d;\n}\n", tt_string(assignments), label);
 }
 

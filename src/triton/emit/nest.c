@@ -96,6 +96,8 @@ static void write_box(tt_nest *nest, const tt_node *node, const tt_access *acces
     cairn_tt_close_loop(nest, outer, cairn_tt_format(arena, "if (%s) ", access->mask), "SIMD ",
                         cairn_tt_format(arena, "%s = %s;", place, value));
     const char *to = access->addresses;
+    if (node->kind == TT_ATOMIC)
+        cairn_tt_append(arena, &nest->loops_text, "changes++;\n");
     if (stage)
         cairn_tt_append(arena, &nest->loops_text,
                         "if (%s && %s.across != %d)\n"
@@ -118,7 +120,7 @@ static void write_each_element(tt_nest *nest, const job *what, tt_use *addresses
                     "if (!place) return %d;\nconst %s old = *place;\n*place = %s;",
                     type, cairn_tt_guard(arena, node), at, tt_size(node), is_on, type,
                     node->site + 1, type, value);
-    if (node->kind == TT_ATOMIC && node->type.rank == 0)
+    if (node->kind == TT_ATOMIC)
         cairn_tt_append(arena, &text, "\nchanges += %s && *place != old;", is_on);
     if (what->to)
         cairn_tt_append(arena, &text, "\n%s = old;", destination(nest, what));

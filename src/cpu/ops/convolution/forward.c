@@ -209,6 +209,7 @@ static void run_lanes(task *self, const cairn_box *part, bool is_direct) {
     const cairn_pixel_list taps = {self->list + self->pixels,
                                    self->sizes.inputs * self->sizes.taps};
     for (int64_t tap = 0; tap < taps.count; tap++)
+        /* NOLINTNEXTLINE(*NullDereference): only a carver that measures gives NULL */
         taps.pixels[tap] = (cairn_pixel){tap * weight->strides[0], tap};
     cairn_patches_enter(&self->patches, part, self->sizes.inputs);
     for (int64_t column = 0; column < self->columns; column += self->slab) {
