@@ -33,6 +33,18 @@ typedef void (*cairn_warning_handler)(const char *message, void *context);
 CAIRN_API cairn_status cairn_placement_configure(const cairn_setting *settings, int count,
                                                  cairn_warning_handler warn, void *context);
 
+/* Device memory that holds `size` bytes of a file, from `offset` on. It waits for the stream. With
+ * no RAM budget the bytes are read now. Under one they are read when they are needed, and go
+ * elsewhere only once they are written. Cairn keeps the file open and never writes it, so it may be
+ * deleted or renamed over. If it is written in place, what needs it gives CAIRN_INVALID_DATA. */
+CAIRN_API cairn_status cairn_buffer_from_file(cairn_stream *stream, const char *path,
+                                              uint64_t offset, size_t size, cairn_buffer **out);
+
+/* Call this before writing a file that buffers may be read from: it copies what they need to the
+ * tiers. It does not wait for queued work, and does nothing for any other path. After a failure
+ * some buffers still need the file. */
+CAIRN_API cairn_status cairn_placement_release_file(const char *path);
+
 /* The coldest tier that any part must be fetched from, or that the buffer is pinned in. */
 CAIRN_API cairn_status cairn_buffer_tier(cairn_buffer *buffer, cairn_tier *out);
 
@@ -56,11 +68,15 @@ CAIRN_API cairn_status cairn_buffer_tier_address(cairn_buffer *buffer, uint64_t 
 CAIRN_API cairn_status cairn_placement_figures(cairn_tier tier, cairn_tier_figures *out);
 
 typedef enum cairn_placement_counter {
-    CAIRN_BYTES_LOADED = 0, /* from other tiers, since the process began */
+    CAIRN_BYTES_LOADED = 0, /* from other tiers and from files, since the process began */
     CAIRN_BYTES_STORED = 1,
-    CAIRN_BYTES_PREFETCHED = 2,   /* those loaded before an op was waiting for them */
-    CAIRN_RESIDENT_BYTES = 3,     /* now, in whole 2 MiB pages: what the budget bounds */
-    CAIRN_PEAK_RESIDENT_BYTES = 4 /* since the settings last changed */
+    CAIRN_BYTES_PREFETCHED = 2,    /* those loaded before an op was waiting for them */
+    CAIRN_RESIDENT_BYTES = 3,      /* now, in whole 2 MiB pages: what the budget bounds */
+    CAIRN_PEAK_RESIDENT_BYTES = 4, /* since the settings last changed */
+    CAIRN_BYTES_IN_FILES = 5,      /* that can now be read from their own files */
+    CAIRN_LOADING_NS = 6,          /* the time during which any load was under way */
+    CAIRN_STORING_NS = 7,
+    CAIRN_WAITING_NS = 8 /* that ops and the host spent waiting for their bytes to be in RAM */
 } cairn_placement_counter;
 
 /* 0 for an unknown counter. */

@@ -1,0 +1,14 @@
+/* Giving a tensor an origin's bytes. */
+#ifndef CAIRN_RUNTIME_FROM_ORIGIN_H
+#define CAIRN_RUNTIME_FROM_ORIGIN_H
+
+#include "cairn/tensor.h"
+#include "memory/origins/origin.h"
+
+/* Overwrites a contiguous tensor of device memory with the origin's bytes from `offset` on. It
+ * waits for the stream. Under a RAM budget the bytes are read only when they are needed, and the
+ * tensor takes its own references to the origin. With none they are read now. */
+cairn_status cairn_fill_from_origin(cairn_stream *stream, const cairn_tensor *out,
+                                    cairn_origin *origin, int64_t offset);
+
+#endif
