@@ -151,7 +151,7 @@ bench: setup .venv/bench-ready
 	@$(BIN)/python bench/quantized.py build/bench $(ROWS) $(if $(SIZES),--sizes $(SIZES))
 	@$(if $(ROWS),,$(BIN)/python bench/scaling.py)
 	@$(if $(ROWS),,$(BIN)/python bench/compiling.py)
-	@$(if $(ROWS),,$(BIN)/python bench/paging.py)
+	@$(BIN)/python bench/paging.py build/bench $(ROWS)
 
 install: packages
 	cmake -S . -B build/release -G Ninja
