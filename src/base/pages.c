@@ -1,19 +1,12 @@
 #include "base/pages.h"
 
-#include <fcntl.h>
 #include <stdint.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
-/* Linux 5.7 and 5.4 have these. An older one refuses them. */
+/* Linux 5.7 has it. An older one refuses it. */
 #ifndef MREMAP_DONTUNMAP
 #define MREMAP_DONTUNMAP 4
 #endif
-#ifndef MADV_PAGEOUT
-#define MADV_PAGEOUT 21
-#endif
-
-enum { PAGEMAP_FILE_BIT = 61 };
 
 static void advise(void *address, size_t size, cairn_mapping kind) {
     madvise(address, size, MADV_HUGEPAGE);
@@ -65,21 +58,4 @@ bool cairn_page_hand_over(void *from, void *to) {
         return true;
     cairn_pages_close(to, CAIRN_HUGE_PAGE); /* the failed call may have unmapped it */
     return cairn_pages_open(to, CAIRN_HUGE_PAGE);
-}
-
-static bool is_from_file(uintptr_t page_number) {
-    uint64_t entry = 0;
-    int map = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
-    if (map < 0)
-        return false;
-    ssize_t got = pread(map, &entry, sizeof entry, (off_t)(page_number * sizeof entry));
-    close(map);
-    return got == sizeof entry && (entry >> PAGEMAP_FILE_BIT & 1);
-}
-
-void cairn_pages_shed_if_mapped(const void *address, size_t size) {
-    size_t page = (size_t)sysconf(_SC_PAGESIZE);
-    size_t lead = (uintptr_t)address % page;
-    if (is_from_file((uintptr_t)address / page))
-        madvise((char *)address - lead, lead + size, MADV_PAGEOUT);
 }

@@ -27,7 +27,4 @@ void cairn_pages_close(void *address, size_t size);
  * first is closed even on failure. */
 bool cairn_page_hand_over(void *from, void *to);
 
-/* Takes a range of any size out of resident memory, if it is mapped from a file. */
-void cairn_pages_shed_if_mapped(const void *address, size_t size);
-
 #endif

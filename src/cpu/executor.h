@@ -52,6 +52,9 @@ typedef struct cairn_executor {
      * weight with the strides (1, K): the bytes of the words that its strips are transposed by. The
      * buffer's is_packed says whether it is, but only while the launch runs. */
     int (*packed_word_size)(const cairn_op *op, const void *launch);
+    /* Only for a group's member (ir/groups.h) that needs workspace: enough for it, and for the same
+     * op with fewer rows or a shorter K. */
+    size_t (*most_workspace)(const cairn_op *op);
 
     /* The rest serves the tiler, and may be NULL. */
 

@@ -45,9 +45,15 @@ typedef struct cairn_kernel_attributes {
 
 enum { CAIRN_MATMUL_OUT, CAIRN_MATMUL_A, CAIRN_MATMUL_B, CAIRN_MATMUL_BIAS, CAIRN_MATMUL_OPERANDS };
 
-/* A group matmul has one more operand: int64 [2], the start and end of the rows that it writes, or
- * of the range of K that it sums over. */
-enum { CAIRN_GROUP_BOUNDS = CAIRN_MATMUL_OPERANDS, CAIRN_GROUP_OPERANDS };
+/* An op with groups has one more operand: int64 [groups + 1], where each group's rows start, and
+ * where the last one's end. B and the bias have a first axis of groups. If the bounds are on K, OUT
+ * has it instead. A quantised backward op's A is the gradient, and in the place of a bias it has
+ * room for one widened weight. */
+enum {
+    CAIRN_GROUP_WIDENED = CAIRN_MATMUL_BIAS,
+    CAIRN_GROUP_BOUNDS = CAIRN_MATMUL_OPERANDS,
+    CAIRN_GROUP_OPERANDS
+};
 
 typedef struct cairn_matmul_attributes {
     float alpha, beta;
@@ -55,7 +61,8 @@ typedef struct cairn_matmul_attributes {
     /* The executor's choice of GEMM path, which a tile takes from the whole op; 0 if open. */
     int path;
     bool is_transposed;
-    bool bounds_k; /* a group matmul's bounds are on K, and not on its rows */
+    bool bounds_k;  /* a group matmul's bounds are on K, and not on its rows */
+    bool is_member; /* of an op with groups, whose workspace has no room for threads to split K */
 } cairn_matmul_attributes;
 
 /* A convolution has a matmul's operands. OUT and A are images, and B is the weight as [K, output
@@ -100,6 +107,7 @@ enum {
 typedef struct cairn_quantized_attributes {
     cairn_weight_format format;
     int64_t rows, columns; /* of the whole weight, of which a tile may have fewer rows */
+    bool fixed_order;      /* of a backward op's matmuls */
 } cairn_quantized_attributes;
 
 /* Forward has the operands before GRAD_OUT, and backward has all. */

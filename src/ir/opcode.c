@@ -68,7 +68,8 @@ static bool cairn_same_quantized(const cairn_op *a, const cairn_op *b) {
     return x->bits == y->bits && x->group == y->group && x->subgroup == y->subgroup &&
            x->scale_dtype == y->scale_dtype && x->has_offsets == y->has_offsets &&
            x->is_rotated == y->is_rotated && a->quantized.rows == b->quantized.rows &&
-           a->quantized.columns == b->quantized.columns;
+           a->quantized.columns == b->quantized.columns &&
+           a->quantized.fixed_order == b->quantized.fixed_order;
 }
 
 static bool cairn_same_attention(const cairn_op *a, const cairn_op *b) {

@@ -17,7 +17,9 @@ typedef enum cairn_trait {
     CAIRN_IS_HOST_CODE = 128,
     /* Its bits depend on no stride. Its operands of CAIRN_IMAGE_RANK axes are fastest when their
      * channels are innermost, which the layout pass arranges. */
-    CAIRN_TAKES_IMAGES = 32
+    CAIRN_TAKES_IMAGES = 32,
+    /* It stands for plain ops, which depend on an operand's values: see ir/groups.h. */
+    CAIRN_HAS_GROUPS = 256
 } cairn_trait;
 
 /* Whether an output may be the very same elements as an input. */

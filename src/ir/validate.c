@@ -40,15 +40,6 @@ cairn_status cairn_check_factor(const char *name, cairn_dtype dtype) {
     return CAIRN_OK;
 }
 
-cairn_status cairn_check_group_bounds(const cairn_op *op, const int64_t bounds[2], int64_t length) {
-    if (bounds[0] < 0 || bounds[0] > bounds[1] || bounds[1] > length)
-        return CAIRN_FAIL(CAIRN_OUT_OF_RANGE,
-                          "%s: a group from %" PRId64 " to %" PRId64
-                          " is out of bounds for an axis of size %" PRId64,
-                          op->name, bounds[0], bounds[1], length);
-    return CAIRN_OK;
-}
-
 static cairn_status validate_transfer(const cairn_op *op, const cairn_instruction *instruction) {
     const cairn_kernel_attributes *kernel = &op->kernel;
     const cairn_tensor *view = cairn_op_tensor(op, instruction->number);

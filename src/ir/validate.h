@@ -12,9 +12,6 @@
 cairn_status cairn_require_like(const cairn_op *op, const char *role, int operand,
                                 cairn_dtype dtype, int rank, const int64_t *shape);
 
-/* Checks a group's start and end, which are known only when its op runs. */
-cairn_status cairn_check_group_bounds(const cairn_op *op, const int64_t bounds[2], int64_t length);
-
 /* Fails unless matmuls and attention take this dtype. */
 cairn_status cairn_check_factor(const char *name, cairn_dtype dtype);
 

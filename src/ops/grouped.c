@@ -1,6 +1,8 @@
-/* Grouped matmuls: one op for each group, which reads its bounds when it runs. So a graph
- * replays with new groups, and the pager sees one group's weights at a time. */
+/* Grouped matmuls. Their ops read the groups' bounds when they run, so a graph replays with new
+ * groups, and the pager loads only the weights of those that have rows. */
 #include "ops/grouped.h"
+
+#include <string.h>
 
 #include "cairn/elementwise.h"
 #include "cairn/matmul.h"
@@ -40,10 +42,8 @@ cairn_status cairn_make_bounds(cairn_stream *stream, cairn_scratch *scratch,
     return cairn_copy(stream, &rest, ends);
 }
 
-cairn_status cairn_launch_group(cairn_stream *stream, cairn_operand operands[CAIRN_GROUP_OPERANDS],
-                                const cairn_tensor *bounds, int64_t group, bool splits_k) {
-    operands[CAIRN_GROUP_BOUNDS].access = CAIRN_READ;
-    CAIRN_TRY(cairn_tensor_slice(bounds, 0, group, 2, &operands[CAIRN_GROUP_BOUNDS].tensor));
+static cairn_status launch(cairn_stream *stream, cairn_operand operands[CAIRN_GROUP_OPERANDS],
+                           bool bounds_k) {
     cairn_op op = {.opcode = CAIRN_OP_GROUP_MATMUL,
                    .name = name,
                    .operands = operands,
@@ -51,7 +51,7 @@ cairn_status cairn_launch_group(cairn_stream *stream, cairn_operand operands[CAI
                    .matmul = {.alpha = 1,
                               .beta = 1,
                               .fixed_order = !cairn_strides_may_matter(),
-                              .bounds_k = splits_k}};
+                              .bounds_k = bounds_k}};
     return cairn_launch(stream, &op, NULL);
 }
 
@@ -70,17 +70,41 @@ static cairn_status check_group(const cairn_tensor *out, const cairn_tensor *a,
     return CAIRN_OK;
 }
 
+/* How many of the tensors, from the first on, lie alike and evenly spaced in one buffer. */
+static int64_t count_stacked(const cairn_tensor *each, int64_t most) {
+    int64_t count = 1;
+    while (count < most && each[count].buffer == each->buffer &&
+           each[count].offset - each[count - 1].offset == each[1].offset - each->offset &&
+           memcmp(each[count].strides, each->strides, (size_t)each->rank * sizeof(int64_t)) == 0)
+        count++;
+    return count;
+}
+
+static cairn_operand stack_of(const cairn_tensor *each, int64_t count) {
+    cairn_tensor stack = cairn_view_unsqueezed(each, 0);
+    stack.shape[0] = count;
+    stack.strides[0] = count > 1 ? each[1].offset - each->offset : 0;
+    return (cairn_operand){stack, CAIRN_READ};
+}
+
+/* Weights that are slices of one tensor take one op. */
 static cairn_status multiply_by_rows(cairn_stream *stream, const cairn_tensor *out,
                                      const cairn_tensor *a, const cairn_tensor *weights,
                                      const cairn_tensor *biases, const cairn_tensor *bounds) {
     CAIRN_TRY(cairn_fill(stream, out, cairn_integer_value(0)));
-    for (int64_t group = 0; group + 1 < bounds->shape[0]; group++) {
+    for (int64_t first = 0, count = 0; first + 1 < bounds->shape[0]; first += count) {
+        count = count_stacked(&weights[first], bounds->shape[0] - 1 - first);
+        count = biases ? count_stacked(&biases[first], count) : count;
         cairn_operand operands[CAIRN_GROUP_OPERANDS] = {
             [CAIRN_MATMUL_OUT] = cairn_operand_of(out, CAIRN_READ_WRITE),
             [CAIRN_MATMUL_A] = cairn_operand_of(a, CAIRN_READ),
-            [CAIRN_MATMUL_B] = cairn_operand_of(&weights[group], CAIRN_READ),
-            [CAIRN_MATMUL_BIAS] = cairn_operand_of(biases ? &biases[group] : NULL, CAIRN_READ)};
-        CAIRN_TRY(cairn_launch_group(stream, operands, bounds, group, false));
+            [CAIRN_MATMUL_B] = stack_of(&weights[first], count),
+            [CAIRN_GROUP_BOUNDS].access = CAIRN_READ};
+        if (biases)
+            operands[CAIRN_MATMUL_BIAS] = stack_of(&biases[first], count);
+        CAIRN_TRY(
+            cairn_tensor_slice(bounds, 0, first, count + 1, &operands[CAIRN_GROUP_BOUNDS].tensor));
+        CAIRN_TRY(launch(stream, operands, false));
     }
     return CAIRN_OK;
 }
@@ -118,13 +142,13 @@ cairn_status cairn_grouped_matmul_by_depth(cairn_stream *stream, const cairn_ten
     cairn_scratch scratch = {0};
     cairn_tensor bounds;
     cairn_status status = cairn_make_bounds(stream, &scratch, ends, &bounds);
-    for (int64_t group = 0; status == CAIRN_OK && group < ends->shape[0]; group++) {
-        cairn_tensor own = cairn_matrix_of_group(out, group);
+    if (status == CAIRN_OK && ends->shape[0] > 0) {
         cairn_operand operands[CAIRN_GROUP_OPERANDS] = {
-            [CAIRN_MATMUL_OUT] = cairn_operand_of(&own, CAIRN_WRITE),
+            [CAIRN_MATMUL_OUT] = cairn_operand_of(out, CAIRN_WRITE),
             [CAIRN_MATMUL_A] = cairn_operand_of(a, CAIRN_READ),
-            [CAIRN_MATMUL_B] = cairn_operand_of(b, CAIRN_READ)};
-        status = cairn_launch_group(stream, operands, &bounds, group, true);
+            [CAIRN_MATMUL_B] = cairn_operand_of(b, CAIRN_READ),
+            [CAIRN_GROUP_BOUNDS] = cairn_operand_of(&bounds, CAIRN_READ)};
+        status = launch(stream, operands, true);
     }
     return cairn_scratch_end(&scratch, status);
 }

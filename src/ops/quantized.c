@@ -20,12 +20,6 @@ cairn_status cairn_packed_shape(const cairn_weight_format *format, int64_t rows,
     return CAIRN_OK;
 }
 
-static cairn_quantized matrix_of(const cairn_quantized *stack, int64_t group) {
-    cairn_quantized own = *stack;
-    own.packed = cairn_matrix_of_group(&stack->packed, group);
-    return own;
-}
-
 /* With `ends`, the weight is a stack of matrices. */
 static cairn_status check_weight(const char *name, const cairn_quantized *weight,
                                  const cairn_tensor *ends) {
@@ -34,17 +28,18 @@ static cairn_status check_weight(const char *name, const cairn_quantized *weight
     CAIRN_REQUIRE(!ends || (weight->packed.rank == 3 && weight->packed.shape[0] == ends->shape[0]),
                   "%s: the ends %s need a packed weight for each group, not %s", name,
                   CAIRN_SHAPE_OF(ends), CAIRN_SHAPE_OF(&weight->packed));
-    cairn_quantized own = ends ? matrix_of(weight, 0) : *weight;
-    return cairn_check_packed(name, &own.packed, &own.format, own.rows, own.columns);
+    const cairn_tensor own = ends ? cairn_slice_of_group(&weight->packed, 0) : weight->packed;
+    return cairn_check_packed(name, &own, &weight->format, weight->rows, weight->columns);
 }
 
 static cairn_status launch(cairn_stream *stream, cairn_opcode opcode, const char *name,
                            const cairn_quantized *weight, cairn_operand *operands, int count) {
-    cairn_op op = {.opcode = opcode,
-                   .name = name,
-                   .operands = operands,
-                   .operand_count = count,
-                   .quantized = {weight->format, weight->rows, weight->columns}};
+    cairn_op op = {
+        .opcode = opcode,
+        .name = name,
+        .operands = operands,
+        .operand_count = count,
+        .quantized = {weight->format, weight->rows, weight->columns, !cairn_strides_may_matter()}};
     return cairn_launch(stream, &op, NULL);
 }
 
@@ -110,6 +105,7 @@ static cairn_status check_product(const char *name, const cairn_tensor *inputs,
 }
 
 static const char matmul_name[] = "quantized_matmul";
+static const char backward_name[] = "quantized_matmul_backward";
 
 /* The op names only what matters to the activations, so that more layers can share it. */
 static cairn_status quantize_activations(cairn_stream *stream, cairn_scratch *scratch,
@@ -144,14 +140,9 @@ static cairn_status multiply(cairn_stream *stream, cairn_scratch *scratch, const
                       CAIRN_MATMUL_OPERANDS);
     CAIRN_TRY(cairn_make_bounds(stream, scratch, ends, &bounds));
     CAIRN_TRY(cairn_fill(stream, out, cairn_integer_value(0)));
-    operands[CAIRN_GROUP_BOUNDS].access = CAIRN_READ;
-    for (int64_t group = 0; group < ends->shape[0]; group++) {
-        operands[CAIRN_MATMUL_B].tensor = matrix_of(weight, group).packed;
-        CAIRN_TRY(cairn_tensor_slice(&bounds, 0, group, 2, &operands[CAIRN_GROUP_BOUNDS].tensor));
-        CAIRN_TRY(launch(stream, CAIRN_OP_QUANTIZED_GROUP_MATMUL, matmul_name, weight, operands,
-                         CAIRN_GROUP_OPERANDS));
-    }
-    return CAIRN_OK;
+    operands[CAIRN_GROUP_BOUNDS] = cairn_operand_of(&bounds, CAIRN_READ);
+    return launch(stream, CAIRN_OP_QUANTIZED_GROUP_MATMUL, matmul_name, weight, operands,
+                  CAIRN_GROUP_OPERANDS);
 }
 
 cairn_status cairn_quantized_matmul(cairn_stream *stream, const cairn_tensor *out,
@@ -205,23 +196,21 @@ static cairn_status multiply_by_groups(cairn_stream *stream, cairn_scratch *scra
                                    (int64_t[]){weight->rows, weight->columns}, &widened));
     CAIRN_TRY(cairn_make_bounds(stream, scratch, ends, &bounds));
     CAIRN_TRY(cairn_fill(stream, grad_x, cairn_integer_value(0)));
-    for (int64_t group = 0; group < ends->shape[0]; group++) {
-        cairn_quantized own = matrix_of(weight, group);
-        cairn_operand operands[CAIRN_GROUP_OPERANDS] = {
-            [CAIRN_MATMUL_OUT] = cairn_operand_of(grad_x, CAIRN_READ_WRITE),
-            [CAIRN_MATMUL_A] = cairn_operand_of(grad, CAIRN_READ),
-            [CAIRN_MATMUL_B] = cairn_operand_of(&widened, CAIRN_READ)};
-        CAIRN_TRY(cairn_dequantize(stream, &widened, &own, NULL));
-        CAIRN_TRY(cairn_launch_group(stream, operands, &bounds, group, false));
-    }
-    return CAIRN_OK;
+    cairn_operand operands[CAIRN_GROUP_OPERANDS] = {
+        [CAIRN_MATMUL_OUT] = cairn_operand_of(grad_x, CAIRN_READ_WRITE),
+        [CAIRN_MATMUL_A] = cairn_operand_of(grad, CAIRN_READ),
+        [CAIRN_MATMUL_B] = cairn_operand_of(&weight->packed, CAIRN_READ),
+        [CAIRN_GROUP_WIDENED] = cairn_operand_of(&widened, CAIRN_WRITE),
+        [CAIRN_GROUP_BOUNDS] = cairn_operand_of(&bounds, CAIRN_READ)};
+    return launch(stream, CAIRN_OP_QUANTIZED_GROUP_BACKWARD, backward_name, weight, operands,
+                  CAIRN_GROUP_OPERANDS);
 }
 
 cairn_status cairn_quantized_matmul_backward(cairn_stream *stream, const cairn_tensor *grad_x,
                                              const cairn_tensor *grad,
                                              const cairn_quantized *weight,
                                              const cairn_tensor *ends) {
-    static const char name[] = "quantized_matmul_backward";
+    const char *name = backward_name;
     CAIRN_TRY(check_product(name, grad_x, grad, grad_x, weight, ends));
     CAIRN_REQUIRE(grad_x->dtype == grad->dtype, "%s: both gradients should be %s", name,
                   cairn_dtype_name(grad->dtype));

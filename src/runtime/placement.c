@@ -4,6 +4,8 @@
 #include "base/process.h"
 #include "cpu/weights.h"
 #include "graph/recorder.h"
+#include "memory/origins/user_file.h"
+#include "memory/pager/backings.h"
 #include "memory/pager/moves.h"
 #include "memory/pager/options.h"
 #include "memory/pager/pager.h"
@@ -126,6 +128,19 @@ cairn_status cairn_buffer_tier_address(cairn_buffer *buffer, uint64_t *out) {
     CAIRN_REQUIRE_POINTER(out);
     CAIRN_TRY(enter_with(buffer, &(cairn_verdict){0}));
     return leave(cairn_locate_in_tier(buffer, out));
+}
+
+cairn_status cairn_placement_release_file(const char *path) {
+    CAIRN_REQUIRE_POINTER(path);
+    struct stat facts;
+    if (cairn_is_forked_child() || !cairn_pager_is_on() || stat(path, &facts) != 0 ||
+        !cairn_user_file_is_open(&facts))
+        return CAIRN_OK;
+    cairn_status status = cairn_release_backings(&facts);
+    return status == CAIRN_OK
+               ? status
+               : CAIRN_FAIL(status, "Tensors are read from %s, and cannot be moved out of it: %s",
+                            path, cairn_last_error());
 }
 
 cairn_status cairn_placement_figures(cairn_tier tier, cairn_tier_figures *out) {

@@ -2,9 +2,11 @@
 
 #include <stdio.h>
 
+#include "base/mappings.h"
 #include "ir/footprint.h"
 #include "ir/taint.h"
 #include "memory/pager/pager.h"
+#include "tiler/members.h"
 
 enum { LEAST_SHED = 64 << 10 };
 
@@ -38,7 +40,7 @@ static void shed_lent_pages(const cairn_op *op) {
             continue;
         cairn_footprint print = cairn_footprint_of(view);
         if (print.rank == 0 && print.run >= LEAST_SHED)
-            cairn_pages_shed_if_mapped(view->buffer->data + print.extent.begin, (size_t)print.run);
+            cairn_shed_if_mapped(view->buffer->data + print.extent.begin, (size_t)print.run);
     }
 }
 
@@ -255,6 +257,37 @@ static cairn_status run_without_epilogue(const cairn_tile_runner *self, cairn_jo
     return status;
 }
 
+static cairn_status run_members(cairn_tile_runner *self, cairn_member_list *members) {
+    cairn_tile_runner inner = *self;
+    inner.list = &members->tiles;
+    inner.next = 0;
+    CAIRN_TRY(cairn_access_plan_begin_within(self->plan, &inner.plan));
+    cairn_status status = cairn_publish_tiles(inner.list, inner.plan);
+    for (int i = 0; status == CAIRN_OK && i < members->count; i++)
+        status = cairn_run_tiles(&inner, &members->jobs[i], 1);
+    cairn_access_plan_end(inner.plan);
+    self->policy = inner.policy;
+    self->has_written = inner.has_written;
+    return status;
+}
+
+/* The bounds say which weights are needed, so only now can those be cut up and prefetched. */
+static cairn_status run_groups(cairn_tile_runner *self, cairn_tile *tile) {
+    cairn_member_list members = {0};
+    cairn_status status = is_skipped(tile) ? CAIRN_OK : hold(self, &tile->parts);
+    if (status == CAIRN_OK && !is_skipped(tile)) {
+        status = cairn_list_members(&tile->jobs->op, &members);
+        cairn_release(&tile->parts);
+    }
+    if (status == CAIRN_OK)
+        status = cairn_tile_members(&members);
+    if (status == CAIRN_OK)
+        status = run_members(self, &members);
+    cairn_member_list_clear(&members);
+    cairn_access_plan_pass(self->plan);
+    return status;
+}
+
 cairn_status cairn_run_tiles(cairn_tile_runner *self, cairn_job *jobs, int count) {
     cairn_status result = CAIRN_OK;
     for (cairn_job *job = jobs; job < jobs + count;) {
@@ -263,7 +296,9 @@ cairn_status cairn_run_tiles(cairn_tile_runner *self, cairn_job *jobs, int count
         while (self->next < self->list->count && self->list->tiles[self->next].jobs == job)
             self->next++;
         self->policy.name = job->op.name;
-        cairn_status status = run_jobs(self, tiles, self->next - first);
+        cairn_status status = tiles->kind == CAIRN_TILE_GROUPS
+                                  ? run_groups(self, tiles)
+                                  : run_jobs(self, tiles, self->next - first);
         for (int i = 0; i < tiles->job_count; i++)
             job[i].status = status;
         if (status == CAIRN_INVALID_DATA && tiles->job_count > 1) {

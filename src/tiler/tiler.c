@@ -346,6 +346,13 @@ static cairn_status add_launch(tiler *self, cairn_job *jobs, int count) {
     const cairn_op *op = &jobs->op;
     self->tile.jobs = jobs;
     self->tile.job_count = count;
+    if (cairn_op_is(op, CAIRN_HAS_GROUPS)) {
+        begin_tile(self, CAIRN_TILE_GROUPS);
+        cairn_working_set_add(&self->tile.parts, cairn_op_tensor(op, CAIRN_GROUP_BOUNDS),
+                              CAIRN_READ);
+        CAIRN_TRY(count_pages(self));
+        return add_tile(self);
+    }
     if (cairn_large_indirect_operand(op) == CAIRN_NO_OPERAND) {
         CAIRN_TRY(measure_whole(self));
         if (cairn_op_is(op, CAIRN_IS_OPAQUE) ||

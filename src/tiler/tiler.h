@@ -11,7 +11,9 @@
 typedef enum cairn_tile_kind {
     CAIRN_TILE_WHOLE, /* the jobs as they are */
     CAIRN_TILE_SLICE,
-    CAIRN_TILE_SPLIT /* a range of a region's reduced axes; its other ranges are beside it */
+    CAIRN_TILE_GROUPS, /* an op with groups, which is cut only when it runs; its parts are the
+                          bounds' */
+    CAIRN_TILE_SPLIT   /* a range of a region's reduced axes; its other ranges are beside it */
 } cairn_tile_kind;
 
 typedef struct cairn_tile {

@@ -70,6 +70,8 @@ foreach(isa IN ITEMS baseline avx2 avx512)
 endforeach()
 target_compile_definitions(test_triton PRIVATE SAMPLES="${CMAKE_CURRENT_SOURCE_DIR}/triton")
 add_run(pieces default runtime CAIRN_NUM_THREADS=3)
+add_run(origins default threads CAIRN_NUM_THREADS=2)
+add_run(experts default threads CAIRN_NUM_THREADS=2)
 add_run(placement one_ring runtime PER_STREAM_QUEUE=0 CAIRN_NUM_THREADS=2)
 add_run(placement ring_per_stream threads PER_STREAM_QUEUE=1 CAIRN_NUM_THREADS=2)
 

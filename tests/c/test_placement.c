@@ -106,6 +106,34 @@ TEST(a_buffer_pinned_in_a_spill_file_is_read_in_place) {
     }
 }
 
+static cairn_status read_float(const cairn_tensor *tensor, float *out) {
+    cairn_tensor last = sliced(*tensor, 0, tensor->shape[0] - 1, 1);
+    return cairn_tensor_read(stream, &last, out, sizeof *out);
+}
+
+/* Each round writes some of them, so that bundles are replaced while others still use them. */
+TEST(small_tensors_leave_and_return_in_bundles) {
+    enum { COUNT = 1500, ROUNDS = 3 };
+    static cairn_tensor tensors[COUNT];
+    for (cairn_tier tier = CAIRN_DISK; tier <= CAIRN_DISK + CAIRN_HAVE_ZSTD; tier++) {
+        CONFIGURE({"ram", "6M"}, {"spill_to", cairn_tier_name(tier)});
+        for (int64_t i = 0; i < COUNT; i++)
+            OK(cairn_tensor_allocate(stream, CAIRN_FLOAT32, SHAPE(1 + i * 37 % 5000), &tensors[i]));
+        for (int round = 0; round < ROUNDS; round++)
+            for (int i = 0; i < COUNT; i += 1 + round * round * 20)
+                OK(cairn_fill(stream, &tensors[i], cairn_integer_value(i + round)));
+        OK(cairn_synchronize());
+        assert_int_equal(tier_of(&tensors[COUNT / 2]), tier);
+        OK(cairn_buffer_promote(tensors[COUNT / 2].buffer, CAIRN_NVME_MMAP, NULL));
+        for (int i = 0; i < COUNT; i++) {
+            float value = 0;
+            OK(read_float(&tensors[i], &value));
+            assert_int_equal(value, i + (i % 81 == 0 ? 2 : i % 21 == 0));
+            cairn_buffer_free(tensors[i].buffer);
+        }
+    }
+}
+
 enum { LAYERS = 32, WIDTH = 1024, CYCLES = 4 };
 
 static void run_layers(cairn_stream *on, const cairn_tensor *weights, const cairn_tensor *pair) {
@@ -441,6 +469,7 @@ MAIN(PLACED(a_buffer_goes_down_every_tier_and_its_neighbours_stay),
      PLACED(refusals_give_their_verdict_and_change_nothing),
      PLACED(warm_buffers_leave_first_and_pinned_ones_never),
      PLACED(a_buffer_pinned_in_a_spill_file_is_read_in_place),
+     PLACED(small_tensors_leave_and_return_in_bundles),
      PLACED(a_cycle_loads_little_more_than_what_does_not_fit),
      PLACED(queued_ops_are_fetched_for_while_the_stream_is_busy),
      PLACED(a_freed_buffer_serves_its_queued_ops_after_its_block_is_reused),

@@ -87,7 +87,15 @@ std::map<std::string, uint64_t> placement_counts() {
             {"bytes_stored", cairn_placement_count(CAIRN_BYTES_STORED)},
             {"bytes_prefetched", cairn_placement_count(CAIRN_BYTES_PREFETCHED)},
             {"resident_bytes", cairn_placement_count(CAIRN_RESIDENT_BYTES)},
-            {"peak_resident_bytes", cairn_placement_count(CAIRN_PEAK_RESIDENT_BYTES)}};
+            {"peak_resident_bytes", cairn_placement_count(CAIRN_PEAK_RESIDENT_BYTES)},
+            {"bytes_in_files", cairn_placement_count(CAIRN_BYTES_IN_FILES)},
+            {"loading_ns", cairn_placement_count(CAIRN_LOADING_NS)},
+            {"storing_ns", cairn_placement_count(CAIRN_STORING_NS)},
+            {"waiting_ns", cairn_placement_count(CAIRN_WAITING_NS)}};
+}
+
+void release_file(const std::string &path) {
+    without_gil([&] { check(cairn_placement_release_file(path.c_str())); });
 }
 
 } // namespace
@@ -98,6 +106,7 @@ void define_placement(pybind11::module_ &module) {
     module.def("unpin", torch::wrap_pybind_function(&unpin_tensor));
     module.def("tier_of", torch::wrap_pybind_function(&tier_of));
     module.def("configure_placement", torch::wrap_pybind_function(&configure_placement));
+    module.def("release_file", torch::wrap_pybind_function(&release_file));
     module.def("tier_figures", torch::wrap_pybind_function(&tier_figures));
     module.def("placement_counts", torch::wrap_pybind_function(&placement_counts));
 }

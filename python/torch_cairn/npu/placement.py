@@ -193,6 +193,13 @@ def _size(size: float | None) -> str:
     return f"{size / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{size} B"
 
 
+def _transfers(size: int, nanoseconds: int) -> str:
+    if not size or not nanoseconds:
+        return _size(size)
+    seconds = nanoseconds / 1e9
+    return f"{_size(size)} in {seconds:.2f} s ({_size(round(size / seconds))}/s)"
+
+
 def summary() -> str:
     """`stats()`, as a table for people."""
     figures = stats()
@@ -200,8 +207,12 @@ def summary() -> str:
     for name, tier in figures["tiers"].items():
         share = f"{tier['bytes'] / tier['budget']:.0%}" if tier["budget"] else ""
         lines.append(f"{name:16}{_size(tier['bytes']):>12}{_size(tier['budget']):>12}{share:>6}")
-    lines.append(
-        f"Loaded {_size(figures['bytes_loaded'])}, {_size(figures['bytes_prefetched'])} of it "
-        f"ahead of its op. Stored {_size(figures['bytes_stored'])}."
-    )
+    loaded = figures["bytes_loaded"]
+    ahead = f", {figures['bytes_prefetched'] / loaded:.0%} of it ahead of its op" if loaded else ""
+    lines += [
+        f"{'own files':16}{_size(figures['bytes_in_files']):>12}",
+        f"Loaded {_transfers(loaded, figures['loading_ns'])}{ahead}.",
+        f"Stored {_transfers(figures['bytes_stored'], figures['storing_ns'])}.",
+        f"Ops waited {figures['waiting_ns'] / 1e9:.2f} s for their bytes.",
+    ]
     return "\n".join(line.rstrip() for line in lines)

@@ -7,7 +7,6 @@
 #include "cpu/interpreter/epilogue.h"
 #include "cpu/simd/isa.h"
 #include "cpu/thread_pool.h"
-#include "ir/validate.h"
 
 enum {
     /* Blocks are cut at multiples of these, which whole register tiles fill on every CPU. */
@@ -196,7 +195,7 @@ static size_t configure(const cairn_op *op, bool b_is_packed, config *chosen) {
     if (b_is_packed)
         cut_between_strips(chosen, &gemm, wanted);
     else
-        cut_blocks(chosen, &gemm, wanted, cairn_op_is(op, CAIRN_IS_GEMM));
+        cut_blocks(chosen, &gemm, wanted, !op->matmul.is_member);
     int64_t blocks = block_count(chosen);
     chosen->tasks = chosen->batch * chosen->k_blocks == 1 ? blocks : cairn_min(blocks, tasks);
     if (chosen->k_blocks > 1)
@@ -412,20 +411,8 @@ static cairn_status run_split(const cairn_job *whole, cairn_split_range range, v
     return CAIRN_OK;
 }
 
-const cairn_executor cairn_matmul_executor = {.launch_size = launch_size,
-                                              .prepare = prepare,
-                                              .run = run,
-                                              .run_with_epilogue = run_with_epilogue,
-                                              .packed_word_size = packed_word_size,
-                                              .fix_order = fix_order,
-                                              .plan_split = plan_split,
-                                              .run_split = run_split};
-
-/* In a grouped matmul, each GEMM is planned when it runs and its size is known. It does not split
- * K, so its workspace has a small bound: the most that any path needs for the whole GEMM,
- * transposed or not. */
-static size_t prepare_group(const cairn_op *op, void *launch) {
-    (void)launch;
+/* The most that any path needs for the whole GEMM, transposed or not. */
+static size_t most_workspace(const cairn_op *op) {
     cairn_gemm whole = gemm_of(op, 0, false);
     int64_t most = 0;
     for (int i = 0; i < 2 * CAIRN_PATH_COUNT; i++)
@@ -436,23 +423,12 @@ static size_t prepare_group(const cairn_op *op, void *launch) {
     return (size_t)(most * cairn_thread_pool_size());
 }
 
-static cairn_status run_group(const cairn_op *op, const void *launch, void *workspace) {
-    (void)launch;
-    const int64_t *bounds =
-        (const int64_t *)cairn_view_data(cairn_op_tensor(op, CAIRN_GROUP_BOUNDS));
-    bool along_k = op->matmul.bounds_k;
-    int64_t length = cairn_op_tensor(op, CAIRN_MATMUL_A)->shape[along_k];
-    CAIRN_TRY(cairn_check_group_bounds(op, bounds, length));
-    cairn_operand operands[CAIRN_GROUP_OPERANDS];
-    memcpy(operands, op->operands, sizeof operands);
-    narrow(&operands[CAIRN_MATMUL_A], along_k, bounds[0], bounds[1]);
-    narrow(&operands[along_k ? CAIRN_MATMUL_B : CAIRN_MATMUL_OUT], 0, bounds[0], bounds[1]);
-    cairn_op group = *op;
-    group.operands = operands;
-    config chosen;
-    configure(&group, false, &chosen);
-    return run(&group, &chosen, workspace);
-}
-
-const cairn_executor cairn_group_matmul_executor = {
-    .launch_size = launch_size, .prepare = prepare_group, .run = run_group};
+const cairn_executor cairn_matmul_executor = {.launch_size = launch_size,
+                                              .prepare = prepare,
+                                              .run = run,
+                                              .run_with_epilogue = run_with_epilogue,
+                                              .packed_word_size = packed_word_size,
+                                              .most_workspace = most_workspace,
+                                              .fix_order = fix_order,
+                                              .plan_split = plan_split,
+                                              .run_split = run_split};

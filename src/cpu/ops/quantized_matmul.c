@@ -4,7 +4,6 @@
 #include "cpu/simd/isa.h"
 #include "cpu/thread_pool.h"
 #include "ir/quantized.h"
-#include "ir/validate.h"
 
 enum {
     /* Each block starts new sequential reads of the weight, and short ones are slow. */
@@ -106,50 +105,27 @@ static void run_task(void *context, int64_t task, int worker) {
     kernel->multiply(&gemm, shared->workspace + (size_t)worker * chosen->scratch);
 }
 
-static cairn_status multiply(const cairn_op *op, const cairn_gemm *gemm, const config *chosen,
-                             void *workspace, const cairn_job *kernel) {
+static cairn_status run_with_epilogue(const cairn_op *op, const void *launch, void *workspace,
+                                      const cairn_job *kernel) {
+    const config *chosen = launch;
     cairn_epilogue epilogue;
     cairn_epilogue_begin(&epilogue, kernel);
-    job shared = {*gemm, chosen, workspace, &epilogue};
+    job shared = {gemm_of(op), chosen, workspace, &epilogue};
     cairn_thread_pool_run(chosen->row_blocks * chosen->column_blocks, run_task, &shared);
     return cairn_epilogue_end(&epilogue, op);
-}
-
-static cairn_status run_with_epilogue(const cairn_op *op, const void *launch, void *workspace,
-                                      const cairn_job *epilogue) {
-    cairn_gemm gemm = gemm_of(op);
-    return multiply(op, &gemm, launch, workspace, epilogue);
 }
 
 static cairn_status run(const cairn_op *op, const void *launch, void *workspace) {
     return run_with_epilogue(op, launch, workspace, NULL);
 }
 
+static size_t most_workspace(const cairn_op *op) {
+    cairn_gemm gemm = gemm_of(op);
+    return cut_blocks(&gemm).scratch * (size_t)cairn_thread_pool_size();
+}
+
 const cairn_executor cairn_quantized_matmul_executor = {.launch_size = launch_size,
                                                         .prepare = prepare,
                                                         .run = run,
-                                                        .run_with_epilogue = run_with_epilogue};
-
-/* A group's blocks are cut when it runs and its rows are known. */
-static size_t prepare_group(const cairn_op *op, void *launch) {
-    prepare(op, launch);
-    return ((const config *)launch)->scratch * (size_t)cairn_thread_pool_size();
-}
-
-static cairn_status run_group(const cairn_op *op, const void *launch, void *workspace) {
-    (void)launch;
-    const int64_t *bounds =
-        (const int64_t *)cairn_view_data(cairn_op_tensor(op, CAIRN_GROUP_BOUNDS));
-    cairn_gemm gemm = gemm_of(op);
-    CAIRN_TRY(cairn_check_group_bounds(op, bounds, gemm.rows));
-    if (bounds[0] == bounds[1])
-        return CAIRN_OK;
-    gemm.rows = bounds[1] - bounds[0];
-    gemm.a = cairn_matrix_from(gemm.a, bounds[0], 0);
-    gemm.out = cairn_matrix_from(gemm.out, bounds[0], 0);
-    const config chosen = cut_blocks(&gemm);
-    return multiply(op, &gemm, &chosen, workspace, NULL);
-}
-
-const cairn_executor cairn_quantized_group_executor = {
-    .launch_size = launch_size, .prepare = prepare_group, .run = run_group};
+                                                        .run_with_epilogue = run_with_epilogue,
+                                                        .most_workspace = most_workspace};

@@ -22,6 +22,13 @@ struct cairn_origin {
     atomic_int references;
 };
 
+/* Says that `size` bytes of something, from `at` on, are the origin's from `offset` on. */
+typedef struct cairn_run {
+    int64_t at, size;
+    cairn_origin *origin;
+    int64_t offset;
+} cairn_run;
+
 static inline cairn_origin *cairn_origin_hold(cairn_origin *origin) {
     atomic_fetch_add(&origin->references, 1);
     return origin;

@@ -10,6 +10,11 @@ typedef struct cairn_access_plan cairn_access_plan;
 
 /* Gives the plan the next task number, so plans must begin in the order that their tasks run. */
 cairn_status cairn_access_plan_begin(cairn_access_plan **out);
+
+/* For the visits of the outer plan's next tile that are known only once it runs. It must end before
+ * that tile is passed. */
+cairn_status cairn_access_plan_begin_within(cairn_access_plan *outer, cairn_access_plan **out);
+
 uint64_t cairn_access_plan_task(const cairn_access_plan *plan);
 
 cairn_status cairn_access_plan_keep(cairn_access_plan *plan, const cairn_buffer *buffer);

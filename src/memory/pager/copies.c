@@ -14,14 +14,38 @@
 #include <xxhash.h>
 #endif
 
-static uint64_t checksum_of(const cairn_store_extent *extent, cairn_slice slice) {
-    if (extent->store->kind->is_memory)
-        return 0;
+uint64_t cairn_checksum(const char *data, size_t size) {
 #if CAIRN_HAVE_XXHASH
-    return XXH3_64bits(slice.data, slice.size);
+    return XXH3_64bits(data, size);
 #else
-    return cairn_hash_bytes(0, slice.data, slice.size);
+    return cairn_hash_bytes(0, data, size);
 #endif
+}
+
+/* For loads and for stores. */
+static struct {
+    int count; /* under way */
+    int64_t counted_until;
+} transfers[2];
+
+static void count_transfers(bool writes, int change) {
+    const int64_t now = cairn_os_now_ns();
+    if (transfers[writes].count > 0)
+        cairn_pager.counts[writes ? CAIRN_STORING_NS : CAIRN_LOADING_NS] +=
+            (uint64_t)(now - transfers[writes].counted_until);
+    transfers[writes].counted_until = now;
+    transfers[writes].count += change;
+}
+
+void cairn_transfer_begin(bool writes) {
+    count_transfers(writes, 1);
+    cairn_page_table_unlock();
+}
+
+void cairn_transfer_end(bool writes, uint64_t bytes) {
+    cairn_page_table_lock();
+    count_transfers(writes, -1);
+    cairn_pager.counts[writes ? CAIRN_BYTES_STORED : CAIRN_BYTES_LOADED] += bytes;
 }
 
 /* The buffer's offset within an I/O unit. Its extent begins with as much padding, so that both
@@ -124,23 +148,21 @@ static cairn_status transfer(cairn_store_extent *extent, int tier, cairn_slice s
         writes;
     if (is_known_to_fail(outage, tier, writes, task))
         return CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "%s", outage->message);
-    cairn_page_table_unlock();
+    cairn_transfer_begin(writes);
     int64_t began = cairn_span_begin();
     cairn_muted muted = cairn_os_mute_write_signals();
     cairn_status status = (writes ? kind->write : kind->read)(extent, slice);
     cairn_os_unmute(&muted);
     if (status == CAIRN_OK)
-        *checksum = checksum_of(extent, slice);
+        *checksum = kind->is_memory ? 0 : cairn_checksum(slice.data, slice.size);
     if (began) {
         char name[64];
         snprintf(name, sizeof name, writes ? "store to %s" : "load from %s",
                  cairn_tier_name((cairn_tier)tier));
         cairn_span_write(began, CAIRN_TRACK_MOVES, name, slice.size);
     }
-    cairn_page_table_lock();
+    cairn_transfer_end(writes, status == CAIRN_OK ? slice.size : 0);
     status = in_tier(status, tier);
-    if (status == CAIRN_OK)
-        cairn_pager.counts[writes ? CAIRN_BYTES_STORED : CAIRN_BYTES_LOADED] += slice.size;
     /* Another of the task's transfers may have failed first, and a retry have been queued since. */
     if (status == CAIRN_SYSTEM_ERROR && !is_known_to_fail(outage, tier, writes, task)) {
         outage->failed_at = cairn_os_now_ns();
@@ -166,9 +188,10 @@ cairn_status cairn_write_copy(const cairn_part *part, cairn_tier tier, char *dat
     return transfer(part->owner->extents[tier], tier, slice_of(part, data), true, task, checksum);
 }
 
-static cairn_status clean_into(cairn_part *part, cairn_tier tier, uint64_t task) {
-    uint64_t checksum = 0;
-    uint64_t id = (uintptr_t)&checksum;
+static cairn_status spill_into(const cairn_part *part, char *data, uint64_t task,
+                               cairn_spilled *out) {
+    const cairn_tier tier = out->tier;
+    uint64_t id = (uintptr_t)out;
     if (!cairn_may_have_extent(part->owner, tier) ||
         (part->copy != (int)tier && cairn_set_aside(id, tier, part->size) != CAIRN_VERDICT_OK))
         return CAIRN_FAIL(
@@ -177,25 +200,24 @@ static cairn_status clean_into(cairn_part *part, cairn_tier tier, uint64_t task)
     cairn_status status = cairn_store_extent_take(part->owner, tier);
     bool has_extent = status == CAIRN_OK;
     if (has_extent)
-        status = cairn_write_copy(part, tier, part->data, task, &checksum);
+        status = cairn_write_copy(part, tier, data, task, &out->checksum);
     cairn_registry_remove(cairn_pager.registry, id);
-    if (status == CAIRN_OK) {
-        cairn_part_set_copy(part, tier);
-        cairn_part_set_dirty(part, false);
-        part->checksum = checksum;
-    }
-    if (has_extent)
+    if (has_extent && status != CAIRN_OK)
         cairn_store_extent_drop(part->owner, tier);
     return status;
 }
 
-cairn_status cairn_clean_part(cairn_part *part, uint64_t task) {
-    if (part->owner->is_pinned && part->owner->home != CAIRN_NO_TIER)
-        return clean_into(part, (cairn_tier)part->owner->home, task);
+cairn_status cairn_spill_part(const cairn_part *part, char *data, uint64_t task,
+                              cairn_spilled *out) {
+    if (part->owner->is_pinned && part->owner->home != CAIRN_NO_TIER) {
+        out->tier = (cairn_tier)part->owner->home;
+        return spill_into(part, data, task, out);
+    }
     char causes[CAIRN_MESSAGE_SIZE] = "";
     cairn_status status = CAIRN_OUT_OF_MEMORY;
     for (int i = 0; i < cairn_pager.spill_count; i++) {
-        cairn_status own = clean_into(part, cairn_pager.spill_to[i], task);
+        out->tier = cairn_pager.spill_to[i];
+        cairn_status own = spill_into(part, data, task, out);
         if (own == CAIRN_OK)
             return CAIRN_OK;
         size_t used = strlen(causes);
@@ -203,4 +225,14 @@ cairn_status cairn_clean_part(cairn_part *part, uint64_t task) {
         status = own == CAIRN_OUT_OF_MEMORY ? status : own;
     }
     return CAIRN_FAIL(status, "Cannot evict to %s", causes);
+}
+
+cairn_status cairn_clean_part(cairn_part *part, char *data, uint64_t task) {
+    cairn_spilled spilled = {0};
+    CAIRN_TRY(cairn_spill_part(part, data, task, &spilled));
+    cairn_part_set_copy(part, spilled.tier);
+    cairn_part_set_dirty(part, false);
+    part->checksum = spilled.checksum;
+    cairn_store_extent_drop(part->owner, spilled.tier);
+    return CAIRN_OK;
 }

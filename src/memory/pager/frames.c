@@ -1,18 +1,23 @@
 /* The victim is the page whose next use is furthest off. Queued work says exactly when that is.
  * For any other page it is later still, and is guessed from the time between its last uses: in a
- * cycle, that picks the page just used, where LRU would pick the one needed next. */
+ * cycle, that picks the page just used, where LRU would pick the one needed next. An expert's uses
+ * have no rhythm, so its guess comes from how often it has been chosen. */
 #include "memory/pager/frames.h"
 
+#include <math.h>
 #include <stdio.h>
 
 #include "base/os.h"
+#include "memory/pager/bundles.h"
 #include "memory/pager/copies.h"
 #include "memory/pager/prefetch_queue.h"
 
 enum {
     MOST_LOOKS = 1024,
-    /* Each part is a transfer of its own, so a page of many small ones costs more to move. */
-    PARTS_PER_PAGE_COST = 8
+    /* A page of many small parts costs more to move. */
+    PARTS_PER_PAGE_COST = 8,
+    /* Heat fades over so many uses of pages for each frame, which is about a hundred tokens. */
+    HEAT_LIFE = 256
 };
 
 typedef enum rank { SPARED, VISITED, UNVISITED, WARM, IDLE } rank;
@@ -45,7 +50,30 @@ void cairn_remove_frame(cairn_page *page) {
     cairn_prefetch_revisit(page);
 }
 
+static float heat_life(void) {
+    return (float)cairn_max(cairn_pager.frames.count, 1) * HEAT_LIFE;
+}
+
+static float heat_of(const cairn_page *page) {
+    return page->heat * expf(-(float)(cairn_pager.clock - page->heated_at) / heat_life());
+}
+
+void cairn_heat_page(cairn_page *page) {
+    page->heat = heat_of(page) + 1;
+    page->heated_at = cairn_pager.clock;
+    if (cairn_pager.first_heated_at == 0)
+        cairn_pager.first_heated_at = cairn_pager.clock;
+}
+
+/* The time that the heat was gathered over, for each use in it. */
+static uint64_t mean_gap(const cairn_page *page) {
+    float watched = fminf((float)(cairn_pager.clock - cairn_pager.first_heated_at), heat_life());
+    return (uint64_t)(watched / fmaxf(heat_of(page), 0x1p-10F));
+}
+
 static uint64_t guess_distance(const cairn_page *page) {
+    if (page->heat > 0)
+        return mean_gap(page);
     uint64_t age = cairn_pager.clock - page->used_at;
     uint64_t distance = age <= page->gap ? page->gap - age : 2 * (age - page->gap);
     uint64_t cost =
@@ -93,12 +121,13 @@ static cairn_page *choose_victim(uint64_t deadline, writing allowed) {
 static cairn_status clean_page(cairn_page *page, uint64_t task) {
     cairn_status status = CAIRN_OK;
     cairn_page_set_busy(page, true);
+    cairn_try_bundling(page, task);
     while (status == CAIRN_OK && page->dirty > 0 && page->holds == 0) {
         cairn_part *part = page->parts;
         while (!part->is_dirty)
             part = part->next;
         part->owner->references++;
-        status = cairn_clean_part(part, task);
+        status = cairn_clean_part(part, part->data, task);
         cairn_record_drop(part->owner);
     }
     cairn_page_set_busy(page, false);

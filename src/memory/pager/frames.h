@@ -18,6 +18,9 @@ cairn_status cairn_shed_frames(uint64_t task);
 /* If no part is resident in it and nobody is using it, gives its frame to the system. */
 void cairn_drop_frame_if_idle(cairn_page *page);
 
+/* Counts one use that depended on values. Pages with the most such uses stay the longest. */
+void cairn_heat_page(cairn_page *page);
+
 /* These only update the page table; they map and unmap nothing. */
 cairn_status cairn_add_frame(cairn_page *page);
 void cairn_remove_frame(cairn_page *page);

@@ -4,8 +4,8 @@
 
 #include "base/os.h"
 #include "memory/pager/budget.h"
-#include "memory/pager/copies.h"
 #include "memory/pager/frames.h"
+#include "memory/pager/loads.h"
 #include "memory/pager/options.h"
 #include "memory/pager/prefetch_queue.h"
 
@@ -68,46 +68,53 @@ static cairn_status find_frame(cairn_page *page, cairn_residency_policy *policy,
     return CAIRN_OK;
 }
 
-static cairn_status fetch(cairn_part *part, cairn_residency_policy *policy, bool writes) {
+static cairn_status fetch(const cairn_part_use *use, cairn_residency_policy *policy, bool writes) {
+    cairn_part *part = use->part;
     cairn_page *page = part->page;
-    bool is_blank = part->copy == CAIRN_NO_TIER;
     cairn_page_set_busy(page, true);
     cairn_status status =
         page->frame == CAIRN_NO_FRAME ? find_frame(page, policy, writes) : CAIRN_OK;
-    policy->failed_tier =
-        status == CAIRN_OK ? part->copy : (int)cairn_pager.spill_to[cairn_pager.spill_count - 1];
-    if (status == CAIRN_OK && !is_blank)
-        status = cairn_read_copy(part, part->data, policy->task);
-    if (status == CAIRN_OK) {
+    policy->failed_tier = status == CAIRN_OK
+                              ? cairn_part_source(part)
+                              : (int)cairn_pager.spill_to[cairn_pager.spill_count - 1];
+    if (status == CAIRN_OK && cairn_part_is_away(part)) {
+        status = cairn_load_part(part, use->chunks, policy->task);
+    } else if (status == CAIRN_OK) {
         cairn_part_set_resident(part, true);
-        cairn_part_set_dirty(part, is_blank);
+        cairn_part_set_dirty(part, true);
     }
     cairn_page_set_busy(page, false);
     return status;
 }
 
+static bool is_loaded(const cairn_part_use *use) {
+    return use->part->is_resident && !cairn_part_lacks(use->part, use->chunks);
+}
+
 /* The I/O threads may be loading some of the pages, and this thread loads the others
  * meanwhile. */
 static cairn_status fetch_all(const cairn_working_set *set, cairn_residency_policy *policy) {
+    const cairn_part_use *end = set->items + set->count;
     bool writes = false;
-    for (int64_t i = 0; i < set->count; i++)
-        writes |= (set->items[i].access & CAIRN_WRITE) != 0;
-    for (int64_t done = 0; done < set->count;) {
-        cairn_part *part = set->items[done].part;
-        if (part->is_resident && !part->page->is_busy) {
-            done++;
+    for (const cairn_part_use *use = set->items; use < end; use++)
+        writes |= (use->access & CAIRN_WRITE) != 0;
+    cairn_status status = CAIRN_OK;
+    for (const cairn_part_use *use = set->items; status == CAIRN_OK && use < end;) {
+        if (is_loaded(use) && !use->part->page->is_busy) {
+            use++;
             continue;
         }
-        int64_t next = done;
-        while (next < set->count &&
-               (set->items[next].part->is_resident || set->items[next].part->page->is_busy))
+        const cairn_part_use *next = use;
+        while (next < end && (is_loaded(next) || next->part->page->is_busy))
             next++;
-        if (next < set->count)
-            CAIRN_TRY(fetch(set->items[next].part, policy, writes));
+        const int64_t began = cairn_os_now_ns();
+        if (next < end)
+            status = fetch(next, policy, writes);
         else
             cairn_page_table_wait();
+        cairn_pager.counts[CAIRN_WAITING_NS] += (uint64_t)(cairn_os_now_ns() - began);
     }
-    return CAIRN_OK;
+    return status;
 }
 
 /* Keeps the longest gap between a page's uses, since one that is used twice in a row in each
@@ -205,6 +212,13 @@ void cairn_release(const cairn_working_set *set) {
     cairn_page_table_unlock();
 }
 
+void cairn_note_chosen(const cairn_working_set *set) {
+    cairn_page_table_lock();
+    for (int64_t i = 0; i < set->count; i++)
+        cairn_heat_page(set->items[i].part->page);
+    cairn_page_table_unlock();
+}
+
 bool cairn_discard(const cairn_buffer *buffer, cairn_extent extent) {
     cairn_paged *record = buffer->paged;
     bool any = false;
@@ -215,11 +229,13 @@ bool cairn_discard(const cairn_buffer *buffer, cairn_extent extent) {
         cairn_part *part = &record->parts[i];
         if (part->data + part->size > buffer->data + extent.end)
             break;
-        while (part->page->is_busy && !part->is_resident)
+        while (part->page->is_busy && cairn_part_is_away(part))
             cairn_page_table_wait();
-        if (part->data < buffer->data + extent.begin || part->is_resident || record->is_moving)
+        if (part->data < buffer->data + extent.begin || !cairn_part_is_away(part) ||
+            record->is_moving)
             continue;
-        any |= part->copy != CAIRN_NO_TIER;
+        any = true;
+        cairn_part_set_resident(part, false);
         cairn_part_set_copy(part, CAIRN_NO_TIER);
     }
     cairn_page_table_unlock();

@@ -29,6 +29,9 @@ void cairn_release(const cairn_working_set *set);
 /* How many of the set's pages are not pinned. */
 int64_t cairn_unpinned_pages(const cairn_working_set *set);
 
+/* Says that values have chosen the set's parts, as a router chooses experts. */
+void cairn_note_chosen(const cairn_working_set *set);
+
 /* For bytes that are about to be overwritten: forgets the parts wholly within the extent that are
  * outside RAM. False if there were none. */
 bool cairn_discard(const cairn_buffer *buffer, cairn_extent extent);

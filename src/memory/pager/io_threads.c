@@ -4,6 +4,7 @@
 #include "memory/pager/access_plan.h"
 #include "memory/pager/copies.h"
 #include "memory/pager/frames.h"
+#include "memory/pager/loads.h"
 #include "memory/pager/prefetch_queue.h"
 
 /* They mostly wait for a disk or a peer, which reach full speed only with several requests at
@@ -29,10 +30,10 @@ static bool fetch(const cairn_visit visit) {
     bool is_early = page->holds == 0;
     if (has_frame)
         cairn_prefetch_nudge();
-    if (has_frame && visit.loads && cairn_part_is_away(part) &&
-        cairn_read_copy(part, part->data, task) == CAIRN_OK) {
-        cairn_part_set_resident(part, true);
-        cairn_pager.counts[CAIRN_BYTES_PREFETCHED] += is_early ? part->size : 0;
+    const uint64_t size = cairn_bytes_to_load(part, visit.loads);
+    if (has_frame && cairn_part_lacks(part, visit.loads) &&
+        cairn_load_part(part, visit.loads, task) == CAIRN_OK) {
+        cairn_pager.counts[CAIRN_BYTES_PREFETCHED] += is_early ? size : 0;
         cairn_prefetch_revisit(
             page); /* for its other parts, which were skipped while it was busy */
     }

@@ -2,10 +2,12 @@
 
 #include <string.h>
 
+#include "memory/bounce.h"
 #include "memory/pager/budget.h"
 #include "memory/pager/copies.h"
 #include "memory/pager/frames.h"
 #include "memory/pager/holds.h"
+#include "memory/pager/loads.h"
 
 #define REFUSE(why, ...) (*verdict = CAIRN_VERDICT_##why, CAIRN_FAIL(CAIRN_REFUSED, __VA_ARGS__))
 
@@ -16,8 +18,8 @@ static cairn_tier tier_of(const cairn_paged *record) {
     bool is_warm = false;
     for (int64_t i = 0; i < record->part_count; i++) {
         const cairn_part *part = &record->parts[i];
-        if (cairn_part_is_away(part) && part->copy > coldest)
-            coldest = part->copy;
+        if (cairn_part_is_away(part) && cairn_part_source(part) > coldest)
+            coldest = cairn_part_source(part);
         is_warm |= part->is_warm;
     }
     if (coldest != CAIRN_NO_TIER)
@@ -42,7 +44,7 @@ static cairn_status refuse_for_budget(cairn_tier tier, uint64_t bytes, cairn_ver
 }
 
 static bool has_good_copy(const cairn_part *part, cairn_tier tier) {
-    return part->copy == (int)tier && !part->is_dirty;
+    return part->copy == (int)tier && !part->is_dirty && !part->bundle;
 }
 
 /* A part that is outside RAM goes by way of `bounce`, so that the move evicts nothing. */
@@ -53,11 +55,13 @@ static cairn_status copy_part(cairn_part *part, cairn_tier tier, char *bounce, u
     *checksum = part->checksum;
     if (has_good_copy(part, tier))
         return CAIRN_OK;
-    char *data = part->is_resident ? part->data : bounce + (uintptr_t)part->data % CAIRN_HUGE_PAGE;
+    char *data = part->is_resident && !part->missing
+                     ? part->data
+                     : bounce + (uintptr_t)part->data % CAIRN_HUGE_PAGE;
     cairn_page_set_busy(part->page, true);
     cairn_status status = CAIRN_OK;
     if (cairn_part_is_away(part))
-        status = cairn_read_copy(part, data, task);
+        status = cairn_read_part(part, data, task);
     else if (!part->is_resident)
         memset(data, 0, part->size);
     if (status == CAIRN_OK)
@@ -93,9 +97,10 @@ static void settle_in(cairn_paged *record, cairn_tier tier, const uint64_t *chec
 static cairn_status copy_out(cairn_paged *record, cairn_tier tier, uint64_t aside) {
     uint64_t task = ++cairn_pager.last_task;
     uint64_t *checksums = calloc((size_t)record->part_count, sizeof *checksums);
-    char *bounce = cairn_pages_map(CAIRN_HUGE_PAGE, CAIRN_MAP_DEVICE);
-    cairn_status status =
-        checksums && bounce ? cairn_store_extent_take(record, tier) : CAIRN_NO_HEAP("a move");
+    char *bounce = NULL;
+    cairn_status status = checksums ? cairn_bounce_take(&bounce) : CAIRN_NO_HEAP("a move");
+    if (status == CAIRN_OK)
+        status = cairn_store_extent_take(record, tier);
     bool has_extent = status == CAIRN_OK;
     for (int64_t i = 0; status == CAIRN_OK && i < record->part_count; i++)
         status = copy_part(&record->parts[i], tier, bounce, task, &checksums[i]);
@@ -105,8 +110,7 @@ static cairn_status copy_out(cairn_paged *record, cairn_tier tier, uint64_t asid
         settle_in(record, tier, checksums);
     if (has_extent)
         cairn_store_extent_drop(record, tier);
-    if (bounce)
-        cairn_pages_unmap(bounce, CAIRN_HUGE_PAGE);
+    cairn_bounce_give_back(bounce);
     free(checksums);
     return status;
 }
@@ -133,6 +137,26 @@ static cairn_status move_out(cairn_paged *record, cairn_tier tier, cairn_verdict
     record->is_moving = false;
     cairn_page_table_changed();
     return status;
+}
+
+static bool is_all_in_files(const cairn_paged *record) {
+    for (int64_t i = 0; i < record->part_count; i++)
+        if (!record->parts[i].backing)
+            return false;
+    return true;
+}
+
+/* A buffer's own files count as NVME_MMAP, so a move there need not write. */
+static cairn_status move_out_or_drop(cairn_paged *record, cairn_tier tier, cairn_verdict *verdict) {
+    wait_for_pages(record);
+    if (tier != CAIRN_NVME_MMAP || record->holds > 0 || !is_all_in_files(record))
+        return move_out(record, tier, verdict);
+    record->home = tier;
+    for (int64_t i = 0; i < record->part_count; i++) {
+        cairn_part_set_resident(&record->parts[i], false);
+        cairn_drop_frame_if_idle(record->parts[i].page);
+    }
+    return CAIRN_OK;
 }
 
 static void settle_in_ram(cairn_paged *record, cairn_tier tier, bool pins) {
@@ -186,7 +210,7 @@ static cairn_status move_in(const cairn_buffer *buffer, cairn_tier tier, bool pi
 /* Eviction may have put only some of it there. */
 static bool is_partly_in(const cairn_paged *record, cairn_tier tier) {
     for (int64_t i = 0; !cairn_tier_is_cpu_memory(tier) && i < record->part_count; i++)
-        if (record->parts[i].is_resident || record->parts[i].copy != (int)tier)
+        if (record->parts[i].is_resident || cairn_part_source(&record->parts[i]) != (int)tier)
             return !record->is_pinned;
     return false;
 }
@@ -202,7 +226,7 @@ static cairn_status move(cairn_buffer *buffer, cairn_tier tier, cairn_verdict di
     if (demotes && record->is_pinned)
         return REFUSE(REFUSED_HOTLOCK, "the tensor is pinned in %s", cairn_tier_name(from));
     CAIRN_TRY(cairn_tier_is_cpu_memory(tier) ? move_in(buffer, tier, record->is_pinned, verdict)
-                                             : move_out(record, tier, verdict));
+                                             : move_out_or_drop(record, tier, verdict));
     *verdict = direction;
     return CAIRN_OK;
 }

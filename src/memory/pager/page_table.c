@@ -72,7 +72,41 @@ static void enter(const cairn_part *part, cairn_tier tier) {
     cairn_registry_set_budget(registry, tier, budget);
 }
 
+static cairn_backing **link_after(cairn_backing *previous) {
+    return previous ? &previous->next : &cairn_pager.backings;
+}
+
+void cairn_backing_insert(cairn_backing *backing, cairn_backing *previous) {
+    backing->previous = previous;
+    backing->next = *link_after(previous);
+    *link_after(previous) = backing;
+    if (backing->next)
+        backing->next->previous = backing;
+}
+
+void cairn_backing_remove(const cairn_backing *backing) {
+    *link_after(backing->previous) = backing->next;
+    if (backing->next)
+        backing->next->previous = backing->previous;
+}
+
+static void drop_backing(cairn_part *part) {
+    cairn_backing *backing = part->backing;
+    if (!backing)
+        return;
+    cairn_backing_remove(backing);
+    for (int i = 0; i < backing->count; i++) {
+        cairn_pager.counts[CAIRN_BYTES_IN_FILES] -= (uint64_t)backing->runs[i].size;
+        cairn_origin_drop(backing->runs[i].origin);
+    }
+    free(backing->runs);
+    free(backing);
+    part->backing = NULL;
+}
+
 void cairn_part_set_dirty(cairn_part *part, bool is_dirty) {
+    if (is_dirty)
+        drop_backing(part);
     part->page->dirty += is_dirty - part->is_dirty;
     part->is_dirty = is_dirty;
 }
@@ -84,6 +118,7 @@ void cairn_part_set_resident(cairn_part *part, bool is_resident) {
     part->page->hot += is_resident ? 1 : -!part->is_warm;
     part->is_resident = is_resident;
     part->is_warm = false;
+    part->missing = 0;
     cairn_part_set_dirty(part, false);
     if (is_resident)
         enter(part, CAIRN_RAM_HOT);
@@ -116,18 +151,51 @@ void cairn_store_extent_drop(cairn_paged *record, int tier) {
     pthread_cond_signal(&cairn_pager.work);
 }
 
-void cairn_part_set_copy(cairn_part *part, int tier) {
-    if (part->copy == tier)
+static void drop_copy(cairn_part *part) {
+    drop_backing(part);
+    if (part->copy == CAIRN_NO_TIER)
         return;
-    if (part->copy != CAIRN_NO_TIER) {
-        cairn_registry_remove(cairn_pager.registry, id_of(part, true));
-        cairn_store_extent_drop(part->owner, part->copy);
-    }
+    cairn_registry_remove(cairn_pager.registry, id_of(part, true));
+    cairn_store_extent_drop(cairn_holder_of_copy(part), part->copy);
+    if (part->bundle && !part->bundle->extents[part->copy])
+        free(part->bundle);
+    part->bundle = NULL;
+    part->copy = CAIRN_NO_TIER;
+}
+
+static void add_copy(cairn_part *part, int tier) {
     part->copy = tier;
-    if (tier != CAIRN_NO_TIER) {
-        part->owner->extents[tier]->users++;
-        enter(part, (cairn_tier)tier);
-    }
+    cairn_holder_of_copy(part)->extents[tier]->users++;
+    enter(part, (cairn_tier)tier);
+}
+
+void cairn_part_set_copy(cairn_part *part, int tier) {
+    if (part->copy == tier && !part->bundle && !part->backing)
+        return;
+    drop_copy(part);
+    if (tier != CAIRN_NO_TIER)
+        add_copy(part, tier);
+}
+
+void cairn_part_set_bundle(cairn_part *part, cairn_paged *bundle, size_t offset) {
+    drop_copy(part);
+    part->bundle = bundle;
+    part->offset_in_bundle = offset;
+    add_copy(part, bundle->parts->copy);
+}
+
+cairn_status cairn_part_set_backing(cairn_part *part, cairn_run *runs, int count) {
+    const size_t chunks = (size_t)__builtin_popcountll(cairn_chunks_of(part));
+    cairn_backing *backing = calloc(1, sizeof *backing + chunks * sizeof *backing->checksums);
+    if (!backing)
+        return CAIRN_NO_HEAP("the page table");
+    drop_copy(part);
+    *backing = (cairn_backing){.part = part, .runs = runs, .count = count};
+    cairn_backing_insert(backing, NULL);
+    part->backing = backing;
+    for (int i = 0; i < count; i++)
+        cairn_pager.counts[CAIRN_BYTES_IN_FILES] += (uint64_t)runs[i].size;
+    return CAIRN_OK;
 }
 
 cairn_status cairn_record_create(cairn_buffer *buffer) {

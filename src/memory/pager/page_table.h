@@ -10,6 +10,8 @@
 #include "base/pages.h"
 #include "cairn/placement.h"
 #include "ir/buffer.h"
+#include "memory/origins/origin.h"
+#include "memory/pager/working_set.h"
 #include "memory/stores/store.h"
 
 enum { CAIRN_NO_TIER = -1, CAIRN_NO_FRAME = -1 };
@@ -24,7 +26,8 @@ typedef struct cairn_visit {
     struct cairn_part *part;
     struct cairn_access_plan *access_plan;
     uint64_t time;
-    bool loads;                          /* false if the part is about to be overwritten */
+    int64_t tile;
+    cairn_chunks loads;                  /* none if the part is about to be overwritten */
     struct cairn_visit *earlier, *later; /* of the same page */
 } cairn_visit;
 
@@ -38,16 +41,37 @@ typedef struct cairn_page {
     bool is_awaited;          /* it was prefetched, and is yet to be used */
     cairn_visit *first_visit, *last_visit;
     uint64_t used_at, gap, gap_at; /* the longest recent time between two uses, and when it ended */
+    /* Not 0 if its latest use depended on values, as an expert's does: a fading count of those. */
+    float heat;
+    uint64_t heated_at;
 } cairn_page;
 
-/* A part that is not resident and has no copy is blank: it has never been written. */
+/* Where the bytes of a part that has never been written can be read again. Its runs count from the
+ * part's start, are in order, do not overlap, and each has a reference to its origin. */
+typedef struct cairn_backing {
+    struct cairn_part *part;
+    struct cairn_backing *previous, *next; /* among all */
+    cairn_run *runs;
+    int count;
+    cairn_chunks summed;  /* those that have been read, and so have a checksum */
+    uint64_t checksums[]; /* from the part's first chunk on */
+} cairn_backing;
+
+/* A part that is not resident, and has neither a copy nor a backing, is blank. It never has both.
+ */
 typedef struct cairn_part {
     cairn_page *page;
     struct cairn_paged *owner;
     struct cairn_part *previous, *next; /* in the page */
     char *data;
     size_t size;
-    uint64_t checksum; /* of its copy */
+    cairn_backing *backing;
+    cairn_chunks missing; /* from a resident part, which then has a backing */
+    /* A **bundle** is one copy of a page's many small parts, which would each cost a transfer. It
+     * has a record of one part, which is in no page and ends with its extent. */
+    struct cairn_paged *bundle; /* NULL unless its copy is in one */
+    size_t offset_in_bundle;
+    uint64_t checksum; /* of a copy of its own */
     int copy;          /* the tier that has one, or CAIRN_NO_TIER */
     int opened;        /* how many host calls have it open */
     bool is_resident, is_warm;
@@ -66,6 +90,8 @@ typedef struct cairn_paged {
     int home;       /* the tier outside RAM that it was put in by hand, until it is next used */
     bool is_pinned; /* in its home, or in RAM if it has none */
     bool is_moving;
+    bool was_read;    /* from an origin */
+    size_t passed_on; /* bytes whose origins have been given to other buffers */
     cairn_store_extent *extents[CAIRN_TIER_COUNT];
     cairn_part parts[];
 } cairn_paged;
@@ -88,7 +114,9 @@ typedef struct cairn_page_table {
     int spill_count;
     cairn_tier spill_to[CAIRN_TIER_COUNT];
     uint64_t extent_bytes[CAIRN_TIER_COUNT]; /* of the buffers that have an extent there */
-    uint64_t counts[CAIRN_PEAK_RESIDENT_BYTES + 1];
+    cairn_backing *backings;
+    uint64_t first_heated_at;
+    uint64_t counts[CAIRN_WAITING_NS + 1];
 } cairn_page_table;
 
 extern cairn_page_table cairn_pager;
@@ -113,8 +141,34 @@ static inline int64_t cairn_page_number(const char *address) {
     return (int64_t)((uintptr_t)address / CAIRN_HUGE_PAGE);
 }
 
+/* The chunks that hold a page's bytes [begin, end). */
+static inline cairn_chunks cairn_chunks_spanning(int64_t begin, int64_t end) {
+    return cairn_chunks_between(begin / CAIRN_CHUNK_BYTES, cairn_ceil_div(end, CAIRN_CHUNK_BYTES));
+}
+
+static inline cairn_chunks cairn_chunks_of(const cairn_part *part) {
+    const int64_t begin = part->data - part->page->address;
+    return cairn_chunks_spanning(begin, begin + (int64_t)part->size);
+}
+
+/* The tier that it would be loaded from, or CAIRN_NO_TIER. A user's file counts as NVME_MMAP. */
+static inline int cairn_part_source(const cairn_part *part) {
+    return part->backing ? CAIRN_NVME_MMAP : part->copy;
+}
+
+/* Whether any of these chunks must be loaded before it can be used. */
+static inline bool cairn_part_lacks(const cairn_part *part, cairn_chunks chunks) {
+    return part->is_resident ? (part->missing & chunks) != 0
+                             : chunks && cairn_part_source(part) != CAIRN_NO_TIER;
+}
+
 static inline bool cairn_part_is_away(const cairn_part *part) {
-    return !part->is_resident && part->copy != CAIRN_NO_TIER;
+    return cairn_part_lacks(part, CAIRN_ALL_CHUNKS);
+}
+
+/* The record whose extent holds the part's copy. */
+static inline cairn_paged *cairn_holder_of_copy(const cairn_part *part) {
+    return part->bundle ? part->bundle : part->owner;
 }
 
 static inline bool cairn_is_pinned_in_ram(const cairn_paged *record) {
@@ -138,14 +192,25 @@ void cairn_record_drop(cairn_paged *record);
 /* Pins the record's pages in RAM if `change` is 1, and unpins them if it is -1. */
 void cairn_record_pin_pages(cairn_paged *record, int change);
 
-/* These keep the page's counts and the registry in step. A resident part starts hot and clean. */
+/* These keep the page's counts and the registry in step. A resident part starts hot, clean
+ * and whole. One that becomes dirty loses its backing. */
 void cairn_part_set_resident(cairn_part *part, bool is_resident);
 void cairn_part_set_warm(cairn_part *part, bool is_warm);
 void cairn_part_set_dirty(cairn_part *part, bool is_dirty);
 void cairn_part_touch(cairn_part *part);
 
-/* The record must have an extent in the tier, unless that is CAIRN_NO_TIER. */
+/* Each replaces the part's copy or backing. The record, or the bundle, must have an extent in the
+ * tier, unless that is CAIRN_NO_TIER. */
 void cairn_part_set_copy(cairn_part *part, int tier);
+void cairn_part_set_bundle(cairn_part *part, cairn_paged *bundle, size_t offset);
+
+/* Takes over the runs, which are from malloc, with their references. Failing, it changes nothing.
+ */
+cairn_status cairn_part_set_backing(cairn_part *part, cairn_run *runs, int count);
+
+/* In the list of all. With no `previous`, it comes first. */
+void cairn_backing_insert(cairn_backing *backing, cairn_backing *previous);
+void cairn_backing_remove(const cairn_backing *backing);
 
 /* Drops a reference to the record's extent. After the last one, an I/O thread releases it. */
 void cairn_store_extent_drop(cairn_paged *record, int tier);

@@ -15,6 +15,8 @@ enum {
 
 struct cairn_access_plan {
     uint64_t task;
+    /* Not 0 for a plan within another. All of its visits have this time, that of the outer tile. */
+    uint64_t within;
     cairn_access_plan *earlier, *later;
     cairn_list records;
     cairn_visit *visits;
@@ -28,17 +30,19 @@ static cairn_access_plan *last;
 static cairn_access_plan *cursor; /* no earlier plan has a visit left to prefetch */
 
 static uint64_t time_of(const cairn_access_plan *plan, int64_t tile) {
+    if (plan->within)
+        return plan->within;
     return plan->task << TILE_BITS | (uint64_t)cairn_min(tile, (1 << TILE_BITS) - 1);
 }
 
 static void move_cursor_back(cairn_access_plan *plan) {
-    if (!cursor || plan->task < cursor->task)
+    if (!cursor || plan->task < cursor->task || (plan->task == cursor->task && plan->within))
         cursor = plan;
 }
 
 static bool is_ready(const cairn_visit *visit) {
     return visit->part->page->frame != CAIRN_NO_FRAME &&
-           !(visit->loads && cairn_part_is_away(visit->part));
+           !cairn_part_lacks(visit->part, visit->loads);
 }
 
 const cairn_visit *cairn_prefetch_next(void) {
@@ -47,8 +51,10 @@ const cairn_visit *cairn_prefetch_next(void) {
     for (; cursor; cursor = cursor->later) {
         for (; cursor->ready < cursor->published; cursor->ready++) {
             const cairn_visit *visit = &cursor->visits[cursor->ready];
+            /* Later visits may have filled the window before an inner plan was known. */
+            const int64_t most = cursor->within ? 2 * window : window;
             if (!is_ready(visit))
-                return cairn_pager.awaited_pages < window || visit->part->page->holds > 0 ||
+                return cairn_pager.awaited_pages < most || visit->part->page->holds > 0 ||
                                visit->part->page->frame != CAIRN_NO_FRAME
                            ? visit
                            : NULL;
@@ -89,6 +95,23 @@ cairn_status cairn_access_plan_begin(cairn_access_plan **out) {
     return CAIRN_OK;
 }
 
+cairn_status cairn_access_plan_begin_within(cairn_access_plan *outer, cairn_access_plan **out) {
+    cairn_access_plan *plan = calloc(1, sizeof *plan);
+    if (!plan)
+        return CAIRN_NO_HEAP("an access plan");
+    cairn_page_table_lock();
+    plan->task = outer->task;
+    plan->within = time_of(outer, outer->tiles_passed);
+    plan->earlier = outer->earlier;
+    plan->later = outer;
+    if (outer->earlier)
+        outer->earlier->later = plan;
+    outer->earlier = plan;
+    cairn_page_table_unlock();
+    *out = plan;
+    return CAIRN_OK;
+}
+
 uint64_t cairn_access_plan_task(const cairn_access_plan *plan) {
     return plan->task;
 }
@@ -112,11 +135,13 @@ cairn_status cairn_access_plan_add(cairn_access_plan *plan, const cairn_working_
         plan->visits = visits;
         plan->capacity = capacity;
     }
-    for (int64_t i = 0; i < set->count; i++)
-        plan->visits[plan->count++] = (cairn_visit){.part = set->items[i].part,
-                                                    .access_plan = plan,
-                                                    .time = time_of(plan, plan->tiles),
-                                                    .loads = set->items[i].access & CAIRN_READ};
+    for (const cairn_part_use *use = set->items; use < set->items + set->count; use++)
+        plan->visits[plan->count++] =
+            (cairn_visit){.part = use->part,
+                          .access_plan = plan,
+                          .time = time_of(plan, plan->tiles),
+                          .tile = plan->tiles,
+                          .loads = use->access & CAIRN_READ ? use->chunks : 0};
     plan->tiles++;
     return CAIRN_OK;
 }
@@ -125,6 +150,8 @@ cairn_status cairn_access_plan_add(cairn_access_plan *plan, const cairn_working_
  * tasks have. */
 static void link_visit(cairn_visit *visit) {
     cairn_page *page = visit->part->page;
+    if (!visit->access_plan->within)
+        page->heat = 0;
     visit->earlier = page->last_visit;
     while (visit->earlier && visit->earlier->time > visit->time)
         visit->earlier = visit->earlier->earlier;
@@ -143,8 +170,8 @@ void cairn_access_plan_publish(cairn_access_plan *plan) {
     cairn_page_table_unlock();
 }
 
-static void pass_visits(cairn_access_plan *plan, uint64_t time) {
-    for (; plan->passed < plan->published && plan->visits[plan->passed].time <= time;
+static void pass_visits(cairn_access_plan *plan, int64_t tile) {
+    for (; plan->passed < plan->published && plan->visits[plan->passed].tile <= tile;
          plan->passed++) {
         const cairn_visit *visit = &plan->visits[plan->passed];
         cairn_page *page = visit->part->page;
@@ -158,7 +185,7 @@ static void pass_visits(cairn_access_plan *plan, uint64_t time) {
 
 void cairn_access_plan_pass(cairn_access_plan *plan) {
     cairn_page_table_lock();
-    pass_visits(plan, time_of(plan, plan->tiles_passed++));
+    pass_visits(plan, plan->tiles_passed++);
     cairn_page_table_unlock();
 }
 
@@ -166,7 +193,7 @@ void cairn_access_plan_end(cairn_access_plan *plan) {
     if (!plan)
         return;
     cairn_page_table_lock();
-    pass_visits(plan, UINT64_MAX);
+    pass_visits(plan, INT64_MAX);
     if (cursor == plan)
         cursor = plan->later;
     if (plan->earlier)

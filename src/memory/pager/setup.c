@@ -99,7 +99,7 @@ static void drop_replaced_copies(const cairn_store_table *table) {
         for (cairn_part *part = page->parts; part && !page->is_busy; part = part->next) {
             if (!part->is_resident || part->copy == CAIRN_NO_TIER || part->owner->is_moving ||
                 part->owner->is_pinned ||
-                part->owner->extents[part->copy]->store == table->stores[part->copy])
+                cairn_holder_of_copy(part)->extents[part->copy]->store == table->stores[part->copy])
                 continue;
             cairn_part_set_dirty(part, true);
             cairn_part_set_copy(part, CAIRN_NO_TIER);

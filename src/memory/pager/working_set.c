@@ -33,7 +33,8 @@ void cairn_working_set_add_bytes(cairn_working_set *set, const cairn_buffer *buf
     int64_t last = cairn_page_number(buffer->data + extent.end - 1);
     for (int64_t page = cairn_page_number(buffer->data + extent.begin); page <= last; page++)
         if (set->count < set->capacity || grow(set))
-            set->items[set->count++] = (cairn_part_use){&record->parts[page - first], access};
+            set->items[set->count++] =
+                (cairn_part_use){&record->parts[page - first], access, CAIRN_ALL_CHUNKS};
 }
 
 static void walk_axes(walk *self, int axes, int64_t begin) {
@@ -92,6 +93,7 @@ cairn_status cairn_working_set_settle(cairn_working_set *set) {
         cairn_part_use *last = kept > 0 ? &set->items[kept - 1] : NULL;
         if (last && last->part == set->items[i].part) {
             last->access |= set->items[i].access;
+            last->chunks |= set->items[i].chunks;
             continue;
         }
         set->pages += !last || last->part->page != set->items[i].part->page;
@@ -99,6 +101,17 @@ cairn_status cairn_working_set_settle(cairn_working_set *set) {
     }
     set->count = kept;
     return CAIRN_OK;
+}
+
+void cairn_working_set_narrow(cairn_working_set *set, const cairn_tensor *view) {
+    const cairn_extent extent = cairn_view_extent(view);
+    for (cairn_part_use *use = set->items; use < set->items + set->count; use++) {
+        if (use->part->owner != view->buffer->paged)
+            continue;
+        const int64_t shift = view->buffer->data - use->part->page->address;
+        use->chunks = cairn_chunks_spanning(cairn_max(extent.begin + shift, 0),
+                                            cairn_min(extent.end + shift, CAIRN_HUGE_PAGE));
+    }
 }
 
 void cairn_working_set_clear(cairn_working_set *set) {

@@ -2,12 +2,27 @@
 #ifndef CAIRN_MEMORY_PAGER_WORKING_SET_H
 #define CAIRN_MEMORY_PAGER_WORKING_SET_H
 
+#include "base/pages.h"
 #include "cairn/host.h"
 #include "ir/view.h"
+
+/* A page has 64 **chunks**, and this has a bit for each. A part that is read from an origin can be
+ * loaded a chunk at a time, so that one expert does not bring its neighbours with it. */
+typedef uint64_t cairn_chunks;
+
+enum { CAIRN_CHUNKS_PER_PAGE = 64 };
+#define CAIRN_CHUNK_BYTES ((int64_t)CAIRN_HUGE_PAGE / CAIRN_CHUNKS_PER_PAGE)
+#define CAIRN_ALL_CHUNKS UINT64_MAX
+
+/* Those in [first, end), which is not empty. */
+static inline cairn_chunks cairn_chunks_between(int64_t first, int64_t end) {
+    return CAIRN_ALL_CHUNKS >> (CAIRN_CHUNKS_PER_PAGE - (end - first)) << first;
+}
 
 typedef struct cairn_part_use {
     struct cairn_part *part;
     cairn_access access; /* CAIRN_WRITE alone if the op as a whole overwrites what it touches */
+    cairn_chunks chunks; /* that must be loaded; all, unless the set has been narrowed */
 } cairn_part_use;
 
 /* Zero is its initial state. If adding runs out of memory, cairn_working_set_settle reports
@@ -26,6 +41,9 @@ void cairn_working_set_add_bytes(cairn_working_set *set, const cairn_buffer *buf
 
 /* Sorts them by address, joins repeats, and counts their pages. More may be added afterwards. */
 cairn_status cairn_working_set_settle(cairn_working_set *set);
+
+/* For a settled set that touches the view's buffer only to read the view: keeps to its chunks. */
+void cairn_working_set_narrow(cairn_working_set *set, const cairn_tensor *view);
 
 static inline void cairn_working_set_reset(cairn_working_set *set) {
     set->count = set->pages = 0;
