@@ -75,6 +75,7 @@ WRAP(read, FILE, EIO, ssize_t, -1, (int a, void *b, size_t c), a, b, c)
 WRAP(write, FILE, ENOSPC, ssize_t, -1, (int a, const void *b, size_t c), a, b, c)
 WRAP(pread, FILE, EIO, ssize_t, -1, (int a, void *b, size_t c, off_t d), a, b, c, d)
 WRAP(pwrite, FILE, ENOSPC, ssize_t, -1, (int a, const void *b, size_t c, off_t d), a, b, c, d)
+WRAP(fstat, FILE, EIO, int, -1, (int a, void *b), a, b)
 WRAP(fallocate, FILE, ENOSPC, int, -1, (int a, int b, off_t c, off_t d), a, b, c, d)
 WRAP(fdatasync, FILE, EIO, int, -1, (int a), a)
 

@@ -1,8 +1,11 @@
 #include "scenarios.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/table.h"
 #include "ir/view.h"
@@ -15,6 +18,8 @@ char peer_address[64];
 static cairn_stream *stream;
 static cairn_tensor weights[LAYERS];
 static int64_t width;
+static char weights_path[PATH_MAX];
+static const char *mapped_weights;
 static float host[MOST_WIDTH * MOST_WIDTH];
 
 /* What one run has made. */
@@ -48,6 +53,21 @@ static cairn_status take_in(const cairn_tensor *result) {
 
 static float weight_at(int layer, int64_t i) {
     return (float)((i * 7 + i / 13 + layer) % 31 - 15) / 256;
+}
+
+/* The file starts with a header's worth of bytes, so that nothing in it is aligned. */
+enum { HEADER = 8, FILE_BYTES = HEADER + sizeof host };
+
+cairn_status write_weights_file(void) {
+    snprintf(weights_path, sizeof weights_path, "%s/weights", scratch_folder);
+    for (size_t i = 0; i < sizeof host / sizeof *host; i++)
+        host[i] = weight_at(0, (int64_t)i);
+    int file = open(weights_path, O_RDWR | O_CREAT, 0600);
+    bool is_written = pwrite(file, host, sizeof host, HEADER) == sizeof host;
+    mapped_weights = mmap(NULL, FILE_BYTES, PROT_READ, MAP_PRIVATE, file, 0);
+    close(file);
+    CAIRN_REQUIRE(is_written && mapped_weights != MAP_FAILED, "the weights' file cannot be made");
+    return CAIRN_OK;
 }
 
 cairn_status begin_scenario(const scenario *self) {
@@ -249,6 +269,47 @@ cairn_status page_replays(void) {
 cairn_status page_to_a_peer(void) {
     CAIRN_TRY(page_to("NETWORK_PEER", "peer", peer_address));
     return run_eagerly();
+}
+
+/* Of four experts that lie in a file, two are chosen. */
+static cairn_status multiply_by_experts(const cairn_tensor *x, cairn_tensor *out) {
+    enum { EXPERTS = 4 };
+    cairn_tensor experts[EXPERTS], ends;
+    cairn_buffer *stack = NULL;
+    const int64_t height = width / EXPERTS;
+    CAIRN_TRY(cairn_buffer_from_file(stream, weights_path, HEADER, sizeof host, &stack));
+    made.buffers[made.count++] = stack;
+    for (int64_t i = 0; i < EXPERTS; i++)
+        experts[i] = (cairn_tensor){stack, i * height * width, CAIRN_FLOAT32,
+                                    2,     {width, height},    {1, width}};
+    MAKE(&ends, CAIRN_INT32, EXPERTS);
+    MAKE(out, CAIRN_FLOAT32, ROWS, height);
+    CAIRN_TRY(
+        cairn_tensor_write(stream, &ends, (int32_t[]){0, 3, 3, ROWS}, EXPERTS * sizeof(int32_t)));
+    return cairn_grouped_matmul(stream, out, x, experts, NULL, &ends);
+}
+
+cairn_status read_in_place(void) {
+    enum { SMALL = 12 };
+    cairn_tensor narrow, wide, x, out, small[SMALL];
+    CAIRN_TRY(page_to("NVME_MMAP", "spill_dir", scratch_folder));
+    for (int i = 0; i < SMALL; i++) {
+        MAKE(&small[i], CAIRN_FLOAT32, 100);
+        CAIRN_TRY(cairn_fill(stream, &small[i], cairn_integer_value(i)));
+    }
+    MAKE(&narrow, CAIRN_BFLOAT16, width, width);
+    MAKE(&wide, CAIRN_FLOAT32, width, width);
+    CAIRN_TRY(cairn_tensor_write(stream, &narrow, mapped_weights + HEADER, sizeof host / 2));
+    CAIRN_TRY(cairn_copy(stream, &wide, &narrow));
+    CAIRN_TRY(cairn_tensor_slice(&wide, 0, 0, ROWS, &x));
+    CAIRN_TRY(multiply_by_experts(&x, &out));
+    CAIRN_TRY(take_in(&out));
+    CAIRN_TRY(cairn_placement_release_file(weights_path));
+    CAIRN_TRY(take_in(&wide));
+    CAIRN_TRY(
+        cairn_placement_configure(&(cairn_setting){"ram", "1"}, 1, NULL, NULL)); /* evicts all */
+    CAIRN_TRY(page_to("NVME_MMAP", "spill_dir", scratch_folder));
+    return take_in(&small[SMALL / 2]);
 }
 
 cairn_status move_by_hand(void) {

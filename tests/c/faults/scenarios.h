@@ -16,6 +16,9 @@ typedef struct scenario {
 extern char scratch_folder[256];
 extern char peer_address[64];
 
+/* Once, before read_in_place is swept. */
+cairn_status write_weights_file(void);
+
 /* Makes the tensors that must outlast every fault. */
 cairn_status begin_scenario(const scenario *self);
 
@@ -33,6 +36,7 @@ cairn_status capture_and_replay(void);
 cairn_status trace_and_call(void);
 cairn_status page_eagerly(void);
 cairn_status page_replays(void);
+cairn_status read_in_place(void);
 cairn_status move_by_hand(void);
 cairn_status page_to_a_peer(void);
 

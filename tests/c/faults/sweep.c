@@ -168,6 +168,13 @@ TEST(paging) {
           FAULT_THREAD, FAULT_FILE);
 }
 
+TEST(files) {
+    OK(write_weights_file());
+    for (int mode = 0; mode <= 1; mode++)
+        SWEEP(((scenario){"in place", mode, 1024, read_in_place}), FAULT_ALLOCATION, FAULT_MAPPING,
+              FAULT_FILE);
+}
+
 /* On loopback, at a port that was free a moment ago. It ends with this process at the latest. */
 static pid_t start_server(void) {
     char port[8];
@@ -207,7 +214,8 @@ TEST(a_peer) {
 int main(int count, char **arguments) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(starting_up), cmocka_unit_test(eager_work),
                                        cmocka_unit_test(graphs),      cmocka_unit_test(compiling),
-                                       cmocka_unit_test(paging),      cmocka_unit_test(a_peer)};
+                                       cmocka_unit_test(paging),      cmocka_unit_test(files),
+                                       cmocka_unit_test(a_peer)};
     snprintf(scratch_folder, sizeof scratch_folder, "/var/tmp/cairn-faults-XXXXXX");
     outcome =
         mmap(NULL, sizeof *outcome, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
