@@ -10,6 +10,7 @@
 #include "device/lease.h"
 #include "device/placement.h"
 #include "device/profiler.h"
+#include "device/saving.h"
 #include "device/storage.h"
 #include "device/streams.h"
 #include "device/waits.h"
@@ -213,6 +214,7 @@ PYBIND11_MODULE(_C, module) {
         .def("read", &npu::Snapshot::read);
     npu::define_graphs(module);
     npu::define_placement(module);
+    npu::define_saving(module);
     npu::define_hccl(module);
     npu::define_triton(module);
     define("lend", &npu::lend);

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_cairn import _C
+from torch_cairn import _C, _saving
 
 DeviceLike = torch.device | str | int | None
 
@@ -32,6 +32,8 @@ def init() -> None:
     """Read the settings and start the runtime. The first use of the device does this too."""
     global _started
     _C.start()
+    if not _started:
+        _saving.follow_budget()
     _started = True
 
 
