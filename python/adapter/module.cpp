@@ -22,6 +22,7 @@
 #include "ops/autocast.h"
 #include "ops/convolution.h"
 #include "ops/fused.h"
+#include "ops/gguf.h"
 #include "ops/mixed_matmul.h"
 #include "ops/native_kernel.h"
 #include "ops/pooling.h"
@@ -215,6 +216,7 @@ PYBIND11_MODULE(_C, module) {
     npu::define_graphs(module);
     npu::define_placement(module);
     npu::define_saving(module);
+    npu::define_gguf(module);
     npu::define_hccl(module);
     npu::define_triton(module);
     define("lend", &npu::lend);

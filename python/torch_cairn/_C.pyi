@@ -39,6 +39,21 @@ def lend(tensor: torch.Tensor, /) -> torch.Tensor: ...
 # It changes when a write to the npu storage is submitted, and no other storage ever has it.
 def stamp(storage: torch.UntypedStorage, /) -> int: ...
 
+# GGML's types by their numbers. `load_gguf` takes the fields of C's cairn_gguf_tensor.
+def gguf_can_widen(type: int, /) -> bool: ...
+def gguf_format(type: int, /) -> list[int] | None: ...
+def load_gguf(
+    out: torch.Tensor,
+    path: bytes,
+    sources: list[tuple[str, int, int, int]],
+    shape: tuple[int, int, int],
+    runs: list[list[int]],
+    columns: list[int] | None,
+    must_be_finite: bool,
+    group: int | None,
+    /,
+) -> None: ...
+
 # The npu storage holds a weight. The first call for it waits for all queued work.
 def allow_packing(storage: torch.UntypedStorage, /) -> None: ...
 

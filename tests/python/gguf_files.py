@@ -16,7 +16,11 @@ SCALES = {
     "Q5_K": ([0, 2], 1e-4),
     "Q6_K": ([208], 4e-5),
     "Q2_K": ([80, 82], 3e-3),
+    "Q3_K": ([108], 1e-3),
     "IQ4_NL": ([0], 6e-4),
+    "IQ4_XS": ([0], 4e-5),
+    "IQ2_XXS": ([0], 1e-3),
+    "MXFP4": ([], 0),
 }
 
 
@@ -27,6 +31,8 @@ def random_blocks(random, shape, kind):
     for place in places:
         scales = random.uniform(-largest, largest, (*blocks.shape[:-1], 1)).astype(np.float16)
         blocks[..., place : place + 2] = scales.view(np.uint8)
+    if kind == "MXFP4":  # an exponent, whose least two give subnormal scales
+        blocks[..., 0] = random.choice([0, 1, 2, 118, 119, 120], blocks.shape[:-1])
     return blocks.reshape(*shape[:-1], -1)
 
 
@@ -143,7 +149,8 @@ def write(path, architecture, type_of, shapes=None):
             data = random_blocks(random, shape, kind)
         else:
             mean = 1 if "norm.weight" in name else -1 if name.endswith("ssm_a") else 0
-            data = random.normal(mean, 0.05, shape).astype({"F32": "f4", "F16": "f2"}[kind])
+            floats = random.normal(mean, 0.05, shape).astype(np.float32)
+            data = gguf.quantize(floats, gguf.GGMLQuantizationType[kind])
         writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[kind])
         values[name] = gguf.dequantize(data, gguf.GGMLQuantizationType[kind])
     writer.write_header_to_file()

@@ -67,8 +67,7 @@ def assert_near(actual, expected):
 
 
 @pytest.mark.parametrize("kind", KEPT)
-def test_a_weight_has_the_files_bits_and_size(load, path, kind, monkeypatch):
-    monkeypatch.setattr("torch_cairn._quantization.gguf.weights._BAND", 48 * WIDTH)
+def test_a_weight_has_the_files_bits_and_size(load, path, kind):
     values = gguf_files.write(path, "llama", lambda name: kind)
     model = load(device_map="npu")
     assert_same_bits(model.lm_head.weight.dequantize(), torch.from_numpy(values["output.weight"]))
@@ -80,8 +79,7 @@ def test_a_weight_has_the_files_bits_and_size(load, path, kind, monkeypatch):
 
 
 @pytest.mark.parametrize("architecture", gguf_files.SHAPES)
-def test_a_model_has_the_weights_that_the_cpu_loads(load, path, architecture, monkeypatch):
-    monkeypatch.setattr("torch_cairn._quantization.gguf.weights._BAND", 80 * WIDTH)
+def test_a_model_has_the_weights_that_the_cpu_loads(load, path, architecture):
     # transformers' reader for Qwen3.5 lacks Q5_0 and Q5_1.
     kinds = ["Q4_K", "Q6_K", "Q4_0", "Q8_0"] if architecture == "qwen35moe" else KEPT
     gguf_files.write(path, architecture, mixed(kinds))
@@ -118,11 +116,47 @@ def test_other_types_are_widened_with_one_warning(load, path):
     assert_same_weights(model, load(dtype=torch.bfloat16))
 
 
-def test_halves_of_two_types_are_widened(load, path):
-    gguf_files.write(path, "qwen3moe", lambda name: "Q8_0" if "up_exps" in name else "Q4_0")
-    with pytest.warns(UserWarning, match="1 of Q4_0, 1 of Q8_0, as their layers"):
+@pytest.mark.parametrize("other", ["Q8_0", "IQ2_XXS"])
+def test_halves_of_two_types_are_widened(load, path, other, monkeypatch):
+    monkeypatch.setattr("torch_cairn._quantization.gguf.weights._BAND", 80 * WIDTH)
+    gguf_files.write(path, "qwen3moe", lambda name: other if "up_exps" in name else "Q4_0")
+    with pytest.warns(UserWarning, match="1 of Q4_0.* as their layers"):
         model = load("qwen3moe", device_map="npu")
     assert_same_weights(model, load("qwen3moe"))
+
+
+@pytest.mark.parametrize("kind", [*gguf_files.SCALES, "F32", "F16", "BF16"])
+def test_a_widened_tensor_has_the_gguf_packages_bits(path, kind):
+    from torch_cairn._quantization.gguf.conversions import Conversion
+    from torch_cairn._quantization.gguf.file import read_table
+    from torch_cairn._quantization.gguf.weights import PendingTensor
+
+    name, shape = "output.weight", (2, 9, 3 * WIDTH)
+    values = gguf_files.write(
+        path, "llama", lambda own: kind if own == name else "F16", {name: shape}
+    )
+    sources = [own for own in read_table(str(path))[1] if own.name == name]
+    for move in (
+        lambda own: own,
+        lambda own: own[::-1, [8, 0, 2, 4, 6, 7, 5, 3, 1]],
+        lambda own: own[..., ::-1].swapaxes(1, 2),
+    ):
+        pending = PendingTensor(Conversion(sources, lambda a, move=move: move(a[0])), None, True)
+        assert pending.arrangement is not None
+        expected = torch.from_numpy(move(values[name]).copy())
+        for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
+            assert_same_bits(pending.to("npu", dtype).contiguous(), expected.to(dtype))
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "qwen35moe"])
+def test_a_file_of_floats_loads_as_on_the_cpu(load, path, architecture):
+    gguf_files.write(path, architecture, lambda name: "F16")
+    path.write_bytes(overwrite(bytearray(path.read_bytes()), -4, "<I", 0x7F800000 | 0x7C00))
+    model, reference = load(architecture, device_map="npu"), load(architecture)
+    assert not hasattr(model.config, "quantization_config")
+    torch.testing.assert_close(
+        model.cpu().state_dict(), reference.state_dict(), rtol=0, atol=0, equal_nan=True
+    )
 
 
 def test_dequantize_still_gives_a_float_model(transformers, load, path):

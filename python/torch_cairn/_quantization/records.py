@@ -14,16 +14,28 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from torch_cairn import _C
 from torch_cairn._quantization.formats import VERSION, Format, packed_shape
 from torch_cairn._quantization.weight import QuantizedWeight
+from torch_cairn.npu import placement
 
 SUFFIX = "_format"  # of the record's key
 _CHUNK = 1 << 20  # the bytes that are fetched from the device at a time
 _crcs = WeakTensorKeyDictionary()  # each with the stamp that its tensor had
 
 
-def crc_of(packed: Tensor, crc: int = 0) -> int:
-    """Continues a CRC-32 over these bytes."""
+def keeps_to_a_budget(device: torch.device) -> bool:
+    """Whether a weight on this device may be left in its file. One on meta may yet go to npu."""
+    if device.type == "cpu" or _C.is_forked_child():
+        return False
+    return placement.stats()["tiers"]["RAM_HOT"]["budget"] is not None
+
+
+def crc_of(packed: Tensor, crc: int = 0, *, through_npu: bool = False) -> int:
+    """Continues a CRC-32 over these bytes.
+
+    Under a RAM budget, going `through_npu` reads a mapped tensor from its file, so that none of
+    its pages become the process's memory.
+    """
     for chunk in packed.reshape(-1).split(_CHUNK):
-        on_host = chunk.cpu().contiguous()
+        on_host = (chunk.to("npu") if through_npu else chunk).cpu().contiguous()
         crc = zlib.crc32((ctypes.c_char * on_host.numel()).from_address(on_host.data_ptr()), crc)
     return crc
 
@@ -43,6 +55,12 @@ def _cached_crc(packed: Tensor) -> int:
         crc = crc_of(packed)
         _crcs[packed] = stamp, crc
     return int(crc)
+
+
+def remember_crc(packed: Tensor, crc: int) -> None:
+    """Spares the first `state_dict()` a pass over a weight that was checked as it loaded."""
+    if packed.device.type == "npu":
+        _crcs[packed] = _C.stamp(packed.untyped_storage()), crc
 
 
 def check_version(version: object) -> None:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from torch_cairn._quantization.packing import check_finite, pack
-from torch_cairn._quantization.records import SUFFIX, Record, about, crc_of
+from torch_cairn._quantization.records import SUFFIX, Record, about, crc_of, keeps_to_a_budget
 from torch_cairn._quantization.weight import QuantizedWeight
+from torch_cairn.npu import placement
 
 
 def _after_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
@@ -18,12 +19,25 @@ def _after_state_dict(module: nn.Module, state: dict[str, Any], prefix: str, *_:
             state[key], state[key + SUFFIX] = value.packed.detach(), Record.of(value).as_tensor()
 
 
-def _decode(value: Tensor, stored: Tensor | None, own: Tensor) -> Tensor:
+def _verified(record: Record, value: QuantizedWeight, own: Tensor, assigns: bool) -> Tensor:
+    packed, has_budget = value.packed, keeps_to_a_budget(own.device)
+    may_lie_in_a_file = (
+        has_budget
+        and packed.device.type == "npu"
+        and placement.tier_of(packed) == placement.Tier.NVME_MMAP
+    )
+    if may_lie_in_a_file and not assigns:
+        # A copy leaves bytes in their file only until they have been read.
+        value = value.but(packed=packed.clone())
+    if not packed.is_meta:
+        record.verify(crc_of(packed, through_npu=has_budget and packed.is_cpu))
+    return value
+
+
+def _decode(value: Tensor, stored: Tensor | None, own: Tensor, assigns: bool) -> Tensor:
     if stored is not None:
         record = Record.parse(stored)
-        packed, value = value, record.wrap(value.detach().contiguous(), own.dtype)
-        if not packed.is_meta:
-            record.verify(crc_of(packed))
+        value = _verified(record, record.wrap(value.detach().contiguous(), own.dtype), own, assigns)
     elif value.dtype == torch.uint8 and own.is_floating_point() and value.dim() > 1:
         raise ValueError(f"it is packed, but the key that ends in {SUFFIX} is missing")
     if not nn.parameter.is_lazy(own) and value.shape != own.shape and own.dim() > 0:
@@ -36,6 +50,7 @@ def _before_load(
 ) -> None:
     """Checks every parameter under the module before any is changed. `state` is PyTorch's copy."""
     weights = {prefix + name: own for name, own in module.named_parameters(remove_duplicate=False)}
+    assigns = metadata.get("assign_to_params_buffers", False)
     given = {id(own) for key, own in weights.items() if key in state}  # tied ones may come once
     for key, own in weights.items():
         stored = state.pop(key + SUFFIX, None) if key + SUFFIX not in weights else None
@@ -44,7 +59,7 @@ def _before_load(
         if not isinstance(value := state.get(key), Tensor):
             continue
         with about(key):
-            value = _decode(value, stored, own)
+            value = _decode(value, stored, own, assigns)
         if isinstance(own, QuantizedWeight) and not isinstance(value, QuantizedWeight):
             if own.format.subgroup == 16:
                 raise ValueError(
@@ -56,7 +71,7 @@ def _before_load(
         state[key] = value
     for key, own in weights.items():
         if isinstance(value := state.get(key), QuantizedWeight):
-            _prepare(own, value, state, key, metadata.get("assign_to_params_buffers", False))
+            _prepare(own, value, state, key, assigns)
 
 
 def _prepare(

@@ -8,6 +8,8 @@
 #include <unistd.h>
 
 #include "base/table.h"
+#include "gguf/blocks.h"
+#include "gguf/origin.h"
 #include "ir/view.h"
 
 enum { LAYERS = 3, ROWS = 16, MOST_WIDTH = 1024, MOST_MADE = 64 };
@@ -310,6 +312,28 @@ cairn_status read_in_place(void) {
         cairn_placement_configure(&(cairn_setting){"ram", "1"}, 1, NULL, NULL)); /* evicts all */
     CAIRN_TRY(page_to("NVME_MMAP", "spill_dir", scratch_folder));
     return take_in(&small[SMALL / 2]);
+}
+
+/* The file's bytes pass for blocks, whose halves change places. One weight is read at once, and
+ * the other when it is needed. */
+cairn_status read_gguf(void) {
+    const int64_t rows = 64;
+    const cairn_gguf_source source = {"blocks", GGUF_Q4_0, HEADER, rows};
+    const cairn_gguf_run runs[] = {{0, rows / 2, 1}, {rows / 2, 0, 1}};
+    const cairn_gguf_tensor tensor = {weights_path, &source, 1, 1,    rows,
+                                      width,        runs,    2, NULL, true};
+    cairn_quantized weight = {.format = cairn_gguf_blocks[GGUF_Q4_0].format, rows, width};
+    cairn_tensor x, out;
+    CAIRN_TRY(cairn_placement_configure(&(cairn_setting){"ram", NULL}, 1, NULL, NULL));
+    MAKE(&x, CAIRN_BFLOAT16, rows, width);
+    CAIRN_TRY(cairn_gguf_load_widened(stream, &x, &tensor));
+    CAIRN_TRY(page_to("NVME_MMAP", "spill_dir", scratch_folder));
+    MAKE(&weight.packed, CAIRN_UINT8, rows / CAIRN_PANEL_ROWS,
+         cairn_panel_bytes(&weight.format, width));
+    MAKE(&out, CAIRN_FLOAT32, rows, rows);
+    CAIRN_TRY(cairn_gguf_load_packed(stream, &weight.packed, &tensor, CAIRN_CHUNK));
+    CAIRN_TRY(cairn_quantized_matmul(stream, &out, &x, &weight, NULL, NULL));
+    return take_in(&out);
 }
 
 cairn_status move_by_hand(void) {

@@ -16,7 +16,7 @@ typedef struct scenario {
 extern char scratch_folder[256];
 extern char peer_address[64];
 
-/* Once, before read_in_place is swept. */
+/* Once, before read_in_place and read_gguf are swept. */
 cairn_status write_weights_file(void);
 
 /* Makes the tensors that must outlast every fault. */
@@ -37,6 +37,7 @@ cairn_status trace_and_call(void);
 cairn_status page_eagerly(void);
 cairn_status page_replays(void);
 cairn_status read_in_place(void);
+cairn_status read_gguf(void);
 cairn_status move_by_hand(void);
 cairn_status page_to_a_peer(void);
 

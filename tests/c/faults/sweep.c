@@ -173,6 +173,7 @@ TEST(files) {
     for (int mode = 0; mode <= 1; mode++)
         SWEEP(((scenario){"in place", mode, 1024, read_in_place}), FAULT_ALLOCATION, FAULT_MAPPING,
               FAULT_FILE);
+    SWEEP(((scenario){"GGUF", 1, 256, read_gguf}), FAULT_ALLOCATION, FAULT_FILE);
 }
 
 /* On loopback, at a port that was free a moment ago. It ends with this process at the latest. */

@@ -4,6 +4,7 @@ transformers undoes llama.cpp's rearrangements with code that expects floats. Ru
 row and column numbers shows what it does, so no architecture is known here by name.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -17,8 +18,7 @@ from transformers import modeling_gguf_pytorch_utils as legacy
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.integrations.gguf import get_gguf_conversion_mapping, is_gguf_arch_supported
 
-from torch_cairn._quantization.gguf.blocks import Array
-from torch_cairn._quantization.gguf.file import Stored
+from torch_cairn._quantization.gguf.file import Array, Stored
 
 # What code that rearranges an array raises when the shape does not suit it.
 SHAPE_ERRORS = (ValueError, IndexError, RuntimeError)
@@ -30,11 +30,28 @@ class Conversion(NamedTuple):
 
 
 class Arrangement(NamedTuple):
-    """A conversion that only moves whole rows and whole columns, and may then transpose."""
+    """A conversion that only moves whole rows and whole columns, and may then transpose.
 
-    rows: Array  # for each row, with any axis of experts, its number among all the sources' rows
+    Each row has a number among all the sources' rows. A large model has tens of millions, so they
+    are kept as runs: the first row, its number, and the step to each next number.
+    """
+
+    shape: tuple[int, ...]  # of the rows, with any axis of experts
+    runs: Array
     columns: Array | None  # None if they stay in place
     transposed: bool
+
+    def row_numbers(self) -> Array:
+        rows = np.arange(math.prod(self.shape))
+        first, number, step = self.runs[self.runs[:, 0].searchsorted(rows, "right") - 1].T
+        numbers: Array = number + (rows - first) * step
+        return numbers
+
+
+def _runs(numbers: Array) -> Array:
+    steps = np.diff(numbers, append=numbers[-1])
+    firsts = np.concatenate([[0], np.flatnonzero(np.diff(steps[:-1])) + 2])
+    return np.stack([firsts, numbers[firsts], steps[firsts]], 1)
 
 
 def _names_in_model(model: Any, processor: Any) -> dict[str, str]:
@@ -141,16 +158,16 @@ def _probe(conversion: Conversion, width: int) -> Arrangement | None:
         rows, columns = _permutation(by_row, count, (axis,)), _permutation(by_column, width, others)
         if rows is not None and columns is not None:
             is_sorted = np.array_equal(columns, np.arange(width))
-            return Arrangement(rows, None if is_sorted else columns, transposed)
+            return Arrangement(
+                rows.shape, _runs(rows.ravel()), None if is_sorted else columns, transposed
+            )
     return None
 
 
 def arrangement(conversion: Conversion) -> Arrangement | None:
-    """None unless the sources have one type and width, and their values are only moved."""
+    """None unless the sources have one width, and their values are only moved."""
     first = conversion.sources[0]
-    if any(
-        (own.type, own.shape[-1]) != (first.type, first.shape[-1]) for own in conversion.sources
-    ):
+    if any(own.shape[-1] != first.shape[-1] for own in conversion.sources):
         return None
     try:
         # Two columns cost nothing, and are enough for code that does not depend on the width.

@@ -14,6 +14,8 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from numpy.typing import NDArray
 
+Array = NDArray[Any]
+
 _VERSIONS = (2, 3)
 _MAX_RANK = 4
 _UINT32, _STRING, _ARRAY = 4, 8, 9

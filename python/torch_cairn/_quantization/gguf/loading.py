@@ -22,16 +22,14 @@ def _uses_npu(device_map: dict[str, Any] | str | None) -> bool:
 
 
 def _warn_of_widening(path: str, types: Counter[str], dtype: torch.dtype) -> None:
-    from torch_cairn._quantization.gguf.blocks import BLOCK_TYPES
+    from torch_cairn._quantization.gguf.weights import FORMATS
 
     reasons = []
     for is_known, reason in (
-        (False, f"Cairn keeps only {', '.join(BLOCK_TYPES)} quantised"),
+        (False, f"Cairn keeps only {', '.join(FORMATS)} quantised"),
         (True, "their layers cannot hold them quantised"),
     ):
-        counts = [
-            f"{n} of {name}" for name, n in types.items() if (name in BLOCK_TYPES) == is_known
-        ]
+        counts = [f"{n} of {name}" for name, n in types.items() if (name in FORMATS) == is_known]
         reasons += [f"{', '.join(counts)}, as {reason}"] if counts else []
     warnings.warn(
         f"{path}: tensors are widened to {dtype}, which takes more memory and time: "
@@ -45,6 +43,8 @@ class GgufQuantizer(GgufHfQuantizer):  # type: ignore[misc]
 
     may_take_over = False
     table: tuple[str, list[Any]] | None = None
+    is_all_float = False
+    file_dtype: torch.dtype | None = None  # where transformers' own loader would take it
     element_sizes: dict[str, float]  # of the weights that stay packed
 
     def update_device_map(self, device_map: Any) -> Any:
@@ -54,18 +54,22 @@ class GgufQuantizer(GgufHfQuantizer):  # type: ignore[misc]
 
     def read_header(self, gguf_file: str) -> None:
         if self.may_take_over and is_gguf_available():
+            from transformers.integrations.gguf import is_gguf_arch_supported
+            from transformers.integrations.gguf.reader import GgufHeader
+
             from torch_cairn._quantization.gguf.file import read_table
 
-            architecture, tensors = read_table(gguf_file)
-            if any(own.type.name not in _FLOAT_TYPES for own in tensors):
-                self.table = architecture, tensors
-                return
-        super().read_header(gguf_file)
+            self.table = architecture, tensors = read_table(gguf_file)
+            self.is_all_float = all(own.type.name in _FLOAT_TYPES for own in tensors)
+            if self.is_all_float and is_gguf_arch_supported(architecture):
+                self.file_dtype = GgufHeader.from_file(gguf_file).dtype
+        else:
+            super().read_header(gguf_file)
 
     def update_dtype(self, dtype: torch.dtype | None) -> Any:
         if self.table is None:
             return super().update_dtype(dtype)
-        self.dtype = dtype or torch.get_default_dtype()
+        self.dtype = dtype or self.file_dtype or torch.get_default_dtype()
         return self.dtype
 
     def get_new_dtype(self, converter: Any, param: Any, dtype: torch.dtype | None) -> Any:
@@ -79,7 +83,7 @@ class GgufQuantizer(GgufHfQuantizer):  # type: ignore[misc]
 
         transposed = {name: own.transposed for own in plan(model, "int8") for name in own.names}
         state = {
-            name: PendingTensor(conversion, transposed.get(name))
+            name: PendingTensor(conversion, transposed.get(name), not self.is_all_float)
             for name, conversion in conversions(*self.table, model).items()
         }
         expected = model.state_dict()

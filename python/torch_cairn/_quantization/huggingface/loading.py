@@ -18,7 +18,14 @@ from torch_cairn._quantization.formats import PANEL
 from torch_cairn._quantization.huggingface.sources import FileTensor, open_safetensors
 from torch_cairn._quantization.layers import Target
 from torch_cairn._quantization.packing import check_finite, pack, pack_in_bands
-from torch_cairn._quantization.records import SUFFIX, Record, about, crc_of
+from torch_cairn._quantization.records import (
+    SUFFIX,
+    Record,
+    about,
+    crc_of,
+    keeps_to_a_budget,
+    remember_crc,
+)
 from torch_cairn._quantization.weight import QuantizedWeight, check_packed
 
 _BAND_BYTES = 1 << 20
@@ -56,9 +63,8 @@ def open_checkpoint(files: list[str], load_config: Any) -> dict[str, Any]:
     return tensors
 
 
-def _read_packed(
-    key: str, source: Any, record: Record, dtype: torch.dtype, device: torch.device
-) -> QuantizedWeight:
+def _copy_in_bands(source: Any, device: torch.device) -> tuple[Tensor, int]:
+    """Also gives the bytes' CRC-32."""
     packed, crc = torch.empty(source.shape, dtype=torch.uint8, device=device), 0
     panels = max(1, _BAND_BYTES // packed.shape[-1])
     for expert in [(own,) for own in range(len(packed))] if packed.dim() == 3 else [()]:
@@ -67,8 +73,22 @@ def _read_packed(
             band = source[index]
             crc = crc_of(band, crc)
             packed[index].copy_(band)
+    return packed, crc
+
+
+def _read_packed(
+    key: str, source: Any, record: Record, dtype: torch.dtype, device: torch.device
+) -> QuantizedWeight:
+    if device.type != "npu" or not keeps_to_a_budget(device):
+        packed, crc = _copy_in_bands(source, device)
+    else:
+        # A copy from a mapping that nothing has touched leaves the bytes in their file.
+        packed = source[...].contiguous().to(device, copy=True)
+        is_file = isinstance(source, FileTensor)
+        crc = source.crc() if is_file else crc_of(source, through_npu=True)
     with about(key):
         record.verify(crc)
+    remember_crc(packed, crc)
     return record.wrap(packed, dtype)
 
 

@@ -2,13 +2,16 @@
 
 import json
 import mmap
+import os
 import struct
+import zlib
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+_PASS_BYTES = 1 << 20  # that a checksum reads at a time
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -41,6 +44,18 @@ class FileTensor:
         whole = torch.frombuffer(mapping, dtype=self.dtype, offset=lead).view(self.shape)
         # Old files do not align their tensors.
         return whole[index].clone() if self.start % self.dtype.itemsize else whole[index]
+
+    def crc(self) -> int:
+        """The CRC-32 of its bytes, by a pass that leaves none of them in the page cache."""
+        crc, band = 0, memoryview(bytearray(min(_PASS_BYTES, self.end - self.start)))
+        with open(self.path, "rb", buffering=0) as file:
+            for start in range(self.start, self.end, _PASS_BYTES):
+                size = os.preadv(file.fileno(), [band[: self.end - start]], start)
+                crc = zlib.crc32(band[:size], crc)
+                # Linux drops only whole folios, so each call covers the earlier bands too.
+                done = start + size - self.start
+                os.posix_fadvise(file.fileno(), self.start, done, os.POSIX_FADV_DONTNEED)
+        return crc
 
 
 def open_safetensors(path: str) -> dict[str, Any]:
