@@ -101,10 +101,13 @@ test-arm: packages
 	$(call c_tests,build/arm,--toolchain cmake/aarch64.cmake)
 	CAIRN_CC=aarch64-linux-gnu-gcc ctest --parallel 2 --output-on-failure --test-dir build/arm
 
-# Needs an NVIDIA GPU and its driver. `make test` runs the same program against a stand-in.
-test-gpu: packages
-	$(call c_tests,build/c)
-	build/c/tests/c/test_vram
+# Needs an NVIDIA GPU and its driver, a C compiler and CMake, and installs nothing. `make test` runs
+# the same program against a stand-in.
+test-gpu:
+	@cmake -S . -B build/gpu -G "Unix Makefiles" -DCAIRN_GPU_TEST=ON -DCAIRN_WERROR=$(WERROR) \
+		-DCMAKE_RULE_MESSAGES=OFF --log-level=WARNING
+	@cmake --build build/gpu --target test_vram --parallel $$(nproc)
+	build/gpu/test_vram
 
 test-python: setup
 	@scripts/install-packages graphviz redis-server

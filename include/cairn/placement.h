@@ -20,6 +20,7 @@ CAIRN_BEGIN_DECLS
  *   spill_dir  CAIRN_SPILL_DIR     the folder of NVME_MMAP; by default /var/tmp
  *   disk_dir   CAIRN_DISK_DIR      that of DISK and DISK_COMPRESSED; by default the same
  *   peer       CAIRN_PEER          "redis://:password@host:6379?timeout=5", with commas between
+ *   gpu        CAIRN_GPU           "1", or "LOCAL_RANK": that of the VRAM tiers; by default 0
  *   spill_to   CAIRN_SPILL_TO      "NVME_MMAP,DISK": the tiers that eviction fills, in order
  *   budgets    CAIRN_TIER_BUDGETS  "NVME_MMAP=20G,VRAM_HOT=4G" */
 typedef struct cairn_setting {
@@ -29,7 +30,8 @@ typedef struct cairn_setting {
 typedef void (*cairn_warning_handler)(const char *message, void *context);
 
 /* Changes the settings that are named, and evicts what no longer fits. What lies in an earlier
- * folder or peer stays there until it moves. With no handler, warnings go to standard error. */
+ * folder, peer or GPU stays there until it moves. With no handler, warnings go to standard error.
+ */
 CAIRN_API cairn_status cairn_placement_configure(const cairn_setting *settings, int count,
                                                  cairn_warning_handler warn, void *context);
 

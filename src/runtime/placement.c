@@ -93,7 +93,7 @@ static cairn_status move(cairn_buffer *buffer, cairn_tier tier, cairn_verdict di
     if (!cairn_tier_name(tier))
         return leave(CAIRN_FAIL(CAIRN_REFUSED, "%d is not a tier", (int)tier));
     if (cairn_tier_is_gpu(tier))
-        cairn_setup_find_gpu();
+        cairn_vram_try_again();
     return leave(cairn_move(buffer, tier, direction, verdict));
 }
 

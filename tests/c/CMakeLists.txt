@@ -77,11 +77,21 @@ add_run(placement one_ring runtime PER_STREAM_QUEUE=0 CAIRN_NUM_THREADS=2)
 add_run(placement ring_per_stream threads PER_STREAM_QUEUE=1 CAIRN_NUM_THREADS=2)
 
 add_library(stand_in_cuda SHARED stand_in_cuda.c)
+target_compile_definitions(stand_in_cuda PRIVATE _GNU_SOURCE)
 set_target_properties(stand_in_cuda PROPERTIES
   OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY stand_in)
 # LeakSanitizer may crash on the thread-local variables of a library that dlopen loaded.
 add_run(vram stand_in threads LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR}/stand_in
   ASAN_OPTIONS=intercept_tls_get_addr=0)
+# With no GPU, or a driver that cannot be loaded, the program fails and says why.
+add_run(vram no_gpu runtime LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR}/stand_in
+  CUDA_VISIBLE_DEVICES= ASAN_OPTIONS=intercept_tls_get_addr=0)
+set_tests_properties(vram.no_gpu PROPERTIES
+  PASS_REGULAR_EXPRESSION "there is no GPU.*CUDA_ERROR_NO_DEVICE.*FAILED")
+file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/broken/libcuda.so.1 "")
+add_run(vram broken_driver runtime LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR}/broken)
+set_tests_properties(vram.broken_driver PROPERTIES
+  PASS_REGULAR_EXPRESSION "cannot load the CUDA driver: .*libcuda.so.1: file too short.*FAILED")
 
 add_run(devices two threads ASCEND_RT_VISIBLE_DEVICES=0,1)
 add_run(registry default threads)

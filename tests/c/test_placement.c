@@ -10,6 +10,7 @@
 
 #include "memory/pager/pager.h"
 #include "memory/stores/address.h"
+#include "memory/stores/cuda.h"
 #include "memory/stores/store.h"
 #include "support.h"
 
@@ -61,7 +62,7 @@ TEST(refusals_give_their_verdict_and_change_nothing) {
     REFUSED_AS(INVALID, cairn_buffer_demote(x.buffer, (cairn_tier)8, &verdict), "not a tier");
     REFUSED_AS(NO_BUDGET, cairn_buffer_demote(x.buffer, CAIRN_DISK, &verdict), "DISK has no room");
     REFUSED_AS(NO_BUDGET, cairn_buffer_demote(x.buffer, CAIRN_RAM_WARM, &verdict), "no room");
-    if (cairn_vram_size() == 0)
+    if (cairn_cuda_find_gpu(0, &(int){0}) == CAIRN_REFUSED)
         REFUSED_AS(NO_BUDGET, cairn_buffer_promote(x.buffer, CAIRN_VRAM_HOT, &verdict), "no GPU");
     REFUSED(cairn_buffer_pin(NULL, NULL), "device memory");
     cairn_operand open = {x, CAIRN_READ};

@@ -66,6 +66,9 @@ def test_a_refusal_carries_its_verdict(placement):
         ({"ram": "2 GBs"}, "size such as"),
         ({"ram": 0.5}, '"50%"'),
         ({"spill_to": [2]}, "not a tier"),
+        ({"gpu": -1}, "a GPU's number"),
+        ({"gpu": 0.5}, "a GPU's number"),
+        ({"gpu": torch.device("cuda", 1)}, 'not "cuda:1"'),
     ],
 )
 def test_a_bad_setting_is_named_and_changes_nothing(placement, settings, cause):

@@ -88,7 +88,7 @@ def _tier(given: _Tier) -> Tier:
 
 
 def _text(name: str, value: object) -> bytes:
-    if isinstance(value, float) and 0 < value <= 1:
+    if name != "gpu" and isinstance(value, float) and 0 < value <= 1:
         raise ValueError(f'{name} counts bytes; for a share of the memory, write "{value:.0%}"')
     if isinstance(value, str | bytes | os.PathLike):
         if b"\0" in os.fsencode(value):
@@ -107,6 +107,7 @@ def configure(
     spill_dir: _Folder | EllipsisType | None = ...,
     disk_dir: _Folder | EllipsisType | None = ...,
     peer: str | Iterable[str] | EllipsisType | None = ...,
+    gpu: int | str | EllipsisType | None = ...,
     spill_to: Tier | str | Iterable[Tier | str] | EllipsisType | None = ...,
     budgets: Mapping[Any, _Size] | str | EllipsisType | None = ...,
 ) -> None:
@@ -117,6 +118,7 @@ def configure(
         spill_dir: the folder of NVME_MMAP.
         disk_dir: the folder of DISK and DISK_COMPRESSED.
         peer: one or more servers, as "redis://:password@host:6379".
+        gpu: the number of the GPU that the VRAM tiers use, or "LOCAL_RANK" for that variable's.
         spill_to: the tiers that eviction fills, in order.
         budgets: a size for any of the other tiers.
     """
@@ -125,6 +127,7 @@ def configure(
         "spill_dir": spill_dir,
         "disk_dir": disk_dir,
         "peer": peer,
+        "gpu": gpu,
         "spill_to": spill_to,
         "budgets": budgets,
     }

@@ -204,7 +204,7 @@ static cairn_status spill_into(const cairn_part *part, char *data, uint64_t task
     cairn_registry_remove(cairn_pager.registry, id);
     if (has_extent && status != CAIRN_OK)
         cairn_store_extent_drop(part->owner, tier);
-    return status;
+    return status == CAIRN_REFUSED ? CAIRN_OUT_OF_MEMORY : status;
 }
 
 cairn_status cairn_spill_part(const cairn_part *part, char *data, uint64_t task,

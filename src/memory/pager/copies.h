@@ -9,7 +9,8 @@
  * buffer's size, however few of its parts are there. */
 bool cairn_may_have_extent(const cairn_paged *record, cairn_tier tier);
 
-/* Takes a reference to the record's extent in the tier, and reserves one if there is none. */
+/* Takes a reference to the record's extent in the tier, and reserves one if there is none.
+ * CAIRN_REFUSED if the store has no room. */
 cairn_status cairn_store_extent_take(cairn_paged *record, cairn_tier tier);
 
 /* Returns unused extents to their stores, and waits for any thread that is doing so. */

@@ -36,11 +36,9 @@ cairn_tier cairn_tier_of(const cairn_buffer *buffer) {
 
 static cairn_status refuse_for_budget(cairn_tier tier, uint64_t bytes, cairn_verdict *verdict) {
     cairn_tier_figures figures = cairn_registry_figures(cairn_pager.registry, tier);
-    return REFUSE(NO_BUDGET,
-                  "%s has no room for %.1f MiB: it holds %.1f of its budget of %.1f MiB%s",
+    return REFUSE(NO_BUDGET, "%s has no room for %.1f MiB: it holds %.1f of its budget of %.1f MiB",
                   cairn_tier_name(tier), (double)bytes / 0x1p20, (double)figures.bytes / 0x1p20,
-                  (double)figures.budget / 0x1p20,
-                  cairn_tier_is_gpu(tier) && cairn_vram_size() == 0 ? ", as there is no GPU" : "");
+                  (double)figures.budget / 0x1p20);
 }
 
 static bool has_good_copy(const cairn_part *part, cairn_tier tier) {
@@ -134,6 +132,8 @@ static cairn_status move_out(cairn_paged *record, cairn_tier tier, cairn_verdict
         return refuse_for_budget(tier, bytes, verdict);
     record->is_moving = true;
     cairn_status status = copy_out(record, tier, aside);
+    if (status == CAIRN_REFUSED)
+        *verdict = CAIRN_VERDICT_NO_BUDGET;
     record->is_moving = false;
     cairn_page_table_changed();
     return status;

@@ -47,6 +47,22 @@ static cairn_status read_peer(cairn_options *options, const char *name, char *va
     return CAIRN_OK;
 }
 
+/* A launcher gives every rank the same variables, apart from its own, such as LOCAL_RANK. */
+static cairn_status read_gpu(cairn_options *options, const char *name, char *value) {
+    static const char rank[] = "LOCAL_RANK";
+    bool is_rank = strcasecmp(value, rank) == 0;
+    if (is_rank && !cairn_trim_setting(getenv(rank), value))
+        return CAIRN_FAIL(CAIRN_BAD_SETTING, "%s is %s, but that variable is not set", name, rank);
+    char *rest = NULL;
+    long gpu = strtol(value, &rest, 10);
+    if (*rest || gpu < 0 || gpu > INT_MAX)
+        return CAIRN_FAIL(CAIRN_BAD_SETTING,
+                          "%s should be a GPU's number, from 0, or %s, %s \"%s\"", name, rank,
+                          is_rank ? "but that variable is" : "not", value);
+    options->places.gpu = (int)gpu;
+    return CAIRN_OK;
+}
+
 static cairn_status read_tier(const char *name, const char *text, cairn_tier *out) {
     char word[CAIRN_SETTING_SIZE];
     cairn_trim_setting(text, word);
@@ -100,10 +116,13 @@ static cairn_status read_budgets(cairn_options *options, const char *name, char 
 static const struct reader {
     const char *name, *variable;
     cairn_status (*read)(cairn_options *options, const char *name, char *value);
-} readers[] = {
-    {"ram", "CAIRN_RAM_BUDGET", read_ram},         {"spill_dir", "CAIRN_SPILL_DIR", read_spill_dir},
-    {"disk_dir", "CAIRN_DISK_DIR", read_disk_dir}, {"peer", "CAIRN_PEER", read_peer},
-    {"spill_to", "CAIRN_SPILL_TO", read_spill_to}, {"budgets", "CAIRN_TIER_BUDGETS", read_budgets}};
+} readers[] = {{"ram", "CAIRN_RAM_BUDGET", read_ram},
+               {"spill_dir", "CAIRN_SPILL_DIR", read_spill_dir},
+               {"disk_dir", "CAIRN_DISK_DIR", read_disk_dir},
+               {"peer", "CAIRN_PEER", read_peer},
+               {"spill_to", "CAIRN_SPILL_TO", read_spill_to},
+               {"budgets", "CAIRN_TIER_BUDGETS", read_budgets},
+               {"gpu", "CAIRN_GPU", read_gpu}};
 
 static cairn_status read_text(cairn_options *options, const struct reader *reader, const char *name,
                               const char *text) {
@@ -124,7 +143,7 @@ cairn_status cairn_options_set(cairn_options *options, cairn_setting setting) {
             return read_text(options, &readers[i], setting.name, setting.value);
     return CAIRN_FAIL(CAIRN_BAD_SETTING,
                       "there is no placement setting \"%s\". They are ram, spill_dir, disk_dir, "
-                      "peer, spill_to and budgets",
+                      "peer, gpu, spill_to and budgets",
                       setting.name);
 }
 

@@ -6,22 +6,21 @@
 #include "base/process.h"
 #include "memory/pager/frames.h"
 #include "memory/pager/options.h"
+#include "memory/stores/cuda.h"
 
 typedef struct setup {
     cairn_options options;
     cairn_store_table table;
 } setup;
 
-/* Guards these two. It is taken before the store table's lock and the pager's. */
+/* Guards these. It is taken before the store table's lock and the pager's. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static cairn_options current;
-static bool has_looked_for_gpu;
+static int64_t free_on_unused_gpu = -1; /* until it is measured */
 
 static uint64_t budget_of(const cairn_options *options, cairn_tier tier) {
     uint64_t most = CAIRN_NO_BUDGET;
-    if (cairn_tier_is_gpu(tier))
-        most = has_looked_for_gpu ? cairn_vram_size() : 0;
-    else if (cairn_tier_is_cpu_memory(tier) && options->ram > 0)
+    if (cairn_tier_is_cpu_memory(tier) && options->ram > 0)
         most = options->ram;
     return options->has_budget[tier] && options->budgets[tier] < most ? options->budgets[tier]
                                                                       : most;
@@ -38,15 +37,15 @@ static void enforce(void) {
     cairn_page_table_unlock();
 }
 
-void cairn_setup_find_gpu(void) {
-    cairn_vram_size();
-    pthread_mutex_lock(&lock);
-    has_looked_for_gpu = true;
-    enforce();
-    pthread_mutex_unlock(&lock);
+/* It makes no context, which would take memory from a GPU that may never be needed. The default is
+ * left unchecked, so that the driver is loaded only for those who use it. */
+static cairn_status check_gpu(int gpu) {
+    cairn_status status = gpu > 0 ? cairn_cuda_find_gpu(gpu, &(int){0}) : CAIRN_OK;
+    return status == CAIRN_REFUSED ? CAIRN_OK : status;
 }
 
-/* Opens each store that was named, or that eviction will need, so that a bad one fails now. */
+/* Opens each store that was named, or that eviction will need, so that a bad one fails now. A GPU
+ * that is absent or full is no fault: eviction passes over it. */
 static cairn_status open_stores(setup *self, cairn_list *warnings) {
     const cairn_options *options = &self->options;
     bool wanted[CAIRN_TIER_COUNT] = {[CAIRN_NVME_MMAP] = *options->places.spill_dir != '\0',
@@ -55,14 +54,12 @@ static cairn_status open_stores(setup *self, cairn_list *warnings) {
     cairn_tier order[CAIRN_TIER_COUNT];
     for (int i = cairn_options_spill_order(options, order); options->ram > 0 && i-- > 0;)
         wanted[order[i]] = true;
+    CAIRN_TRY(check_gpu(options->places.gpu));
+    cairn_vram_try_again();
     for (cairn_tier tier = CAIRN_VRAM_HOT; tier < CAIRN_TIER_COUNT; tier++) {
-        if (wanted[tier] && cairn_tier_is_gpu(tier)) {
-            cairn_setup_find_gpu();
-            wanted[tier] = cairn_vram_size() > 0;
-        }
         cairn_status status =
             wanted[tier] ? cairn_store_table_open(&self->table, tier, warnings) : CAIRN_OK;
-        if (status != CAIRN_OK)
+        if (status != CAIRN_OK && status != CAIRN_REFUSED)
             return CAIRN_FAIL(status, "%s: %s", cairn_tier_name(tier), cairn_last_error());
     }
     return CAIRN_OK;
@@ -84,6 +81,8 @@ static void swap_bytes(void *first, void *second, size_t size) {
 
 static void swap_in(setup *other) {
     pthread_mutex_lock(&lock);
+    if (current.places.gpu != other->options.places.gpu)
+        free_on_unused_gpu = -1;
     swap_bytes(&current, &other->options, sizeof current);
     swap_bytes(cairn_current_stores_lock(), &other->table, sizeof other->table);
     enforce();
@@ -172,9 +171,36 @@ cairn_status cairn_setup_from_environment(cairn_status (*start)(void)) {
     return status;
 }
 
+/* Until a tier uses the GPU, each measurement would make a context, so the first one stands. */
+static uint64_t free_on_gpu(void) {
+    const cairn_store_table *table = cairn_current_stores_lock();
+    bool is_used = table->stores[CAIRN_VRAM_HOT] || table->stores[CAIRN_VRAM_WARM];
+    cairn_current_stores_unlock();
+    if (is_used)
+        return cairn_vram_free_bytes(current.places.gpu);
+    if (free_on_unused_gpu < 0)
+        free_on_unused_gpu = (int64_t)cairn_vram_free_bytes(current.places.gpu);
+    return (uint64_t)free_on_unused_gpu;
+}
+
+/* The registry enforces only the user's budget, since what the GPU has free changes unseen. */
+static cairn_tier_figures gpu_figures(cairn_tier tier) {
+    pthread_mutex_lock(&lock);
+    uint64_t budget = budget_of(&current, tier);
+    uint64_t room = free_on_gpu();
+    cairn_page_table_lock();
+    room += cairn_pager.extent_bytes[tier];
+    cairn_registry_set_budget(cairn_pager.registry, tier, room < budget ? room : budget);
+    cairn_tier_figures figures = cairn_registry_figures(cairn_pager.registry, tier);
+    cairn_registry_set_budget(cairn_pager.registry, tier, budget);
+    cairn_page_table_unlock();
+    pthread_mutex_unlock(&lock);
+    return figures;
+}
+
 cairn_tier_figures cairn_setup_figures(cairn_tier tier) {
     if (cairn_tier_is_gpu(tier))
-        cairn_setup_find_gpu();
+        return gpu_figures(tier);
     cairn_page_table_lock();
     cairn_tier_figures figures = cairn_registry_figures(cairn_pager.registry, tier);
     cairn_page_table_unlock();
@@ -195,11 +221,13 @@ void cairn_setup_visit_info(cairn_info_visitor visit, void *context) {
     char budget[64] = "none";
     char tiers[128] = "";
     char folder[PATH_MAX];
+    char gpu[16];
     cairn_tier order[CAIRN_TIER_COUNT];
     pthread_mutex_lock(&lock);
     if (current.ram > 0)
         snprintf(budget, sizeof budget, "%zu MiB", current.ram >> 20);
     int count = cairn_options_spill_order(&current, order);
+    snprintf(gpu, sizeof gpu, "%d", current.places.gpu);
     snprintf(folder, sizeof folder, "%s", cairn_place_of(&current.places, CAIRN_NVME_MMAP));
     pthread_mutex_unlock(&lock);
     for (int i = 0; i < count; i++)
@@ -208,5 +236,6 @@ void cairn_setup_visit_info(cairn_info_visitor visit, void *context) {
     visit("ram budget", budget, context);
     visit("spill to", tiers, context);
     visit("spill folder", folder, context);
+    visit("gpu", gpu, context);
     cairn_stores_visit_info(visit, context);
 }

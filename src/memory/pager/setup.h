@@ -14,9 +14,7 @@ cairn_status cairn_setup_from_environment(cairn_status (*start)(void));
 cairn_status cairn_setup_change(const cairn_setting *settings, int count,
                                 cairn_status (*start)(void), cairn_list *warnings);
 
-/* The VRAM tiers' budgets are 0 until this has looked for a GPU, which is slow if there is one. */
-void cairn_setup_find_gpu(void);
-
+/* A VRAM tier's budget is at most what it has taken and what its GPU has free. */
 cairn_tier_figures cairn_setup_figures(cairn_tier tier);
 void cairn_setup_visit_info(cairn_info_visitor visit, void *context);
 

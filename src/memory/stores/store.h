@@ -37,6 +37,7 @@ typedef struct cairn_outage {
 } cairn_outage;
 
 typedef struct cairn_store_kind {
+    /* CAIRN_REFUSED if the store has no room. */
     cairn_status (*reserve)(cairn_store *store, size_t size, int64_t parts,
                             cairn_store_extent **out);
     cairn_status (*write)(cairn_store_extent *extent, cairn_slice slice);
@@ -77,14 +78,18 @@ cairn_status cairn_open_file_store(const char *folder, cairn_list *warnings, cai
 cairn_status cairn_open_compressed_store(const char *folder, cairn_list *warnings,
                                          cairn_store **out);
 cairn_status cairn_open_peer_store(const char *addresses, cairn_list *warnings, cairn_store **out);
-cairn_status cairn_open_vram_store(cairn_store **out);
+
+/* CAIRN_REFUSED if there is no GPU, or if it is too full to be used at all. The second answer is
+ * repeated for a while without asking the driver, unless cairn_vram_try_again is called. */
+cairn_status cairn_open_vram_store(int gpu, cairn_store **out);
+void cairn_vram_try_again(void);
 
 /* Gives every peer's keys another day to live, as a thread does each hour. False, after a warning
  * on standard error, if some server did not. */
 bool cairn_renew_peer_keys(void);
 
-/* The first GPU's memory, or 0 if there is none. The first call loads the driver. */
-size_t cairn_vram_size(void);
+/* 0 if the GPU cannot be used. It is slow unless a store is open on that GPU. */
+size_t cairn_vram_free_bytes(int gpu);
 
 /* A text that is already in the list is left out. */
 cairn_status cairn_add_warning(cairn_list *warnings, const char *format, ...)

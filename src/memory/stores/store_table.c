@@ -28,7 +28,7 @@ cairn_status cairn_store_table_open(cairn_store_table *self, cairn_tier tier,
     if (*out)
         return CAIRN_OK;
     if (cairn_tier_is_gpu(tier))
-        return cairn_open_vram_store(out);
+        return cairn_open_vram_store(self->places.gpu, out);
     if (tier == CAIRN_DISK_COMPRESSED)
         return cairn_open_compressed_store(place, warnings, out);
     if (tier != CAIRN_NETWORK_PEER)
@@ -59,10 +59,17 @@ cairn_status cairn_take_store(cairn_tier tier, cairn_store **out) {
     return status;
 }
 
+static bool is_same_place(const cairn_store_places *one, const cairn_store_places *other,
+                          cairn_tier tier) {
+    return cairn_tier_is_gpu(tier)
+               ? one->gpu == other->gpu
+               : strcmp(cairn_place_of(one, tier), cairn_place_of(other, tier)) == 0;
+}
+
 void cairn_store_table_inherit(cairn_store_table *self) {
     pthread_mutex_lock(&lock);
     for (cairn_tier tier = CAIRN_VRAM_HOT; tier < CAIRN_TIER_COUNT; tier++)
-        if (strcmp(cairn_place_of(&self->places, tier), cairn_place_of(&current.places, tier)) == 0)
+        if (is_same_place(&self->places, &current.places, tier))
             self->stores[tier] = cairn_store_hold(current.stores[tier]);
     pthread_mutex_unlock(&lock);
 }

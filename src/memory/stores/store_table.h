@@ -9,6 +9,7 @@
 /* An empty string stands for the default. */
 typedef struct cairn_store_places {
     char spill_dir[PATH_MAX], disk_dir[PATH_MAX], peer[CAIRN_SETTING_SIZE];
+    int gpu;
 } cairn_store_places;
 
 /* Zero is its initial state. */

@@ -1,102 +1,82 @@
-/* VRAM_HOT and VRAM_WARM: the first GPU's memory, through the CUDA driver, loaded at run time. */
-#include <dlfcn.h>
+/* VRAM_HOT and VRAM_WARM: a GPU's memory. The driver says at each allocation what is free, so the
+ * two tiers share it with each other and with other programs. */
 #include <pthread.h>
 #include <string.h>
 
 #include "base/arith.h"
+#include "base/os.h"
+#include "memory/stores/cuda.h"
 #include "memory/stores/store.h"
 
-/* Each call gives 0, or the number of an error. */
-static struct {
-    int (*init)(unsigned flags);
-    int (*get_device)(int *device, int ordinal);
-    int (*total_memory)(size_t *bytes, int device);
-    int (*retain_context)(void **context, int device);
-    int (*release_context)(int device);
-    int (*push_context)(void *context);
-    int (*pop_context)(void **context);
-    int (*allocate)(unsigned long long *address, size_t size);
-    int (*free)(unsigned long long address);
-    int (*copy_to)(unsigned long long to, const void *from, size_t size);
-    int (*copy_from)(void *to, unsigned long long from, size_t size);
-    int (*wait_for_stream)(void *stream);
-    int (*error_text)(int error, const char **text);
-} cuda;
+enum {
+    /* A GPU that is too full for a context is slow to say so, and eviction would ask for each
+     * page. */
+    FULL_GPU_PAUSE_NS = 2000000000,
+    /* One for each I/O thread, and one for the thread that runs ops. */
+    MOST_STAGES = 4
+};
 
-static int gpu;
-static size_t gpu_size;
+#define CHUNK ((size_t)512 << 10)
 
+/* The driver's handle for the calling thread's own stream. It waits for the default stream, but not
+ * for other threads' copies. */
+#define THREAD_STREAM ((void *)2)
+
+/* A **stage** is two chunks of page-locked memory. The GPU copies one while the CPU copies the
+ * other. Frames cannot be page-locked themselves, as they move from address to address. */
 typedef struct vram_store {
     cairn_store store;
-    void *context; /* the primary one, which the CUDA runtime uses too */
+    int gpu, device;
+    void *context;
+    pthread_mutex_t lock; /* guards the stages */
+    int stages, idle_count;
+    char *idle[MOST_STAGES];
 } vram_store;
 
 typedef struct vram_extent {
     cairn_store_extent extent;
-    unsigned long long address;
+    cairn_gpu_address address;
 } vram_extent;
 
-static void load_driver(void) {
-    const struct {
-        const char *name;
-        void *place;
-    } calls[] = {{"cuInit", &cuda.init},
-                 {"cuDeviceGet", &cuda.get_device},
-                 {"cuDeviceTotalMem_v2", &cuda.total_memory},
-                 {"cuDevicePrimaryCtxRetain", &cuda.retain_context},
-                 {"cuDevicePrimaryCtxRelease_v2", &cuda.release_context},
-                 {"cuCtxPushCurrent_v2", &cuda.push_context},
-                 {"cuCtxPopCurrent_v2", &cuda.pop_context},
-                 {"cuMemAlloc_v2", &cuda.allocate},
-                 {"cuMemFree_v2", &cuda.free},
-                 {"cuMemcpyHtoD_v2", &cuda.copy_to},
-                 {"cuMemcpyDtoH_v2", &cuda.copy_from},
-                 {"cuStreamSynchronize", &cuda.wait_for_stream},
-                 {"cuGetErrorString", &cuda.error_text}};
-    void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
-    for (int i = 0; i < CAIRN_LENGTH(calls); i++) {
-        void *found = library ? dlsym(library, calls[i].name) : NULL;
-        if (!found)
-            return;
-        memcpy(calls[i].place, &found, sizeof found);
-    }
-    if (cuda.init(0) != 0 || cuda.get_device(&gpu, 0) != 0 ||
-        cuda.total_memory(&gpu_size, gpu) != 0)
-        gpu_size = 0;
-}
+static _Atomic int64_t full_until;
 
-size_t cairn_vram_size(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load_driver);
-    return gpu_size;
-}
-
-static cairn_status status_of(int error) {
-    const char *text = NULL;
-    if (error == 0)
-        return CAIRN_OK;
-    cuda.error_text(error, &text);
-    return CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "CUDA error %d: %s", error, text ? text : "unknown");
-}
-
-static cairn_status enter(const cairn_store *store) {
-    return status_of(cuda.push_context(((const vram_store *)store)->context));
+static cairn_status enter(void *context) {
+    return cairn_cuda_status("cannot use the GPU's context", cairn_cuda.push_context(context));
 }
 
 /* The thread gets back whatever context it had. */
-static cairn_status leave(int error) {
+static void leave(void) {
     void *popped = NULL;
-    cuda.pop_context(&popped);
-    return status_of(error);
+    cairn_cuda.pop_context(&popped);
+}
+
+static cairn_status measure(size_t *free_bytes) {
+    size_t all_bytes = 0;
+    return cairn_cuda_status("cannot measure the GPU's memory",
+                             cairn_cuda.measure(free_bytes, &all_bytes));
+}
+
+/* It looks first, since some drivers would give host memory in place of what the GPU lacks. */
+static cairn_status allocate(int gpu, size_t size, cairn_gpu_address *out) {
+    size_t free_bytes = 0;
+    CAIRN_TRY(measure(&free_bytes));
+    int error = size > free_bytes ? CAIRN_CUDA_OUT_OF_MEMORY : cairn_cuda.allocate(out, size);
+    if (error == CAIRN_CUDA_OUT_OF_MEMORY)
+        return CAIRN_FAIL(CAIRN_REFUSED, "GPU %d has no room for %.1f MiB: it has %.1f MiB free",
+                          gpu, (double)size / 0x1p20, (double)free_bytes / 0x1p20);
+    return cairn_cuda_status("cannot allocate GPU memory", error);
 }
 
 static cairn_status reserve(cairn_store *store, size_t size, int64_t parts,
                             cairn_store_extent **out) {
     (void)parts;
+    const vram_store *self = (vram_store *)store;
     vram_extent *own = calloc(1, sizeof *own);
-    cairn_status status = own ? enter(store) : CAIRN_NO_HEAP("a place in GPU memory");
-    if (status == CAIRN_OK)
-        status = leave(cuda.allocate(&own->address, size));
+    cairn_status status = own ? enter(self->context) : CAIRN_NO_HEAP("a place in GPU memory");
+    if (status == CAIRN_OK) {
+        status = allocate(self->gpu, size, &own->address);
+        leave();
+    }
     if (status == CAIRN_OK)
         *out = &own->extent;
     else
@@ -104,12 +84,84 @@ static cairn_status reserve(cairn_store *store, size_t size, int64_t parts,
     return status;
 }
 
-/* A copy from pageable memory may return before it has reached the GPU. */
+/* NULL if none can be had. The copy is then slower. */
+static char *take_stage(vram_store *self) {
+    void *stage = NULL;
+    pthread_mutex_lock(&self->lock);
+    if (self->idle_count > 0)
+        stage = self->idle[--self->idle_count];
+    else if (self->stages < MOST_STAGES && cairn_cuda.allocate_host)
+        self->stages =
+            cairn_cuda.allocate_host(&stage, 2 * CHUNK, 0) == 0 ? self->stages + 1 : MOST_STAGES;
+    pthread_mutex_unlock(&self->lock);
+    return stage;
+}
+
+static void give_stage_back(vram_store *self, char *stage) {
+    if (!stage)
+        return;
+    pthread_mutex_lock(&self->lock);
+    self->idle[self->idle_count++] = stage;
+    pthread_mutex_unlock(&self->lock);
+}
+
+static char *chunk_in(char *stage, size_t at) {
+    return stage + at % (2 * CHUNK);
+}
+
+static size_t chunk_size(cairn_slice slice, size_t at) {
+    return slice.size - at < CHUNK ? slice.size - at : CHUNK;
+}
+
+/* Even a copy that is not asynchronous may return before it has reached the GPU. */
+static int copy_to_gpu(cairn_gpu_address address, cairn_slice slice, char *stage) {
+    int error = 0;
+    if (!stage) {
+        error = cairn_cuda.copy_to(address, slice.data, slice.size);
+        return error ? error : cairn_cuda.wait_for_stream(NULL);
+    }
+    for (size_t at = 0; !error && at < slice.size; at += CHUNK) {
+        memcpy(chunk_in(stage, at), slice.data + at, chunk_size(slice, at));
+        error = at > 0 ? cairn_cuda.wait_for_stream(THREAD_STREAM) : 0;
+        if (!error)
+            error = cairn_cuda.start_copy_to(address + at, chunk_in(stage, at),
+                                             chunk_size(slice, at), THREAD_STREAM);
+    }
+    return error ? error : cairn_cuda.wait_for_stream(THREAD_STREAM);
+}
+
+static int copy_from_gpu(cairn_gpu_address address, cairn_slice slice, char *stage) {
+    if (!stage)
+        return cairn_cuda.copy_from(slice.data, address, slice.size);
+    int error = cairn_cuda.start_copy_from(stage, address, chunk_size(slice, 0), THREAD_STREAM);
+    for (size_t at = 0; !error && at < slice.size; at += CHUNK) {
+        size_t next = at + CHUNK;
+        error = cairn_cuda.wait_for_stream(THREAD_STREAM);
+        if (!error && next < slice.size)
+            error = cairn_cuda.start_copy_from(chunk_in(stage, next), address + next,
+                                               chunk_size(slice, next), THREAD_STREAM);
+        if (!error)
+            memcpy(slice.data + at, chunk_in(stage, at), chunk_size(slice, at));
+    }
+    return error;
+}
+
+/* Gives 0, or the driver's error. */
+static int transfer(cairn_store_extent *extent, cairn_slice slice,
+                    int (*copy)(cairn_gpu_address, cairn_slice, char *)) {
+    vram_store *self = (vram_store *)extent->store;
+    int error = cairn_cuda.push_context(self->context);
+    if (error)
+        return error;
+    char *stage = take_stage(self);
+    error = copy(((vram_extent *)extent)->address + slice.offset, slice, stage);
+    give_stage_back(self, stage);
+    leave();
+    return error;
+}
+
 static cairn_status write_slice(cairn_store_extent *extent, cairn_slice slice) {
-    CAIRN_TRY(enter(extent->store));
-    int error =
-        cuda.copy_to(((vram_extent *)extent)->address + slice.offset, slice.data, slice.size);
-    return leave(error ? error : cuda.wait_for_stream(NULL));
+    return cairn_cuda_status("cannot copy to the GPU", transfer(extent, slice, copy_to_gpu));
 }
 
 /* An uncorrectable ECC error, or a fault that has ended the context, such as a kernel's illegal
@@ -123,22 +175,29 @@ static bool has_lost_memory(int error) {
 }
 
 static cairn_status read_slice(cairn_store_extent *extent, cairn_slice slice) {
-    CAIRN_TRY(enter(extent->store));
-    int error =
-        cuda.copy_from(slice.data, ((vram_extent *)extent)->address + slice.offset, slice.size);
-    cairn_status status = leave(error);
+    int error = transfer(extent, slice, copy_from_gpu);
+    cairn_status status = cairn_cuda_status("cannot copy from the GPU", error);
     return has_lost_memory(error) ? CAIRN_INVALID_DATA : status;
 }
 
 static void release(cairn_store_extent *extent) {
-    if (enter(extent->store) == CAIRN_OK)
-        leave(cuda.free(((vram_extent *)extent)->address));
+    if (cairn_cuda.push_context(((vram_store *)extent->store)->context) == 0) {
+        cairn_cuda.free(((vram_extent *)extent)->address);
+        leave();
+    }
     free(extent);
 }
 
 static void close_store(cairn_store *store) {
-    cuda.release_context(gpu);
-    free(store);
+    vram_store *self = (vram_store *)store;
+    if (cairn_cuda.push_context(self->context) == 0) {
+        while (self->idle_count > 0)
+            cairn_cuda.free_host(self->idle[--self->idle_count]);
+        leave();
+    }
+    cairn_cuda_release_context(self->device);
+    pthread_mutex_destroy(&self->lock);
+    free(self);
 }
 
 static cairn_status locate(cairn_store_extent *extent, uint64_t *address) {
@@ -146,7 +205,36 @@ static cairn_status locate(cairn_store_extent *extent, uint64_t *address) {
     return CAIRN_OK;
 }
 
-cairn_status cairn_open_vram_store(cairn_store **out) {
+static cairn_status take_context(int gpu, int *device, void **context) {
+    CAIRN_TRY(cairn_cuda_find_gpu(gpu, device));
+    if (cairn_os_now_ns() < full_until)
+        return CAIRN_FAIL(CAIRN_REFUSED, "the GPU has no room for a context");
+    cairn_status status = cairn_cuda_retain_context(*device, context);
+    if (status == CAIRN_REFUSED)
+        full_until = cairn_os_now_ns() + FULL_GPU_PAUSE_NS;
+    return status;
+}
+
+void cairn_vram_try_again(void) {
+    full_until = 0;
+}
+
+size_t cairn_vram_free_bytes(int gpu) {
+    int device = 0;
+    void *context = NULL;
+    size_t free_bytes = 0;
+    if (cairn_cuda_find_gpu(gpu, &device) != CAIRN_OK ||
+        cairn_cuda_retain_context(device, &context) != CAIRN_OK)
+        return 0;
+    if (enter(context) == CAIRN_OK) {
+        free_bytes = measure(&free_bytes) == CAIRN_OK ? free_bytes : 0;
+        leave();
+    }
+    cairn_cuda_release_context(device);
+    return free_bytes;
+}
+
+cairn_status cairn_open_vram_store(int gpu, cairn_store **out) {
     static const cairn_store_kind kind = {.reserve = reserve,
                                           .write = write_slice,
                                           .read = read_slice,
@@ -154,16 +242,17 @@ cairn_status cairn_open_vram_store(cairn_store **out) {
                                           .close = close_store,
                                           .locate = locate,
                                           .is_memory = true};
-    if (cairn_vram_size() == 0)
-        return CAIRN_FAIL(CAIRN_BAD_SETTING, "there is no GPU, or no CUDA driver");
+    int device = 0;
     void *context = NULL;
-    CAIRN_TRY(status_of(cuda.retain_context(&context, gpu)));
-    vram_store *own = malloc(sizeof *own);
-    if (!own) {
-        cuda.release_context(gpu);
+    CAIRN_TRY(take_context(gpu, &device, &context));
+    vram_store *self = malloc(sizeof *self);
+    if (!self) {
+        cairn_cuda_release_context(device);
         return CAIRN_NO_HEAP("the GPU's store");
     }
-    *own = (vram_store){{.kind = &kind, .holds = 1}, context};
-    *out = &own->store;
+    *self =
+        (vram_store){{.kind = &kind, .holds = 1}, .gpu = gpu, .device = device, .context = context};
+    pthread_mutex_init(&self->lock, NULL);
+    *out = &self->store;
     return CAIRN_OK;
 }

@@ -18,7 +18,7 @@ static const char *const variables[] = {
     "TASK_QUEUE_ENABLE", "PER_STREAM_QUEUE", "ASCEND_LAUNCH_BLOCKING", "ASCEND_RT_VISIBLE_DEVICES",
     "CAIRN_TRACE", "CAIRN_NUM_THREADS", "CAIRN_ISA", "CAIRN_CC", "CAIRN_CACHE_DIR", "CAIRN_CACHE_SIZE",
     "INDUCTOR_ASCEND_CHECK_ACCURACY_RTOL_ATOL", "CAIRN_RAM_BUDGET", "CAIRN_SPILL_DIR", "CAIRN_DISK_DIR",
-    "CAIRN_PEER", "CAIRN_SPILL_TO", "CAIRN_TIER_BUDGETS"};
+    "CAIRN_PEER", "CAIRN_GPU", "CAIRN_SPILL_TO", "CAIRN_TIER_BUDGETS"};
 // clang-format on
 
 /* Bytes from 128 on stand for words, for long runs of a letter, and for any byte that follows. */
