@@ -62,6 +62,8 @@ TEST(only_the_chosen_are_loaded_and_they_give_the_same_bits) {
         }
         unload();
         load("32M");
+        if (rows > 2) /* the same holds for experts that were spilled */
+            OK(cairn_buffer_demote(weights->buffer, CAIRN_DISK, NULL));
         cairn_graph *graph = NULL;
         cairn_stream *side = NULL;
         OK(cairn_graph_create(&graph));

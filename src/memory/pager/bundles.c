@@ -11,12 +11,13 @@ enum { LEAST_DIRTY_PARTS = 8 };
 /* Clean parts go too. That ends their old bundle, which would keep its space for the last one. */
 static bool may_bundle(const cairn_part *part) {
     const cairn_paged *record = part->owner;
-    return part->is_resident && !part->backing && record->part_count == 1 && !record->is_pinned &&
-           !record->is_moving;
+    return part->is_resident && !part->missing && !part->backing && record->part_count == 1 &&
+           !record->is_pinned && !record->is_moving;
 }
 
 static cairn_status write_bundle(const cairn_list *members, char *bounce, uint64_t task) {
-    cairn_paged *bundle = calloc(1, sizeof *bundle + sizeof(cairn_part));
+    cairn_paged *bundle =
+        calloc(1, sizeof *bundle + sizeof(cairn_part) + CAIRN_CHUNKS_PER_PAGE * sizeof(uint64_t));
     if (!bundle)
         return CAIRN_NO_HEAP("the page table");
     for (int i = 0; i < members->count; i++) {
@@ -28,16 +29,18 @@ static cairn_status write_bundle(const cairn_list *members, char *bounce, uint64
     bundle->part_count = 1;
     bundle->home = CAIRN_NO_TIER;
     cairn_part *whole = bundle->parts;
-    *whole =
-        (cairn_part){.owner = bundle, .data = bounce, .size = bundle->size, .copy = CAIRN_NO_TIER};
-    cairn_spilled spilled = {0};
-    cairn_status status = cairn_spill_part(whole, bounce, task, &spilled);
+    *whole = (cairn_part){.owner = bundle,
+                          .data = bounce,
+                          .size = bundle->size,
+                          .checksums = (uint64_t *)(whole + 1),
+                          .copy = CAIRN_NO_TIER};
+    cairn_tier tier = CAIRN_NVME_MMAP;
+    cairn_status status = cairn_spill_part(whole, bounce, task, &tier);
     if (status != CAIRN_OK) {
         free(bundle);
         return status;
     }
-    whole->copy = spilled.tier;
-    whole->checksum = spilled.checksum;
+    whole->copy = tier;
     size_t offset = 0;
     for (int i = 0; i < members->count; i++) {
         cairn_part *part = members->items[i];
@@ -45,7 +48,7 @@ static cairn_status write_bundle(const cairn_list *members, char *bounce, uint64
         cairn_part_set_dirty(part, false);
         offset += part->size;
     }
-    cairn_store_extent_drop(bundle, spilled.tier);
+    cairn_store_extent_drop(bundle, tier);
     return CAIRN_OK;
 }
 

@@ -5,22 +5,8 @@
 
 #include "base/os.h"
 #include "base/spans.h"
-#include "base/table.h"
+#include "memory/pager/chunks.h"
 #include "memory/stores/store_table.h"
-
-#if CAIRN_HAVE_XXHASH && defined(CAIRN_XXHASH_DISPATCHES)
-#include <xxh_x86dispatch.h>
-#elif CAIRN_HAVE_XXHASH
-#include <xxhash.h>
-#endif
-
-uint64_t cairn_checksum(const char *data, size_t size) {
-#if CAIRN_HAVE_XXHASH
-    return XXH3_64bits(data, size);
-#else
-    return cairn_hash_bytes(0, data, size);
-#endif
-}
 
 /* For loads and for stores. */
 static struct {
@@ -54,10 +40,12 @@ static size_t lead_of(const cairn_paged *record) {
     return (uintptr_t)record->data % CAIRN_IO_UNIT;
 }
 
-static cairn_slice slice_of(const cairn_part *part, char *data) {
+static cairn_slice slice_of(const cairn_part *part, cairn_chunks chunks, char *data) {
     const cairn_paged *record = part->owner;
+    const cairn_extent bytes = cairn_extent_of_chunks(part, chunks);
     return (cairn_slice){part - record->parts,
-                         lead_of(record) + (size_t)(part->data - record->data), part->size, data};
+                         lead_of(record) + (size_t)(part->data - record->data + bytes.begin),
+                         (size_t)(bytes.end - bytes.begin), data + bytes.begin};
 }
 
 static cairn_status in_tier(cairn_status status, int tier) {
@@ -140,8 +128,12 @@ static bool is_known_to_fail(const cairn_outage *outage, int tier, bool writes, 
             cairn_os_now_ns() - outage->failed_at < CAIRN_RETRY_NS);
 }
 
-static cairn_status transfer(cairn_store_extent *extent, int tier, cairn_slice slice, bool writes,
-                             uint64_t task, uint64_t *checksum) {
+/* Moves consecutive chunks. A write notes their checksums at once: the part's bytes are either
+ * those that the old ones were made from, or its old copy is stale. */
+static cairn_status transfer(const cairn_part *part, int tier, cairn_chunks chunks, char *data,
+                             bool writes, uint64_t task) {
+    cairn_store_extent *extent = part->owner->extents[tier];
+    const cairn_slice slice = slice_of(part, chunks, data);
     const cairn_store_kind *kind = extent->store->kind;
     cairn_outage *outage =
         (kind->outages_of ? kind->outages_of(extent, slice.index) : extent->store->outages) +
@@ -153,8 +145,13 @@ static cairn_status transfer(cairn_store_extent *extent, int tier, cairn_slice s
     cairn_muted muted = cairn_os_mute_write_signals();
     cairn_status status = (writes ? kind->write : kind->read)(extent, slice);
     cairn_os_unmute(&muted);
-    if (status == CAIRN_OK)
-        *checksum = kind->is_memory ? 0 : cairn_checksum(slice.data, slice.size);
+    if (status == CAIRN_OK && !kind->is_memory) {
+        if (writes)
+            cairn_note_checksums(part, chunks, data);
+        else if (!cairn_checksums_match(part, chunks, data))
+            status = CAIRN_FAIL(CAIRN_INVALID_DATA,
+                                "the bytes came back damaged: their checksum is wrong");
+    }
     if (began) {
         char name[64];
         snprintf(name, sizeof name, writes ? "store to %s" : "load from %s",
@@ -172,26 +169,19 @@ static cairn_status transfer(cairn_store_extent *extent, int tier, cairn_slice s
     return status;
 }
 
-cairn_status cairn_read_copy(const cairn_part *part, char *data, uint64_t task) {
-    uint64_t checksum = 0;
-    CAIRN_TRY(transfer(part->owner->extents[part->copy], part->copy, slice_of(part, data), false,
-                       task, &checksum));
-    if (checksum == part->checksum)
-        return CAIRN_OK;
-    return CAIRN_FAIL(CAIRN_INVALID_DATA,
-                      "%s: the bytes came back damaged: their checksum is wrong",
-                      cairn_tier_name((cairn_tier)part->copy));
+cairn_status cairn_read_copy(const cairn_part *part, cairn_chunks chunks, char *data,
+                             uint64_t task) {
+    while (chunks)
+        CAIRN_TRY(transfer(part, part->copy, cairn_take_consecutive(&chunks), data, false, task));
+    return CAIRN_OK;
 }
 
-cairn_status cairn_write_copy(const cairn_part *part, cairn_tier tier, char *data, uint64_t task,
-                              uint64_t *checksum) {
-    return transfer(part->owner->extents[tier], tier, slice_of(part, data), true, task, checksum);
+cairn_status cairn_write_copy(const cairn_part *part, cairn_tier tier, char *data, uint64_t task) {
+    return transfer(part, tier, cairn_chunks_of(part), data, true, task);
 }
 
-static cairn_status spill_into(const cairn_part *part, char *data, uint64_t task,
-                               cairn_spilled *out) {
-    const cairn_tier tier = out->tier;
-    uint64_t id = (uintptr_t)out;
+static cairn_status spill_into(const cairn_part *part, cairn_tier tier, char *data, uint64_t task) {
+    const uint64_t id = (uintptr_t)&task; /* any address of this call */
     if (!cairn_may_have_extent(part->owner, tier) ||
         (part->copy != (int)tier && cairn_set_aside(id, tier, part->size) != CAIRN_VERDICT_OK))
         return CAIRN_FAIL(
@@ -200,24 +190,23 @@ static cairn_status spill_into(const cairn_part *part, char *data, uint64_t task
     cairn_status status = cairn_store_extent_take(part->owner, tier);
     bool has_extent = status == CAIRN_OK;
     if (has_extent)
-        status = cairn_write_copy(part, tier, data, task, &out->checksum);
+        status = cairn_write_copy(part, tier, data, task);
     cairn_registry_remove(cairn_pager.registry, id);
     if (has_extent && status != CAIRN_OK)
         cairn_store_extent_drop(part->owner, tier);
     return status == CAIRN_REFUSED ? CAIRN_OUT_OF_MEMORY : status;
 }
 
-cairn_status cairn_spill_part(const cairn_part *part, char *data, uint64_t task,
-                              cairn_spilled *out) {
+cairn_status cairn_spill_part(const cairn_part *part, char *data, uint64_t task, cairn_tier *out) {
     if (part->owner->is_pinned && part->owner->home != CAIRN_NO_TIER) {
-        out->tier = (cairn_tier)part->owner->home;
-        return spill_into(part, data, task, out);
+        *out = (cairn_tier)part->owner->home;
+        return spill_into(part, *out, data, task);
     }
     char causes[CAIRN_MESSAGE_SIZE] = "";
     cairn_status status = CAIRN_OUT_OF_MEMORY;
     for (int i = 0; i < cairn_pager.spill_count; i++) {
-        out->tier = cairn_pager.spill_to[i];
-        cairn_status own = spill_into(part, data, task, out);
+        *out = cairn_pager.spill_to[i];
+        cairn_status own = spill_into(part, *out, data, task);
         if (own == CAIRN_OK)
             return CAIRN_OK;
         size_t used = strlen(causes);
@@ -228,11 +217,10 @@ cairn_status cairn_spill_part(const cairn_part *part, char *data, uint64_t task,
 }
 
 cairn_status cairn_clean_part(cairn_part *part, char *data, uint64_t task) {
-    cairn_spilled spilled = {0};
-    CAIRN_TRY(cairn_spill_part(part, data, task, &spilled));
-    cairn_part_set_copy(part, spilled.tier);
+    cairn_tier tier = CAIRN_NVME_MMAP;
+    CAIRN_TRY(cairn_spill_part(part, data, task, &tier));
+    cairn_part_set_copy(part, tier);
     cairn_part_set_dirty(part, false);
-    part->checksum = spilled.checksum;
-    cairn_store_extent_drop(part->owner, spilled.tier);
+    cairn_store_extent_drop(part->owner, tier);
     return CAIRN_OK;
 }

@@ -19,28 +19,19 @@ void cairn_release_dead_extents(void);
 /* Reserves bytes of a tier's budget, until the registry's entry `id` is removed. */
 cairn_verdict cairn_set_aside(uint64_t id, cairn_tier tier, uint64_t bytes);
 
-/* This one needs no lock. */
-uint64_t cairn_checksum(const char *data, size_t size);
-
 /* The first releases the lock, and the second takes it again and counts the bytes and the time. */
 void cairn_transfer_begin(bool writes);
 void cairn_transfer_end(bool writes, uint64_t bytes);
 
 /* For the rest, the caller has marked the part's page busy and holds a reference to its
  * record. `data` is the part's own memory, or the same offset in another page. */
-cairn_status cairn_read_copy(const cairn_part *part, char *data, uint64_t task);
-cairn_status cairn_write_copy(const cairn_part *part, cairn_tier tier, char *data, uint64_t task,
-                              uint64_t *checksum);
-
-typedef struct cairn_spilled {
-    cairn_tier tier;
-    uint64_t checksum;
-} cairn_spilled;
+cairn_status cairn_read_copy(const cairn_part *part, cairn_chunks chunks, char *data,
+                             uint64_t task);
+cairn_status cairn_write_copy(const cairn_part *part, cairn_tier tier, char *data, uint64_t task);
 
 /* Writes to the first tier that will take the part, and gives the caller a reference to the
  * record's extent there. */
-cairn_status cairn_spill_part(const cairn_part *part, char *data, uint64_t task,
-                              cairn_spilled *out);
+cairn_status cairn_spill_part(const cairn_part *part, char *data, uint64_t task, cairn_tier *out);
 
 /* The same, but what it has written becomes the part's copy. */
 cairn_status cairn_clean_part(cairn_part *part, char *data, uint64_t task);

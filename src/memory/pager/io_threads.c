@@ -30,9 +30,9 @@ static bool fetch(const cairn_visit visit) {
     bool is_early = page->holds == 0;
     if (has_frame)
         cairn_prefetch_nudge();
-    const uint64_t size = cairn_bytes_to_load(part, visit.loads);
-    if (has_frame && cairn_part_lacks(part, visit.loads) &&
-        cairn_load_part(part, visit.loads, task) == CAIRN_OK) {
+    const bool loads = has_frame && cairn_part_lacks(part, visit.loads);
+    const uint64_t size = loads ? cairn_bytes_to_load(part, visit.loads) : 0;
+    if (loads && cairn_load_part(part, visit.loads, task) == CAIRN_OK) {
         cairn_pager.counts[CAIRN_BYTES_PREFETCHED] += is_early ? size : 0;
         cairn_prefetch_revisit(
             page); /* for its other parts, which were skipped while it was busy */

@@ -9,7 +9,7 @@
 /* Makes the part resident, with at least these chunks. Its page has a frame. */
 cairn_status cairn_load_part(cairn_part *part, cairn_chunks wanted, uint64_t task);
 
-/* How many bytes that would move. */
+/* How many bytes that would move, for a part that lacks some of the chunks. */
 uint64_t cairn_bytes_to_load(const cairn_part *part, cairn_chunks wanted);
 
 /* Reads all of it into `data`, which is at the part's own offset in another page. */

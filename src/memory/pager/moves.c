@@ -46,11 +46,9 @@ static bool has_good_copy(const cairn_part *part, cairn_tier tier) {
 }
 
 /* A part that is outside RAM goes by way of `bounce`, so that the move evicts nothing. */
-static cairn_status copy_part(cairn_part *part, cairn_tier tier, char *bounce, uint64_t task,
-                              uint64_t *checksum) {
+static cairn_status copy_part(cairn_part *part, cairn_tier tier, char *bounce, uint64_t task) {
     while (part->page->is_busy)
         cairn_page_table_wait();
-    *checksum = part->checksum;
     if (has_good_copy(part, tier))
         return CAIRN_OK;
     char *data = part->is_resident && !part->missing
@@ -63,7 +61,7 @@ static cairn_status copy_part(cairn_part *part, cairn_tier tier, char *bounce, u
     else if (!part->is_resident)
         memset(data, 0, part->size);
     if (status == CAIRN_OK)
-        status = cairn_write_copy(part, tier, data, task, checksum);
+        status = cairn_write_copy(part, tier, data, task);
     cairn_page_set_busy(part->page, false);
     return status;
 }
@@ -77,13 +75,12 @@ static void wait_for_pages(const cairn_paged *record) {
     }
 }
 
-static void settle_in(cairn_paged *record, cairn_tier tier, const uint64_t *checksums) {
+static void settle_in(cairn_paged *record, cairn_tier tier) {
     if (cairn_is_pinned_in_ram(record))
         cairn_record_pin_pages(record, -1);
     record->home = tier;
     for (int64_t i = 0; i < record->part_count; i++) {
         cairn_part *part = &record->parts[i];
-        part->checksum = checksums[i];
         cairn_part_set_copy(part, tier);
         cairn_part_set_resident(part, false);
         cairn_drop_frame_if_idle(part->page);
@@ -94,22 +91,20 @@ static void settle_in(cairn_paged *record, cairn_tier tier, const uint64_t *chec
  * nothing. */
 static cairn_status copy_out(cairn_paged *record, cairn_tier tier, uint64_t aside) {
     uint64_t task = ++cairn_pager.last_task;
-    uint64_t *checksums = calloc((size_t)record->part_count, sizeof *checksums);
     char *bounce = NULL;
-    cairn_status status = checksums ? cairn_bounce_take(&bounce) : CAIRN_NO_HEAP("a move");
+    cairn_status status = cairn_bounce_take(&bounce);
     if (status == CAIRN_OK)
         status = cairn_store_extent_take(record, tier);
     bool has_extent = status == CAIRN_OK;
     for (int64_t i = 0; status == CAIRN_OK && i < record->part_count; i++)
-        status = copy_part(&record->parts[i], tier, bounce, task, &checksums[i]);
+        status = copy_part(&record->parts[i], tier, bounce, task);
     wait_for_pages(record);
     cairn_registry_remove(cairn_pager.registry, aside);
     if (status == CAIRN_OK)
-        settle_in(record, tier, checksums);
+        settle_in(record, tier);
     if (has_extent)
         cairn_store_extent_drop(record, tier);
     cairn_bounce_give_back(bounce);
-    free(checksums);
     return status;
 }
 

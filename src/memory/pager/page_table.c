@@ -185,8 +185,7 @@ void cairn_part_set_bundle(cairn_part *part, cairn_paged *bundle, size_t offset)
 }
 
 cairn_status cairn_part_set_backing(cairn_part *part, cairn_run *runs, int count) {
-    const size_t chunks = (size_t)__builtin_popcountll(cairn_chunks_of(part));
-    cairn_backing *backing = calloc(1, sizeof *backing + chunks * sizeof *backing->checksums);
+    cairn_backing *backing = malloc(sizeof *backing);
     if (!backing)
         return CAIRN_NO_HEAP("the page table");
     drop_copy(part);
@@ -201,13 +200,16 @@ cairn_status cairn_part_set_backing(cairn_part *part, cairn_run *runs, int count
 cairn_status cairn_record_create(cairn_buffer *buffer) {
     char *end = buffer->data + buffer->size;
     int64_t count = cairn_page_number(end - 1) - cairn_page_number(buffer->data) + 1;
-    cairn_paged *record = calloc(1, sizeof *record + (size_t)count * sizeof(cairn_part));
+    const size_t chunks = buffer->size / CAIRN_CHUNK_BYTES + 2;
+    cairn_paged *record =
+        calloc(1, sizeof *record + (size_t)count * sizeof(cairn_part) + chunks * sizeof(uint64_t));
     if (!record)
         return CAIRN_NO_HEAP("the page table");
     record->data = buffer->data;
     record->size = buffer->size;
     record->references = 1;
     record->home = CAIRN_NO_TIER;
+    uint64_t *checksums = (uint64_t *)(record->parts + count);
     for (char *data = buffer->data; data < end; record->part_count++) {
         cairn_page *page = cairn_page_at(data, true);
         if (!page) {
@@ -219,12 +221,14 @@ cairn_status cairn_record_create(cairn_buffer *buffer) {
                              .owner = record,
                              .next = page->parts,
                              .data = data,
+                             .checksums = checksums,
                              .copy = CAIRN_NO_TIER};
         part->size = (size_t)cairn_min(end - data, page->address + CAIRN_HUGE_PAGE - data);
         if (part->next)
             part->next->previous = part;
         page->parts = part;
         data += part->size;
+        checksums += __builtin_popcountll(cairn_chunks_of(part));
     }
     buffer->paged = record;
     return CAIRN_OK;

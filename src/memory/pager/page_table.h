@@ -53,8 +53,7 @@ typedef struct cairn_backing {
     struct cairn_backing *previous, *next; /* among all */
     cairn_run *runs;
     int count;
-    cairn_chunks summed;  /* those that have been read, and so have a checksum */
-    uint64_t checksums[]; /* from the part's first chunk on */
+    cairn_chunks summed; /* those that have been read, and so have a checksum */
 } cairn_backing;
 
 /* A part that is not resident, and has neither a copy nor a backing, is blank. It never has both.
@@ -66,14 +65,14 @@ typedef struct cairn_part {
     char *data;
     size_t size;
     cairn_backing *backing;
-    cairn_chunks missing; /* from a resident part, which then has a backing */
+    cairn_chunks missing; /* from a resident part, which is then clean */
     /* A **bundle** is one copy of a page's many small parts, which would each cost a transfer. It
      * has a record of one part, which is in no page and ends with its extent. */
     struct cairn_paged *bundle; /* NULL unless its copy is in one */
     size_t offset_in_bundle;
-    uint64_t checksum; /* of a copy of its own */
-    int copy;          /* the tier that has one, or CAIRN_NO_TIER */
-    int opened;        /* how many host calls have it open */
+    uint64_t *checksums; /* one for each chunk of its backing, or of a copy of its own */
+    int copy;            /* the tier that has one, or CAIRN_NO_TIER */
+    int opened;          /* how many host calls have it open */
     bool is_resident, is_warm;
     bool is_dirty; /* RAM has bytes that no copy has */
 } cairn_part;
@@ -93,7 +92,7 @@ typedef struct cairn_paged {
     bool was_read;    /* from an origin */
     size_t passed_on; /* bytes whose origins have been given to other buffers */
     cairn_store_extent *extents[CAIRN_TIER_COUNT];
-    cairn_part parts[];
+    cairn_part parts[]; /* and after them, their checksums */
 } cairn_paged;
 
 typedef struct cairn_page_table {
@@ -141,13 +140,17 @@ static inline int64_t cairn_page_number(const char *address) {
     return (int64_t)((uintptr_t)address / CAIRN_HUGE_PAGE);
 }
 
+static inline int64_t cairn_offset_in_page(const char *address) {
+    return (int64_t)((uintptr_t)address % CAIRN_HUGE_PAGE);
+}
+
 /* The chunks that hold a page's bytes [begin, end). */
 static inline cairn_chunks cairn_chunks_spanning(int64_t begin, int64_t end) {
     return cairn_chunks_between(begin / CAIRN_CHUNK_BYTES, cairn_ceil_div(end, CAIRN_CHUNK_BYTES));
 }
 
 static inline cairn_chunks cairn_chunks_of(const cairn_part *part) {
-    const int64_t begin = part->data - part->page->address;
+    const int64_t begin = cairn_offset_in_page(part->data);
     return cairn_chunks_spanning(begin, begin + (int64_t)part->size);
 }
 

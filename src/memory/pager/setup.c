@@ -96,8 +96,8 @@ static void drop_replaced_copies(const cairn_store_table *table) {
     for (int i = 0; i < cairn_pager.frames.count; i++) {
         const cairn_page *page = cairn_pager.frames.items[i];
         for (cairn_part *part = page->parts; part && !page->is_busy; part = part->next) {
-            if (!part->is_resident || part->copy == CAIRN_NO_TIER || part->owner->is_moving ||
-                part->owner->is_pinned ||
+            if (!part->is_resident || part->missing || part->copy == CAIRN_NO_TIER ||
+                part->owner->is_moving || part->owner->is_pinned ||
                 cairn_holder_of_copy(part)->extents[part->copy]->store == table->stores[part->copy])
                 continue;
             cairn_part_set_dirty(part, true);

@@ -6,8 +6,8 @@
 #include "cairn/host.h"
 #include "ir/view.h"
 
-/* A page has 64 **chunks**, and this has a bit for each. A part that is read from an origin can be
- * loaded a chunk at a time, so that one expert does not bring its neighbours with it. */
+/* A page has 64 **chunks**, and this has a bit for each. A part can be loaded a chunk at a time, so
+ * that one expert does not bring its neighbours with it. */
 typedef uint64_t cairn_chunks;
 
 enum { CAIRN_CHUNKS_PER_PAGE = 64 };

@@ -47,7 +47,7 @@ typedef struct cairn_store_kind {
     void (*release)(cairn_store_extent *extent);
     void (*close)(cairn_store *store);
     /* Gives the address of the extent's first byte. NULL for a store that cannot be read in
-     * place. */
+     * place. One that can also takes a slice that is only some of a part. */
     cairn_status (*locate)(cairn_store_extent *extent, uint64_t *address);
     /* The user may write such a store in place, so it has no checksums. */
     bool is_memory;

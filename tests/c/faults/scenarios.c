@@ -308,9 +308,8 @@ cairn_status read_in_place(void) {
     CAIRN_TRY(take_in(&out));
     CAIRN_TRY(cairn_placement_release_file(weights_path));
     CAIRN_TRY(take_in(&wide));
-    CAIRN_TRY(
-        cairn_placement_configure(&(cairn_setting){"ram", "1"}, 1, NULL, NULL)); /* evicts all */
-    CAIRN_TRY(page_to("NVME_MMAP", "spill_dir", scratch_folder));
+    CAIRN_TRY(cairn_placement_configure(&(cairn_setting){"ram", "2M"}, 1, NULL, NULL));
+    CAIRN_TRY(take_in(&x)); /* which evicts the small tensors */
     return take_in(&small[SMALL / 2]);
 }
 
