@@ -12,8 +12,9 @@
 #include "runtime/from_origin.h"
 
 enum {
-    /* Of the file, at a time: the rows behind a 2 MiB part, with the panels that it cuts. */
-    BATCH_BYTES = 5 << 19,
+    /* Of the file, at a time. A 2 MiB part takes two batches, with the panels that it cuts, and
+     * each fits a bounce buffer. */
+    BATCH_BYTES = 9 << 17,
     BATCH_ROWS = 1 << 14 /* bounds the lists of rows, where those are short */
 };
 

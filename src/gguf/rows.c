@@ -4,7 +4,11 @@
 #include <stdlib.h>
 
 #include "gguf/blocks.h"
+#include "memory/bounce.h"
 #include "memory/origins/user_file.h"
+
+/* A read this long is widened to whole units of direct I/O, which need no copy. */
+enum { LONG_READ = 16 * CAIRN_IO_UNIT };
 
 bool cairn_gguf_can_widen(int type) {
     return type >= 0 && type < GGUF_TYPE_COUNT && cairn_gguf_blocks[type].bytes > 0;
@@ -108,36 +112,57 @@ static void find_places(const cairn_gguf_tensor *tensor, int64_t first, int64_t 
         qsort(places, (size_t)count, sizeof *places, by_begin);
 }
 
-/* The bytes that one read takes, from the place `*next` on, which it moves past them. It reads
- * through gaps of a row, since a model may want every other row of a head. */
-static cairn_extent next_read(const place *places, int64_t count, int64_t *next) {
-    cairn_extent read = {places[*next].begin, places[*next].end};
-    for (; *next < count; ++*next) {
-        const place *own = &places[*next];
-        if (own->begin - read.end > own->end - own->begin)
+/* Walks through the reads that a batch takes. */
+typedef struct walk {
+    const place *next, *end;
+    int64_t limit;     /* the file is at least this long */
+    cairn_extent read; /* the latest, which has the places before `next` */
+    int64_t at;        /* where that goes in the batch's memory */
+} walk;
+
+/* A read goes through gaps of a row, since a model may want every other row of a head. */
+static bool next_read(walk *self) {
+    self->at += self->read.end - self->read.begin;
+    if (self->next == self->end)
+        return false;
+    cairn_extent read = {self->next->begin, self->next->end};
+    for (; self->next < self->end; self->next++) {
+        if (self->next->begin - read.end > self->next->end - self->next->begin)
             break;
-        read.end = cairn_max(read.end, own->end);
+        read.end = cairn_max(read.end, self->next->end);
     }
-    return read;
+    if (read.end - read.begin >= LONG_READ) {
+        read.begin -= read.begin % CAIRN_IO_UNIT;
+        read.end = cairn_min(cairn_round_up(read.end, CAIRN_IO_UNIT), self->limit);
+        self->at = cairn_round_up(self->at, CAIRN_IO_UNIT);
+    }
+    self->read = read;
+    return true;
 }
 
-static cairn_status read_places(cairn_origin *file, const place *places, int64_t count,
-                                cairn_gguf_batch *batch) {
-    int64_t size = 0;
-    int64_t next = 0;
-    do {
-        cairn_extent read = next_read(places, count, &next);
-        size += read.end - read.begin;
-    } while (next < count);
-    uint8_t *to = batch->bytes = malloc((size_t)size);
-    if (!to)
+static cairn_status read_places(const cairn_gguf_tensor *tensor, cairn_origin *file,
+                                const place *places, int64_t count, cairn_gguf_batch *batch) {
+    walk reads = {.next = places, .end = places + count};
+    for (int i = 0; i < tensor->source_count; i++) {
+        const cairn_gguf_source *source = &tensor->sources[i];
+        reads.limit =
+            cairn_max(reads.limit, source->start + source->rows * row_bytes_of(tensor, source));
+    }
+    walk all = reads;
+    while (next_read(&all))
+        continue;
+    if ((size_t)all.at <= CAIRN_BOUNCE_SIZE)
+        CAIRN_TRY(cairn_bounce_take(&batch->bounce));
+    else
+        batch->allocated = malloc((size_t)all.at);
+    char *memory = batch->bounce ? batch->bounce : batch->allocated;
+    if (!memory)
         return CAIRN_NO_HEAP("a GGUF file's rows");
-    for (int64_t i = next = 0; i < count;) {
-        cairn_extent read = next_read(places, count, &next);
-        CAIRN_TRY(file->read(file, read.begin, read.end - read.begin, (char *)to));
-        for (; i < next; i++)
-            batch->rows[places[i].row] = to + (places[i].begin - read.begin);
-        to += read.end - read.begin;
+    while (next_read(&reads)) {
+        char *to = memory + reads.at;
+        CAIRN_TRY(file->read(file, reads.read.begin, reads.read.end - reads.read.begin, to));
+        for (; places < reads.next; places++)
+            batch->rows[places->row] = (uint8_t *)to + (places->begin - reads.read.begin);
     }
     return CAIRN_OK;
 }
@@ -149,12 +174,13 @@ cairn_status cairn_gguf_read_rows(const cairn_gguf_tensor *tensor, cairn_origin 
     if (!places)
         return CAIRN_NO_HEAP("a GGUF file's rows");
     find_places(tensor, first, count, places);
-    cairn_status status = read_places(file, places, count, out);
+    cairn_status status = read_places(tensor, file, places, count, out);
     free(places);
     return status;
 }
 
 void cairn_gguf_release_batch(cairn_gguf_batch *batch) {
     free(batch->rows);
-    free(batch->bytes);
+    free(batch->allocated);
+    cairn_bounce_give_back(batch->bounce);
 }

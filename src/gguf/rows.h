@@ -13,7 +13,7 @@ const cairn_gguf_source *cairn_gguf_source_of(const cairn_gguf_tensor *tensor, i
 
 typedef struct cairn_gguf_batch {
     const uint8_t **rows;
-    uint8_t *bytes; /* at most twice the rows' own */
+    char *bounce, *allocated; /* the rows lie in one of these */
 } cairn_gguf_batch;
 
 /* Reads at least one row of the stack. Release the batch after a failure too. */

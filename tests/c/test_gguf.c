@@ -143,6 +143,10 @@ TEST(any_range_is_a_part_of_the_whole) {
     }
     expect_ranges_of_the_whole(large(GGUF_Q6_K), CAIRN_UINT8);
     expect_ranges_of_the_whole(large(GGUF_F32), CAIRN_BFLOAT16);
+    const cairn_gguf_source wide = {"a panel over 2 MiB", GGUF_Q8_0, START, 20};
+    expect_ranges_of_the_whole((cairn_gguf_tensor){path, &wide, 1, 1, 20, 1 << 17,
+                                                   &(cairn_gguf_run){0, 19, -1}, 1, NULL, true},
+                               CAIRN_UINT8);
 }
 
 static cairn_status multiply(const cairn_quantized *weight, const cairn_tensor *x,

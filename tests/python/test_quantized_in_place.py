@@ -93,7 +93,7 @@ def assert_reads_only_chosen_experts(placement, model):
             placement.demote(weight.packed, "NVME_MMAP")
     with counting(placement) as moved:
         logits(model, IDS[:, :1])
-    assert moved["loaded"] < 2 * each + 8  # each of the four matrices may cut two 2 MiB parts
+    assert 1.99 * each < moved["loaded"] < 2.3 * each + 0.5  # two experts, and the other layers
 
 
 @pytest.mark.parametrize(("kind", "inner"), [("Q6_K", 32768), ("Q3_K", 6144), ("F16", 6144)])

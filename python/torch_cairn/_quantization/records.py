@@ -14,7 +14,6 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from torch_cairn import _C
 from torch_cairn._quantization.formats import VERSION, Format, packed_shape
 from torch_cairn._quantization.weight import QuantizedWeight
-from torch_cairn.npu import placement
 
 SUFFIX = "_format"  # of the record's key
 _CHUNK = 1 << 20  # the bytes that are fetched from the device at a time
@@ -23,9 +22,7 @@ _crcs = WeakTensorKeyDictionary()  # each with the stamp that its tensor had
 
 def keeps_to_a_budget(device: torch.device) -> bool:
     """Whether a weight on this device may be left in its file. One on meta may yet go to npu."""
-    if device.type == "cpu" or _C.is_forked_child():
-        return False
-    return placement.stats()["tiers"]["RAM_HOT"]["budget"] is not None
+    return device.type != "cpu" and not _C.is_forked_child() and _C.has_ram_budget()
 
 
 def crc_of(packed: Tensor, crc: int = 0, *, through_npu: bool = False) -> int:
