@@ -170,7 +170,7 @@ static cairn_status read_places(const cairn_gguf_tensor *tensor, cairn_origin *f
 cairn_status cairn_gguf_read_rows(const cairn_gguf_tensor *tensor, cairn_origin *file,
                                   int64_t first, int64_t count, cairn_gguf_batch *out) {
     *out = (cairn_gguf_batch){.rows = malloc((size_t)count * sizeof *out->rows)};
-    place *places = out->rows ? malloc((size_t)count * sizeof *places) : NULL;
+    place *places = out->rows ? calloc((size_t)count, sizeof *places) : NULL;
     if (!places)
         return CAIRN_NO_HEAP("a GGUF file's rows");
     find_places(tensor, first, count, places);

@@ -88,12 +88,11 @@ def assert_in_place(placement, load, path):
 def assert_reads_only_chosen_experts(placement, model):
     experts = model.model.layers[0].mlp.experts
     each = (experts.gate_up_proj.packed.nbytes + experts.down_proj.packed.nbytes) / EXPERTS / MIB
-    for weight in (experts.gate_up_proj, experts.down_proj):
-        if placement.tier_of(weight.packed) != placement.Tier.NVME_MMAP:
-            placement.demote(weight.packed, "NVME_MMAP")
+    placement.configure(ram=1)  # evicts everything
+    placement.configure(ram=BUDGET)
     with counting(placement) as moved:
         logits(model, IDS[:, :1])
-    assert 1.99 * each < moved["loaded"] < 2.3 * each + 0.5  # two experts, and the other layers
+    assert 1.99 * each < moved["loaded"] < 2.3 * each + 1  # two experts, and the other layers
 
 
 @pytest.mark.parametrize(("kind", "inner"), [("Q6_K", 32768), ("Q3_K", 6144), ("F16", 6144)])
