@@ -221,10 +221,10 @@ uint64_t bytes_in(cairn_tier tier) {
 
 int end_placed_test(void **state) {
     end_test(state);
+    OK(cairn_memory_empty_cache()); /* which outwaits any prefetch for an op that failed */
     CONFIGURE({"ram", NULL}, {"spill_dir", NULL}, {"spill_to", NULL}, {"budgets", NULL});
     for (cairn_tier tier = CAIRN_VRAM_HOT; tier < CAIRN_TIER_COUNT; tier++)
         assert_int_equal(bytes_in(tier), 0);
-    OK(cairn_memory_empty_cache());
     return 0;
 }
 

@@ -1,8 +1,9 @@
-/* A part's chunks, which working_set.h defines, and their checksums. None of this needs the pager's
+/* A part's chunks, which chunk_mask.h defines, and their checksums. None of this needs the pager's
  * lock. `data` has the part's bytes, in its own memory or in another's. */
 #ifndef CAIRN_MEMORY_PAGER_CHUNKS_H
 #define CAIRN_MEMORY_PAGER_CHUNKS_H
 
+#include "ir/view.h"
 #include "memory/pager/page_table.h"
 
 /* Removes the lowest consecutive chunks from *left, which has some, and gives them. */

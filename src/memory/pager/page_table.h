@@ -11,7 +11,7 @@
 #include "cairn/placement.h"
 #include "ir/buffer.h"
 #include "memory/origins/origin.h"
-#include "memory/pager/working_set.h"
+#include "memory/pager/chunk_mask.h"
 #include "memory/stores/store.h"
 
 enum { CAIRN_NO_TIER = -1, CAIRN_NO_FRAME = -1 };

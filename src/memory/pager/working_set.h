@@ -2,22 +2,9 @@
 #ifndef CAIRN_MEMORY_PAGER_WORKING_SET_H
 #define CAIRN_MEMORY_PAGER_WORKING_SET_H
 
-#include "base/pages.h"
 #include "cairn/host.h"
 #include "ir/view.h"
-
-/* A page has 64 **chunks**, and this has a bit for each. A part can be loaded a chunk at a time, so
- * that one expert does not bring its neighbours with it. */
-typedef uint64_t cairn_chunks;
-
-enum { CAIRN_CHUNKS_PER_PAGE = 64 };
-#define CAIRN_CHUNK_BYTES ((int64_t)CAIRN_HUGE_PAGE / CAIRN_CHUNKS_PER_PAGE)
-#define CAIRN_ALL_CHUNKS UINT64_MAX
-
-/* Those in [first, end), which is not empty. */
-static inline cairn_chunks cairn_chunks_between(int64_t first, int64_t end) {
-    return CAIRN_ALL_CHUNKS >> (CAIRN_CHUNKS_PER_PAGE - (end - first)) << first;
-}
+#include "memory/pager/chunk_mask.h"
 
 typedef struct cairn_part_use {
     struct cairn_part *part;
