@@ -134,7 +134,7 @@ def test_host_calls_fetch_their_operands_and_let_them_go(placement):
         placement.demote(tensor, Tier.DISK_COMPRESSED)
     torch.testing.assert_close(on_cpu(results), work(image, weight, spare), rtol=1e-2, atol=1e-2)
     with pytest.raises(torch.OutOfMemoryError, match="smallest budget that would do is"):
-        torch.ones(8 * MIB, device="npu").i0_()
+        torch.ones(8 * MIB, device="npu").view(2048, -1).geqrf()
 
 
 @pytest.mark.usefixtures("fresh_dynamo")

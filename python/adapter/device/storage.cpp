@@ -23,9 +23,41 @@ c10::DataPtr own_buffer(cairn_buffer *buffer, c10::Device where) {
     return {cairn_buffer_address(buffer), buffer, free_buffer, where};
 }
 
+cairn_tensor bytes_of(cairn_buffer *buffer, int64_t offset, int64_t size) {
+    return {buffer, offset, CAIRN_UINT8, 1, {size}, {1}};
+}
+
+// Bytes at a bare address, in the device's memory or the host's.
+class BytesAt {
+public:
+    BytesAt(const void *address, size_t size) {
+        cairn_buffer *buffer = cairn_buffer_at(address);
+        if (!buffer) {
+            check(cairn_buffer_wrap(const_cast<void *>(address), size, &buffer));
+            wrapped_.reset(buffer);
+        }
+        const auto *start = static_cast<const char *>(cairn_buffer_address(buffer));
+        view_ = bytes_of(buffer, static_cast<const char *>(address) - start,
+                         static_cast<int64_t>(size));
+    }
+
+    const cairn_tensor *view() const { return &view_; }
+
+private:
+    cairn_tensor view_;
+    std::unique_ptr<cairn_buffer, void (*)(cairn_buffer *)> wrapped_{nullptr, cairn_buffer_free};
+};
+
+// Device memory may not be in RAM, so an op copies it. Any stream may have used either side.
 void copy_bytes(void *to, const void *from, size_t size) {
+    if (size == 0)
+        return;
     wait_for([] { return cairn_synchronize(); });
-    std::memcpy(to, from, size);
+    BytesAt target(to, size);
+    BytesAt source(from, size);
+    cairn_stream *stream = current_stream();
+    wait_for([&] { return cairn_copy(stream, target.view(), source.view()); });
+    wait_for([&] { return cairn_stream_synchronize(stream); });
 }
 
 c10::CachingAllocator::Stat stat_of(int index, cairn_gauge_kind kind) {
@@ -121,10 +153,6 @@ constexpr std::array kDtypes = {at::kBool, at::kByte, at::kChar,     at::kShort,
                                 at::kLong, at::kHalf, at::kBFloat16, at::kFloat, at::kDouble};
 
 constexpr c10::DispatchKeySet kDeviceKeys(c10::DispatchKey::PrivateUse1);
-
-cairn_tensor bytes_of(cairn_buffer *buffer, int64_t offset, int64_t size) {
-    return {buffer, offset, CAIRN_UINT8, 1, {size}, {1}};
-}
 
 } // namespace
 

@@ -7,6 +7,8 @@
 #include "device/streams.h"
 #include "device/waits.h"
 
+#include <ATen/EmptyTensor.h>
+#include <ATen/TensorIterator.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 namespace npu {
@@ -104,6 +106,19 @@ void call_kernel(const c10::OperatorHandle &op, c10::DispatchKey key, torch::jit
         keys.excluded_ = keys.excluded_.remove(c10::DispatchKey::ADInplaceOrView);
     c10::impl::ForceDispatchKeyGuard guard(keys);
     op.redispatchBoxed(c10::DispatchKeySet(key), &stack);
+}
+
+// PyTorch's thread count is the whole process's, but a kernel that starts inside a parallel loop
+// stays on its thread. So this is such a loop, whose first item falls to the caller.
+void on_one_thread(c10::function_ref<void()> work) {
+    at::TensorBase items = at::detail::empty_cpu({2}, at::kByte);
+    at::TensorIterator loop = at::TensorIterator::borrowing_nullary_op(items);
+    loop.for_each(
+        [&](char **data, const int64_t *, int64_t, int64_t) {
+            if (data[0] == items.const_data_ptr())
+                work();
+        },
+        1);
 }
 
 const c10::OperatorHandle &copy_op() {

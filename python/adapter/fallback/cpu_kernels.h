@@ -87,6 +87,9 @@ at::Tensor draw_seed(const c10::IValue &generator);
 // Runs the op's kernel for `key`, below autograd, autocast and torch.jit.trace.
 void call_kernel(const c10::OperatorHandle &op, c10::DispatchKey key, torch::jit::Stack &stack);
 
+// Runs `work` on this thread, and keeps the CPU kernels that it calls from sharing theirs out.
+void on_one_thread(c10::function_ref<void()> work);
+
 const c10::OperatorHandle &copy_op();
 
 } // namespace npu

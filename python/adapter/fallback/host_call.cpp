@@ -1,268 +1,87 @@
 #include "fallback/host_call.h"
 
 #include "device/device.h"
-#include "device/generator.h"
-#include "device/host_access.h"
 #include "device/storage.h"
-#include "device/streams.h"
-#include "device/waits.h"
+#include "fallback/batch_slices.h"
 #include "fallback/cpu_kernels.h"
-#include "fallback/host_capture.h"
-#include "fallback/host_failure.h"
+#include "fallback/pointwise_slices.h"
+#include "fallback/rewrites.h"
+#include "fallback/slices.h"
 #include "fallback/statistics.h"
+#include "fallback/whole_call.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-#include <c10/core/InferenceMode.h>
+#include <ATen/MemoryOverlap.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 
-#include <cstring>
-#include <unordered_map>
-#include <vector>
+#include <algorithm>
 
 namespace npu {
 namespace {
 
-// A large result may exceed the RAM budget, so it goes through Cairn's copy, which is tiled.
-void fill(const c10::DataPtr &data, const void *bytes) {
-    constexpr size_t kLarge = 4 << 20;
-    cairn_operand whole = whole_operand(buffer_of(data), CAIRN_WRITE);
-    size_t size = cairn_buffer_size(whole.tensor.buffer);
-    if (size > kLarge) {
-        cairn_stream *stream = current_stream();
-        wait_for([&] { return cairn_tensor_write(stream, &whole.tensor, bytes, size); });
-    } else if (size > 0) {
-        // This waits, since a recycled block may still be in use by another thread's queued ops.
-        HostAccess access({whole});
-        std::memcpy(data.get(), bytes, size);
-        access.end("a result");
-    }
+// The plain ops that move slices about are nothing to autograd, autocast or torch.jit.trace.
+constexpr c10::DispatchKeySet kWatchers = c10::autocast_dispatch_keyset |
+                                          c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                          c10::DispatchKeySet(c10::DispatchKey::Tracer);
+
+// A view must be of the tensor that was given, and not of a slice or a copy.
+bool returns_a_view(const c10::OperatorHandle &op) {
+    return std::ranges::any_of(op.schema().returns(), [](const c10::Argument &result) {
+        return result.alias_info() && !result.alias_info()->isWrite();
+    });
 }
 
-// A new device block that a CPU kernel is writing.
-struct GrownBlock {
-    explicit GrownBlock(size_t size)
-        : data(device_allocator()->allocate(size)),
-          access({whole_operand(buffer_of(data), CAIRN_WRITE)}) {}
-
-    static void destroy(void *block) { delete static_cast<GrownBlock *>(block); }
-
-    c10::DataPtr data;
-    HostAccess access;
-};
-
-// Lets a CPU kernel that resizes an output grow it straight into a device block.
-struct AliasAllocator final : c10::Allocator {
-    c10::DataPtr allocate(size_t size) override {
-        auto *block = new GrownBlock(size);
-        return {block->data.get(), block, GrownBlock::destroy, c10::kCPU};
-    }
-
-    void copy_data(void *to, const void *from, size_t size) const override {
-        default_copy_data(to, from, size);
-    }
-};
-
-c10::Storage on_the_host(const c10::Storage &storage) {
-    static auto *allocator = new AliasAllocator();
-    return {c10::Storage::use_byte_size_t(), storage.nbytes(),
-            c10::DataPtr(storage.mutable_data(), c10::kCPU), allocator, storage.resizable()};
+void run_under_budget(const c10::OperatorHandle &op, torch::jit::Stack &stack) {
+    c10::impl::ExcludeDispatchKeyGuard unwatched(kWatchers);
+    torch::jit::Stack own = torch::jit::pop(stack, op.schema().arguments().size());
+    for (size_t i = 0; i < own.size(); i++)
+        for (const at::Tensor &tensor : tensors_in(own[i]))
+            check_beside_npu(op, op.schema().arguments()[i], tensor);
+    if (!run_pointwise_slices(op, own) && !run_batch_slices(op, own) && !run_rewritten(op, own))
+        run_compacted(op, own);
+    stack.insert(stack.end(), own.begin(), own.end());
 }
 
-// Seeds a CPU generator from the npu one, whose state is rolled back unless `keep` is called.
-class SeededGenerator {
-public:
-    SeededGenerator() = default;
-    SeededGenerator(const SeededGenerator &) = delete;
-    SeededGenerator &operator=(const SeededGenerator &) = delete;
-
-    ~SeededGenerator() {
-        // Another thread may have drawn since, and must not get the same numbers again.
-        if (source_ && state().offset == after_.offset && state().seed == after_.seed)
-            cairn_generator_set(nullptr, source_.get(), before_);
-    }
-
-    at::Generator draw(const c10::IValue &generator) {
-        source_ = state_of(generator.toOptional<at::Generator>());
-        before_ = after_ = state();
-        at::Tensor seed = draw_seed(generator);
-        after_ = state();
-        return at::detail::createCPUGenerator(seed.item().toLong());
-    }
-
-    void keep() { source_.reset(); }
-
-private:
-    cairn_generator_state state() const {
-        cairn_generator_state found = {};
-        cairn_generator_get(nullptr, source_.get(), &found);
-        return found;
-    }
-
-    std::shared_ptr<cairn_generator> source_;
-    cairn_generator_state before_ = {}, after_ = {};
-};
-
-class HostCall {
-public:
-    explicit HostCall(const c10::OperatorHandle &op)
-        : op_(op), name_(c10::toString(op.operator_name())) {}
-
-    void run(torch::jit::Stack &stack) {
-        const std::vector<c10::Argument> &schema = op_.schema().arguments();
-        torch::jit::Stack given = torch::jit::pop(stack, schema.size());
-        torch::jit::Stack own;
-        for (size_t i = 0; i < given.size(); i++)
-            own.push_back(to_host(given[i], schema[i], access_of(op_, given.data(), i)));
-        run_kernel(own);
-        generator_.keep();
-        for (const c10::IValue &result : own)
-            stack.push_back(
-                map_tensors(result, [this](const at::Tensor &t) { return to_device(t); }));
-    }
-
-    // Either side may be on the CPU.
-    void copy(const at::Tensor &to, const at::Tensor &from) {
-        torch::jit::Stack stack = {to.is_cpu() ? to : alias(to, CAIRN_WRITE),
-                                   from.is_cpu() ? from : alias(from, CAIRN_READ), false};
-        run_kernel(stack);
-    }
-
-private:
-    void run_kernel(torch::jit::Stack &stack) {
-        std::vector<cairn_operand> operands;
-        for (const Alias &alias : aliases_.all())
-            operands.push_back(
-                aliases_.operand_for(alias).value_or(whole_operand(nullptr, CAIRN_READ)));
-        torch::jit::Stack arguments = writes_ ? stack : torch::jit::Stack();
-        HostAccess access(std::move(operands), resizable_);
-        try {
-            run_recorded(op_, stack, HostCallReason::current());
-        } catch (const std::exception &) {
-            std::vector<bool> written =
-                writes_ ? written_before_failure(op_, arguments, aliases_) : std::vector<bool>();
-            for (size_t i = 0; i < written.size(); i++)
-                if (!written[i])
-                    access.spare(i);
-            access.end(name_.c_str(), CAIRN_HOST_FAILED);
-            throw;
+// Halves the axis that spans the most device memory, until both sides fit.
+void copy_in_halves(const at::Tensor &to, const at::Tensor &from) {
+    if (fits_budget({to, from}) || to.numel() == 1)
+        return copy_whole(to, from);
+    int64_t axis = 0;
+    int64_t widest = -1;
+    for (int64_t own = 0; own < to.dim(); own++) {
+        int64_t span = 0;
+        for (const at::Tensor *side : {&to, &from})
+            if (!side->is_cpu())
+                span += (side->size(own) - 1) * side->stride(own) * side->element_size();
+        if (to.size(own) > 1 && span > widest) {
+            axis = own;
+            widest = span;
         }
-        access.end(name_.c_str(), CAIRN_HOST_COMPUTED);
-        for (const Alias &alias : aliases_.all())
-            adopt_changes(alias);
     }
-
-    c10::IValue to_host(const c10::IValue &value, const c10::Argument &argument,
-                        cairn_access access) {
-        if (value.isDevice() && value.toDevice().type() == kType) {
-            check_device(value.toDevice());
-            return c10::Device(c10::kCPU);
-        }
-        if (is_generator(value, argument))
-            return generator_.draw(value);
-        return map_tensors(value, [&](const at::Tensor &tensor) {
-            check_beside_npu(op_, argument, tensor);
-            if (!tensor.is_privateuseone())
-                return tensor;
-            // A kernel that resizes an output may touch any of its storage.
-            if (cairn_buffer *buffer = buffer_of(tensor.storage().data_ptr());
-                buffer && argument.is_out())
-                resizable_.push_back(buffer);
-            return alias(tensor, access);
-        });
-    }
-
-    at::Tensor alias(const at::Tensor &tensor, int access) {
-        std::optional<c10::InferenceMode> counts_versions;
-        if (!is_pytorchs(op_))
-            counts_versions.emplace(false);
-        writes_ |= (access & CAIRN_WRITE) != 0;
-        return aliases_.add(tensor, access, on_the_host);
-    }
-
-    static void adopt_grown(const c10::Storage &own, const c10::Storage &host) {
-        auto *grown = host.data_ptr().cast_context<GrownBlock>(GrownBlock::destroy);
-        if (!grown || !own)
-            return;
-        grown->access.end("a result");
-        own.set_data_ptr_noswap(std::move(grown->data));
-        own.set_nbytes(host.nbytes());
-        host.set_data_ptr_noswap(c10::DataPtr(own.mutable_data(), c10::kCPU));
-    }
-
-    void adopt_changes(const Alias &alias) {
-        const auto &[own, host, access] = alias;
-        adopt_grown(aliases_.find_device_storage(host.storage()), host.storage());
-        if (!(access & CAIRN_WRITE))
-            return;
-        c10::Storage storage = to_device(host.storage());
-        if (!storage.is_alias_of(own.storage()))
-            own.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
-        own._set_conj(host.is_conj());
-        own._set_neg(host.is_neg());
-        if (own.sizes() == host.sizes() && own.strides() == host.strides() &&
-            own.storage_offset() == host.storage_offset())
-            return;
-        own.unsafeGetTensorImpl()->set_sizes_and_strides(host.sizes(), host.strides(),
-                                                         host.storage_offset());
-        // It is the new elements that have been overwritten, and so are valid.
-        std::optional<cairn_operand> written = operand_of(own, CAIRN_WRITE);
-        if (written && access == CAIRN_WRITE && written->access == CAIRN_WRITE)
-            HostAccess({*written}).end("a result");
-    }
-
-    // What the kernel allocated for itself moves into a block: the CPU allocator's memory would
-    // escape the limit, and would not be freed in stream order.
-    c10::Storage to_device(const c10::Storage &host) {
-        if (c10::Storage known = aliases_.find_device_storage(host))
-            return known;
-        auto &[kept, own] = made_[host.unsafeGetStorageImpl()];
-        if (!own) {
-            kept = host;
-            own = c10::Storage(c10::Storage::use_byte_size_t(), static_cast<int64_t>(host.nbytes()),
-                               device_allocator(), true);
-            fill(own.data_ptr(), host.data());
-        }
-        return own;
-    }
-
-    // A custom op's kernel may have made its result on the device, which may be the default one.
-    at::Tensor to_device(const at::Tensor &host) {
-        if (at::Tensor known = aliases_.find_device_tensor(host); known.defined())
-            return known;
-        TORCH_CHECK_NOT_IMPLEMENTED(
-            host.layout() == at::kStrided && !host.is_quantized() && !host.is_nested(), name_,
-            " gives a sparse, quantized or nested tensor, which the "
-            "npu device does not have");
-        return host.is_privateuseone() ? host : view_on(to_device(host.storage()), host);
-    }
-
-    const c10::OperatorHandle &op_;
-    std::string name_;
-    SeededGenerator generator_;
-    Aliases aliases_;
-    bool writes_ = false;
-    std::vector<cairn_buffer *> resizable_;
-    // The storages that the kernel made, each with its copy on the device.
-    std::unordered_map<const c10::StorageImpl *, std::pair<c10::Storage, c10::Storage>> made_;
-};
+    int64_t half = to.size(axis) / 2;
+    int64_t rest = to.size(axis) - half;
+    copy_in_halves(slice_of(to, axis, 0, half), slice_of(from, axis, 0, half));
+    copy_in_halves(slice_of(to, axis, half, rest), slice_of(from, axis, half, rest));
+}
 
 } // namespace
 
 void host_call(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
-    OnDevice on(device_among(torch::jit::last(*stack, op.schema().arguments().size())));
-    if (capturing_stream())
-        capture_host_call(op, *stack);
+    c10::ArrayRef<c10::IValue> arguments = torch::jit::last(*stack, op.schema().arguments().size());
+    OnDevice on(device_among(arguments));
+    if (has_budget() && is_pytorchs(op) && !returns_a_view(op) && is_large(op, arguments))
+        run_under_budget(op, *stack);
     else
-        HostCall(op).run(*stack);
+        run_whole(op, *stack);
 }
 
 void copy_on_host(const at::Tensor &to, const at::Tensor &from) {
-    torch::jit::Stack stack = {to, from, false};
     bool is_expressible = to_cairn(to.scalar_type()) && to_cairn(from.scalar_type());
     HostCallReason reason(is_expressible ? "layout" : "dtype");
-    if (capturing_stream() && !to.is_cpu() && !from.is_cpu())
-        capture_host_call(copy_op(), stack);
-    else
-        HostCall(copy_op()).copy(to, from);
+    if (!has_budget() || fits_budget({to, from}))
+        return copy_whole(to, from);
+    c10::impl::ExcludeDispatchKeyGuard unwatched(kWatchers);
+    at::assert_no_internal_overlap(to);
+    copy_in_halves(to, from.expand(to.sizes()));
 }
 
 } // namespace npu

@@ -23,11 +23,7 @@ namespace {
 c10::Storage blank_storage(size_t size, c10::DeviceType type) {
     c10::Allocator *allocator =
         type == c10::kCPU ? c10::GetCPUAllocator() : c10::GetAllocator(type);
-    c10::Storage storage(c10::Storage::use_byte_size_t(), static_cast<int64_t>(size), allocator,
-                         true);
-    if (type == c10::kCPU && size > 0)
-        std::memset(storage.mutable_data(), 0, size);
-    return storage;
+    return {c10::Storage::use_byte_size_t(), static_cast<int64_t>(size), allocator, true};
 }
 
 // Runs the op on zeros or on meta tensors, to learn the layouts of its results.
@@ -72,10 +68,16 @@ private:
         });
     }
 
+    // The rest of its storage is never touched, and so takes no RAM.
     at::Tensor stand_in(const at::Tensor &own) {
-        return stand_ins_.add(own, CAIRN_READ, [this](const c10::Storage &storage) {
+        at::Tensor other = stand_ins_.add(own, CAIRN_READ, [this](const c10::Storage &storage) {
             return blank_storage(storage.nbytes(), type_);
         });
+        if (type_ == c10::kCPU && own.numel() > 0 && own.storage().nbytes() > 0)
+            std::memset(
+                other.mutable_data_ptr(), 0,
+                at::detail::computeStorageNbytes(own.sizes(), own.strides(), own.itemsize()));
+        return other;
     }
 
     at::Tensor find_argument(const at::Tensor &result) const {
@@ -137,8 +139,8 @@ ShapeInference infer_shapes(const c10::OperatorHandle &op, const torch::jit::Sta
 class CapturedCall {
 public:
     CapturedCall(const c10::OperatorHandle &op, const torch::jit::Stack &arguments,
-                 const std::vector<at::Tensor> &made)
-        : op_(op) {
+                 const std::vector<at::Tensor> &made, bool is_serial)
+        : op_(op), is_serial_(is_serial) {
         for (size_t i = 0; i < arguments.size(); i++)
             arguments_.push_back(
                 keep(arguments[i], op.schema().arguments()[i], access_of(op, arguments.data(), i)));
@@ -238,7 +240,7 @@ private:
         // The intra-op thread count is thread-local, and some kernels' rounding depends on it.
         at::init_num_threads();
         NoWarnings given_at_capture;
-        run_recorded(op_, stack, reason_);
+        run_recorded(op_, stack, reason_, is_serial_);
         std::vector<at::Tensor> results;
         for (const c10::IValue &result : stack)
             map_tensors(result,
@@ -269,6 +271,7 @@ private:
     }
 
     c10::OperatorHandle op_;
+    bool is_serial_;
     const char *reason_ = HostCallReason::current();
     torch::jit::Stack arguments_;
     std::vector<size_t> seeded_;      // the arguments that hold a seed in the place of a generator
@@ -288,7 +291,7 @@ bool returns_tensors(const c10::Argument &result) {
 
 } // namespace
 
-void capture_host_call(const c10::OperatorHandle &op, torch::jit::Stack &stack) {
+void capture_host_call(const c10::OperatorHandle &op, torch::jit::Stack &stack, bool is_serial) {
     const c10::FunctionSchema &schema = op.schema();
     if (!std::ranges::all_of(schema.returns(), returns_tensors))
         refuse_to_capture(op, "it returns a value that depends on the data");
@@ -302,7 +305,7 @@ void capture_host_call(const c10::OperatorHandle &op, torch::jit::Stack &stack) 
     if (!schema.returns().empty())
         for (c10::IValue &result : infer_shapes(op, arguments).adopt(made))
             stack.push_back(std::move(result));
-    CapturedCall::record(std::make_unique<CapturedCall>(op, arguments, made));
+    CapturedCall::record(std::make_unique<CapturedCall>(op, arguments, made, is_serial));
 }
 
 } // namespace npu

@@ -4,6 +4,6 @@
 namespace npu {
 
 // Adds the op to the current stream's capture, and gives tensors that each replay fills in.
-void capture_host_call(const c10::OperatorHandle &op, torch::jit::Stack &stack);
+void capture_host_call(const c10::OperatorHandle &op, torch::jit::Stack &stack, bool is_serial);
 
 } // namespace npu

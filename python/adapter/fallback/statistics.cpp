@@ -45,7 +45,8 @@ const char *reason_among(c10::ArrayRef<c10::IValue> arguments, const char *fallb
     return reason;
 }
 
-void run_recorded(const c10::OperatorHandle &op, torch::jit::Stack &stack, const char *reason) {
+void run_recorded(const c10::OperatorHandle &op, torch::jit::Stack &stack, const char *reason,
+                  bool is_serial) {
     auto start = std::chrono::steady_clock::now();
     auto record = c10::make_scope_exit([&] {
         std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
@@ -54,7 +55,10 @@ void run_recorded(const c10::OperatorHandle &op, torch::jit::Stack &stack, const
         calls++;
         seconds += taken.count();
     });
-    call_kernel(op, c10::DispatchKey::CPU, stack);
+    if (is_serial)
+        on_one_thread([&] { call_kernel(op, c10::DispatchKey::CPU, stack); });
+    else
+        call_kernel(op, c10::DispatchKey::CPU, stack);
 }
 
 HostCallTotals host_call_totals() {

@@ -25,7 +25,8 @@ private:
 const char *reason_among(c10::ArrayRef<c10::IValue> arguments, const char *fallback);
 
 // Runs the op's CPU kernel, and records the call even if it fails.
-void run_recorded(const c10::OperatorHandle &op, torch::jit::Stack &stack, const char *reason);
+void run_recorded(const c10::OperatorHandle &op, torch::jit::Stack &stack, const char *reason,
+                  bool is_serial);
 
 // For each op and reason, the calls and their seconds.
 using HostCallTotals = std::map<std::string, std::map<std::string, std::pair<int64_t, double>>>;

@@ -290,6 +290,10 @@ private:
 
 void run_recurrent_layers(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
     const size_t count = op.schema().arguments().size();
+    // PyTorch's own loop would read a packed sequence's batch sizes from their address.
+    if (c10::IValue &sizes = torch::jit::peek(*stack, 1, count);
+        op.schema().overload_name() == "data" && sizes.toTensor().is_privateuseone())
+        sizes = sizes.toTensor().cpu();
     RecurrentCall call(op, torch::jit::last(*stack, count));
     if (!call.accept())
         return run_plain_ops(op, *stack);

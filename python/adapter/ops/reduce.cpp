@@ -102,12 +102,34 @@ void reduce_truth(Call &call) {
     reduction.run(reduction_of(call), 0, reduction.type() == at::kByte ? at::kByte : at::kBool);
 }
 
+// Orders that Cairn has no reduction for, in plain ops.
+void reduce_other_norm(Call &call, double order, at::ScalarType type) {
+    const at::Tensor &input = call.tensor(0);
+    const at::Tensor *given = call.given_output(0);
+    Reduction checked(call, 2, 3);
+    accept_if(input.numel() > 1 && !std::isnan(order) && (!given || given->scalar_type() == type));
+    at::DimVector dims = call.has(2) ? call[2].toDimVector() : at::DimVector();
+    at::Tensor sizes = input.abs().to(c10::promoteTypes(type, at::kFloat));
+    at::Tensor norm;
+    if (order == -INFINITY)
+        norm = sizes.amin(dims, call.flag(3));
+    else if (order == 0)
+        norm = sizes.ne_(0).sum(dims, call.flag(3));
+    else if (at::Tensor sums = sizes.pow(order).sum(dims, call.flag(3));
+             sums.numel() < input.numel())
+        norm = sums.pow_(1 / order);
+    else // each norm is of one element, whose power may have overflowed
+        norm = sizes.reshape(sums.sizes());
+    call.set_output(0, norm.to(type).contiguous());
+}
+
 void reduce_norm(Call &call) {
     accept_if(call.tensor(0).is_floating_point() && !call.scalar(1).isComplex());
     double order = call.scalar(1).toDouble();
-    accept_if(order == 1 || order == 2 || order == INFINITY);
     at::ScalarType type = sum_type(call);
     accept_if(c10::promoteTypes(type, call.tensor(0).scalar_type()) == type);
+    if (order != 1 && order != 2 && order != INFINITY)
+        return reduce_other_norm(call, order, type);
     cairn_reduction finite = order == 1 ? CAIRN_NORM_1 : CAIRN_NORM_2;
     Reduction(call, 2, 3).run(order == INFINITY ? CAIRN_NORM_INF : finite, 0, type);
 }
@@ -157,10 +179,23 @@ void count_in_bins(Call &call) {
     call.set_output(0, counts);
 }
 
-// The CPU's nansum takes no complex numbers.
-void sum_complex_numbers(Call &call) {
+void sum_real_numbers(Call &call) {
+    accept_if(call.tensor(0).is_floating_point());
+    const at::Tensor *given = call.given_output(0);
+    at::ScalarType type = given && !call.has(3) ? given->scalar_type() : sum_type(call);
+    accept_if(c10::isFloatingType(type));
+    Reduction reduction(call, 1, 2);
+    cairn_tensor out = reduction.output(0, type);
+    at::Tensor numbers = call.tensor(0).nan_to_num(0, INFINITY, -INFINITY);
+    cairn_tensor input = view_of(numbers);
+    launched(cairn_reduce(call.stream(), CAIRN_SUM, &out, &input));
+}
+
+// The CPU's nansum takes no complex numbers, so those come here although Cairn has none either.
+void sum_numbers(Call &call) {
     const at::Tensor &input = call.tensor(0);
-    accept_if(input.is_complex());
+    if (!input.is_complex())
+        return sum_real_numbers(call);
     const at::Tensor *given = call.given_output(0);
     at::ScalarType type = given ? given->scalar_type() : input.scalar_type();
     at::Tensor wide = input.to(c10::promoteTypes(input.scalar_type(), at::kComplexFloat));
@@ -218,7 +253,7 @@ NativeOps reduction_ops() {
         {"std_mean.correction", reduce_variance_and_mean, true},
         {"isin.Tensor_Tensor", is_in},
         {"histc histc.out", count_in_bins},
-        {"nansum nansum.out", sum_complex_numbers},
+        {"nansum nansum.out", sum_numbers},
         {with_variants("cumsum"), scan, CAIRN_SUM},
         {with_variants("cumprod"), scan, CAIRN_PRODUCT},
         {"sort.stable sort.values_stable", sort},
