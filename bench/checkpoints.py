@@ -69,7 +69,7 @@ def _layer_shapes(config: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
 
 def _shards(config: Any) -> Iterator[dict[str, Tensor]]:
     random = torch.Generator().manual_seed(0)
-    pool = (torch.randn(_POOL, generator=random) * config.initializer_range).bfloat16()
+    pool: Tensor = (torch.randn(_POOL, generator=random) * config.initializer_range).bfloat16()
 
     def weight(*shape: int) -> Tensor:
         if len(shape) == 1:
@@ -96,7 +96,8 @@ def write_random_experts(config: Any, folder: Path) -> None:
     from safetensors.torch import save_file
 
     config.save_pretrained(folder)
-    places, size = {}, 0
+    places: dict[str, str] = {}
+    size = 0
     for number, shard in enumerate(_shards(config), 1):
         name = f"model-{number:05}-of-{config.num_hidden_layers + 1:05}.safetensors"
         save_file(shard, folder / name, {"format": "pt"})
