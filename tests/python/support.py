@@ -163,3 +163,15 @@ def small_transformer(transformers, kind, **options):
     model = auto.from_config(config, **options)
     model.loss_type = "ForCausalLM"  # which GPT-2 would otherwise log that it falls back to
     return model
+
+
+@contextmanager
+def mib_moved():
+    """Gives a dict that, at the end, holds the MiB that the pager has "loaded" and "stored"."""
+    torch.npu.synchronize()
+    before, moved = torch.npu.placement.stats(), {}
+    yield moved
+    torch.npu.synchronize()
+    after = torch.npu.placement.stats()
+    for way in ("loaded", "stored"):
+        moved[way] = (after[f"bytes_{way}"] - before[f"bytes_{way}"]) / 2**20

@@ -118,7 +118,10 @@ at::Tensor GroupedMatmul::bias_for(const at::Tensor &result) const {
 }
 
 at::Tensor GroupedMatmul::in_float32() const {
-    at::Tensor result = at::_grouped_mm(a_.to(at::kFloat), b_.to(at::kFloat), ends_);
+    // Only autograd needs the factors converted, which reads the matrices of empty groups too.
+    at::Tensor result = needs_derivative(a_) || needs_derivative(b_)
+                            ? at::_grouped_mm(a_.to(at::kFloat), b_.to(at::kFloat), ends_)
+                            : at::_grouped_mm(a_, b_, ends_, std::nullopt, at::kFloat);
     return (has_bias() ? result.add(bias_for(result)) : result).to(type_);
 }
 

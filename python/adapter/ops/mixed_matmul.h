@@ -30,7 +30,7 @@ public:
     bool has_bias() const { return bias_.defined(); }
     bool is_plain() const { return !has_bias() && type_ == a_.scalar_type(); }
 
-    // A plain matmul of float32 operands, plus the bias, rounded once.
+    // A matmul with a float32 result, plus the bias, rounded once.
     at::Tensor in_float32() const;
 
 private:
