@@ -5,9 +5,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/arith.h"
+#include "cairn/private_mappings.h"
 
 /* Linux 5.4 has it. An older one refuses it. */
 #ifndef MADV_PAGEOUT
@@ -98,6 +100,27 @@ bool cairn_find_mapped_file(const void *address, size_t size, cairn_mapped_file 
     pages kind = kind_of_pages(address, size);
     return kind != ANONYMOUS && look_up(address, size, false, out) &&
            (kind != UNKNOWN || look_up(address, size, true, out));
+}
+
+static bool read_byte(const cairn_mapped_file *mapped, uint8_t *out) {
+    struct stat facts;
+    if (stat(mapped->path, &facts) != 0 || !S_ISREG(facts.st_mode))
+        return false;
+    int file = open(mapped->path, O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK);
+    if (file < 0)
+        return false;
+    bool was_read = fstat(file, &facts) == 0 && facts.st_ino == mapped->inode &&
+                    posix_fadvise(file, 0, 0, POSIX_FADV_RANDOM) == 0 &&
+                    pread(file, out, 1, mapped->offset) == 1;
+    close(file);
+    return was_read;
+}
+
+uint8_t cairn_peek_byte(const uint8_t *address) {
+    cairn_mapped_file mapped;
+    uint8_t byte = 0;
+    return cairn_find_mapped_file(address, 1, &mapped) && read_byte(&mapped, &byte) ? byte
+                                                                                    : *address;
 }
 
 /* Paging out frees the page cache too, but Linux allows it only for the user's own files. Pages

@@ -9,8 +9,9 @@
 #include "runtime/widening.h"
 
 /* Each stretch is a read of its own, every time that it is loaded. A small buffer would be one
- * anyway. */
-enum { LEAST_STRETCH = 64 << 10, LEAST_BUFFER = 4 << 10 };
+ * anyway, and copying it would fault in up to 2 MiB of its mapping. The smallest are seldom
+ * weights, and are spared the search for a file. */
+enum { LEAST_STRETCH = 64 << 10, LEAST_BUFFER = 128 };
 
 /* A copy, as **stretches** of elements that are contiguous on both sides. */
 typedef struct copy {

@@ -3,6 +3,7 @@
 #include "device/waits.h"
 
 #include <caffe2/serialize/inline_container.h>
+#include <cairn/private_mappings.h>
 #include <torch/csrc/Exceptions.h>
 
 #include <fcntl.h>
@@ -61,6 +62,12 @@ void watch_truncations() {
         throw pybind11::error_already_set();
 }
 
+int first_byte(const c10::Storage &storage) {
+    TORCH_CHECK(storage.device().is_cpu() && storage.data() && storage.nbytes() > 0,
+                "Only a storage in the CPU's memory has a first byte to read");
+    return cairn_peek_byte(static_cast<const uint8_t *>(storage.data()));
+}
+
 bool has_ram_budget() {
     cairn_tier_figures figures;
     wait_for([&] { return cairn_placement_figures(CAIRN_RAM_HOT, &figures); });
@@ -98,6 +105,7 @@ pybind11::cpp_function open_record(const pybind11::object &owner, const std::str
 
 void define_saving(pybind11::module_ &module) {
     module.def("watch_truncations", &watch_truncations);
+    module.def("first_byte", torch::wrap_pybind_function(&first_byte));
     module.def("has_ram_budget", torch::wrap_pybind_function(&has_ram_budget));
     module.def("record_size", torch::wrap_pybind_function(&record_size));
     module.def("open_record", torch::wrap_pybind_function(&open_record));

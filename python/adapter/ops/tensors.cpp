@@ -189,6 +189,15 @@ bool are_laid_out_alike(const at::Tensor &a, const at::Tensor &b) {
            a.is_neg() == b.is_neg();
 }
 
+// On the device if it can be, where a budget leaves mapped bytes in their file.
+at::Tensor aligned_copy(const at::Tensor &from) {
+    if (!from.is_non_overlapping_and_dense() || from.is_conj() || from.is_neg())
+        return from.clone();
+    at::Tensor aligned = new_tensor(from.sizes(), from.strides(), from.scalar_type());
+    bytes_in(aligned).copy_(bytes_in(from));
+    return aligned;
+}
+
 cairn_status convert(cairn_stream *stream, const at::Tensor &to, const cairn_tensor *target,
                      const at::Tensor &from, const cairn_tensor *source) {
     if (auto format = float8_format(to); format && to.dtype() != from.dtype())
@@ -210,7 +219,7 @@ at::Tensor copy_here(const at::Tensor &from, const at::Tensor &to, bool non_bloc
         if (are_laid_out_alike(from, to))
             copy_here(bytes_in(from), bytes_in(to), false);
         else
-            copy_here(from.clone(), to, false);
+            copy_here(aligned_copy(from), to, false);
         return to;
     }
     if (to.is_complex() && to.dtype() == from.dtype() && !to.is_conj() && !from.is_conj()) {

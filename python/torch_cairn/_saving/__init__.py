@@ -8,12 +8,12 @@ import os
 
 from torch_cairn import _C
 from torch_cairn._import_hooks import after_import
-from torch_cairn._saving import legacy, loading, safetensors_file, wrapping, zip_file
+from torch_cairn._saving import legacy, loading, mapped_bytes, safetensors_file, wrapping, zip_file
 
 
 @functools.cache
 def _wrap_pytorch() -> None:
-    for part in (zip_file, legacy, loading):
+    for part in (zip_file, legacy, loading, mapped_bytes):
         part.register()
 
 
