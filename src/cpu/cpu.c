@@ -129,6 +129,10 @@ void cairn_cpu_prepare_tile(cairn_job *tile, const cairn_job *whole) {
         cairn_cpu_prepare(tile);
 }
 
+int cairn_cpu_divide(const cairn_op *op, uint32_t left_out[CAIRN_MAX_PARTS]) {
+    return executor_of(op)->divide ? executor_of(op)->divide(op, left_out) : 0;
+}
+
 void cairn_cpu_plan_split(const cairn_job *job, cairn_split *out) {
     executor_of(&job->op)->plan_split(job, out);
 }

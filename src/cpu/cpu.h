@@ -22,6 +22,7 @@ cairn_status cairn_cpu_run_uncounted(const cairn_op *op);
 /* These are the executor's functions of the same names. */
 void cairn_cpu_fix_order(cairn_op *op, cairn_iteration_space *space);
 void cairn_cpu_prepare_tile(cairn_job *tile, const cairn_job *whole);
+int cairn_cpu_divide(const cairn_op *op, uint32_t left_out[CAIRN_MAX_PARTS]);
 void cairn_cpu_plan_split(const cairn_job *job, cairn_split *out);
 cairn_status cairn_cpu_run_split(const cairn_job *job, cairn_split_range range, void *partials,
                                  void *workspace);

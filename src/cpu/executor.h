@@ -18,7 +18,7 @@ typedef struct cairn_job {
     cairn_status status;        /* set only when its launch has failed */
 } cairn_job;
 
-enum { CAIRN_MAX_SWEEPS = CAIRN_MAX_REDUCTIONS + 1 };
+enum { CAIRN_MAX_SWEEPS = CAIRN_MAX_REDUCTIONS + 1, CAIRN_MAX_PARTS = 2 };
 
 /* How an op runs when it is tiled along its reduced axes, as in split-K. The points along those
  * axes, in row-major order, fall into units that the kernel accumulates separately anyway, so a
@@ -64,6 +64,10 @@ typedef struct cairn_executor {
     /* Takes the place of `prepare`, for a tile that can reuse the whole op's generated code. */
     void (*prepare_tile)(cairn_job *tile, const cairn_job *whole);
 
+    /* Divides an op that has no axis left to cut into parts that have: the same op, each with some
+     * outputs left out. Gives their count, and for each a bit for those operands. */
+    int (*divide)(const cairn_op *op, uint32_t left_out[CAIRN_MAX_PARTS]);
+
     /* Only for an op with reduced axes. */
     void (*plan_split)(const cairn_job *job, cairn_split *out);
     cairn_status (*run_split)(const cairn_job *job, cairn_split_range range, void *partials,
@@ -80,6 +84,14 @@ typedef struct cairn_executor {
 #define OPCODE(constant, name, traits, validate, iterate, in_place, draws, same, executor)         \
     extern const cairn_executor cairn_##executor##_executor; /* NOLINT(*-redundant-declaration) */
 #include "ir/opcodes.def"
+
+/* A bit for each operand that has this access, as a sweep lists them. */
+static inline uint32_t cairn_operands_with(const cairn_op *op, cairn_access access) {
+    uint32_t operands = 0;
+    for (int i = 0; i < op->operand_count; i++)
+        operands |= (uint32_t)((op->operands[i].access & access) != 0) << i;
+    return operands;
+}
 
 static inline cairn_status cairn_status_of_failure(const cairn_op *op,
                                                    const cairn_failure *failure) {

@@ -102,7 +102,7 @@ static cairn_status run_paged(replay_task *self, const cairn_runner *runner) {
         cairn_warn_once(&has_said, "fused kernels are not checked while tensors are being placed");
     cairn_tile_runner tiles = cairn_begin_paged_run(&self->paged, runner, true);
     cairn_buffer *arena = NULL;
-    cairn_status status = cairn_allocate_scratch(&tiles, executable->plan.arena_size, &arena);
+    cairn_status status = cairn_allocate_paged(tiles.scratch, executable->plan.arena_size, &arena);
     cairn_frame_bind(self->frame, self->bindings, cairn_buffer_address(arena),
                      arena ? arena->paged : NULL);
     if (status == CAIRN_OK)

@@ -100,22 +100,6 @@ void cairn_iterate_quantized_matmul(const cairn_op *op, cairn_iteration_space *s
     cairn_add_axis(space, op->quantized.columns, CAIRN_AXIS_WHOLE);
 }
 
-/* The batch and the key heads. Dropout's numbers go by a score's place in the whole op. */
-void cairn_iterate_attention(const cairn_op *op, cairn_iteration_space *space) {
-    const int64_t *shape = cairn_op_tensor(op, CAIRN_ATTENTION_KEY)->shape;
-    cairn_axis_kind kind = op->attention.dropout > 0 ? CAIRN_AXIS_WHOLE : CAIRN_AXIS_PARALLEL;
-    for (int number = 0; number < 2; number++) {
-        cairn_iteration_axis *axis = cairn_add_axis(space, shape[number], kind);
-        for (int i = 0; i < op->operand_count && axis->size > 0; i++) {
-            const cairn_tensor *view = cairn_op_tensor(op, i);
-            int own = i == CAIRN_ATTENTION_MASK ? number - (4 - view->rank) : number;
-            cairn_follow_axis(axis, op, i, i == CAIRN_ATTENTION_RANDOM_KEY ? CAIRN_NO_AXIS : own);
-            if (axis->maps[i].axis != CAIRN_NO_AXIS)
-                axis->maps[i].stride = view->shape[own] / axis->size;
-        }
-    }
-}
-
 void cairn_iterate_gather(const cairn_op *op, cairn_iteration_space *space) {
     const cairn_tensor *list = cairn_op_tensor(op, CAIRN_INDEXED_LIST);
     add_broadcast_axes(space, op, list->rank, list->shape);
@@ -134,7 +118,13 @@ void cairn_iterate_scatter(const cairn_op *op, cairn_iteration_space *space) {
 
 void cairn_iterate_lines(const cairn_op *op, cairn_iteration_space *space) {
     cairn_iterate_scan(op, space);
-    space->rank--;
+    if (op->opcode == CAIRN_OP_SEARCH) {
+        space->rank--;
+        return;
+    }
+    /* Any element of a sort's line may go to any place in its outputs. */
+    for (int i = CAIRN_LINE_VALUES; i < op->operand_count; i++)
+        space->axes[space->rank - 1].maps[i].axis = CAIRN_NO_AXIS;
 }
 
 void cairn_iterate_scan(const cairn_op *op, cairn_iteration_space *space) {

@@ -131,7 +131,12 @@ typedef struct cairn_attention_attributes {
     float scale;
     double dropout;
     bool causal, fixed_order;
+    bool
+        is_blocked; /* a tile takes the blocked kernel from the whole op, however few its queries */
     int64_t diagonal;
+    /* Dropout numbers the scores of the whole op. This is the number of the first one here, and the
+     * step to the next batch item's, head's and query's. */
+    uint64_t first_score, score_steps[3];
 } cairn_attention_attributes;
 
 /* Gather copies from the table to the list, and scatter the other way. The list has the shape that

@@ -143,10 +143,13 @@ static void narrow_source(cairn_op *tile, const cairn_op *whole, const int64_t *
                           const int64_t *sizes) {
     bool reads_indices = whole->resample.is_backward && cairn_op_has(whole, CAIRN_RESAMPLE_INDICES);
     for (int axis = 0; axis < CAIRN_SPATIAL_AXES; axis++) {
-        cairn_interval written = {starts[1 + axis], starts[1 + axis] + sizes[1 + axis]};
+        const cairn_resampled_axis *own = &whole->resample.axes[axis];
+        const int64_t first = own->out_start + starts[1 + axis];
+        cairn_interval written = {first, first + sizes[1 + axis]};
         cairn_interval read = cairn_source_of(&whole->resample, axis, written);
         tile->resample.axes[axis].out_start = written.begin;
         tile->resample.axes[axis].source_start = read.begin;
+        read = (cairn_interval){read.begin - own->source_start, read.end - own->source_start};
         narrow_axis(&tile->operands[CAIRN_RESAMPLE_SOURCE].tensor, axis, read);
         if (reads_indices)
             narrow_axis(&tile->operands[CAIRN_RESAMPLE_INDICES].tensor, axis, read);

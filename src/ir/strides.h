@@ -17,4 +17,10 @@ static inline bool cairn_op_ignores_strides(const cairn_op *op) {
                CAIRN_MOST_UNPACKED_ROWS;
 }
 
+/* Any other op's bits depend on no stride. These choose a kernel by which strides are 1. */
+static inline bool cairn_op_needs_unit_strides(const cairn_op *op) {
+    return op->opcode == CAIRN_OP_ATTENTION || op->opcode == CAIRN_OP_ATTENTION_BACKWARD ||
+           (cairn_op_is(op, CAIRN_IS_GEMM) && !cairn_op_is(op, CAIRN_TAKES_IMAGES));
+}
+
 #endif

@@ -25,6 +25,13 @@ static cairn_status describe(cairn_op *op, const cairn_attention *attention, cai
         .causal = attention->causal,
         .fixed_order = !cairn_strides_may_matter(),
         .diagonal = cairn_clamp(attention->diagonal, -CAIRN_MAX_ELEMENTS, CAIRN_MAX_ELEMENTS)};
+    if (attention->query->rank == 4 && attention->key->rank == 4) {
+        /* A query's numbers start at a multiple of 64, which is where Philox's groups start. */
+        uint64_t *steps = op->attention.score_steps;
+        steps[2] = (uint64_t)cairn_round_up(attention->key->shape[2], 64);
+        steps[1] = steps[2] * (uint64_t)attention->query->shape[2];
+        steps[0] = steps[1] * (uint64_t)attention->query->shape[1];
+    }
     return CAIRN_OK;
 }
 

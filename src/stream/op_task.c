@@ -44,7 +44,7 @@ static bool overwrites_data(const cairn_op *op) {
 
 /* Takes the place of `prepare` while the pager is on. An op that cannot fit the budget fails here.
  * One that uses lent memory cannot pause, as that memory is gone when its call returns. */
-static cairn_status cut_into_tiles(op_task *self) {
+static cairn_status cut_into_tiles(op_task *self, cairn_pool *scratch) {
     const cairn_op *op = &self->job.op;
     CAIRN_TRY(cairn_access_plan_begin(&self->paged.plan));
     self->task.may_pause = !cairn_op_is(op, CAIRN_IS_OPAQUE) && overwrites_data(op);
@@ -54,6 +54,7 @@ static cairn_status cut_into_tiles(op_task *self) {
         self->task.may_pause &= !buffer || buffer->home != CAIRN_HOME_CALLER;
     }
     cairn_cpu_prepare(&self->job);
+    self->paged.tiles.scratch = scratch;
     CAIRN_TRY(cairn_tile_launch(&self->paged.tiles, &self->job, 1));
     CAIRN_TRY(cairn_pager_check_fit(op->name, self->paged.tiles.most_pages));
     return cairn_publish_tiles(&self->paged.tiles, self->paged.plan);
@@ -142,7 +143,7 @@ static cairn_status add_op(cairn_stream *stream, const cairn_op *op, int mode) {
     /* In mode 0, what has just been waited for may have failed, and that comes first. */
     cairn_status status = mode == 0 ? cairn_take_error(&stream->client.errors) : CAIRN_OK;
     if (status == CAIRN_OK && cairn_pager_is_on())
-        status = cut_into_tiles(self);
+        status = cut_into_tiles(self, cairn_queue_workspace(stream->queue));
     else if (status == CAIRN_OK && mode != 2)
         status = prepare(self, cairn_queue_workspace(stream->queue), true, &workspace);
     status = cairn_queue_add(stream->queue, task, mode, status);

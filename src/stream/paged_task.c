@@ -2,6 +2,7 @@
 
 cairn_tile_runner cairn_begin_paged_run(cairn_paged_work *work, const cairn_runner *runner,
                                         bool must_finish) {
+    work->tiles.scratch = runner->workspace;
     return (cairn_tile_runner){.list = &work->tiles,
                                .plan = work->plan,
                                .scratch = runner->workspace,

@@ -10,17 +10,6 @@
 
 enum { LEAST_SHED = 64 << 10 };
 
-/* A small block never crosses a page. Large ones of whole pages all start on one. */
-cairn_status cairn_allocate_scratch(const cairn_tile_runner *self, size_t size,
-                                    cairn_buffer **out) {
-    *out = NULL;
-    if (size == 0)
-        return CAIRN_OK;
-    if (size > CAIRN_SMALL_BLOCK)
-        size = (size_t)cairn_pages_for(size) * CAIRN_HUGE_PAGE;
-    return cairn_pool_allocate_at_once(self->scratch, size, out);
-}
-
 static void add_buffer(cairn_working_set *set, const cairn_buffer *buffer) {
     if (buffer)
         cairn_working_set_add_bytes(set, buffer, (cairn_extent){0, (int64_t)buffer->size},
@@ -73,9 +62,9 @@ static cairn_status run_direct(cairn_tile_runner *self, cairn_tile *tile, bool *
     cairn_buffer *workspace = NULL;
     if (tile->kind == CAIRN_TILE_SPLIT && tile->range.sweep == 0 && tile->range.first == 0) {
         cairn_buffer_free(self->partials);
-        CAIRN_TRY(cairn_allocate_scratch(self, tile->partials, &self->partials));
+        CAIRN_TRY(cairn_allocate_paged(self->scratch, tile->partials, &self->partials));
     }
-    CAIRN_TRY(cairn_allocate_scratch(self, tile->workspace, &workspace));
+    CAIRN_TRY(cairn_allocate_paged(self->scratch, tile->workspace, &workspace));
     add_buffer(&tile->parts, workspace);
     add_buffer(&tile->parts, tile->kind == CAIRN_TILE_SPLIT ? self->partials : NULL);
     cairn_status status = hold(self, &tile->parts);
@@ -109,7 +98,8 @@ static cairn_status run_windows(cairn_tile_runner *self, const cairn_tile *tile,
     const int64_t run = self->slicer->spaces[0].indirect_run;
     int64_t first_byte = cairn_view_extent(&table->tensor).begin;
     /* Each window walks all the indices, so it is as large as leaves room for prefetch. */
-    int64_t most = cairn_max(cairn_pager_capacity() / 2 - cairn_unpinned_pages(&tile->parts), 1);
+    int64_t most =
+        cairn_max(cairn_pager_capacity() * 7 / 8 - cairn_unpinned_pages(&tile->parts), 1);
     for (cairn_extent window = {bytes.begin, bytes.begin}; window.end < bytes.end;) {
         int64_t taken = 0;
         cairn_working_set_reset(set);
@@ -159,8 +149,12 @@ static cairn_status run_tile(cairn_tile_runner *self, cairn_tile *tile, bool *is
     if (tile->kind == CAIRN_TILE_WHOLE)
         return run_direct(self, tile, is_planned);
     cairn_slice(self->slicer, &tile->region);
-    return self->slicer->indirect == CAIRN_NO_OPERAND ? run_direct(self, tile, is_planned)
-                                                      : run_indirect(self, tile, is_planned);
+    if (tile->replaces)
+        self->has_written |=
+            cairn_discard(tile->replaces->buffer, cairn_view_extent(tile->replaces));
+    if (tile->kind == CAIRN_TILE_CHECK)
+        return self->policy.may_overrun ? CAIRN_OK : find_pages(self, tile, 0, NULL);
+    return (tile->has_windows ? run_indirect : run_direct)(self, tile, is_planned);
 }
 
 /* Inside its own call, an op that fails before it writes must do so for all of its tiles. */
@@ -175,43 +169,78 @@ static cairn_status check_first(cairn_tile_runner *self, cairn_tile *tiles, int 
     return CAIRN_OK;
 }
 
+static cairn_job *launch_of(const cairn_tile *tile) {
+    return tile->staged_for ? tile->staged_for : tile->jobs;
+}
+
+static int launch_length(const cairn_tile *tile) {
+    return tile->staged_for ? 1 : tile->job_count;
+}
+
 static bool is_skipped(const cairn_tile *tile) {
-    for (int i = 0; i < tile->job_count; i++)
-        if (!tile->jobs[i].skipped)
+    for (int i = 0; i < launch_length(tile); i++)
+        if (!launch_of(tile)[i].skipped)
             return false;
     return true;
 }
 
-/* The tiles all have the same jobs. A kernel runs every one although a check fails, just as it runs
+static void leave_jobs(cairn_tile_runner *self) {
+    cairn_buffer_free(self->partials);
+    free(self->slicer);
+    self->partials = NULL;
+    self->slicer = NULL;
+}
+
+/* A replay gives a job its random key only as it runs. */
+static cairn_status enter_jobs(cairn_tile_runner *self, const cairn_tile *tile) {
+    leave_jobs(self);
+    if (tile->staged_for && tile->jobs != tile->staged_for)
+        tile->jobs->op.random = tile->staged_for->op.random;
+    return tile->kind == CAIRN_TILE_WHOLE
+               ? CAIRN_OK
+               : cairn_slicer_create(tile->jobs, tile->job_count > 1, &self->slicer);
+}
+
+static cairn_status begin_launch(cairn_tile_runner *self, cairn_tile *tiles, int count) {
+    CAIRN_TRY(enter_jobs(self, tiles));
+    if (!tiles->staged_for)
+        CAIRN_TRY(check_first(self, tiles, count));
+    discard_outputs(self, launch_of(tiles), launch_length(tiles));
+    return CAIRN_OK;
+}
+
+static void free_temporary(const cairn_tile_runner *self, const cairn_tile *tile) {
+    void **place = &self->list->temporaries.items[tile->temporary];
+    cairn_buffer_free(*place);
+    *place = NULL;
+}
+
+/* The tiles are all of one launch. A kernel runs every one although a check fails, just as it runs
  * every point. */
 static cairn_status run_jobs(cairn_tile_runner *self, cairn_tile *tiles, int count) {
-    const cairn_op *op = &tiles->jobs->op;
-    bool runs = !is_skipped(tiles);
-    cairn_status status = CAIRN_OK;
+    const cairn_op *op = &launch_of(tiles)->op;
+    const bool runs = !is_skipped(tiles);
+    cairn_status status = runs ? begin_launch(self, tiles, count) : CAIRN_OK;
     cairn_status failed_check = CAIRN_OK;
     char message[CAIRN_MESSAGE_SIZE];
-    if (runs && tiles->kind != CAIRN_TILE_WHOLE)
-        status = cairn_slicer_create(tiles->jobs, tiles->job_count > 1, &self->slicer);
-    if (runs && status == CAIRN_OK)
-        status = check_first(self, tiles, count);
-    if (status == CAIRN_OK)
-        discard_outputs(self, tiles->jobs, tiles->job_count);
     for (int i = 0; i < count; i++) {
         bool is_planned = self->plan != NULL;
-        if (runs && status == CAIRN_OK)
+        const bool computes = runs && tiles[i].kind != CAIRN_TILE_FREE;
+        if (computes && status == CAIRN_OK && i > 0 && tiles[i].jobs != tiles[i - 1].jobs)
+            status = enter_jobs(self, &tiles[i]);
+        if (computes && status == CAIRN_OK)
             status = run_tile(self, &tiles[i], &is_planned);
         if (is_planned)
             cairn_access_plan_pass(self->plan);
+        if (tiles[i].kind == CAIRN_TILE_FREE)
+            free_temporary(self, &tiles[i]);
         if (cairn_is_failed_check(op, status)) {
             snprintf(message, sizeof message, "%s", cairn_last_error());
             failed_check = status;
             status = CAIRN_OK;
         }
     }
-    cairn_buffer_free(self->partials);
-    free(self->slicer);
-    self->partials = NULL;
-    self->slicer = NULL;
+    leave_jobs(self);
     return status == CAIRN_OK && failed_check != CAIRN_OK ? CAIRN_FAIL(failed_check, "%s", message)
                                                           : status;
 }
@@ -246,7 +275,7 @@ static bool may_run_again(const cairn_job jobs[2]) {
 
 /* The lost bytes may be the epilogue's alone, so the matmul gets a try by itself. */
 static cairn_status run_without_epilogue(const cairn_tile_runner *self, cairn_job *matmul) {
-    cairn_tile_list list = {0};
+    cairn_tile_list list = {.scratch = self->scratch};
     cairn_tile_runner alone = *self;
     alone.list = &list;
     alone.plan = NULL;
@@ -293,22 +322,22 @@ cairn_status cairn_run_tiles(cairn_tile_runner *self, cairn_job *jobs, int count
     for (cairn_job *job = jobs; job < jobs + count;) {
         cairn_tile *tiles = &self->list->tiles[self->next];
         int first = self->next;
-        while (self->next < self->list->count && self->list->tiles[self->next].jobs == job)
+        while (self->next < self->list->count && launch_of(&self->list->tiles[self->next]) == job)
             self->next++;
         self->policy.name = job->op.name;
         cairn_status status = tiles->kind == CAIRN_TILE_GROUPS
                                   ? run_groups(self, tiles)
                                   : run_jobs(self, tiles, self->next - first);
-        for (int i = 0; i < tiles->job_count; i++)
+        for (int i = 0; i < launch_length(tiles); i++)
             job[i].status = status;
-        if (status == CAIRN_INVALID_DATA && tiles->job_count > 1) {
+        if (status == CAIRN_INVALID_DATA && launch_length(tiles) > 1) {
             if (!cairn_op_is(&job->op, CAIRN_IS_GEMM))
                 status = run_apart(self, job, tiles->job_count);
             else if (may_run_again(job))
                 job->status = run_without_epilogue(self, job);
         }
         result = status == CAIRN_OK ? result : status;
-        job += tiles->job_count;
+        job += launch_length(tiles);
     }
     return result;
 }

@@ -24,7 +24,4 @@ typedef struct cairn_tile_runner {
  * whether that one did. */
 cairn_status cairn_run_tiles(cairn_tile_runner *self, cairn_job *jobs, int count);
 
-/* Paged memory for the runner's own use, which ends with cairn_buffer_free. NULL for no bytes. */
-cairn_status cairn_allocate_scratch(const cairn_tile_runner *self, size_t size, cairn_buffer **out);
-
 #endif

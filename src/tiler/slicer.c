@@ -70,6 +70,15 @@ void cairn_add_slice(const cairn_slicer *self, uint32_t operands, cairn_working_
             add_operand(&self->operands[i], self->overwritten >> i & 1, set);
 }
 
+bool cairn_may_cut(const cairn_iteration_space *space, const cairn_region *region, int axis) {
+    const cairn_iteration_axis *axes = space->axes;
+    bool may = region->size[axis] > axes[axis].unit &&
+               (axes[axis].kind == CAIRN_AXIS_PARALLEL || axes[axis].kind == CAIRN_AXIS_ORDERED);
+    for (int outer = 0; axes[axis].kind == CAIRN_AXIS_ORDERED && outer < axis; outer++)
+        may &= axes[outer].kind != CAIRN_AXIS_ORDERED || region->size[outer] == 1;
+    return may;
+}
+
 cairn_status cairn_slicer_create(const cairn_job *jobs, bool has_epilogue, cairn_slicer **out) {
     int count = has_epilogue ? 2 : 1;
     size_t first_size = cairn_cpu_launch_size(&jobs[0].op);

@@ -12,6 +12,13 @@ typedef struct cairn_region {
     int64_t start[CAIRN_MAX_LOOPS], size[CAIRN_MAX_LOOPS];
 } cairn_region;
 
+static inline cairn_region cairn_region_of(const cairn_tensor *view) {
+    cairn_region all = {0};
+    for (int axis = 0; axis < view->rank; axis++)
+        all.size[axis] = view->shape[axis];
+    return all;
+}
+
 /* Here the operands of both ops are numbered together, the epilogue's from this number on. A mask
  * has a bit for each. */
 enum {
@@ -33,6 +40,9 @@ typedef struct cairn_slicer {
     cairn_job jobs[2];
     cairn_operand operands[CAIRN_SLICED_OPERANDS];
 } cairn_slicer;
+
+/* Whether the region's parts along the axis, run in turn, give what it would. */
+bool cairn_may_cut(const cairn_iteration_space *space, const cairn_region *region, int axis);
 
 /* The caller ends it with free(). */
 cairn_status cairn_slicer_create(const cairn_job *jobs, bool has_epilogue, cairn_slicer **out);

@@ -1,392 +1,372 @@
-/* Chooses tiles by halving an op's iteration space until each region takes few enough pages. */
+/* Chooses how to tile a launch. Halving it where its operands lie is best, if those tiles fit and
+ * load each page only a few times. Otherwise it becomes several ops, each of which is tiled in
+ * turn:
+ *
+ * - chunks along one axis, with the operands staged whose chunks would share pages;
+ * - or the same op on row-major copies, if it is a reduction that runs against memory order;
+ * - or the parts that its executor divides it into. */
 #include "tiler/tiler.h"
 
-#include "memory/pager/holds.h"
+#include "ir/footprint.h"
+#include "ir/strides.h"
 #include "memory/pager/pager.h"
+#include "tiler/halving.h"
+#include "tiler/staging.h"
 
 enum {
-    /* A tile's pages are lost to what could otherwise stay in RAM until the next cycle. Matmuls
-     * stream a model's weights, so their tiles are small. Other ops gain more from staying whole.
-     */
-    BUDGET_PER_GEMM_TILE = 24,
-    BUDGET_PER_OTHER_TILE = 4,
-    /* Below this, starting a tile costs too much beside it. */
-    FEW_PAGES = 8,
-    FEW_ELEMENTS = 2,
-    /* Cuts fall at multiples of this where they can, to fill vectors and register tiles. */
-    CUT_UNIT = 64
+    /* Staging an operand stores it and loads it again, so it cannot beat loading it this often. */
+    LOADS_PER_PAGE = 3,
+    /* A copy's two sides may each lie across the end of a page. */
+    LEAST_BUDGET = 4,
+    /* While an operand is staged, the budget holds a slab of it and a page of each chunk. */
+    BUDGET_PER_SLAB = 8,
+    CHUNKS_PER_8_PAGES = 5,
+    /* In choosing an axis, what a staged byte costs beside one that both halves need. */
+    STAGED_PER_SHARED_BYTE = 8
 };
 
-typedef struct tiler {
+typedef struct planner {
     cairn_tile_list *list;
-    cairn_tile tile; /* the one being measured */
-    int64_t pages;   /* that it takes */
-    int64_t budget;  /* the pages that are not pinned */
-    int64_t target;  /* pages for a tile */
-    int64_t ample;   /* and for one that no cut makes much smaller */
-    cairn_slicer *slicer;
-    const cairn_iteration_space *space;
-    cairn_split split;
-} tiler;
+    int64_t budget;
+    bool is_stuck; /* some part of the op does not fit, however it is cut */
+} planner;
 
+/* A way to cut a job in two. */
 typedef struct cut {
     int axis;
-    int64_t pages; /* of both halves */
-    int64_t reach; /* the bytes that they span, which settles ties */
+    int64_t bytes;   /* of both halves' operands */
+    int64_t moved;   /* the bytes that staging them would copy */
+    uint32_t staged; /* a bit for each operand */
 } cut;
 
-static int64_t lent_pages(const cairn_op *op) {
+static cairn_status add_job(planner *self, cairn_job *job);
+
+static bool is_paged(const cairn_op *op, int operand) {
+    const cairn_buffer *buffer = cairn_op_tensor(op, operand)->buffer;
+    return cairn_op_has(op, operand) && buffer && buffer->paged;
+}
+
+static int64_t pages_of(const cairn_job *jobs, int count) {
     int64_t pages = 0;
-    for (int i = 0; i < op->operand_count; i++)
-        pages += cairn_is_lent(&op->operands[i]) ? cairn_view_pages(cairn_op_tensor(op, i)) : 0;
+    for (const cairn_job *job = jobs; job < jobs + count; job++) {
+        pages += cairn_pages_for(job->workspace);
+        for (int i = 0; i < job->op.operand_count; i++)
+            pages += is_paged(&job->op, i) ? cairn_view_pages(cairn_op_tensor(&job->op, i)) : 0;
+    }
     return pages;
 }
 
-static int64_t usual_target(const tiler *self, const cairn_op *op) {
-    int64_t share = self->budget /
-                    (cairn_op_is(op, CAIRN_IS_GEMM) ? BUDGET_PER_GEMM_TILE : BUDGET_PER_OTHER_TILE);
-    return cairn_max(lent_pages(op) > 0 ? 0 : share, cairn_min(FEW_PAGES, self->budget / 2));
-}
-
-static void begin_tile(tiler *self, cairn_tile_kind kind) {
-    cairn_working_set_reset(&self->tile.parts);
-    self->tile.kind = kind;
-    self->tile.writes = true;
-    self->tile.workspace = self->tile.partials = 0;
-}
-
-static cairn_status count_pages(tiler *self) {
-    cairn_tile *tile = &self->tile;
-    CAIRN_TRY(cairn_working_set_settle(&tile->parts));
-    self->pages = cairn_unpinned_pages(&tile->parts) + cairn_pages_for(tile->workspace) +
-                  cairn_pages_for(tile->partials);
-    return CAIRN_OK;
-}
-
-static cairn_status add_tile(tiler *self) {
-    cairn_tile_list *list = self->list;
-    CAIRN_TRY(CAIRN_RESERVE(list->tiles, list->capacity, list->count + 1));
-    list->tiles[list->count++] = self->tile;
-    list->most_pages = cairn_max(list->most_pages, self->pages);
-    self->tile.parts = (cairn_working_set){0};
-    return CAIRN_OK;
-}
-
-static cairn_status measure_whole(tiler *self) {
-    cairn_tile *tile = &self->tile;
-    begin_tile(self, CAIRN_TILE_WHOLE);
-    for (int i = 0; i < tile->job_count; i++) {
-        cairn_add_op(&tile->jobs[i].op, &tile->parts);
-        if (tile->jobs[i].workspace > tile->workspace)
-            tile->workspace = tile->jobs[i].workspace;
-    }
-    return count_pages(self);
-}
-
-/* A large indirect operand is fetched a window at a time, which takes at least a page. */
-static cairn_status measure_region(tiler *self, const cairn_region *region) {
-    begin_tile(self, CAIRN_TILE_SLICE);
-    self->tile.region = *region;
-    self->tile.workspace = cairn_slice(self->slicer, region);
-    cairn_add_slice(self->slicer, UINT32_MAX, &self->tile.parts);
-    CAIRN_TRY(count_pages(self));
-    self->pages += cairn_pages_per_pick(self->slicer);
-    return CAIRN_OK;
-}
-
-static int64_t reduced_points(const tiler *self) {
-    int64_t points = 1;
-    for (int axis = 0; axis < self->space->rank; axis++)
-        if (self->space->axes[axis].kind == CAIRN_AXIS_REDUCED)
-            points *= self->space->axes[axis].size;
-    return points;
-}
-
-/* Covers the reduced points [begin, end) with regions, and adds what those touch. The reduced axes
- * from `axis` on hold `length` points. */
-static void add_points(tiler *self, uint32_t operands, cairn_region region, int axis,
-                       int64_t length, int64_t begin, int64_t end) {
-    if (end - begin == length) {
-        cairn_slice_operands(self->slicer, &region);
-        cairn_add_slice(self->slicer, operands, &self->tile.parts);
-        return;
-    }
-    while (self->space->axes[axis].kind != CAIRN_AXIS_REDUCED)
-        axis++;
-    int64_t inner = length / region.size[axis];
-    while (begin < end) {
-        int64_t lead = begin % inner;
-        int64_t whole = lead == 0 ? (end - begin) / inner : 0;
-        int64_t taken = whole > 0 ? inner : cairn_min(inner - lead, end - begin);
-        region.start[axis] = begin / inner;
-        region.size[axis] = cairn_max(whole, 1);
-        add_points(self, operands, region, axis + 1, inner, lead, lead + taken);
-        begin += taken * region.size[axis];
-    }
-}
-
-static cairn_status measure_range(tiler *self, const cairn_region *region,
-                                  cairn_split_range range) {
-    const cairn_split *split = &self->split;
-    const cairn_op *op = &self->tile.jobs->op;
-    uint32_t operands = split->sweeps[range.sweep].operands & ~CAIRN_EPILOGUE_OPERANDS;
-    int64_t length = reduced_points(self);
-    begin_tile(self, CAIRN_TILE_SPLIT);
-    self->tile.region = *region;
-    self->tile.range = range;
-    self->tile.workspace = split->workspace;
-    self->tile.partials = split->partials + 1;
-    self->tile.writes = false;
+static int64_t bytes_of(const cairn_op *op) {
+    int64_t bytes = 0;
     for (int i = 0; i < op->operand_count; i++)
-        self->tile.writes |= (operands >> i & 1) && (op->operands[i].access & CAIRN_WRITE);
-    /* An epilogue runs as soon as the matmul has written. */
-    add_points(self, operands | (self->tile.writes ? CAIRN_EPILOGUE_OPERANDS : 0), *region, 0,
-               length, range.first * split->unit,
-               cairn_min((range.first + range.count) * split->unit, length));
-    return count_pages(self);
+        bytes += is_paged(op, i) ? cairn_distinct_bytes(cairn_op_tensor(op, i)) : 0;
+    return bytes;
 }
 
-/* Plans the region's split. Gives the pages of its thinnest tiles, or INT64_MAX if it has none. */
-static cairn_status plan_split(tiler *self, const cairn_region *region, int64_t *pages) {
-    *pages = INT64_MAX;
-    if (reduced_points(self) <= 1)
-        return CAIRN_OK;
-    cairn_slice(self->slicer, region);
-    cairn_cpu_plan_split(self->slicer->jobs, &self->split);
-    if (reduced_points(self) <= self->split.unit)
-        return CAIRN_OK;
-    *pages = 0;
-    for (int sweep = 0; sweep < self->split.sweep_count; sweep++) {
-        CAIRN_TRY(measure_range(self, region, (cairn_split_range){sweep, 0, 1}));
-        *pages = cairn_max(*pages, self->pages);
+/* Keeps the tiles only if they fit, and load at most `limit` pages. */
+static cairn_status try_halving(planner *self, cairn_job *jobs, int count, int64_t limit,
+                                bool *is_kept) {
+    const cairn_tile_list before = *self->list;
+    cairn_traffic traffic = {.budget = self->budget, .limit = limit};
+    cairn_status status = cairn_halve_launch(self->list, jobs, count, &traffic);
+    cairn_traffic_end(&traffic);
+    *is_kept = !cairn_traffic_is_too_much(&traffic);
+    if (!*is_kept)
+        cairn_tile_list_rewind(self->list, &before);
+    return status;
+}
+
+/* A matmul reads its factors again for each block of its output, wherever they lie. */
+static int64_t load_limit(const cairn_op *op, int64_t pages) {
+    return cairn_op_is(op, CAIRN_IS_GEMM) && !cairn_op_is(op, CAIRN_TAKES_IMAGES)
+               ? INT64_MAX
+               : LOADS_PER_PAGE * pages;
+}
+
+/* Chunk `index` of `count` along the axis, in the slicer's latest slice. */
+static void slice_chunk(cairn_slicer *slicer, int axis, int64_t index, int64_t count) {
+    const cairn_iteration_axis *along = &slicer->spaces[0].axes[axis];
+    const int64_t units = cairn_ceil_div(along->size, along->unit);
+    cairn_region region = slicer->domain;
+    region.start[axis] = units * index / count * along->unit;
+    region.size[axis] =
+        cairn_min(units * (index + 1) / count * along->unit, along->size) - region.start[axis];
+    cairn_slice_operands(slicer, &region);
+}
+
+/* Whether the operand takes far more pages than it fills, and a copy would give the same bits. */
+static bool is_worth_staging(const cairn_op *op, int operand) {
+    const cairn_tensor *view = cairn_op_tensor(op, operand);
+    if (!is_paged(op, operand) || cairn_view_count(view) == 0)
+        return false;
+    const cairn_footprint print = cairn_footprint_of(view);
+    if (print.rank == 0 ||
+        (cairn_op_needs_unit_strides(op) && print.run == cairn_dtype_bytes(view->dtype)))
+        return false;
+    return 2 * cairn_view_pages(view) > 3 * cairn_pages_for((size_t)cairn_distinct_bytes(view));
+}
+
+static cut weigh_cut(cairn_slicer *slicer, int axis) {
+    const cairn_op *op = &slicer->jobs->op;
+    cut own = {.axis = axis};
+    int64_t whole[CAIRN_MAX_KERNEL_OPERANDS];
+    cairn_slice_operands(slicer, &slicer->domain);
+    for (int i = 0; i < op->operand_count; i++)
+        whole[i] = is_paged(op, i) ? cairn_distinct_bytes(cairn_op_tensor(op, i)) : 0;
+    for (int half = 0; half < 2; half++) {
+        slice_chunk(slicer, axis, half, 2);
+        own.bytes += bytes_of(op);
+        for (int i = 0; i < op->operand_count; i++)
+            if (is_worth_staging(op, i) && cairn_distinct_bytes(cairn_op_tensor(op, i)) < whole[i])
+                own.staged |= 1U << i;
     }
-    return CAIRN_OK;
+    for (int i = 0; i < op->operand_count; i++)
+        if (own.staged >> i & 1)
+            own.moved += whole[i] * (op->operands[i].access == CAIRN_READ_WRITE ? 2 : 1);
+    return own;
 }
 
-static cairn_status add_ranges(tiler *self, const cairn_region *region, cairn_split_range range) {
-    CAIRN_TRY(measure_range(self, region, range));
-    if (self->pages <= self->target || range.count == 1)
-        return add_tile(self);
-    int64_t half = range.count / 2;
-    CAIRN_TRY(add_ranges(self, region, (cairn_split_range){range.sweep, range.first, half}));
-    return add_ranges(self, region,
-                      (cairn_split_range){range.sweep, range.first + half, range.count - half});
+static int64_t cost_of(cut own) {
+    return own.bytes + own.moved / STAGED_PER_SHARED_BYTE;
 }
 
-static cairn_status add_split(tiler *self, const cairn_region *region) {
-    int64_t units = cairn_ceil_div(reduced_points(self), self->split.unit);
-    for (int sweep = 0; sweep < self->split.sweep_count; sweep++) {
-        int64_t count = self->split.sweeps[sweep].is_first_only ? 1 : units;
-        CAIRN_TRY(add_ranges(self, region, (cairn_split_range){sweep, 0, count}));
-    }
-    return CAIRN_OK;
-}
-
-/* Whether the region's two halves along the axis, run in turn, give what it would. */
-static bool may_cut(const tiler *self, const cairn_region *region, int axis) {
-    const cairn_iteration_axis *axes = self->space->axes;
-    bool may = region->size[axis] > axes[axis].unit &&
-               (axes[axis].kind == CAIRN_AXIS_PARALLEL || axes[axis].kind == CAIRN_AXIS_ORDERED);
-    for (int outer = 0; axes[axis].kind == CAIRN_AXIS_ORDERED && outer < axis; outer++)
-        may &= axes[outer].kind != CAIRN_AXIS_ORDERED || region->size[outer] == 1;
-    return may;
-}
-
-static cairn_region half_of(const tiler *self, cairn_region region, int axis, bool is_upper) {
-    int64_t unit = self->space->axes[axis].unit;
-    int64_t lower = cairn_round_up(region.size[axis] / 2, unit);
-    lower -= lower > CUT_UNIT && CUT_UNIT % unit == 0 ? lower % CUT_UNIT : 0;
-    region.start[axis] += is_upper ? lower : 0;
-    region.size[axis] = is_upper ? region.size[axis] - lower : lower;
-    return region;
-}
-
-/* Whether an operand of the latest slice takes pages that no earlier operand does. */
-static bool takes_pages(const cairn_slicer *slicer, int operand) {
-    bool takes = slicer->touched >> operand & 1;
-    for (int k = 0; takes && k < operand; k++)
-        takes =
-            !(slicer->touched >> k & 1) ||
-            !cairn_views_coincide(&slicer->operands[k].tensor, &slicer->operands[operand].tensor);
-    return takes;
-}
-
-static void weigh(const tiler *self, cairn_region region, cut *into) {
-    cairn_slice_operands(self->slicer, &region);
-    for (int i = 0; i < CAIRN_SLICED_OPERANDS; i++) {
-        if (!(self->slicer->touched >> i & 1))
-            continue;
-        const cairn_tensor *view = &self->slicer->operands[i].tensor;
-        cairn_extent extent = cairn_view_extent(view);
-        into->pages += cairn_view_pages(view);
-        into->reach += extent.end - extent.begin;
-        /* A window on planes of channels spans them all, but a split copies only its own part. */
-        if (self->space->narrow)
-            into->reach += cairn_view_count(view) * cairn_dtype_bytes(view->dtype);
-    }
-}
-
-static cut find_cut(const tiler *self, const cairn_region *region) {
+static cut choose_cut(cairn_slicer *slicer) {
     cut best = {.axis = CAIRN_NO_AXIS};
-    for (int axis = 0; axis < self->space->rank; axis++) {
-        if (!may_cut(self, region, axis))
+    for (int axis = 0; axis < slicer->spaces[0].rank; axis++) {
+        if (!cairn_may_cut(&slicer->spaces[0], &slicer->domain, axis))
             continue;
-        cut own = {.axis = axis};
-        weigh(self, half_of(self, *region, axis, false), &own);
-        weigh(self, half_of(self, *region, axis, true), &own);
-        if (best.axis == CAIRN_NO_AXIS || own.pages < best.pages ||
-            (own.pages == best.pages && own.reach < best.reach))
+        const cut own = weigh_cut(slicer, axis);
+        if (best.axis == CAIRN_NO_AXIS || cost_of(own) < cost_of(best))
             best = own;
     }
     return best;
 }
 
-/* A cut that leaves both halves with most of the pages only fetches them twice. It is made only if
- * the region does not fit, and its reduced axes cannot be split instead. */
-static cairn_status add_region(tiler *self, cairn_region region) {
-    CAIRN_TRY(measure_region(self, &region));
-    int64_t pages = self->pages + lent_pages(&self->slicer->jobs->op);
-    if (pages <= self->target)
-        return add_tile(self);
-    cut uncut = {0};
-    weigh(self, region, &uncut);
-    cut best = find_cut(self, &region);
-    bool has_cut = best.axis != CAIRN_NO_AXIS;
-    if (!has_cut || 2 * best.pages >= 3 * uncut.pages) {
-        int64_t when_split = INT64_MAX;
-        if (pages <= self->ample)
-            return add_tile(self);
-        CAIRN_TRY(plan_split(self, &region, &when_split));
-        if (when_split <= self->ample || (!has_cut && when_split < pages))
-            return add_split(self, &region);
-        if (!has_cut) {
-            CAIRN_TRY(measure_region(self, &region));
-            return add_tile(self);
-        }
-    }
-    CAIRN_TRY(add_region(self, half_of(self, region, best.axis, false)));
-    return add_region(self, half_of(self, region, best.axis, true));
+/* As many as it takes for each to fit with room to spare, or as one pass can feed. */
+static int chunk_count(const planner *self, const cairn_slicer *slicer, cut chosen) {
+    const cairn_iteration_axis *along = &slicer->spaces[0].axes[chosen.axis];
+    const int64_t needed = cairn_ceil_div(3 * pages_of(slicer->whole, 1), 2 * self->budget);
+    const int64_t most =
+        cairn_min(self->budget * CHUNKS_PER_8_PAGES / 8, cairn_ceil_div(along->size, along->unit));
+    return chosen.staged ? (int)cairn_clamp(needed, 2, most) : 2;
 }
 
-/* For an op with a window it lies in the middle, as padding takes no pages. */
-static cairn_region smallest_region(const tiler *self) {
-    cairn_region region = self->slicer->domain;
-    for (int axis = 0; axis < self->space->rank; axis++) {
-        if (!may_cut(self, &region, axis))
+/* A job that is cut into chunks. */
+typedef struct chunked {
+    cairn_slicer *slicer;
+    uint32_t staged;
+    int count;
+    cairn_job **jobs;
+    cairn_chunk *chunks; /* `count` for each operand */
+} chunked;
+
+static cairn_chunk *chunks_of(const chunked *work, int operand) {
+    return work->chunks + (int64_t)operand * work->count;
+}
+
+static cairn_status make_chunk(planner *self, const chunked *work, int index) {
+    CAIRN_TRY(cairn_stage_job(self->list, &work->slicer->jobs->op, &work->jobs[index]));
+    cairn_job *job = work->jobs[index];
+    for (int i = 0; i < job->op.operand_count; i++) {
+        cairn_chunk *chunk = &chunks_of(work, i)[index];
+        chunk->view = *cairn_op_tensor(&job->op, i);
+        if (!(work->staged >> i & 1) || !is_worth_staging(&job->op, i))
             continue;
-        int64_t unit = self->space->axes[axis].unit;
-        region.start[axis] = self->space->narrow ? (region.size[axis] / unit - 1) / 2 * unit : 0;
-        region.size[axis] = unit;
+        CAIRN_TRY(cairn_stage_tensor(self->list, &chunk->view, false, &chunk->temporary));
+        job->op.operands[i].tensor = chunk->temporary;
     }
-    return region;
-}
-
-/* Aiming below what the smallest region takes, wherever it lies, would cut the op to single points.
- * So would aiming just at it where a window spans much of the input, which each tile reads again.
- */
-static cairn_status choose_targets(tiler *self) {
-    const cairn_slicer *slicer = self->slicer;
-    const cairn_region region = smallest_region(self);
-    int64_t when_split = 0;
-    CAIRN_TRY(plan_split(self, &region, &when_split));
-    CAIRN_TRY(measure_region(self, &region));
-    int64_t apart = cairn_pages_for(self->tile.workspace) + cairn_pages_per_pick(slicer);
-    int64_t straddlers = 0; /* operands that may lie across the end of a page */
-    for (int i = 0; i < CAIRN_SLICED_OPERANDS; i++) {
-        bool takes = takes_pages(slicer, i);
-        apart += takes;
-        straddlers += takes && cairn_view_count(&slicer->operands[i].tensor) > 1;
-    }
-    int64_t pages = self->pages + lent_pages(&slicer->jobs->op);
-    int64_t least = cairn_max(cairn_min(pages, when_split), apart);
-    self->target = cairn_max(least + straddlers, usual_target(self, &self->tile.jobs->op));
-    self->ample = cairn_max(self->budget / 2, self->target);
-    if (self->space->narrow)
-        self->ample = cairn_max(self->ample, cairn_min(2 * least, self->budget));
+    cairn_cpu_prepare_tile(job, work->slicer->whole);
     return CAIRN_OK;
 }
 
-static bool has_no_iterations(const cairn_iteration_space *space) {
-    for (int axis = 0; axis < space->rank; axis++)
-        if (space->axes[axis].size == 0 && space->axes[axis].kind != CAIRN_AXIS_REDUCED)
-            return true;
-    return false;
+/* Distributes the staged operands that are read, or collects those that are written. */
+static cairn_status move_chunks(planner *self, const chunked *work, cairn_access access) {
+    const cairn_op *op = &work->slicer->jobs->op;
+    const bool collects = access == CAIRN_WRITE;
+    cairn_slice_operands(work->slicer, &work->slicer->domain);
+    for (int i = 0; i < op->operand_count; i++) {
+        const cairn_chunk *chunks = chunks_of(work, i);
+        if (!(work->staged >> i & 1) || !(op->operands[i].access & access))
+            continue;
+        CAIRN_TRY(cairn_stage_chunks(self->list, op->name, cairn_op_tensor(op, i), chunks,
+                                     work->count, cairn_max(self->budget / BUDGET_PER_SLAB, 1),
+                                     collects));
+        for (int k = 0; collects && k < work->count; k++)
+            if (chunks[k].temporary.buffer)
+                CAIRN_TRY(cairn_stage_free(self->list, &chunks[k].temporary));
+    }
+    return CAIRN_OK;
 }
 
-/* An op with no iterations may still touch a few numbers, such as attention's random key. */
-static cairn_status add_empty_tile(tiler *self) {
-    const cairn_op *op = &self->tile.jobs->op;
-    begin_tile(self, CAIRN_TILE_WHOLE);
-    cairn_slice_operands(self->slicer, &self->slicer->domain);
+static cairn_status add_chunks(planner *self, cairn_slicer *slicer, cut chosen) {
+    const cairn_op *op = &slicer->whole->op;
+    chunked work = {slicer, chosen.staged, chunk_count(self, slicer, chosen), NULL, NULL};
+    work.jobs = calloc((size_t)work.count, sizeof(cairn_job *));
+    CAIRN_TRY(cairn_list_adopt(&self->list->blocks, work.jobs));
+    work.chunks = calloc((size_t)work.count * (size_t)op->operand_count, sizeof *work.chunks);
+    CAIRN_TRY(cairn_list_adopt(&self->list->blocks, work.chunks));
+    for (int k = 0; k < work.count; k++) {
+        slice_chunk(slicer, chosen.axis, k, work.count);
+        CAIRN_TRY(make_chunk(self, &work, k));
+    }
+    CAIRN_TRY(move_chunks(self, &work, CAIRN_READ));
+    for (int k = 0; k < work.count && !self->is_stuck; k++) {
+        CAIRN_TRY(add_job(self, work.jobs[k]));
+        for (int i = 0; i < op->operand_count; i++)
+            if (op->operands[i].access == CAIRN_READ && chunks_of(&work, i)[k].temporary.buffer)
+                CAIRN_TRY(cairn_stage_free(self->list, &chunks_of(&work, i)[k].temporary));
+    }
+    return self->is_stuck ? CAIRN_OK : move_chunks(self, &work, CAIRN_WRITE);
+}
+
+/* A reduction goes through its points in row-major order. These are its large operands, of those
+ * with the most axes, that lie in another. */
+static uint32_t operands_out_of_order(const planner *self, const cairn_slicer *slicer) {
+    const cairn_op *op = &slicer->whole->op;
+    bool reduces = false;
+    int rank = 0;
+    uint32_t operands = 0;
+    for (int axis = 0; axis < slicer->spaces[0].rank; axis++)
+        reduces |= slicer->spaces[0].axes[axis].kind == CAIRN_AXIS_REDUCED;
+    if (!reduces || !cairn_op_ignores_strides(op) || cairn_op_is(op, CAIRN_IS_GEMM))
+        return 0;
     for (int i = 0; i < op->operand_count; i++)
-        if (cairn_op_has(op, i) && cairn_view_count(cairn_op_tensor(op, i)) <= FEW_ELEMENTS)
-            cairn_add_slice(self->slicer, 1U << i, &self->tile.parts);
-    CAIRN_TRY(count_pages(self));
-    return add_tile(self);
-}
-
-static cairn_status cut_up(tiler *self) {
-    const cairn_op *op = &self->tile.jobs->op;
-    self->space = &self->slicer->spaces[0];
-    /* Even then a kernel loads the values that are the same at every point. */
-    if (has_no_iterations(self->space) && !cairn_op_is(op, CAIRN_HAS_PROGRAM))
-        return add_empty_tile(self);
-    CAIRN_TRY(choose_targets(self));
-    return add_region(self, self->slicer->domain);
-}
-
-/* Where an epilogue splits an axis of its GEMM's output, a region of the one is no region of the
- * other. */
-static bool are_cut_together(const cairn_job jobs[2]) {
-    return cairn_op_is(&jobs->op, CAIRN_IS_GEMM) &&
-           cairn_op_tensor(&jobs->op, CAIRN_MATMUL_OUT)->rank == jobs[1].op.kernel.rank;
-}
-
-static cairn_status add_launch(tiler *self, cairn_job *jobs, int count) {
-    const cairn_op *op = &jobs->op;
-    self->tile.jobs = jobs;
-    self->tile.job_count = count;
-    if (cairn_op_is(op, CAIRN_HAS_GROUPS)) {
-        begin_tile(self, CAIRN_TILE_GROUPS);
-        cairn_working_set_add(&self->tile.parts, cairn_op_tensor(op, CAIRN_GROUP_BOUNDS),
-                              CAIRN_READ);
-        CAIRN_TRY(count_pages(self));
-        return add_tile(self);
+        rank = is_paged(op, i) ? (int)cairn_max(rank, cairn_op_tensor(op, i)->rank) : rank;
+    for (int i = 0; i < op->operand_count; i++) {
+        const cairn_tensor *view = cairn_op_tensor(op, i);
+        if (is_paged(op, i) && view->rank == rank && !cairn_is_row_major(view) &&
+            cairn_view_pages(view) > self->budget / LEAST_BUDGET)
+            operands |= 1U << i;
     }
-    if (cairn_large_indirect_operand(op) == CAIRN_NO_OPERAND) {
-        CAIRN_TRY(measure_whole(self));
-        if (cairn_op_is(op, CAIRN_IS_OPAQUE) ||
-            self->pages + lent_pages(op) <= usual_target(self, op))
-            return add_tile(self);
+    return operands;
+}
+
+static cairn_status add_copy(planner *self, const char *name, const cairn_tensor *to,
+                             const cairn_tensor *from) {
+    cairn_job *copy = NULL;
+    CAIRN_TRY(cairn_stage_copy(self->list, name, to, from, &copy));
+    return add_job(self, copy);
+}
+
+static cairn_status add_reordered(planner *self, const cairn_job *whole, uint32_t operands) {
+    const cairn_op *op = &whole->op;
+    cairn_job *job = NULL;
+    CAIRN_TRY(cairn_stage_job(self->list, op, &job));
+    for (int i = 0; i < op->operand_count; i++) {
+        cairn_tensor *own = &job->op.operands[i].tensor;
+        if (!(operands >> i & 1))
+            continue;
+        CAIRN_TRY(cairn_stage_tensor(self->list, cairn_op_tensor(op, i), true, own));
+        if (op->operands[i].access & CAIRN_READ)
+            CAIRN_TRY(add_copy(self, op->name, own, cairn_op_tensor(op, i)));
     }
-    if (count > 1 && !are_cut_together(jobs)) {
-        for (int i = 0; i < count; i++)
-            CAIRN_TRY(add_launch(self, &jobs[i], 1));
+    cairn_cpu_prepare_tile(job, whole);
+    CAIRN_TRY(add_job(self, job));
+    for (int i = 0; i < op->operand_count; i++) {
+        const cairn_tensor *own = cairn_op_tensor(&job->op, i);
+        if (!(operands >> i & 1))
+            continue;
+        if (op->operands[i].access & CAIRN_WRITE)
+            CAIRN_TRY(add_copy(self, op->name, cairn_op_tensor(op, i), own));
+        CAIRN_TRY(cairn_stage_free(self->list, own));
+    }
+    return CAIRN_OK;
+}
+
+/* Each part writes some of the outputs. The op is stuck if it has no parts. */
+static cairn_status add_parts(planner *self, const cairn_job *whole) {
+    uint32_t left_out[CAIRN_MAX_PARTS];
+    const int count = cairn_cpu_divide(&whole->op, left_out);
+    self->is_stuck |= count == 0;
+    for (int k = 0; k < count; k++) {
+        cairn_job *job = NULL;
+        CAIRN_TRY(cairn_stage_job(self->list, &whole->op, &job));
+        for (int i = 0; i < job->op.operand_count; i++)
+            if (left_out[k] >> i & 1)
+                job->op.operands[i] = cairn_operand_of(NULL, CAIRN_UNTOUCHED);
+        cairn_cpu_prepare_tile(job, whole);
+        CAIRN_TRY(add_job(self, job));
+    }
+    return CAIRN_OK;
+}
+
+static cairn_status add_large_job(planner *self, cairn_job *job, cairn_slicer *slicer) {
+    const int64_t pages = pages_of(job, 1);
+    const cut best = choose_cut(slicer);
+    /* Otherwise both halves need much of the same, and cutting only loads that again. */
+    const bool cut_helps = best.axis != CAIRN_NO_AXIS && 4 * best.bytes < 5 * bytes_of(&job->op);
+    const uint32_t reordered = cut_helps ? 0 : operands_out_of_order(self, slicer);
+    const int64_t limit = reordered                  ? (LOADS_PER_PAGE + 1) * pages
+                          : cut_helps || best.staged ? load_limit(&job->op, pages)
+                                                     : INT64_MAX;
+    bool is_kept = false;
+    CAIRN_TRY(try_halving(self, job, 1, limit, &is_kept));
+    if (is_kept)
         return CAIRN_OK;
+    if (reordered)
+        return add_reordered(self, job, reordered);
+    return best.axis == CAIRN_NO_AXIS ? add_parts(self, job) : add_chunks(self, slicer, best);
+}
+
+static cairn_status add_job(planner *self, cairn_job *job) {
+    if (self->is_stuck)
+        return CAIRN_OK;
+    if (pages_of(job, 1) <= self->budget)
+        return cairn_halve_launch(self->list, job, 1, NULL);
+    cairn_slicer *slicer = NULL;
+    CAIRN_TRY(cairn_slicer_create(job, false, &slicer));
+    cairn_status status = add_large_job(self, job, slicer);
+    free(slicer);
+    return status;
+}
+
+/* An op that fails before it writes has its indices checked first, as those of a gather that
+ * touches nothing else. */
+static cairn_status add_checks(planner *self, const cairn_job *whole) {
+    const int first = self->list->count;
+    cairn_job *job = NULL;
+    CAIRN_TRY(cairn_stage_job(self->list, &whole->op, &job));
+    job->op.opcode = CAIRN_OP_GATHER;
+    job->op.operands[CAIRN_INDEXED_TABLE].access = CAIRN_UNTOUCHED;
+    job->op.operands[CAIRN_INDEXED_LIST].access = CAIRN_UNTOUCHED;
+    cairn_cpu_prepare(job);
+    CAIRN_TRY(cairn_halve_launch(self->list, job, 1, NULL));
+    for (int i = first; i < self->list->count; i++) {
+        cairn_tile *tile = &self->list->tiles[i];
+        if (tile->kind == CAIRN_TILE_WHOLE)
+            tile->region = cairn_region_of(cairn_op_tensor(&job->op, CAIRN_INDEXED_LIST));
+        tile->kind = CAIRN_TILE_CHECK;
     }
-    CAIRN_TRY(cairn_slicer_create(jobs, count > 1, &self->slicer));
-    cairn_status status = cut_up(self);
-    free(self->slicer);
+    return CAIRN_OK;
+}
+
+/* Temporaries count as reserved memory, so a limit on that may refuse them. */
+static cairn_status add_staged(planner *self, cairn_job *job) {
+    cairn_tile_list *list = self->list;
+    const cairn_tile_list before = *list;
+    self->is_stuck = false;
+    cairn_status status =
+        cairn_op_is(&job->op, CAIRN_FAILS_BEFORE_WRITING) ? add_checks(self, job) : CAIRN_OK;
+    if (status == CAIRN_OK)
+        status = add_job(self, job);
+    if (status == CAIRN_OUT_OF_MEMORY || self->is_stuck) {
+        cairn_tile_list_rewind(list, &before);
+        return cairn_halve_launch(list, job, 1, NULL);
+    }
+    for (int i = before.count; i < list->count; i++)
+        list->tiles[i].staged_for = job;
     return status;
 }
 
 cairn_status cairn_tile_launch(cairn_tile_list *list, cairn_job *jobs, int count) {
-    tiler self = {.list = list, .budget = cairn_pager_capacity()};
-    cairn_status status = add_launch(&self, jobs, count);
-    cairn_working_set_clear(&self.tile.parts);
-    return status;
-}
-
-cairn_status cairn_publish_tiles(const cairn_tile_list *list, cairn_access_plan *plan) {
-    for (int i = 0; i < list->count; i++)
-        CAIRN_TRY(cairn_access_plan_add(plan, &list->tiles[i].parts));
-    cairn_access_plan_publish(plan);
+    planner self = {.list = list, .budget = cairn_pager_capacity()};
+    if (!list->scratch || self.budget < LEAST_BUDGET || cairn_op_is(&jobs->op, CAIRN_IS_OPAQUE) ||
+        cairn_op_is(&jobs->op, CAIRN_HAS_GROUPS) || pages_of(jobs, count) <= self.budget)
+        return cairn_halve_launch(list, jobs, count, NULL);
+    bool is_kept = false;
+    CAIRN_TRY(
+        try_halving(&self, jobs, count, load_limit(&jobs->op, pages_of(jobs, count)), &is_kept));
+    for (int i = 0; !is_kept && i < count; i++)
+        CAIRN_TRY(add_staged(&self, &jobs[i]));
     return CAIRN_OK;
-}
-
-void cairn_tile_list_clear(cairn_tile_list *list) {
-    for (int i = 0; i < list->count; i++)
-        cairn_working_set_clear(&list->tiles[i].parts);
-    free(list->tiles);
-    *list = (cairn_tile_list){0};
 }

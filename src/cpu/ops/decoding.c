@@ -2,7 +2,7 @@
  * they are shared among the threads only when the op runs. */
 #include "cpu/ops/decoding.h"
 
-#include "cpu/simd/isa.h"
+#include "cpu/simd/attention/kernels.h"
 #include "cpu/thread_pool.h"
 
 enum {
@@ -29,7 +29,7 @@ static bool has_contiguous_rows(const cairn_op *op, int operand) {
 bool cairn_is_decoding(const cairn_op *op) {
     const int64_t *query = cairn_op_tensor(op, CAIRN_ATTENTION_QUERY)->shape;
     return op->opcode == CAIRN_OP_ATTENTION && !op->attention.fixed_order &&
-           op->attention.dropout == 0 && query[2] <= MOST_QUERIES &&
+           !op->attention.is_blocked && op->attention.dropout == 0 && query[2] <= MOST_QUERIES &&
            cairn_shape_count(3, query) > 0 && has_contiguous_rows(op, CAIRN_ATTENTION_KEY) &&
            has_contiguous_rows(op, CAIRN_ATTENTION_VALUE);
 }
@@ -92,15 +92,19 @@ static void merge(void *context, int64_t task, int worker) {
         merge_group(self, group);
 }
 
-static void run_turn(turn *self) {
-    const int64_t *query = cairn_op_tensor(self->op, CAIRN_ATTENTION_QUERY)->shape;
-    const int64_t *value = cairn_op_tensor(self->op, CAIRN_ATTENTION_VALUE)->shape;
+/* In nanoseconds. Reading the cache from memory costs about as much as four rows' arithmetic. */
+static double cost_of(const cairn_op *op, int64_t groups, int64_t keys) {
+    const int64_t *query = cairn_op_tensor(op, CAIRN_ATTENTION_QUERY)->shape;
+    const int64_t *value = cairn_op_tensor(op, CAIRN_ATTENTION_VALUE)->shape;
     int64_t sharing = query[1] / value[1];
-    int64_t units = self->groups * self->spans;
     double rows = (double)(sharing * query[2]);
-    /* Reading the cache from memory costs about as much as four rows' arithmetic. */
-    double cost = (double)self->groups * (rows + 4) * (double)(self->in_use + 32) *
-                  (double)(query[3] + value[3]) * 0.35 / cairn_cpu_isa->lanes;
+    return (double)groups * (rows + 4) * (double)(keys + 32) * (double)(query[3] + value[3]) *
+           0.35 / cairn_cpu_isa->lanes;
+}
+
+static void run_turn(turn *self) {
+    int64_t units = self->groups * self->spans;
+    double cost = cost_of(self->op, self->groups, self->in_use);
     int64_t threads = cairn_thread_pool_size();
     int64_t each = cairn_max((int64_t)(cost / LEAST_TASK_NS) / threads, 1);
     self->tasks = cairn_thread_pool_task_count(cairn_min(units, each * threads), cost);
@@ -126,4 +130,103 @@ void cairn_decode(const cairn_op *op, void *workspace) {
         self.groups = cairn_min(room / self.spans, group_count(op) - self.first_group);
         run_turn(&self);
     }
+}
+
+/* A split keeps each span's result, and merges them at the end. Where those would take too much
+ * room, it goes through the keys first for their peaks alone. */
+enum { FINDING_PEAKS, ADDING, FINISHING };
+
+static int64_t all_spans(const cairn_op *op) {
+    return span_count(cairn_op_tensor(op, CAIRN_ATTENTION_KEY)->shape[2]);
+}
+
+/* A split's memory has the groups' results, and then for each worker its scratch and one span's. */
+typedef struct split {
+    turn all;
+    bool keeps_spans;
+    size_t results_size, size;
+    int sweep;
+    int64_t first, count; /* spans */
+} split;
+
+static split split_of(const cairn_op *op) {
+    const cairn_decoding_kernels *kernels = cairn_cpu_isa->decoding;
+    split self = {.all = {.op = op,
+                          .groups = group_count(op),
+                          .spans = all_spans(op),
+                          .in_use = cairn_op_tensor(op, CAIRN_ATTENTION_KEY)->shape[2],
+                          .partial_size = kernels->partial_size(op)}};
+    turn *all = &self.all;
+    all->scratch_size = kernels->scratch_size(op) + all->partial_size;
+    const size_t scratch = all->scratch_size * (size_t)cairn_thread_pool_size();
+    const size_t per_span = (size_t)all->groups * all->partial_size;
+    self.keeps_spans = per_span * (size_t)all->spans + scratch <= MOST_PARTIAL_BYTES;
+    self.results_size = per_span * (size_t)(self.keeps_spans ? all->spans : 1);
+    self.size = self.results_size + scratch;
+    return self;
+}
+
+void cairn_plan_decoding_split(const cairn_op *op, cairn_split *out) {
+    const split self = split_of(op);
+    const uint32_t inputs = cairn_operands_with(op, CAIRN_READ);
+    *out = (cairn_split){.unit = CAIRN_KEY_SPAN, .partials = self.size};
+    if (!self.keeps_spans)
+        out->sweeps[out->sweep_count++].operands = inputs & ~(1U << CAIRN_ATTENTION_VALUE);
+    out->sweeps[out->sweep_count++].operands = inputs;
+    out->sweeps[out->sweep_count].is_first_only = true;
+    out->sweeps[out->sweep_count++].operands = cairn_operands_with(op, CAIRN_WRITE);
+}
+
+/* Goes through the range's spans of one group, in order. */
+static void sweep_group(const split *self, int64_t group, char *scratch) {
+    const cairn_decoding_kernels *kernels = cairn_cpu_isa->decoding;
+    const turn *all = &self->all;
+    float *merged = partial_of(all, group);
+    float *own = (float *)(scratch + all->scratch_size - all->partial_size);
+    for (cairn_key_span span = {group, self->first}; span.index < self->first + self->count;
+         span.index++) {
+        if (self->sweep == FINDING_PEAKS) {
+            kernels->raise_peaks(all->op, span, merged, own, scratch);
+            continue;
+        }
+        kernels->attend_span(all->op, span, NULL, all->in_use, own, scratch);
+        kernels->add_span(all->op, span, merged, own);
+    }
+}
+
+static int64_t split_units(const split *self) {
+    return self->all.groups * (self->keeps_spans && self->sweep == ADDING ? self->count : 1);
+}
+
+static void run_split_task(void *context, int64_t task, int worker) {
+    const cairn_decoding_kernels *kernels = cairn_cpu_isa->decoding;
+    const split *self = context;
+    const turn *all = &self->all;
+    char *scratch = all->scratch + (size_t)worker * all->scratch_size;
+    const int64_t end = cairn_task_start(split_units(self), task + 1, all->tasks);
+    for (int64_t unit = cairn_task_start(split_units(self), task, all->tasks); unit < end; unit++) {
+        if (self->sweep == FINISHING && self->keeps_spans) {
+            merge_group(all, unit);
+        } else if (self->sweep == FINISHING) {
+            kernels->finish_group(all->op, unit, partial_of(all, unit));
+        } else if (self->keeps_spans) {
+            const cairn_key_span span = {unit / self->count, self->first + unit % self->count};
+            kernels->attend_span(all->op, span, NULL, all->in_use,
+                                 partial_of(all, span.group * all->spans + span.index), scratch);
+        } else {
+            sweep_group(self, unit, scratch);
+        }
+    }
+}
+
+void cairn_run_decoding_split(const cairn_op *op, cairn_split_range range, void *partials) {
+    split self = split_of(op);
+    self.sweep = range.sweep + (self.keeps_spans ? ADDING : FINDING_PEAKS);
+    self.first = range.first;
+    self.count = range.count;
+    self.all.partials = partials;
+    self.all.scratch = self.all.partials + self.results_size;
+    self.all.tasks = cairn_thread_pool_task_count(
+        split_units(&self), cost_of(op, self.all.groups, range.count * CAIRN_KEY_SPAN));
+    cairn_thread_pool_run(self.all.tasks, run_split_task, &self);
 }

@@ -19,9 +19,10 @@ typedef struct job {
     const config *config;
     void (*run_line)(const struct job *self, int64_t number, int worker);
     cairn_sort_item *workspace;
-    /* For a split scan: the range of points to run now, and each line's total before them. */
-    int64_t begin, end;
+    int64_t begin, end; /* the points of each line to run now */
+    /* For a split: what each line has from the points before those. */
     cairn_word *totals;
+    char *selections;
 } job;
 
 typedef struct line {
@@ -108,37 +109,46 @@ static uint64_t key_of(cairn_word word, bool is_float) {
     return word.integer < 0 ? top - magnitude : top + magnitude;
 }
 
-/* Leaves the line's `wanted` best items, sorted, in `items`. Whenever that array fills up, only the
- * best are kept, and from then on an item is added only if it beats the worst of those. */
-static void select_items(const line *input, bool descending, int64_t wanted, cairn_sort_item *items,
-                         int64_t capacity) {
-    int64_t held = 0;
-    bool bounded = false;
-    uint64_t bound = 0;
-    for (int64_t start = 0; start < input->length; start += STRIP) {
+/* The best items of a line so far. Whenever their array fills up, only the wanted ones are kept,
+ * and from then on an item is added only if it beats the worst of those. */
+typedef struct selection {
+    int64_t held;
+    bool is_bounded;
+    uint64_t bound;
+} selection;
+
+/* Takes in the job's range of the line, and after its last element sorts the items. */
+static selection select_items(const job *shared, const line *input, int64_t wanted,
+                              cairn_sort_item *items, selection best) {
+    const int64_t capacity = shared->config->capacity;
+    const int64_t end = shared->end;
+    const bool descending = shared->op->line.descending;
+    for (int64_t start = shared->begin; start < end; start += STRIP) {
         cairn_word words[STRIP];
-        int64_t count = cairn_min(STRIP, input->length - start);
+        int64_t count = cairn_min(STRIP, end - start);
         read_wide(input, start, count, words);
-        if (held + count > capacity) {
-            cairn_sort_items(items, items + capacity, held);
-            held = wanted;
-            bound = items[wanted - 1].key;
-            bounded = true;
+        if (best.held + count > capacity) {
+            cairn_sort_items(items, items + capacity, best.held);
+            best = (selection){wanted, true, items[wanted - 1].key};
         }
         for (int64_t i = 0; i < count; i++) {
             uint64_t key = key_of(words[i], cairn_dtype_is_float(input->dtype));
             key = descending ? ~key : key;
-            if (!bounded || key < bound)
-                items[held++] = (cairn_sort_item){key, start + i};
+            if (!best.is_bounded || key < best.bound)
+                items[best.held++] = (cairn_sort_item){key, start + i};
         }
     }
-    cairn_sort_items(items, items + capacity, held);
+    if (end == input->length)
+        cairn_sort_items(items, items + capacity, best.held);
+    return best;
 }
 
-static void write_sorted(const line *input, const line *values, const line *indices,
-                         const cairn_sort_item *items) {
+static void write_indices(const line *indices, const cairn_sort_item *items) {
     for (int64_t i = 0; i < indices->length; i++)
         *(int64_t *)element(indices, i) = items[i].position;
+}
+
+static void write_values(const line *input, const line *values, const cairn_sort_item *items) {
     for (int64_t start = 0; start < values->length; start += STRIP) {
         int64_t offsets[STRIP];
         int64_t count = cairn_min(STRIP, values->length - start);
@@ -199,9 +209,43 @@ static void sort_line(const job *shared, int64_t number, int worker) {
     line values = line_of(shared->op, CAIRN_LINE_VALUES, number);
     line indices = line_of(shared->op, CAIRN_LINE_INDICES, number);
     cairn_sort_item *items = shared->workspace + 2 * shared->config->capacity * worker;
-    select_items(&input, shared->op->line.descending, cairn_max(values.length, indices.length),
-                 items, shared->config->capacity);
-    write_sorted(&input, &values, &indices, items);
+    select_items(shared, &input, cairn_max(values.length, indices.length), items, (selection){0});
+    write_indices(&indices, items);
+    write_values(&input, &values, items);
+}
+
+/* A split keeps each line's selection, with its items after it. */
+static size_t selection_size(const config *chosen) {
+    return sizeof(selection) + 2 * (size_t)chosen->capacity * sizeof(cairn_sort_item);
+}
+
+static selection *selection_of(const job *shared, int64_t number) {
+    return (selection *)(shared->selections + (size_t)number * selection_size(shared->config));
+}
+
+static void select_from_range(const job *shared, int64_t number, int worker) {
+    (void)worker;
+    const line input = line_of(shared->op, CAIRN_LINE_INPUT, number);
+    const int64_t wanted = cairn_max(line_of(shared->op, CAIRN_LINE_VALUES, number).length,
+                                     line_of(shared->op, CAIRN_LINE_INDICES, number).length);
+    selection *best = selection_of(shared, number);
+    *best = select_items(shared, &input, wanted, (cairn_sort_item *)(best + 1),
+                         shared->begin > 0 ? *best : (selection){0});
+}
+
+/* A key has lost a zero's sign and a NaN's bits, so the values come from the input again. */
+static void write_from_range(const job *shared, int64_t number, int worker) {
+    (void)worker;
+    const line input = line_of(shared->op, CAIRN_LINE_INPUT, number);
+    const line values = line_of(shared->op, CAIRN_LINE_VALUES, number);
+    const line indices = line_of(shared->op, CAIRN_LINE_INDICES, number);
+    const cairn_sort_item *items = (const cairn_sort_item *)(selection_of(shared, number) + 1);
+    if (shared->begin == 0)
+        write_indices(&indices, items);
+    for (int64_t i = 0; i < values.length; i++)
+        if (items[i].position >= shared->begin && items[i].position < shared->end)
+            memcpy(element(&values, i), element(&input, items[i].position),
+                   (size_t)cairn_dtype_bytes(input.dtype));
 }
 
 static void search_line(const job *shared, int64_t number, int worker) {
@@ -286,7 +330,8 @@ static cairn_status run_scan(const cairn_op *op, const void *launch, void *works
 
 static cairn_status run_sort(const cairn_op *op, const void *launch, void *workspace) {
     return run_lines((job){op, launch, only_orders_truths(op) ? order_truths : sort_line,
-                           .workspace = workspace});
+                           .workspace = workspace,
+                           .end = line_length(cairn_op_tensor(op, CAIRN_LINE_INPUT))});
 }
 
 static cairn_status run_search(const cairn_op *op, const void *launch, void *workspace) {
@@ -310,12 +355,38 @@ static cairn_status run_scan_split(const cairn_job *whole, cairn_split_range ran
                            .end = range.first + range.count, .totals = partials});
 }
 
+enum { SELECTING, WRITING };
+
+/* Only a sort that keeps few of its items, as top-k does, gains by a split. */
+static void plan_sort_split(const cairn_job *whole, cairn_split *out) {
+    const cairn_op *op = &whole->op;
+    const config *chosen = whole->launch;
+    const int64_t length = line_length(cairn_op_tensor(op, CAIRN_LINE_INPUT));
+    *out =
+        (cairn_split){.unit = chosen->capacity > 0 && chosen->capacity < length ? 1 : length,
+                      .partials = (size_t)chosen->lines * selection_size(chosen),
+                      .sweep_count = 2,
+                      .sweeps = {[SELECTING] = {1U << CAIRN_LINE_INPUT, false},
+                                 [WRITING] = {UINT32_MAX, !cairn_op_has(op, CAIRN_LINE_VALUES)}}};
+}
+
+static cairn_status run_sort_split(const cairn_job *whole, cairn_split_range range, void *partials,
+                                   void *workspace) {
+    (void)workspace;
+    return run_lines((job){
+        &whole->op, whole->launch, range.sweep == SELECTING ? select_from_range : write_from_range,
+        .begin = range.first, .end = range.first + range.count, .selections = partials});
+}
+
 const cairn_executor cairn_scan_executor = {.launch_size = launch_size,
                                             .prepare = prepare_scan,
                                             .run = run_scan,
                                             .plan_split = plan_scan_split,
                                             .run_split = run_scan_split};
-const cairn_executor cairn_sort_executor = {
-    .launch_size = launch_size, .prepare = prepare_sort, .run = run_sort};
+const cairn_executor cairn_sort_executor = {.launch_size = launch_size,
+                                            .prepare = prepare_sort,
+                                            .run = run_sort,
+                                            .plan_split = plan_sort_split,
+                                            .run_split = run_sort_split};
 const cairn_executor cairn_search_executor = {
     .launch_size = launch_size, .prepare = prepare_search, .run = run_search};

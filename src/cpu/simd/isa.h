@@ -161,40 +161,6 @@ typedef struct cairn_quantized_kernels {
                        const cairn_weight_format *format);
 } cairn_quantized_kernels;
 
-/* A block has few enough queries that their scores stay in L2. Forward, up to so many blocks of one
- * head share the packing of its keys and values. */
-enum { CAIRN_QUERY_BLOCK = 96, CAIRN_MOST_QUERY_BLOCKS = 6 };
-
-typedef struct cairn_attention_kernels {
-    size_t (*scratch_size)(const cairn_op *op);
-    void (*forward)(const cairn_op *op, cairn_random_key key, int64_t batch, int64_t head,
-                    int64_t first_query, int64_t blocks, void *scratch);
-    void (*backward)(const cairn_op *op, cairn_random_key key, int64_t batch, int64_t group,
-                     void *scratch);
-} cairn_attention_kernels;
-
-/* Decoding cuts the keys at multiples of this, which fixes its bits. Shorter spans would share
- * better among many threads, but each has a result to merge. */
-enum { CAIRN_KEY_SPAN = 256 };
-
-/* A group is a key head with the query heads that share it, counted through the batch. */
-typedef struct cairn_key_span {
-    int64_t group, index;
-} cairn_key_span;
-
-/* Attention for a few queries, with no dropout, and with each key and value contiguous. */
-typedef struct cairn_decoding_kernels {
-    size_t (*scratch_size)(const cairn_op *op);
-    size_t (*partial_size)(const cairn_op *op); /* of one span's results */
-    /* One past the last key that any query sees. It reads the mask. */
-    int64_t (*keys_in_use)(const cairn_op *op);
-    /* `next` is NULL, or the span to prefetch. */
-    void (*attend_span)(const cairn_op *op, cairn_key_span span, const cairn_key_span *next,
-                        int64_t in_use, float *partial, void *scratch);
-    /* Writes a group's outputs from the results of its first `spans` spans, at least one. */
-    void (*merge_spans)(const cairn_op *op, int64_t group, float *partials, int64_t spans);
-} cairn_decoding_kernels;
-
 typedef struct cairn_isa {
     const char *name, *maths_library;
     const char *compiler_flags; /* for generated code */
@@ -206,8 +172,8 @@ typedef struct cairn_isa {
     const cairn_microkernel *const *microkernels; /* ends with NULL */
     const struct cairn_convolution_kernels *convolution;
     const cairn_quantized_kernels *quantized;
-    const cairn_attention_kernels *attention;
-    const cairn_decoding_kernels *decoding;
+    const struct cairn_attention_kernels *attention;
+    const struct cairn_decoding_kernels *decoding;
     const struct cairn_resampling_kernels *resampling;
     const struct cairn_idiom_kernels *idioms;
     void (*fold)(int fold, float *out, const float *in, int64_t rows,

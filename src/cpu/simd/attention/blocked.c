@@ -51,8 +51,10 @@ static block lay_out(const cairn_op *op, bool backward, float *scratch) {
         self.packed_keys = reserve(&self, scratch, self.pitch * self.width);
         self.packed_values = reserve(&self, scratch, self.pitch * self.value_width);
     }
-    if (backward) {
+    if (backward)
         self.gradients = reserve(&self, scratch, self.rows * self.pitch);
+    if (backward && cairn_op_has(op, CAIRN_ATTENTION_GRAD_QUERY) &&
+        cairn_op_has(op, CAIRN_ATTENTION_GRAD_KEY)) {
         self.key_sums = reserve(&self, scratch, self.keys * self.width);
         self.value_sums = reserve(&self, scratch, self.keys * self.value_width);
     }
@@ -161,14 +163,16 @@ static float sum_of(const float *values, int64_t count) {
 }
 
 /* Leaves in self->row what each of the query's weights is multiplied by: 0, or 1 / (1 - dropout).
- * A query's bits start at a multiple of 64, which is where Philox's groups start. */
+ */
 static const float *dropout_factors(const block *self, int64_t row) {
-    const int64_t *shape = cairn_op_tensor(self->op, CAIRN_ATTENTION_QUERY)->shape;
-    double keep = 1 - self->op->attention.dropout;
-    int64_t query = (self->batch * shape[1] + self->head) * shape[2] + self->top + row;
+    const cairn_attention_attributes *attention = &self->op->attention;
+    const uint64_t *steps = attention->score_steps;
+    const uint64_t first = attention->first_score + steps[0] * (uint64_t)self->batch +
+                           steps[1] * (uint64_t)self->head +
+                           steps[2] * (uint64_t)(self->top + row) + (uint64_t)self->left;
+    double keep = 1 - attention->dropout;
     int64_t count = padded(self);
-    ISA(random_bits)
-    (self->bits, self->key, (uint64_t)(query * cairn_round_up(self->keys, 64) + self->left), count);
+    ISA(random_bits)(self->bits, self->key, first, count);
     const uint32_t threshold = (uint32_t)(keep * 0x1p31 + 0.5);
     const float factor = keep > 0 ? (float)(1 / keep) : 0;
     const uint32_t *bits = self->bits;
@@ -275,9 +279,20 @@ static void share_keys(block *blocks, int64_t count, int64_t left) {
     ISA(pack_strips)(blocks->packed_values, values, columns, blocks->value_width);
 }
 
-__attribute__((nonnull)) static void forward(const cairn_op *op, cairn_random_key key,
-                                             int64_t batch, int64_t head, int64_t first_query,
-                                             int64_t count, void *scratch) {
+/* Saves what a block has summed so far, or restores it. */
+static void carry(const block *self, float *peaks, float *totals, float *carried, bool saves) {
+    float *const own[] = {peaks, totals, self->sums};
+    for (int i = 0; i < CAIRN_LENGTH(own); i++) {
+        const int64_t count = own[i] == self->sums ? self->rows * self->value_width : self->rows;
+        memcpy(saves ? carried : own[i], saves ? own[i] : carried, (size_t)count * sizeof(float));
+        carried += count;
+    }
+}
+
+__attribute__((nonnull(1, 7))) static void forward(const cairn_op *op, cairn_random_key key,
+                                                   query_index first, int64_t count,
+                                                   cairn_key_range keys, float *carried,
+                                                   void *scratch) {
     block blocks[CAIRN_MOST_QUERY_BLOCKS];
     float peaks[CAIRN_MOST_QUERY_BLOCKS][CAIRN_QUERY_BLOCK];
     float totals[CAIRN_MOST_QUERY_BLOCKS][CAIRN_QUERY_BLOCK];
@@ -286,17 +301,19 @@ __attribute__((nonnull)) static void forward(const cairn_op *op, cairn_random_ke
         block *self = &blocks[i];
         *self = lay_out(op, false, scratch);
         self->key = key;
-        self->batch = batch;
+        self->batch = first.batch;
         self->sums += i * CAIRN_QUERY_BLOCK * self->value_width;
-        enter_queries(self, head, first_query + i * CAIRN_QUERY_BLOCK);
+        enter_queries(self, first.head, first.query + i * CAIRN_QUERY_BLOCK);
         end = cairn_max(end, self->end);
         for (int row = 0; row < CAIRN_QUERY_BLOCK; row++) {
             peaks[i][row] = -__builtin_inff();
             totals[i][row] = 0;
         }
         memset(self->sums, 0, (size_t)(self->rows * self->value_width) * sizeof(float));
+        if (carried && keys.begin > 0)
+            carry(self, peaks[i], totals[i], carried + i * cairn_carried_floats(op), false);
     }
-    for (int64_t left = 0; left < end; left += KEY_BLOCK) {
+    for (int64_t left = keys.begin; left < cairn_min(end, keys.end); left += KEY_BLOCK) {
         share_keys(blocks, count, left);
         for (int64_t i = 0; i < count; i++)
             if (blocks[i].columns > 0)
@@ -304,7 +321,10 @@ __attribute__((nonnull)) static void forward(const cairn_op *op, cairn_random_ke
     }
     for (int64_t i = 0; i < count; i++) {
         const block *self = &blocks[i];
-        ISA(finish_queries)(op, index_of(self, 0), self->rows, self->sums, peaks[i], totals[i]);
+        if (carried && keys.begin < keys.end)
+            carry(self, peaks[i], totals[i], carried + i * cairn_carried_floats(op), true);
+        else
+            ISA(finish_queries)(op, index_of(self, 0), self->rows, self->sums, peaks[i], totals[i]);
     }
 }
 
@@ -340,15 +360,14 @@ static void differentiate_row(const block *self, int64_t row, float weighted) {
         multiply_row(weights, factors, count);
 }
 
-static void backward_queries(block *self) {
+static void backward_queries(block *self, cairn_key_range keys) {
     float scale = self->op->attention.scale;
     cairn_matrix grad_out = queries_of(self, CAIRN_ATTENTION_GRAD_OUT);
     cairn_matrix gradients = floats(self->gradients, self->pitch);
     float weighted[CAIRN_QUERY_BLOCK] = {0};
     for (int64_t row = 0; row < self->rows; row++)
         weighted[row] = weighted_gradient(self, row);
-    memset(self->sums, 0, (size_t)(self->rows * self->width) * sizeof(float));
-    for (int64_t left = 0; left < self->end; left += KEY_BLOCK) {
+    for (int64_t left = keys.begin; left < cairn_min(self->end, keys.end); left += KEY_BLOCK) {
         if (!enter_keys(self, left))
             continue;
         score(self);
@@ -357,17 +376,37 @@ static void backward_queries(block *self) {
                  (const int64_t[]){self->rows, self->columns, self->value_width});
         for (int64_t row = 0; row < self->rows; row++)
             differentiate_row(self, row, weighted[row]);
-        multiply(self, floats(self->value_sums + self->left * self->value_width, self->value_width),
-                 true, 1.0F, cairn_transposed(floats(self->scores, self->pitch)), grad_out,
-                 (const int64_t[]){self->columns, self->value_width, self->rows});
-        multiply(self, floats(self->key_sums + self->left * self->width, self->width), true, scale,
-                 cairn_transposed(gradients), queries_of(self, CAIRN_ATTENTION_QUERY),
-                 (const int64_t[]){self->columns, self->width, self->rows});
-        multiply(self, floats(self->sums, self->width), true, scale, gradients,
-                 keys_of(self, CAIRN_ATTENTION_KEY),
-                 (const int64_t[]){self->rows, self->width, self->columns});
+        if (self->key_sums) {
+            multiply(self, floats(self->value_sums + left * self->value_width, self->value_width),
+                     true, 1.0F, cairn_transposed(floats(self->scores, self->pitch)), grad_out,
+                     (const int64_t[]){self->columns, self->value_width, self->rows});
+            multiply(self, floats(self->key_sums + left * self->width, self->width), true, scale,
+                     cairn_transposed(gradients), queries_of(self, CAIRN_ATTENTION_QUERY),
+                     (const int64_t[]){self->columns, self->width, self->rows});
+        }
+        if (self->sums)
+            multiply(self, floats(self->sums, self->width), true, scale, gradients,
+                     keys_of(self, CAIRN_ATTENTION_KEY),
+                     (const int64_t[]){self->rows, self->width, self->columns});
     }
-    store_block(queries_of(self, CAIRN_ATTENTION_GRAD_QUERY), self->sums, self->rows, self->width);
+}
+
+static void store_gradient(const cairn_op *op, int operand, query_index first, int64_t rows,
+                           const float *sums) {
+    store_block(query_row(op, operand, first), sums, rows, cairn_op_tensor(op, operand)->shape[3]);
+}
+
+__attribute__((nonnull)) static void add_gradients(const cairn_op *op, cairn_random_key key,
+                                                   query_index first, cairn_key_range keys,
+                                                   cairn_gradient_sums sums, void *scratch) {
+    block self = lay_out(op, true, scratch);
+    self.key = key;
+    self.batch = first.batch;
+    self.sums = sums.queries;
+    self.key_sums = sums.keys;
+    self.value_sums = sums.values;
+    enter_queries(&self, first.head, first.query);
+    backward_queries(&self, keys);
 }
 
 __attribute__((nonnull)) static void backward(const cairn_op *op, cairn_random_key key,
@@ -382,13 +421,16 @@ __attribute__((nonnull)) static void backward(const cairn_op *op, cairn_random_k
     for (int64_t head = group * sharing; head < (group + 1) * sharing; head++) {
         for (int64_t top = 0; top < query[2]; top += CAIRN_QUERY_BLOCK) {
             enter_queries(&self, head, top);
-            backward_queries(&self);
+            memset(self.sums, 0, (size_t)(self.rows * self.width) * sizeof(float));
+            backward_queries(&self, (cairn_key_range){0, self.keys});
+            store_gradient(op, CAIRN_ATTENTION_GRAD_QUERY, index_of(&self, 0), self.rows,
+                           self.sums);
         }
     }
-    store_block(head_matrix(op, CAIRN_ATTENTION_GRAD_KEY, batch, group, 0), self.key_sums,
-                self.keys, self.width);
-    store_block(head_matrix(op, CAIRN_ATTENTION_GRAD_VALUE, batch, group, 0), self.value_sums,
-                self.keys, self.value_width);
+    const query_index first = {batch, group, 0};
+    store_gradient(op, CAIRN_ATTENTION_GRAD_KEY, first, self.keys, self.key_sums);
+    store_gradient(op, CAIRN_ATTENTION_GRAD_VALUE, first, self.keys, self.value_sums);
 }
 
-const cairn_attention_kernels ISA(attention) = {scratch_size, forward, backward};
+const cairn_attention_kernels ISA(attention) = {scratch_size, forward, backward, add_gradients,
+                                                store_gradient};

@@ -232,8 +232,8 @@ static int64_t keys_in_use(const cairn_op *op) {
 }
 
 /* Hidden keys have a weight of exactly 0, so it changes no bit where a sweep stops among them. */
-static void attend_span(const cairn_op *op, cairn_key_span span, const cairn_key_span *next,
-                        int64_t in_use, float *partial, void *scratch) {
+ALWAYS_INLINE void sweep_span(const cairn_op *op, cairn_key_span span, const cairn_key_span *next,
+                              int64_t in_use, float *partial, void *scratch, bool reads_values) {
     const sizes size = sizes_of(op);
     const cairn_dtype dtype = cairn_op_tensor(op, CAIRN_ATTENTION_KEY)->dtype;
     const rows_at keys = rows_of(op, CAIRN_ATTENTION_KEY, &size, span);
@@ -263,6 +263,8 @@ static void attend_span(const cairn_op *op, cairn_key_span span, const cairn_key
             ISA(mask_scores)(op, at[i], left, row);
             ISA(weigh_scores)(row, &peak[0], &peak[1]);
         }
+        if (!reads_values)
+            continue;
         work.read = values;
         work.ahead = next ? rows_of(op, CAIRN_ATTENTION_KEY, &size, *next) : values;
         work.width = size.value_width;
@@ -270,6 +272,22 @@ static void attend_span(const cairn_op *op, cairn_key_span span, const cairn_key
         work.pitch = size.pitch;
         sweeps[rows - 1].sum_values(&work, dtype);
     }
+}
+
+static void attend_span(const cairn_op *op, cairn_key_span span, const cairn_key_span *next,
+                        int64_t in_use, float *partial, void *scratch) {
+    sweep_span(op, span, next, in_use, partial, scratch, true);
+}
+
+/* Adds one row of a span's result to `sums`, which may be that row itself, and gives its total. */
+ALWAYS_INLINE float add_row(const sizes *size, float *sums, const float *row, float peak,
+                            bool is_first) {
+    const float own = row[size->peak_at];
+    const float factor = own == peak ? 1 : maths_exp(own - peak);
+    for (int64_t i = 0; i < size->value_width; i += VEC_LANES)
+        vec_store(sums + i, vec_fma(vec_splat(factor), vec_load(row + i),
+                                    is_first ? vec_splat(0) : vec_load(sums + i)));
+    return factor * row[size->peak_at + 1];
 }
 
 static void merge_spans(const cairn_op *op, int64_t group, float *partials, int64_t spans) {
@@ -281,18 +299,39 @@ static void merge_spans(const cairn_op *op, int64_t group, float *partials, int6
         for (int64_t span = 1; span < spans; span++)
             peak = peaks[span * step] > peak ? peaks[span * step] : peak;
         float total = 0;
-        for (int64_t span = 0; span < spans; span++) {
-            float own = peaks[span * step];
-            float factor = own == peak ? 1 : maths_exp(own - peak);
-            total += factor * peaks[span * step + 1];
-            for (int64_t i = 0; i < size.value_width; i += VEC_LANES)
-                vec_store(partials + i,
-                          vec_fma(vec_splat(factor), vec_load(partials + span * step + i),
-                                  span > 0 ? vec_load(partials + i) : vec_splat(0)));
-        }
+        for (int64_t span = 0; span < spans; span++)
+            total += add_row(&size, partials, partials + span * step, peak, span == 0);
         ISA(finish_queries)(op, index_of(&size, group, row), 1, partials, &peak, &total);
     }
 }
 
-const cairn_decoding_kernels ISA(decoding) = {scratch_size, partial_size, keys_in_use, attend_span,
-                                              merge_spans};
+static void raise_peaks(const cairn_op *op, cairn_key_span span, float *merged, float *partial,
+                        void *scratch) {
+    const sizes size = sizes_of(op);
+    sweep_span(op, span, NULL, cairn_op_tensor(op, CAIRN_ATTENTION_KEY)->shape[2], partial, scratch,
+               false);
+    for (int64_t at = size.peak_at; at < size.rows * size.pitch; at += size.pitch)
+        if (span.index == 0 || partial[at] > merged[at])
+            merged[at] = partial[at];
+}
+
+static void add_span(const cairn_op *op, cairn_key_span span, float *merged, const float *partial) {
+    const sizes size = sizes_of(op);
+    for (int64_t row = 0; row < size.rows; row++, merged += size.pitch, partial += size.pitch) {
+        float *peak = merged + size.peak_at;
+        const float total = span.index == 0 ? 0 : peak[1];
+        peak[1] = total + add_row(&size, merged, partial, peak[0], span.index == 0);
+    }
+}
+
+static void finish_group(const cairn_op *op, int64_t group, float *merged) {
+    const sizes size = sizes_of(op);
+    for (int64_t row = 0; row < size.rows; row++, merged += size.pitch) {
+        const float *peak = merged + size.peak_at;
+        ISA(finish_queries)(op, index_of(&size, group, row), 1, merged, &peak[0], &peak[1]);
+    }
+}
+
+const cairn_decoding_kernels ISA(decoding) = {scratch_size, partial_size, keys_in_use,
+                                              attend_span,  merge_spans,  raise_peaks,
+                                              add_span,     finish_group};

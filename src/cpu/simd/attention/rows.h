@@ -2,14 +2,13 @@
 #ifndef CAIRN_CPU_SIMD_ATTENTION_ROWS_H
 #define CAIRN_CPU_SIMD_ATTENTION_ROWS_H
 
+#include "cpu/simd/attention/kernels.h"
 #include "cpu/simd/gemm/blocks.h"
 
 /* The most scores that a row holds at once. */
-enum { KEY_BLOCK = 512 };
+enum { KEY_BLOCK = CAIRN_KEY_BLOCK };
 
-typedef struct query_index {
-    int64_t batch, head, query;
-} query_index;
+typedef cairn_query_index query_index;
 
 /* A head's matrix in a four-axis operand, from `row` on. */
 static inline cairn_matrix head_matrix(const cairn_op *op, int operand, int64_t batch, int64_t head,
