@@ -197,6 +197,7 @@ PYBIND11_MODULE(_C, module) {
     define("get_deterministic_level", &cairn_get_deterministic_level);
     define("set_deterministic_level", &npu::set_deterministic_level);
     define("memory_total", &cairn_memory_total);
+    define("memory_limit", &cairn_memory_limit);
     define("set_memory_limit", &cairn_memory_set_limit);
     define("is_capturing", &npu::is_capturing);
     define("allow_winograd", &npu::allow_winograd);

@@ -175,7 +175,7 @@ def checkpoints(transformers, tmp_path_factory):
     [
         ("llama", "npu", torch.float32),
         ("llama", None, torch.bfloat16),
-        ("llama", "auto", torch.bfloat16),
+        ("llama", "npu", torch.bfloat16),
         ("pickle", "npu", torch.float32),
         ("qwen3_moe", "npu", torch.bfloat16),  # whose experts are stacked and joined as they load
         ("qwen3_moe", "npu", torch.float32),
@@ -189,6 +189,22 @@ def test_from_pretrained_leaves_weights_in_their_files(
         return auto.from_pretrained(checkpoints / name, device_map=device_map, dtype=dtype)
 
     assert_in_place(placement, lambda: load(device_map).npu().state_dict(), load(None).state_dict())
+
+
+def test_comparing_large_weights_writes_nothing(placement, tmp_path):
+    """transformers does that to tied weights, if a checkpoint has both."""
+    words = torch.ones(5001, 4000, dtype=torch.int8)
+    save_file({"a": words, "b": words.clone()}, tmp_path / "words")
+    placement.configure(BUDGET)
+    a, b = load_file(tmp_path / "words", device="npu").values()
+    with mib_moved() as moved:
+        assert torch.equal(a, b)
+        assert torch.equal(a.t()[None], b.t()[None])
+    assert moved["stored"] < 4
+    for row in (2500, 5000):
+        b[row, -1] = 2
+        assert not torch.equal(a, b)
+        b[row, -1] = 1
 
 
 @pytest.mark.parametrize("change", ["delete", "save over", "rename"])

@@ -6,6 +6,7 @@
 #include "ops/tables.h"
 
 #include <ATen/ExpandUtils.h>
+#include <cairn/private_budget.h>
 
 namespace npu {
 namespace {
@@ -105,8 +106,20 @@ void masked_scatter(Call &call) {
     launched(cairn_put(call.stream(), &target, &values, 0, indices.data(), target.rank, 0));
 }
 
+// Halves along the outermost axis until the mask is small beside the RAM budget, so that it is not
+// spilled. A half of a tensor that is laid out otherwise would lie in all of its pages.
 bool differ(const at::Tensor &a, const at::Tensor &b) {
-    return a.ne(b).any().item().toBool();
+    constexpr uint64_t kLeastMask = 1 << 20;
+    if (std::cmp_less_equal(a.numel(), std::max(cairn_budget_room() / 16, kLeastMask)) ||
+        a.strides() != b.strides())
+        return a.ne(b).any().item().toBool();
+    int64_t outer = -1;
+    for (int64_t axis = 0; axis < a.dim(); axis++)
+        if (a.size(axis) > 1 && (outer < 0 || a.stride(axis) > a.stride(outer)))
+            outer = axis;
+    std::vector<at::Tensor> own = a.chunk(2, outer);
+    std::vector<at::Tensor> other = b.chunk(2, outer);
+    return differ(own[0], other[0]) || differ(own[1], other[1]);
 }
 
 // Tensors that differ mostly do so from the start, so a large pair's start is compared first.

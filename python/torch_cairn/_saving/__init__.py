@@ -8,7 +8,15 @@ import os
 
 from torch_cairn import _C
 from torch_cairn._import_hooks import after_import
-from torch_cairn._saving import legacy, loading, mapped_bytes, safetensors_file, wrapping, zip_file
+from torch_cairn._saving import (
+    device_maps,
+    legacy,
+    loading,
+    mapped_bytes,
+    safetensors_file,
+    wrapping,
+    zip_file,
+)
 
 
 @functools.cache
@@ -24,6 +32,7 @@ def _wrap_all() -> None:
     after_import("safetensors.torch", safetensors_file.register)
     after_import("transformers.trainer", loading.wrap_trainer)
     after_import("accelerate.accelerator", loading.wrap_accelerate)
+    after_import("accelerate.utils.modeling", device_maps.register)
 
 
 def follow_budget() -> None:

@@ -97,6 +97,17 @@ def test_safetensors_and_automatic_device_maps(tmp_path):
     torch.testing.assert_close(loaded.state_dict(), model.state_dict())
 
 
+def test_an_automatic_device_map_under_a_budget_goes_beyond_the_machines_memory():
+    rows = torch.npu.mem_get_info()[1] // 4096
+    model = torch.nn.Sequential(*(torch.nn.Linear(1024, rows, device="meta") for _ in range(3)))
+    assert "disk" in accelerate.infer_auto_device_map(model).values()
+    torch.npu.placement.configure("64M")
+    try:
+        assert set(accelerate.infer_auto_device_map(model).values()) == {0}
+    finally:
+        torch.npu.placement.configure(None)
+
+
 def test_a_loader_with_workers_pins_its_batches():
     torch.ones(1, device="npu")
     loader = torch.utils.data.DataLoader(range(40), batch_size=8, num_workers=2, pin_memory=True)
