@@ -61,6 +61,7 @@ class _Clock:
             attention_mask=torch.ones_like(ids),
             max_new_tokens=count,
             do_sample=False,
+            no_repeat_ngram_size=1,  # a random model's text would loop, and so would its routing
             eos_token_id=None,
             pad_token_id=0,
             streamer=self,
