@@ -35,6 +35,11 @@ static uint64_t pin_on_gpu(cairn_tensor tensor) {
     return address;
 }
 
+/* Other programs, such as a desktop, may be using the GPU too. */
+static bool is_about(uint64_t bytes, size_t expected) {
+    return bytes + GPU_PAGE >= expected && bytes <= expected + GPU_PAGE;
+}
+
 static void there_is_a_gpu(void) {
     char name[128];
     if (to_gpu(patterned(4, 0)) != CAIRN_OK) {
@@ -115,10 +120,10 @@ static void the_two_tiers_share_what_is_free(void) {
     OK(to_gpu(patterned(4, 0)));
     neighbour_fills_gpu(18 * MIB);
     size_t room = free_on_gpu(0);
-    CHECK(figures_of(CAIRN_VRAM_WARM).budget == room);
+    CHECK(is_about(figures_of(CAIRN_VRAM_WARM).budget, room));
     OK(to_gpu(first));
-    CHECK(figures_of(CAIRN_VRAM_WARM).budget <= room - 14 * MIB);
-    CHECK(figures_of(CAIRN_VRAM_HOT).budget + GPU_PAGE >= room);
+    CHECK(is_about(figures_of(CAIRN_VRAM_WARM).budget + 14 * MIB, room));
+    CHECK(is_about(figures_of(CAIRN_VRAM_HOT).budget, room));
     NO_BUDGET(second, CAIRN_VRAM_WARM, "GPU 0 has no room for 14.0 MiB");
     CHECK(tier_of(second) == CAIRN_RAM_HOT);
     OK(to_ram(first));
@@ -201,8 +206,8 @@ static void a_rank_chooses_its_gpu(void) {
     OK(to_gpu(patterned(4, 0)));
     size_t before = free_on_gpu(1);
     CHECK(read_on_gpu(1, pin_on_gpu(patterned(6 * MIB, 1))) == pattern_at(0, 1));
-    CHECK(free_on_gpu(1) <= before - 6 * MIB);
-    CHECK(figures_of(CAIRN_VRAM_WARM).budget == free_on_gpu(1));
+    CHECK(is_about(free_on_gpu(1) + 6 * MIB, before));
+    CHECK(is_about(figures_of(CAIRN_VRAM_WARM).budget, free_on_gpu(1)));
 }
 
 static void tensors_stay_on_an_earlier_gpu_until_they_move(void) {
@@ -281,6 +286,14 @@ static void copies_work_without_page_locked_memory(void) {
     CHECK(has_pattern(x, 1) && stand_in_count("stand_in_host_blocks") == 0);
 }
 
+static void copies_work_with_no_room_for_a_stream(void) {
+    make_driver_fail("cuMemcpyHtoDAsync", OUT_OF_MEMORY);
+    cairn_tensor x = patterned(3 * MIB + 4, 1);
+    OK(to_gpu(x));
+    make_driver_fail("cuMemcpyDtoHAsync", OUT_OF_MEMORY);
+    CHECK(has_pattern(x, 1));
+}
+
 static void only_a_dead_context_counts_as_lost_bytes(void) {
     make_driver_fail("", 0);
     cairn_tensor x = patterned(MIB, 1);
@@ -318,6 +331,7 @@ static const struct {
              CASE(a_driver_that_cannot_start_says_why),
              CASE(each_call_on_the_way_to_the_gpu_reports_its_own_error),
              CASE(copies_work_without_page_locked_memory),
+             CASE(copies_work_with_no_room_for_a_stream),
              CASE(only_a_dead_context_counts_as_lost_bytes),
              CASE(print_rates)};
 

@@ -154,7 +154,10 @@ static int transfer(cairn_store_extent *extent, cairn_slice slice,
     if (error)
         return error;
     char *stage = take_stage(self);
-    error = copy(((vram_extent *)extent)->address + slice.offset, slice, stage);
+    cairn_gpu_address address = ((vram_extent *)extent)->address + slice.offset;
+    error = copy(address, slice, stage);
+    if (stage && error == CAIRN_CUDA_OUT_OF_MEMORY) /* a full GPU may have no room for a stream */
+        error = copy(address, slice, NULL);
     give_stage_back(self, stage);
     leave();
     return error;
