@@ -21,4 +21,4 @@ def _byteswap_with_ops(self: torch.UntypedStorage, size: int) -> None:
 
 
 def register() -> None:
-    torch.UntypedStorage._byteswap = _byteswap_with_ops  # type: ignore[method-assign]
+    torch.UntypedStorage._byteswap = _byteswap_with_ops  # type: ignore[method-assign,assignment]

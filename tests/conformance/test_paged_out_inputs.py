@@ -43,7 +43,7 @@ def result_of(call):
 @pytest.mark.parametrize("entry", database.op_db, ids=lambda entry: entry.full_name)
 def test_paged_out_inputs_give_the_same_bits(placement, entry):
     sample = largest_early_sample(entry)
-    if sample is None or entry.full_name in UNSUPPORTED:
+    if sample is None or entry.full_name in UNSUPPORTED or entry.name.startswith("jiterator"):
         pytest.skip("npu has no call of it in these dtypes")
     expected = result_of(Call(entry, sample, "npu"))
     call = Call(entry, sample, "npu")

@@ -7,6 +7,8 @@ from torch.utils._pytree import tree_leaves
 
 from support import assert_same_bits, captured, on_cpu, on_npu
 
+pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
+
 BUDGET = "10M"
 
 # Odd, so that rows and threads' ranges end in the middle of a vector.
@@ -33,29 +35,35 @@ def into(function, make_out):
     return lambda x, *others: function(x, *others, out=make_out(x))
 
 
+# A complex product rounds differently in the CPU's vector loops and its scalar ones.
 POINTWISE = {
     "real": lambda: (torch.special.i0e, real()),
-    "vectors_and_tails": lambda: (torch.div, plane(), plane()),
+    "vectors_and_tails": lambda: (torch.mul, plane(), plane()),
     "in_place": lambda: (torch.Tensor.mul_, plane(), plane()),
-    "row": lambda: (torch.div, plane(), plane(COLUMNS)),
-    "column": lambda: (torch.div, plane(), plane(ROWS, 1)),
-    "outer": lambda: (torch.div, plane(ROWS, 1), plane(1, COLUMNS)),
-    "two_columns": lambda: (torch.addcdiv, plane(), plane(ROWS, 1), plane(ROWS, 1)),
-    "number": lambda: (lambda x: (0.3 + 2j) - x / 1.7j, plane()),
-    "gaps": lambda: (lambda x, y: x[1:, 3:].div_(y[:-1, :-3]), plane(), plane()),
-    "steps": lambda: (lambda x: x[:, ::2].sigmoid(), plane()),
-    "transposed": lambda: (torch.div, plane(), plane(COLUMNS, ROWS).t()),
+    "row": lambda: (torch.mul, plane(), plane(COLUMNS)),
+    "column": lambda: (torch.mul, plane(), plane(ROWS, 1)),
+    "outer": lambda: (torch.mul, plane(ROWS, 1), plane(1, COLUMNS)),
+    "two_columns": lambda: (torch.addcmul, plane(), plane(ROWS, 1), plane(ROWS, 1)),
+    "number": lambda: (lambda x: (0.3 + 2j) - x * (1.1 + 1.7j), plane()),
+    "gaps": lambda: (lambda x, y: x[1:, 3:].mul_(y[:-1, :-3]), plane(), plane()),
+    "steps": lambda: (lambda x: x[:, :-1:2] * x[:, 1::2], plane()),
+    "transposed": lambda: (torch.mul, plane(), plane(COLUMNS, ROWS).t()),
     "permuted": lambda: (torch.sigmoid, plane(7, 1, 85, COLUMNS).permute(3, 1, 0, 2)),
-    "long_rows": lambda: (torch.div, plane(3, 200_003)[:, 2:], plane(3, 1)),
-    "promoted": lambda: (torch.div, real()[:, :COLUMNS], plane()),
-    "narrower_output": lambda: (torch.Tensor.div_, plane().t(), plane().t().cdouble()),
+    "long_rows": lambda: (torch.mul, plane(3, 200_003)[:, 2:], plane(3, 1)),
+    "promoted": lambda: (torch.mul, plane()[:, 1:], plane(ROWS, COLUMNS - 1).cdouble() / 3),
+    "narrower_output": lambda: (torch.Tensor.mul_, plane().t(), plane().t().cdouble() / 3),
     "real_of_complex": lambda: (lambda x: (x.abs(), x.angle()), plane()[:, 1:].t()),
-    "resized_output": lambda: (into(torch.div, lambda x: x.new_empty(0)), plane().t(), plane(ROWS)),
+    "resized_output": lambda: (into(torch.mul, lambda x: x.new_empty(0)), plane().t(), plane(ROWS)),
     "two_results": lambda: (torch.frexp, real().t()),
     "rounded_twice": lambda: (
         lambda x, y: x.div(y, rounding_mode="trunc"),
         real(3, 400_001).bfloat16() * 99,
         real(3, 1).bfloat16(),
+    ),
+    "pairs": lambda: (
+        lambda x, y: x.t().div(y.t(), rounding_mode="trunc"),
+        real(700_001, 2).bfloat16() * 999,
+        real(2).bfloat16()[None],
     ),
     "integers": lambda: (torch.gcd, labels(), labels()),
     "masks": lambda: (
@@ -74,6 +82,7 @@ POINTWISE = {
         real(),
         torch.linspace(-1, 2, 99),
     ),
+    "complex_draws": lambda: (lambda x: (torch.randn_like(x), x.uniform_()), plane()),
     "draws": lambda: (
         lambda x: (torch.normal(x, 2.0), torch.poisson(x.abs()), x.t().log_normal_()),
         real(),
@@ -88,6 +97,18 @@ BATCHED = {
     ),
     "two_batch_axes": lambda: (lambda x: x.mode(1), labels(2 * 70 * 4001, 9).view(2, 70, -1)),
     "complex_scan": lambda: (lambda x: x.cumsum_(1), plane()),
+    "scatters": lambda: (
+        lambda x, i: (
+            x.scatter_reduce(1, i, -x, "amax"),
+            x.index_reduce_(1, i[0], x[:, :9] * 2, "mean"),
+        ),
+        real(),
+        labels(ROWS * 9).view(ROWS, 9),
+    ),
+    "resized_images": lambda: (
+        lambda x: functional.interpolate(x, (20, 31), mode="bilinear", antialias=True),
+        real(50, 3, 97, 97).to(memory_format=torch.channels_last),
+    ),
     "cross": lambda: (torch.linalg.cross, real(300_001, 3), real(300_001, 3)),
     "images": lambda: (
         lambda x, grid: (
@@ -114,6 +135,23 @@ REWRITTEN = {
         real(700_001),
     ),
     "indices": lambda: (lambda x, i: (x.take(i), x.index_fill_(1, i, 3)), real(), labels(50) - 150),
+    "runs": lambda: (lambda x: torch.unique_consecutive(x, True, True), labels().sort().values),
+    "rows": lambda: (
+        lambda x, i: (x.trace(), functional.embedding(i, x, max_norm=1)),
+        real(),
+        labels(50),
+    ),
+    "complex_moves": lambda: (
+        lambda x, i: (
+            x[i],
+            x.t()[i],
+            x.t().flip(0),
+            torch.cat([x, x[:2]]),
+            torch.tensor(x.equal(x.triu())),
+        ),
+        plane(),
+        labels(50),
+    ),
     "bags": lambda: (
         lambda table, picks: [
             functional.embedding_bag(picks, table, mode=mode, padding_idx=padding)
@@ -163,8 +201,8 @@ def test_slices_follow_the_cpus_threads(placement, threads):
     try:
         x, y = plane(2 * ROWS, COLUMNS), plane(2 * ROWS, COLUMNS)
         placement.configure(ram="16M")
-        assert_same_bits(x.npu() / y.npu(), x / y)
-        assert_same_bits(x.npu() / y.npu()[0], x / y[0])
+        assert_same_bits(x.npu() * y.npu(), x * y)
+        assert_same_bits(x.npu() * y.npu()[0], x * y[0])
     finally:
         torch.set_num_threads(before)
 
@@ -236,9 +274,22 @@ def test_a_refused_call_raises_the_kernels_error_and_changes_nothing(placement):
 
 def test_a_call_that_fails_in_a_later_slice_leaves_its_output_invalid(placement):
     placement.configure(ram=BUDGET)
-    rates = torch.ones(1 << 20)
-    rates[-1] = -1
-    x = rates.npu()
-    with pytest.raises(RuntimeError, match="Poisson rate"):
-        torch.poisson(x)
-    assert_same_bits(x, rates)
+    x = torch.ones(1 << 20, dtype=torch.int64, device="npu")
+    divisors = torch.ones_like(x)
+    divisors[-1] = 0
+    too_many_axes = [1] * 12 + [-1]
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        x.view(too_many_axes).remainder_(divisors.view(too_many_axes))
+    with pytest.raises(RuntimeError, match="aten::remainder_"):
+        x[0].item()
+    assert divisors.sum().item() == len(divisors) - 1
+
+
+def test_no_operand_need_fit_the_budget(placement):
+    placement.configure(ram="12M")
+    x = torch.arange(1 << 22, device="npu").remainder_(5).float().view(2048, -1)  # 16 MiB
+    assert x.median().item() == 2
+    assert x.unique().tolist() == [0, 1, 2, 3, 4]
+    assert x.median(1).values.eq(2).all()
+    assert x.aminmax().max.item() == 4
+    assert x.i0_()[0, :5].tolist() == torch.arange(5.0).i0().tolist()

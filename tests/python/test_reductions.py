@@ -29,6 +29,11 @@ ALONG_MANY = {
     "amax": (lambda x, d: (x.amax(d), x.amin(d), x.max(), x.min()), DTYPES),
     "any": (lambda x, d: (x.any(d), x.all(d), x.any(), x.all()), DTYPES),
     "norm": (lambda x, d: [torch.linalg.vector_norm(x, p, d) for p in (1, 2, torch.inf)], FLOATS),
+    "other_norms": (
+        lambda x, d: [torch.linalg.vector_norm(x, p, d) for p in (0, 3, -torch.inf)],
+        FLOATS[:2],
+    ),
+    "nansum": (lambda x, d: x.masked_fill(x > 1, torch.nan).nansum(d), FLOATS[:2]),
     "var": (lambda x, d: (x.var(d, correction=0), x.std(d, correction=0)), FLOATS),
 }
 

@@ -5,6 +5,7 @@
 #include "fallback/slices.h"
 
 #include <ATen/ExpandUtils.h>
+#include <c10/util/strides.h>
 
 #include <algorithm>
 
@@ -15,7 +16,8 @@ namespace {
 // kernel computes a line in one way, whatever lies beside it and however threads share the lines.
 constexpr std::string_view kAlongLines =
     "median nanmedian kthvalue mode _cummax_helper _cummin_helper _logcumsumexp cumsum cumprod "
-    "sort topk linalg_cross";
+    "sort topk linalg_cross scatter_reduce scatter_reduce_ index_reduce index_reduce_ cumsum_ "
+    "cumprod_";
 
 struct BatchedOps {
     std::string_view names;
@@ -26,7 +28,7 @@ struct BatchedOps {
 constexpr BatchedOps kBatchedOps[] = {
     {"grid_sampler_2d grid_sampler_3d grid_sampler_2d_backward grid_sampler_3d_backward",
      "grad_output input grid", 4},
-    {"im2col max_unpool2d", "self indices", 4},
+    {"im2col max_unpool2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa", "self indices", 4},
     {"max_unpool3d", "self indices", 5},
     {"col2im", "self", 3},
     {"searchsorted", "sorted_sequence self sorter", 2},
@@ -54,7 +56,7 @@ public:
             return false;
         for (size_t i = 0; i < stack.size(); i++)
             if (!tensors_in(stack[i]).empty() && !argument(i).is_out() &&
-                (has_lines || is_among(argument(i).name(), row->batched)))
+                (has_lines ? !is_index_of_lines(i) : is_among(argument(i).name(), row->batched)))
                 batched_.push_back(i);
         const at::Tensor &first = stack[batched_.at(0)].toTensor();
         if (first.dim() < (has_lines ? 2 : row->least_rank) || first.numel() == 0)
@@ -63,8 +65,10 @@ public:
             line_ = c10::maybe_wrap_dim(stack[*dim].toInt(), first.dim());
         return std::ranges::all_of(batched_, [&](size_t i) {
             const at::Tensor &other = stack[i].toTensor();
-            return has_lines ? other.sizes() == first.sizes()
-                             : other.dim() == first.dim() && other.size(0) == first.size(0);
+            bool is_alike = other.dim() == first.dim();
+            for (int64_t axis = 0; is_alike && axis < first.dim(); axis++)
+                is_alike = !is_batch(axis) || other.size(axis) == first.size(axis);
+            return is_alike;
         });
     }
 
@@ -84,14 +88,14 @@ public:
         for (int64_t start = 0; start < size; start += step) {
             torch::jit::Stack slice =
                 slice_arguments(stack, axis, start, std::min(step, size - start));
-            run(slice);
+            run_slice(stack, slice, start == 0);
             for (size_t k = 0; k < slice.size(); k++) {
                 const at::Tensor &part = slice[k].toTensor();
                 // A result that has lost the line's axis has the later ones one place earlier.
                 int64_t own = axis - (part.dim() < first.dim() && line_ >= 0 && line_ < axis);
                 if (start == 0)
                     results.emplace_back(whole_result(stack, k, part, own, size));
-                if (part.defined())
+                if (part.defined() && !is_in_place())
                     slice_of(results[k].toTensor(), own, start, part.size(own)).copy_(part);
             }
         }
@@ -101,11 +105,31 @@ public:
 private:
     const c10::Argument &argument(size_t i) const { return op_.schema().arguments()[i]; }
 
+    bool is_batch(int64_t axis) const { return line_ < 0 ? axis == 0 : axis != line_; }
+
+    bool is_in_place() const { return argument(0).alias_info() != nullptr; }
+
+    // One index serves every line.
+    bool is_index_of_lines(size_t i) const {
+        return argument(i).name() == "index" && base_name(op_).starts_with("index_");
+    }
+
+    void run_slice(const torch::jit::Stack &whole, torch::jit::Stack &slice, bool is_first) const {
+        try {
+            run(slice);
+        } catch (const std::exception &) {
+            for (size_t i = 0; !is_first && i < whole.size(); i++)
+                if (access_of(op_, whole.data(), i) != CAIRN_READ)
+                    mark_invalid(op_, whole[i].toTensor());
+            throw;
+        }
+    }
+
     // Of the batch's axes that can still be cut; or -1.
     int64_t outermost_axis(const at::Tensor &tensor) const {
         int64_t found = -1;
-        for (int64_t axis = 0; axis < (line_ < 0 ? 1 : tensor.dim()); axis++)
-            if (axis != line_ && tensor.size(axis) > 1 &&
+        for (int64_t axis = 0; axis < tensor.dim(); axis++)
+            if (is_batch(axis) && tensor.size(axis) > 1 &&
                 (found < 0 || tensor.stride(axis) > tensor.stride(found)))
                 found = axis;
         return found;
@@ -127,11 +151,11 @@ private:
                             int64_t axis, int64_t size) const {
         if (!part.defined())
             return {};
-        if (op_.schema().is_mutable() && !argument(stack.size() - 1).is_out())
+        if (is_in_place())
             return stack[0].toTensor();
         at::DimVector sizes(part.sizes());
         sizes[axis] = size;
-        // sort alone lays its results out like its input.
+        // A slice of one item does not show the order of axes that sort takes from its input.
         const at::Tensor &model = base_name(op_) == "sort" ? stack[0].toTensor() : part;
         at::DimVector strides =
             model.is_contiguous()

@@ -19,6 +19,7 @@
 #include <ATen/native/TypeProperties.h>
 
 #include <algorithm>
+#include <array>
 
 namespace npu {
 namespace {
@@ -39,7 +40,7 @@ constexpr std::string_view kTables = "boundaries sorted_sequence sorter test_ele
 
 // These draw for one element after another, on one thread.
 constexpr std::string_view kSerialDraws =
-    "cauchy_ geometric_ log_normal_ poisson binomial _standard_gamma normal";
+    "cauchy_ geometric_ log_normal_ poisson binomial _standard_gamma normal normal_ uniform_";
 
 // A multiple of the elements that any kernel's vector loop takes at once.
 constexpr int64_t kWholeVectors = 1024;
@@ -120,7 +121,8 @@ public:
             if (arguments_[i].isTensor() && arguments_[i].toTensor().defined() && !add_operand(i))
                 return false;
         // Elsewhere normal draws in blocks of the result's memory.
-        return c10::multiply_integers(sizes_) > 1 && (base_name(op_) != "normal" || is_flat());
+        return c10::multiply_integers(sizes_) > 1 &&
+               (!base_name(op_).starts_with("normal") || is_flat());
     }
 
     torch::jit::Stack run() {
@@ -293,21 +295,16 @@ private:
         shape_ = loops.shape();
         int outputs = 0;
         int inputs = loops.noutputs();
-        int repeated = 0;
         for (SlicedOperand &operand : operands_) {
             for (int64_t bytes : loops.strides(operand.is_written() ? outputs : inputs))
                 operand.strides.push_back(bytes / operand.own.element_size());
             outputs += operand.is_written();
             inputs += operand.access != CAIRN_WRITE;
-            repeated += operand.strides[0] == 0;
+            operand.is_strided |= operand.strides[0] > 1;
         }
-        // Vector loops take at most one operand that repeats along the row.
-        for (SlicedOperand &operand : operands_) {
-            operand.is_strided |=
-                operand.strides[0] > 1 || (operand.strides[0] == 0 && repeated > 1);
+        for (SlicedOperand &operand : operands_)
             if (operand.access == CAIRN_READ)
                 put_in_order(operand);
-        }
     }
 
     // Every slice would load every page of a transposed input, so a tiled copy reorders it first.
@@ -377,38 +374,58 @@ private:
         return view_in(operand.own, sizes, strides, shift);
     }
 
-    // A gap after each row keeps the kernel from merging the rows. Repeated values are written out,
-    // since kernels treat an operand that is one value throughout in a way of its own.
-    static at::Tensor staged(const SlicedOperand &operand, const SliceBox &box) {
+    // Kernels treat an operand that is one value throughout in a way of its own, which a column
+    // would be in a single row. So such a row is computed twice. A single element would hide all
+    // strides, so it is repeated, and ends a row of whole vectors.
+    std::array<int64_t, 2> staged_sizes(const SliceBox &box) const {
+        if (draws_ || box.rows() > 1)
+            return {box.rows(), box.length()};
+        bool has_column = std::ranges::any_of(operands_, [](const SlicedOperand &operand) {
+            return operand.strides[0] == 0 && !operand.is_one_value();
+        });
+        return {has_column ? 2 : 1, box.count == 1 ? kWholeVectors + 1 : box.count};
+    }
+
+    // A gap after each row keeps the kernel from merging the rows.
+    static at::Tensor staged(const SlicedOperand &operand, const SliceBox &box,
+                             at::IntArrayRef sizes) {
         const at::Tensor &own = operand.own;
         if (own.dim() == 0)
             return own;
         if (own.numel() == 1)
             return view_in(own, {1, 1}, {1, 1});
         if (operand.is_one_value())
-            return view_in(own, {box.rows(), box.length()}, {0, 0});
+            return view_in(own, sizes, {0, 0});
+        bool is_column = operand.strides[0] == 0;
         int64_t step = operand.is_strided ? 2 : 1;
-        at::Tensor copy = new_tensor({box.rows(), box.length()}, {box.length() * step + 1, step},
-                                     own.scalar_type());
+        int64_t length = is_column ? 1 : sizes[1];
+        at::Tensor copy =
+            new_tensor({sizes[0], length}, {length * step + 1, step}, own.scalar_type());
         if (operand.access & CAIRN_READ) {
             at::Tensor part = part_of(operand, box);
-            copy.view(part.sizes()).copy_(part);
+            part = is_column ? slice_of(part, part.dim() - 1, 0, 1) : part;
+            if (box.rows() == 1)
+                copy.copy_(part.view(-1));
+            else
+                copy.view(part.sizes()).copy_(part);
         }
-        return copy;
+        return is_column ? copy.expand(sizes) : copy;
     }
 
     void run_slice(const SliceBox &box, const KernelOptions &options) const {
+        std::array<int64_t, 2> sizes = staged_sizes(box);
         torch::jit::Stack stack = arguments_;
         for (const SlicedOperand &operand : operands_)
             if (operand.place < stack.size())
-                stack[operand.place] = staged(operand, box);
+                stack[operand.place] = staged(operand, box, sizes);
         run_whole(op_, stack, options);
         size_t k = 0;
         for (const SlicedOperand &operand : operands_) {
             if (!operand.is_written())
                 continue;
+            at::Tensor rows = slice_of(stack[k++].toTensor(), 0, 0, box.rows());
             at::Tensor part = part_of(operand, box);
-            part.copy_(stack[k++].toTensor().view(part.sizes()));
+            part.copy_(slice_of(rows, 1, sizes[1] - box.length(), box.length()).view(part.sizes()));
         }
     }
 

@@ -1,14 +1,20 @@
 #include "fallback/rewrites.h"
 
+#include "device/device.h"
 #include "device/storage.h"
 #include "device/streams.h"
+#include "fallback/cpu_kernels.h"
 #include "fallback/slices.h"
 
 #include <ATen/ops/_unique2.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/complex.h>
 #include <ATen/ops/searchsorted.h>
+#include <ATen/ops/view_as_real.h>
 
 #include <algorithm>
+#include <array>
 #include <limits>
 
 namespace npu {
@@ -21,6 +27,10 @@ using RewrittenArguments = const torch::jit::Stack &;
 // Small enough that what the kernel allocates for each element, such as indices, fits too.
 std::vector<at::Tensor> flat_slices(const at::Tensor &tensor) {
     return tensor.reshape(-1).split(slice_bytes() / 16);
+}
+
+at::Tensor counting(int64_t end) {
+    return at::arange(end, at::device(device()).dtype(at::kLong));
 }
 
 void check_indices(const at::Tensor &index, int64_t size) {
@@ -141,7 +151,7 @@ Rewritten count_in_slices(RewrittenArguments given) {
         return stack[0].toTensor();
     };
     at::Tensor sums = count(slices[0], weights.empty() ? c10::IValue() : weights[0]);
-    at::Tensor each_bin = self.new_ones({bins}, at::kLong).cumsum(0).sub_(1);
+    at::Tensor each_bin = counting(bins);
     for (size_t i = 1; i < slices.size(); i++)
         sums = weights.empty() ? sums.add_(count(slices[i], {}))
                                : count(at::cat({each_bin, slices[i]}),
@@ -201,10 +211,85 @@ Rewritten bags_of_picked_rows(const c10::OperatorHandle &op, RewrittenArguments 
     return results;
 }
 
+// The kernel changes only the rows that are picked, each by itself.
+Rewritten renorm_picked_rows(const c10::OperatorHandle &op, RewrittenArguments given) {
+    const at::Tensor &table = given[0].toTensor();
+    const at::Tensor &indices = given[1].toTensor();
+    if (table.dim() != 2 || !table.is_contiguous() || indices.numel() == 0 ||
+        (indices.scalar_type() != at::kLong && indices.scalar_type() != at::kInt))
+        return {};
+    check_indices(indices, table.size(0));
+    at::Tensor rows = std::get<0>(at::_unique2(indices.to(at::kLong).remainder(table.size(0))));
+    for (const at::Tensor &some : rows.split(slice_bytes() / span_of(table[0]) + 1)) {
+        torch::jit::Stack stack = {table.index_select(0, some), counting(some.numel()), given[2],
+                                   given[3]};
+        run_whole(op, stack);
+        table.index_copy_(0, some, stack[0].toTensor());
+    }
+    return {{table}};
+}
+
+// The kernel steps along the diagonal, so it gets a matrix whose every row is a copy of that.
+Rewritten trace_of_diagonal(const c10::OperatorHandle &op, const at::Tensor &self) {
+    if (self.dim() != 2)
+        return {};
+    at::Tensor diagonal = self.diagonal().contiguous();
+    torch::jit::Stack stack = {diagonal.expand({diagonal.numel(), diagonal.numel()})};
+    run_whole(op, stack);
+    return {{stack[0].toTensor()}};
+}
+
+Rewritten distinct_runs(RewrittenArguments given) {
+    const at::Tensor &self = given[0].toTensor();
+    if (!given[3].isNone())
+        return {};
+    at::Tensor values = self.reshape(-1);
+    at::Tensor is_start =
+        at::cat({values.new_ones({1}, at::kBool), values.slice(0, 1).ne(values.slice(0, 0, -1))});
+    at::Tensor starts = is_start.nonzero().view(-1);
+    at::Tensor inverse =
+        given[1].toBool() ? is_start.cumsum(0).sub_(1).view(self.sizes()) : starts.new_empty({0});
+    at::Tensor counts = given[2].toBool()
+                            ? starts.diff(1, 0, {}, starts.new_full({1}, self.numel()))
+                            : starts.new_empty({0});
+    return {{values.index_select(0, starts), inverse, counts}};
+}
+
+// Ops that only move or compare elements are native on the real and imaginary parts.
+bool run_on_parts(const c10::OperatorHandle &op, torch::jit::Stack &stack) {
+    constexpr std::string_view kMoves = "cat flip roll index index_select gather tril triu equal";
+    if (!is_among(base_name(op), kMoves) || op.schema().is_mutable())
+        return false;
+    std::vector<at::Tensor> values = tensors_in(stack[0]);
+    if (base_name(op) == "equal")
+        values.push_back(stack[1].toTensor());
+    if (values.empty() || !std::ranges::all_of(values, [](const at::Tensor &tensor) {
+            return tensor.is_complex() && !tensor.is_conj();
+        }))
+        return false;
+    std::array<torch::jit::Stack, 2> parts = {stack, stack};
+    for (int part : {0, 1}) {
+        for (c10::IValue &value : parts.at(part))
+            value = map_tensors(value, [part](const at::Tensor &tensor) {
+                return tensor.is_complex() ? at::view_as_real(tensor).select(-1, part) : tensor;
+            });
+        op.callBoxed(parts.at(part));
+    }
+    const c10::IValue &real = parts[0][0];
+    const c10::IValue &imaginary = parts[1][0];
+    if (real.isBool())
+        stack = {real.toBool() && imaginary.toBool()};
+    else
+        stack = {at::complex(real.toTensor(), imaginary.toTensor())};
+    return true;
+}
+
 Rewritten rewrite_of(const c10::OperatorHandle &op, RewrittenArguments given) {
     std::string_view name = base_name(op);
     if (name == "aminmax")
         return both_extremes(given);
+    if (name == "trace")
+        return trace_of_diagonal(op, given[0].toTensor());
     if (capturing_stream()) // the rest read values on the way
         return {};
     if (name == "take")
@@ -217,6 +302,10 @@ Rewritten rewrite_of(const c10::OperatorHandle &op, RewrittenArguments given) {
         return distinct_values(given[0].toTensor(), given[2].toBool(), given[3].toBool());
     if (name == "_unique")
         return distinct_without_counts(given);
+    if (name == "unique_consecutive")
+        return distinct_runs(given);
+    if (name == "embedding_renorm_")
+        return renorm_picked_rows(op, given);
     if (name == "bincount")
         return count_in_slices(given);
     if (name == "histc")
@@ -229,7 +318,11 @@ Rewritten rewrite_of(const c10::OperatorHandle &op, RewrittenArguments given) {
 } // namespace
 
 bool run_rewritten(const c10::OperatorHandle &op, torch::jit::Stack &stack) {
-    if (fits_budget(stack) || !stack[0].isTensor())
+    if (fits_budget(stack))
+        return false;
+    if (run_on_parts(op, stack))
+        return true;
+    if (!stack[0].isTensor())
         return false;
     const at::Tensor &self = stack[0].toTensor();
     if (!self.is_privateuseone() || !to_cairn(self.scalar_type()) || self.numel() == 0)

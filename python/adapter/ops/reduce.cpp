@@ -111,7 +111,7 @@ void reduce_other_norm(Call &call, double order, at::ScalarType type) {
     at::DimVector dims = call.has(2) ? call[2].toDimVector() : at::DimVector();
     at::Tensor sizes = input.abs().to(c10::promoteTypes(type, at::kFloat));
     at::Tensor norm;
-    if (order == -INFINITY)
+    if (order == -HUGE_VAL)
         norm = sizes.amin(dims, call.flag(3));
     else if (order == 0)
         norm = sizes.ne_(0).sum(dims, call.flag(3));
@@ -186,7 +186,7 @@ void sum_real_numbers(Call &call) {
     accept_if(c10::isFloatingType(type));
     Reduction reduction(call, 1, 2);
     cairn_tensor out = reduction.output(0, type);
-    at::Tensor numbers = call.tensor(0).nan_to_num(0, INFINITY, -INFINITY);
+    at::Tensor numbers = call.tensor(0).nan_to_num(0, HUGE_VAL, -HUGE_VAL);
     cairn_tensor input = view_of(numbers);
     launched(cairn_reduce(call.stream(), CAIRN_SUM, &out, &input));
 }
