@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from support import mib_moved, output_of
+from support import captured, mib_moved, output_of
 from torch_cairn.npu.placement import Tier
 
 BUDGET = "16M"
@@ -246,6 +246,21 @@ def test_a_written_tensor_leaves_its_file_alone(placement, weights, path):
         assert_equal(tensors, expected)
     assert 4 < moved["stored"] < 12
     assert path.read_bytes() == before
+
+
+def test_a_cache_that_each_replay_changes_stays_in_ram(placement, path):
+    placement.configure("128M")
+    matrices = [own for _ in range(6) for own in load_file(path, "npu").values() if own.dim() == 2]
+    cache, x = torch.zeros(2**19, device="npu"), torch.ones(WIDTH, device="npu")
+    graph, _ = captured(lambda: [cache.add_(1), *(own @ x for own in matrices)])
+    for _ in range(3):
+        graph.replay()
+    with mib_moved() as moved:
+        for _ in range(4):
+            graph.replay()
+    assert moved["loaded"] > 4 * 50
+    assert moved["stored"] == 0
+    assert cache.mean().item() == 7
 
 
 def test_what_was_written_to_a_mapping_is_what_is_copied(placement, weights, path):

@@ -16,6 +16,8 @@ enum {
     MOST_LOOKS = 1024,
     /* A page of many small parts costs more to move. */
     PARTS_PER_PAGE_COST = 8,
+    /* Up to this share of the frames, dirty pages of a cycle are the last to go. */
+    FRAMES_PER_KEPT_PAGE = 8,
     /* Heat fades over so many uses of pages for each frame, which is about a hundred tokens. */
     HEAT_LIFE = 256
 };
@@ -104,18 +106,36 @@ static candidate judge(cairn_page *page, uint64_t deadline, writing allowed) {
                  : (candidate){page, UNVISITED, guess_distance(page)};
 }
 
+static candidate better(candidate best, candidate own) {
+    return own.rank > best.rank || (own.rank == best.rank && own.distance > best.distance) ? own
+                                                                                           : best;
+}
+
+/* Whichever pages of a cycle stay, they save as many loads. One that changes each time round, such
+ * as a KV cache's, saves a write too. */
+static bool is_dirty_in_cycle(const cairn_page *page) {
+    return page->dirty > 0 && page->hot > 0 && page->heat == 0 &&
+           cairn_pager.clock - page->used_at <= page->gap;
+}
+
 /* Among many frames, the best of a sample is nearly as good. */
 static cairn_page *choose_victim(uint64_t deadline, writing allowed) {
     static int next;
     const cairn_list *frames = &cairn_pager.frames;
     candidate best = {NULL, SPARED, 0};
-    for (int looks = 0; looks < frames->count && (looks < MOST_LOOKS || !best.page); looks++) {
+    candidate best_unkept = best;
+    int looks = 0;
+    int kept = 0;
+    for (; looks < frames->count && (looks < MOST_LOOKS || !best.page); looks++) {
         next = next + 1 < frames->count ? next + 1 : 0;
         candidate own = judge(frames->items[next], deadline, allowed);
-        if (own.rank > best.rank || (own.rank == best.rank && own.distance > best.distance))
-            best = own;
+        best = better(best, own);
+        if (is_dirty_in_cycle(frames->items[next]))
+            kept++;
+        else
+            best_unkept = better(best_unkept, own);
     }
-    return best.page;
+    return best_unkept.page && kept * FRAMES_PER_KEPT_PAGE <= looks ? best_unkept.page : best.page;
 }
 
 static cairn_status clean_page(cairn_page *page, uint64_t task) {
