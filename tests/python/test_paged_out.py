@@ -128,9 +128,9 @@ REFUSED = {
 }
 
 
-@pytest.fixture
-def paged_out(placement):
+def pager(placement):
     """Small tensors share a page, which faults only once all of them have left RAM."""
+    kept = []
 
     def place(tensor):
         kept.append(tensor.to("npu", copy=True))
@@ -139,22 +139,31 @@ def paged_out(placement):
                 placement.demote(each, "NVME_MMAP")
         return kept[-1]
 
-    kept = []
     return place
 
 
-@pytest.mark.parametrize("name", AGREE)
-def test_a_call_gives_the_cpus_result(paged_out, name):
+def assert_agrees(call, place):
     x = torch.arange(24.0).view(4, 6) - 5
-    placed = paged_out(x)
-    actual = on_cpu((AGREE[name](placed, paged_out), placed.view(torch.int32)))
-    assert_same_bits(actual, (AGREE[name](x, torch.clone), x.view(torch.int32)))
+    placed = place(x)
+    actual = on_cpu((call(placed, place), placed.view(torch.int32)))
+    assert_same_bits(actual, (call(x, torch.clone), x.view(torch.int32)))
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_a_call_is_refused_and_changes_nothing(paged_out, name):
+def assert_refused(call, place):
     x = torch.randn(4, 6)
-    placed = paged_out(x)
+    placed = place(x)
     with pytest.raises((RuntimeError, TypeError, ValueError)):
-        REFUSED[name](placed, paged_out)
+        call(placed, place)
     assert_same_bits(placed, x)
+
+
+def test_calls_give_the_cpus_result(placement):
+    for name, call in AGREE.items():
+        print(name)  # shown if it fails
+        assert_agrees(call, pager(placement))
+
+
+def test_calls_are_refused_and_change_nothing(placement):
+    for name, call in REFUSED.items():
+        print(name)
+        assert_refused(call, pager(placement))
