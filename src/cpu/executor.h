@@ -27,6 +27,7 @@ enum { CAIRN_MAX_SWEEPS = CAIRN_MAX_REDUCTIONS + 1, CAIRN_MAX_PARTS = 2 };
 typedef struct cairn_split {
     int64_t unit; /* points */
     size_t partials, workspace;
+    bool helps_one_unit; /* its sweeps each touch so much less that even one unit gains */
     int sweep_count;
     struct {
         uint32_t operands;  /* a bit for each operand that the sweep touches */

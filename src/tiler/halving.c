@@ -67,8 +67,8 @@ static void begin_tile(tiler *self, cairn_tile_kind kind) {
 static cairn_status count_pages(tiler *self) {
     cairn_tile *tile = &self->tile;
     CAIRN_TRY(cairn_working_set_settle(&tile->parts));
-    self->pages = cairn_unpinned_pages(&tile->parts) + cairn_pages_for(tile->workspace) +
-                  cairn_pages_for(tile->partials);
+    self->pages =
+        cairn_unpinned_pages(&tile->parts) + cairn_pages_for(tile->partials + tile->workspace);
     return CAIRN_OK;
 }
 
@@ -161,7 +161,7 @@ static cairn_status measure_range(tiler *self, const cairn_region *region,
     self->tile.region = *region;
     self->tile.range = range;
     self->tile.workspace = split->workspace;
-    self->tile.partials = split->partials + 1;
+    self->tile.partials = (size_t)cairn_round_up((int64_t)split->partials + 1, CAIRN_CACHE_LINE);
     self->tile.writes = false;
     for (int i = 0; i < op->operand_count; i++)
         self->tile.writes |= (operands >> i & 1) && (op->operands[i].access & CAIRN_WRITE);
@@ -175,11 +175,11 @@ static cairn_status measure_range(tiler *self, const cairn_region *region,
 /* Plans the region's split. Gives the pages of its thinnest tiles, or INT64_MAX if it has none. */
 static cairn_status plan_split(tiler *self, const cairn_region *region, int64_t *pages) {
     *pages = INT64_MAX;
-    if (reduced_points(self) <= 1)
+    if (!cairn_has_reduced_axes(self->space) || reduced_points(self) == 0)
         return CAIRN_OK;
     cairn_slice(self->slicer, region);
     cairn_cpu_plan_split(self->slicer->jobs, &self->split);
-    if (reduced_points(self) <= self->split.unit)
+    if (reduced_points(self) <= self->split.unit && !self->split.helps_one_unit)
         return CAIRN_OK;
     *pages = 0;
     for (int sweep = 0; sweep < self->split.sweep_count; sweep++) {

@@ -7,6 +7,7 @@
 #include "ir/taint.h"
 #include "memory/pager/pager.h"
 #include "tiler/members.h"
+#include "tiler/merging.h"
 
 enum { LEAST_SHED = 64 << 10 };
 
@@ -53,7 +54,8 @@ static cairn_status compute(const cairn_tile_runner *self, const cairn_tile *til
         shed_lent_pages(&jobs->op);
         return status;
     }
-    CAIRN_TRY(cairn_cpu_run_split(jobs, tile->range, self->partials->data, workspace));
+    CAIRN_TRY(cairn_cpu_run_split(jobs, tile->range, self->partials->data,
+                                  self->partials->data + tile->partials));
     return tile->job_count > 1 && tile->writes ? cairn_cpu_run(&jobs[1], 1, NULL) : CAIRN_OK;
 }
 
@@ -62,9 +64,11 @@ static cairn_status run_direct(cairn_tile_runner *self, cairn_tile *tile, bool *
     cairn_buffer *workspace = NULL;
     if (tile->kind == CAIRN_TILE_SPLIT && tile->range.sweep == 0 && tile->range.first == 0) {
         cairn_buffer_free(self->partials);
-        CAIRN_TRY(cairn_allocate_paged(self->scratch, tile->partials, &self->partials));
+        CAIRN_TRY(
+            cairn_allocate_paged(self->scratch, tile->partials + tile->workspace, &self->partials));
     }
-    CAIRN_TRY(cairn_allocate_paged(self->scratch, tile->workspace, &workspace));
+    if (tile->kind != CAIRN_TILE_SPLIT)
+        CAIRN_TRY(cairn_allocate_paged(self->scratch, tile->workspace, &workspace));
     add_buffer(&tile->parts, workspace);
     add_buffer(&tile->parts, tile->kind == CAIRN_TILE_SPLIT ? self->partials : NULL);
     cairn_status status = hold(self, &tile->parts);
@@ -145,9 +149,24 @@ static cairn_status run_indirect(cairn_tile_runner *self, cairn_tile *tile, bool
     return status;
 }
 
+static cairn_status run_merge(cairn_tile_runner *self, cairn_tile *tile) {
+    cairn_merge *merge = tile->merge;
+    while (merge->out.done < merge->out.length) {
+        cairn_working_set_reset(&tile->parts);
+        cairn_merge_next_windows(merge, &tile->parts);
+        CAIRN_TRY(hold(self, &tile->parts));
+        cairn_merge_windows(&merge->out, merge->runs, merge->count, merge->descending);
+        self->has_written = true;
+        cairn_release(&tile->parts);
+    }
+    return CAIRN_OK;
+}
+
 static cairn_status run_tile(cairn_tile_runner *self, cairn_tile *tile, bool *is_planned) {
     if (tile->kind == CAIRN_TILE_WHOLE)
         return run_direct(self, tile, is_planned);
+    if (tile->kind == CAIRN_TILE_MERGE)
+        return run_merge(self, tile);
     cairn_slice(self->slicer, &tile->region);
     if (tile->replaces)
         self->has_written |=

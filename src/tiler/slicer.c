@@ -70,6 +70,13 @@ void cairn_add_slice(const cairn_slicer *self, uint32_t operands, cairn_working_
             add_operand(&self->operands[i], self->overwritten >> i & 1, set);
 }
 
+bool cairn_has_reduced_axes(const cairn_iteration_space *space) {
+    for (int axis = 0; axis < space->rank; axis++)
+        if (space->axes[axis].kind == CAIRN_AXIS_REDUCED)
+            return true;
+    return false;
+}
+
 bool cairn_may_cut(const cairn_iteration_space *space, const cairn_region *region, int axis) {
     const cairn_iteration_axis *axes = space->axes;
     bool may = region->size[axis] > axes[axis].unit &&

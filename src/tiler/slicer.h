@@ -41,6 +41,8 @@ typedef struct cairn_slicer {
     cairn_operand operands[CAIRN_SLICED_OPERANDS];
 } cairn_slicer;
 
+bool cairn_has_reduced_axes(const cairn_iteration_space *space);
+
 /* Whether the region's parts along the axis, run in turn, give what it would. */
 bool cairn_may_cut(const cairn_iteration_space *space, const cairn_region *region, int axis);
 

@@ -4,6 +4,7 @@
  *
  * - chunks along one axis, with the operands staged whose chunks would share pages;
  * - or the same op on row-major copies, if it is a reduction that runs against memory order;
+ * - or sorts of runs, if it sorts one line;
  * - or the parts that its executor divides it into. */
 #include "tiler/tiler.h"
 
@@ -11,6 +12,7 @@
 #include "ir/strides.h"
 #include "memory/pager/pager.h"
 #include "tiler/halving.h"
+#include "tiler/merging.h"
 #include "tiler/staging.h"
 
 enum {
@@ -109,7 +111,7 @@ static bool is_worth_staging(const cairn_op *op, int operand) {
 static cut weigh_cut(cairn_slicer *slicer, int axis) {
     const cairn_op *op = &slicer->jobs->op;
     cut own = {.axis = axis};
-    int64_t whole[CAIRN_MAX_KERNEL_OPERANDS];
+    int64_t whole[CAIRN_MAX_KERNEL_OPERANDS] = {0};
     cairn_slice_operands(slicer, &slicer->domain);
     for (int i = 0; i < op->operand_count; i++)
         whole[i] = is_paged(op, i) ? cairn_distinct_bytes(cairn_op_tensor(op, i)) : 0;
@@ -142,10 +144,15 @@ static cut choose_cut(cairn_slicer *slicer) {
     return best;
 }
 
-/* As many as it takes for each to fit with room to spare, or as one pass can feed. */
+/* For each to fit with room to spare. */
+static int64_t pieces_needed(const planner *self, const cairn_job *job) {
+    return cairn_ceil_div(3 * pages_of(job, 1), 2 * self->budget);
+}
+
+/* One pass can feed only so many. */
 static int chunk_count(const planner *self, const cairn_slicer *slicer, cut chosen) {
     const cairn_iteration_axis *along = &slicer->spaces[0].axes[chosen.axis];
-    const int64_t needed = cairn_ceil_div(3 * pages_of(slicer->whole, 1), 2 * self->budget);
+    const int64_t needed = pieces_needed(self, slicer->whole);
     const int64_t most =
         cairn_min(self->budget * CHUNKS_PER_8_PAGES / 8, cairn_ceil_div(along->size, along->unit));
     return chosen.staged ? (int)cairn_clamp(needed, 2, most) : 2;
@@ -223,12 +230,10 @@ static cairn_status add_chunks(planner *self, cairn_slicer *slicer, cut chosen) 
  * with the most axes, that lie in another. */
 static uint32_t operands_out_of_order(const planner *self, const cairn_slicer *slicer) {
     const cairn_op *op = &slicer->whole->op;
-    bool reduces = false;
     int rank = 0;
     uint32_t operands = 0;
-    for (int axis = 0; axis < slicer->spaces[0].rank; axis++)
-        reduces |= slicer->spaces[0].axes[axis].kind == CAIRN_AXIS_REDUCED;
-    if (!reduces || !cairn_op_ignores_strides(op) || cairn_op_is(op, CAIRN_IS_GEMM))
+    if (!cairn_has_reduced_axes(slicer->spaces) || !cairn_op_ignores_strides(op) ||
+        cairn_op_is(op, CAIRN_IS_GEMM))
         return 0;
     for (int i = 0; i < op->operand_count; i++)
         rank = is_paged(op, i) ? (int)cairn_max(rank, cairn_op_tensor(op, i)->rank) : rank;
@@ -290,6 +295,23 @@ static cairn_status add_parts(planner *self, const cairn_job *whole) {
     return CAIRN_OK;
 }
 
+static cairn_status add_runs(planner *self, cairn_job *sort) {
+    const int64_t most = cairn_max(self->budget * CHUNKS_PER_8_PAGES / 8, 2);
+    const int64_t length = cairn_view_count(cairn_op_tensor(&sort->op, CAIRN_LINE_INPUT));
+    self->is_stuck |= length < 2;
+    if (self->is_stuck)
+        return CAIRN_OK;
+    const int count = (int)cairn_clamp(pieces_needed(self, sort), 2, cairn_min(most, length));
+    cairn_merge *merge = NULL;
+    CAIRN_TRY(cairn_merge_create(self->list, &sort->op, count, &merge));
+    for (int i = 0; i < count; i++) {
+        cairn_job *run = NULL;
+        CAIRN_TRY(cairn_merge_stage_run(self->list, &sort->op, merge, i, &run));
+        CAIRN_TRY(add_job(self, run));
+    }
+    return cairn_merge_add_tiles(self->list, sort, merge);
+}
+
 static cairn_status add_large_job(planner *self, cairn_job *job, cairn_slicer *slicer) {
     const int64_t pages = pages_of(job, 1);
     const cut best = choose_cut(slicer);
@@ -305,7 +327,9 @@ static cairn_status add_large_job(planner *self, cairn_job *job, cairn_slicer *s
         return CAIRN_OK;
     if (reordered)
         return add_reordered(self, job, reordered);
-    return best.axis == CAIRN_NO_AXIS ? add_parts(self, job) : add_chunks(self, slicer, best);
+    if (best.axis != CAIRN_NO_AXIS)
+        return add_chunks(self, slicer, best);
+    return job->op.opcode == CAIRN_OP_SORT ? add_runs(self, job) : add_parts(self, job);
 }
 
 static cairn_status add_job(planner *self, cairn_job *job) {

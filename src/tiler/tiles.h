@@ -16,6 +16,7 @@ typedef enum cairn_tile_kind {
     /* Only a staged launch has the rest. */
     CAIRN_TILE_CHECK, /* a slice whose indices are checked, and nothing more */
     CAIRN_TILE_COPY,  /* a slice of a copy, which takes turns with other copies' slices */
+    CAIRN_TILE_MERGE, /* of sorted runs; its parts are found only as it runs */
     CAIRN_TILE_FREE   /* ends a temporary, and has no jobs */
 } cairn_tile_kind;
 
@@ -26,11 +27,12 @@ typedef struct cairn_tile {
     cairn_tile_kind kind;
     cairn_region region;
     cairn_split_range range;
+    struct cairn_merge *merge;
     int temporary;                /* to free, by its place in the list */
     const cairn_tensor *replaces; /* NULL, or a view whose bytes this and later copies all write */
     bool has_windows;           /* it fetches the pages of its indirect operand as it finds them */
     bool writes;                /* some output, and not just partial results */
-    size_t workspace, partials; /* bytes */
+    size_t workspace, partials; /* bytes; a split's workspace lies after its partial results */
     cairn_working_set parts;    /* that it touches, less those of its windows */
 } cairn_tile;
 

@@ -190,7 +190,7 @@ TEST(attention_is_cut_along_keys_and_queries) {
 TEST(the_gradients_of_one_long_head_are_found_apart) {
     static const attention_case cases[] = {
         {20, 2, CAIRN_FLOAT32, "0123", 1, 2, 1, 21, 30001, 72, HALF_FULL_CACHE, true, true, 0.2},
-        {20, 4, CAIRN_BFLOAT16, "0213", 1, 2, 2, 3, 40001, 64, BIAS_PER_HEAD, false, true, 0},
+        {16, 4, CAIRN_BFLOAT16, "0213", 1, 2, 2, 3, 40001, 64, BIAS_PER_HEAD, false, true, 0},
         {20, 4, CAIRN_FLOAT32, "0123", 1, 2, 1, 20001, 37, 64, RANDOM_MASK, false, true, 0.3}};
     EXPECT_EACH(cases, attend);
 }
@@ -277,6 +277,44 @@ TEST(lines_may_run_along_an_outer_axis) {
                                         {16, 3, TOP, {4001, 2003}, 0},
                                         {16, 3, TOP, {1, 8000001}, 1}};
     EXPECT_EACH(cases, work_on_matrix);
+}
+
+typedef struct sort_case {
+    int budget;
+    double most;
+    cairn_dtype dtype;
+    int64_t length, lines, wanted;
+    bool has_values, has_indices, descending;
+} sort_case;
+
+/* Many keys are equal, among them NaNs and zeros of both signs. */
+static results sort_columns(const void *context) {
+    const sort_case *own = context;
+    const cairn_tensor x = filled(own->dtype, "01", SHAPE(own->length, own->lines));
+    const double specials[] = {NAN, -0.0, -NAN, 0.0};
+    for (int i = 0; i < CAIRN_LENGTH(specials); i++) {
+        cairn_tensor some = sliced(x, 0, i, own->length / 11 - 1);
+        some.strides[0] *= 11;
+        OK(cairn_fill(stream, &some, cairn_real_value(specials[i])));
+    }
+    results all = {0};
+    const cairn_tensor *outputs[2] = {NULL, NULL};
+    for (int i = !own->has_values; i < 1 + own->has_indices; i++) {
+        all.tensors[all.count] =
+            blank(i ? CAIRN_INT64 : own->dtype, "01", SHAPE(own->wanted, own->lines));
+        outputs[i] = &all.tensors[all.count++];
+    }
+    start_counting();
+    OK(cairn_sort(stream, outputs[0], outputs[1], &x, 0, own->descending));
+    return all;
+}
+
+TEST(a_long_line_is_sorted_in_runs) {
+    static const sort_case cases[] = {
+        {16, 4, CAIRN_BFLOAT16, 2000003, 1, 2000003, true, true, false},
+        {8, 8, CAIRN_FLOAT64, 500003, 2, 500003, false, true, true},
+        {16, 4, CAIRN_FLOAT32, 4000001, 1, 300007, true, false, true}};
+    EXPECT_EACH(cases, sort_columns);
 }
 
 TEST(scatters_and_gathers_do_not_thrash) {
@@ -376,7 +414,7 @@ TEST(a_replay_stages_its_operands_too) {
 MAIN(PLACED(decoding_goes_through_a_long_cache), PLACED(attention_is_cut_along_keys_and_queries),
      PLACED(the_gradients_of_one_long_head_are_found_apart),
      PLACED(kernels_work_against_memory_order), PLACED(lines_may_run_along_an_outer_axis),
-     PLACED(scatters_and_gathers_do_not_thrash),
+     PLACED(a_long_line_is_sorted_in_runs), PLACED(scatters_and_gathers_do_not_thrash),
      PLACED(a_staged_scatter_with_a_bad_index_changes_nothing),
      PLACED(convolutions_work_through_planes_and_large_weights),
      PLACED(a_replay_stages_its_operands_too))

@@ -195,27 +195,26 @@ static cairn_random_key exchange_key(const cairn_op *op) {
     return (cairn_random_key){words[0], words[saved->strides[0]]};
 }
 
-/* `memory` has the sums, and then the workers' scratch. */
-static void run_range(const cairn_op *op, const config *chosen, cairn_random_key key,
-                      cairn_split_range range, char *memory) {
-    job shared = {op, chosen, memory + chosen->sums_size, key, (float *)memory, range};
-    cairn_thread_pool_run(chosen->tasks, run_task, &shared);
+static void run_job(job shared) {
+    cairn_thread_pool_run(shared.config->tasks, run_task, &shared);
 }
 
 static cairn_status run(const cairn_op *op, const void *launch, void *workspace) {
     const config *chosen = launch;
-    const cairn_random_key key = exchange_key(op);
-    cairn_split_range all = {ADDING, 0, key_blocks(op)};
+    job all = {op, chosen, workspace, exchange_key(op), NULL, {ADDING, 0, key_blocks(op)}};
     if (cairn_is_decoding(op)) {
         cairn_decode(op, workspace);
-    } else if (is_divided(chosen)) {
-        all.count = chosen->pass == TO_KEYS ? query_shape(op)[1] * query_blocks(op) : all.count;
-        run_range(op, chosen, key, all, workspace);
-        run_range(op, chosen, key, (cairn_split_range){FINISHING, 0, 1}, workspace);
-    } else {
-        cairn_thread_pool_run(chosen->tasks, run_task,
-                              &(job){op, chosen, workspace, key, NULL, all});
+        return CAIRN_OK;
     }
+    if (is_divided(chosen)) {
+        all.sums = workspace;
+        all.workspace += chosen->sums_size;
+        if (chosen->pass == TO_KEYS)
+            all.range.count = query_shape(op)[1] * query_blocks(op);
+        run_job(all);
+        all.range.sweep = FINISHING;
+    }
+    run_job(all);
     return CAIRN_OK;
 }
 
@@ -239,7 +238,6 @@ static int divide(const cairn_op *op, uint32_t left_out[CAIRN_MAX_PARTS]) {
     return count;
 }
 
-/* The scratch lies with the sums, where it may not take a page of its own. */
 static void plan_split(const cairn_job *whole, cairn_split *out) {
     const cairn_op *op = &whole->op;
     const config *chosen = whole->launch;
@@ -248,7 +246,9 @@ static void plan_split(const cairn_job *whole, cairn_split *out) {
         return;
     }
     *out = (cairn_split){.unit = chosen->pass == TO_KEYS ? 1 : CAIRN_KEY_BLOCK,
-                         .partials = chosen->sums_size + scratch_size(chosen),
+                         .partials = chosen->sums_size,
+                         .workspace = scratch_size(chosen),
+                         .helps_one_unit = true,
                          .sweep_count = 2,
                          .sweeps = {[ADDING] = {cairn_operands_with(op, CAIRN_READ), false},
                                     [FINISHING] = {cairn_operands_with(op, CAIRN_WRITE), true}}};
@@ -256,7 +256,6 @@ static void plan_split(const cairn_job *whole, cairn_split *out) {
 
 static cairn_status run_split(const cairn_job *whole, cairn_split_range range, void *partials,
                               void *workspace) {
-    (void)workspace;
     const cairn_op *op = &whole->op;
     const bool is_forward = op->opcode == CAIRN_OP_ATTENTION;
     cairn_split split;
@@ -267,7 +266,7 @@ static cairn_status run_split(const cairn_job *whole, cairn_split_range range, v
     if (cairn_is_decoding(op))
         cairn_run_decoding_split(op, range, partials);
     else
-        run_range(op, whole->launch, key, range, partials);
+        run_job((job){op, whole->launch, workspace, key, partials, range});
     return CAIRN_OK;
 }
 

@@ -33,8 +33,8 @@ static bool is_widened(const cairn_op *op) {
     return ISA(gemm).depth(cairn_op_tensor(op, CAIRN_ATTENTION_VALUE)->dtype) == 1;
 }
 
-/* With no scratch, this only measures. */
-static block lay_out(const cairn_op *op, bool backward, float *scratch) {
+/* With no scratch, this only measures. `has_key_sums` is for a whole backward op. */
+static block lay_out(const cairn_op *op, bool backward, bool has_key_sums, float *scratch) {
     const int64_t *query = cairn_op_tensor(op, CAIRN_ATTENTION_QUERY)->shape;
     const int64_t *value = cairn_op_tensor(op, CAIRN_ATTENTION_VALUE)->shape;
     block self = {.op = op, .keys = value[2], .width = query[3], .value_width = value[3]};
@@ -53,8 +53,7 @@ static block lay_out(const cairn_op *op, bool backward, float *scratch) {
     }
     if (backward)
         self.gradients = reserve(&self, scratch, self.rows * self.pitch);
-    if (backward && cairn_op_has(op, CAIRN_ATTENTION_GRAD_QUERY) &&
-        cairn_op_has(op, CAIRN_ATTENTION_GRAD_KEY)) {
+    if (has_key_sums) {
         self.key_sums = reserve(&self, scratch, self.keys * self.width);
         self.value_sums = reserve(&self, scratch, self.keys * self.value_width);
     }
@@ -63,7 +62,10 @@ static block lay_out(const cairn_op *op, bool backward, float *scratch) {
 }
 
 static size_t scratch_size(const cairn_op *op) {
-    block self = lay_out(op, op->opcode == CAIRN_OP_ATTENTION_BACKWARD, NULL);
+    const bool backward = op->opcode == CAIRN_OP_ATTENTION_BACKWARD;
+    const bool has_key_sums = backward && cairn_op_has(op, CAIRN_ATTENTION_GRAD_QUERY) &&
+                              cairn_op_has(op, CAIRN_ATTENTION_GRAD_KEY);
+    block self = lay_out(op, backward, has_key_sums, NULL);
     int64_t side = cairn_max(cairn_max(self.width, self.value_width), self.rows);
     size_t most = 0;
     /* In each GEMM, the block of keys is one of the three dimensions. */
@@ -299,7 +301,7 @@ __attribute__((nonnull(1, 7))) static void forward(const cairn_op *op, cairn_ran
     int64_t end = 0;
     for (int64_t i = 0; i < count; i++) {
         block *self = &blocks[i];
-        *self = lay_out(op, false, scratch);
+        *self = lay_out(op, false, false, scratch);
         self->key = key;
         self->batch = first.batch;
         self->sums += i * CAIRN_QUERY_BLOCK * self->value_width;
@@ -399,7 +401,7 @@ static void store_gradient(const cairn_op *op, int operand, query_index first, i
 __attribute__((nonnull)) static void add_gradients(const cairn_op *op, cairn_random_key key,
                                                    query_index first, cairn_key_range keys,
                                                    cairn_gradient_sums sums, void *scratch) {
-    block self = lay_out(op, true, scratch);
+    block self = lay_out(op, true, false, scratch);
     self.key = key;
     self.batch = first.batch;
     self.sums = sums.queries;
@@ -413,7 +415,7 @@ __attribute__((nonnull)) static void backward(const cairn_op *op, cairn_random_k
                                               int64_t batch, int64_t group, void *scratch) {
     const int64_t *query = cairn_op_tensor(op, CAIRN_ATTENTION_QUERY)->shape;
     int64_t sharing = query[1] / cairn_op_tensor(op, CAIRN_ATTENTION_KEY)->shape[1];
-    block self = lay_out(op, true, scratch);
+    block self = lay_out(op, true, true, scratch);
     self.key = key;
     self.batch = batch;
     memset(self.key_sums, 0, (size_t)(self.keys * self.width) * sizeof(float));
