@@ -6,6 +6,7 @@
 #include "gguf/blocks.h"
 #include "memory/bounce.h"
 #include "memory/origins/user_file.h"
+#include "memory/stores/store.h"
 
 /* A read this long is widened to whole units of direct I/O, which need no copy. */
 enum { LONG_READ = 16 * CAIRN_IO_UNIT };

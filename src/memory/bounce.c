@@ -1,7 +1,6 @@
 #include "memory/bounce.h"
 
 #include <pthread.h>
-#include <sys/mman.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static char *spare; /* each starts with the address of the next */
@@ -12,13 +11,9 @@ cairn_status cairn_bounce_take(char **out) {
     if (spare)
         spare = *(char **)spare;
     pthread_mutex_unlock(&lock);
-    if (*out)
-        return CAIRN_OK;
-    *out = cairn_pages_map(2 * CAIRN_HUGE_PAGE, CAIRN_MAP_DEVICE);
     if (!*out)
-        return CAIRN_NO_HEAP("a bounce buffer");
-    madvise(*out + CAIRN_HUGE_PAGE, CAIRN_HUGE_PAGE, MADV_NOHUGEPAGE); /* little of it is used */
-    return CAIRN_OK;
+        *out = cairn_pages_map(CAIRN_BOUNCE_SIZE, CAIRN_MAP_DEVICE);
+    return *out ? CAIRN_OK : CAIRN_NO_HEAP("a bounce buffer");
 }
 
 void cairn_bounce_give_back(char *bounce) {

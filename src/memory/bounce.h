@@ -4,10 +4,9 @@
 #define CAIRN_MEMORY_BOUNCE_H
 
 #include "base/pages.h"
-#include "memory/stores/store.h"
+#include "base/status.h"
 
-/* Enough for a page's bytes at any alignment. */
-#define CAIRN_BOUNCE_SIZE (CAIRN_HUGE_PAGE + CAIRN_IO_UNIT)
+#define CAIRN_BOUNCE_SIZE CAIRN_HUGE_PAGE
 
 /* Aligned like a page. */
 cairn_status cairn_bounce_take(char **out);

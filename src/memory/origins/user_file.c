@@ -5,16 +5,19 @@
 #include <inttypes.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "base/arith.h"
 #include "base/os.h"
+#include "base/pages.h"
 #include "base/table.h"
-#include "memory/bounce.h"
 #include "memory/pager/budget.h"
+#include "memory/stores/store.h"
 
 enum {
     /* A file's times move in steps of at most this, or of two seconds if they have no fraction. */
@@ -51,23 +54,25 @@ static cairn_status fail_as_written(const user_file *self) {
                       self->path);
 }
 
+/* Direct I/O moves whole, aligned units, and a file's tensors are rarely aligned. So the units go
+ * to the aligned middle of `data`, and the last few aside, and the bytes then slide down. That is
+ * quicker than a bounce buffer, since it writes the cache lines that it has just read. */
 static ssize_t read_direct(const user_file *self, char *data, int64_t size, int64_t at) {
+    _Alignas(CAIRN_IO_UNIT) char aside[3 * CAIRN_IO_UNIT];
     const int64_t lead = at % CAIRN_IO_UNIT;
-    if (lead == 0 && (uintptr_t)data % CAIRN_IO_UNIT == 0 && size % CAIRN_IO_UNIT == 0)
-        return pread(self->descriptor, data, (size_t)size, at);
-    char *bounce = NULL;
-    if (cairn_bounce_take(&bounce) != CAIRN_OK) {
-        errno = ENOMEM;
-        return -1;
-    }
-    size = cairn_min(size, CAIRN_HUGE_PAGE);
-    ssize_t got = pread(self->descriptor, bounce,
-                        (size_t)cairn_round_up(lead + size, CAIRN_IO_UNIT), at - lead);
-    if (got > 0) {
-        got = cairn_clamp(got - lead, 0, size);
-        memcpy(data, bounce + lead, (size_t)got);
-    }
-    cairn_bounce_give_back(bounce);
+    char *middle = data + cairn_min((int64_t)(-(uintptr_t)data % CAIRN_IO_UNIT), size);
+    const int64_t length = (data + size - middle) / CAIRN_IO_UNIT * CAIRN_IO_UNIT;
+    const struct iovec places[] = {
+        {middle, (size_t)length},
+        {aside, (size_t)(cairn_round_up(lead + size, CAIRN_IO_UNIT) - length)}};
+    ssize_t got = preadv(self->descriptor, places + (length == 0), 1 + (length > 0), at - lead);
+    if (got < 0)
+        return got;
+    got = cairn_clamp(got - lead, 0, size);
+    const int64_t slid = cairn_clamp(length - lead, 0, got);
+    if (slid > 0 && middle + lead != data)
+        memmove(data, middle + lead, (size_t)slid);
+    memcpy(data + slid, aside + (length > 0 ? 0 : lead), (size_t)(got - slid));
     return got;
 }
 
