@@ -1,7 +1,6 @@
 /* Stands in for the CUDA driver, with GPUs of 24 and 16 MiB that forked children share. Its device
- * addresses fault on the host, an asynchronous copy happens only when it is waited for, and it
- * refuses what the real one would: no context, a range that is not allocated, or too much memory.
- */
+ * addresses fault on the host, and it refuses what the real one would: no context, a range that is
+ * not allocated, or too much memory. */
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -44,17 +43,12 @@ static struct block {
     const gpu *owner;
 } blocks[MOST_BLOCKS];
 static int is_started;
-static atomic_int host_blocks, refused_contexts;
+static atomic_int refused_contexts;
 static char failing_calls[64];
 static int failure;
 
 static _Thread_local gpu *contexts[MOST_DEPTH];
 static _Thread_local int depth;
-static _Thread_local struct {
-    void *to;
-    const void *from;
-    size_t size;
-} pending;
 
 __attribute__((constructor)) static void share_gpus(void) {
     used =
@@ -70,10 +64,6 @@ EXPORT void stand_in_fail(const char *calls, int error) {
 }
 
 /* Nor are these. */
-EXPORT int stand_in_host_blocks(void) {
-    return host_blocks;
-}
-
 EXPORT int stand_in_refused_contexts(void) {
     return refused_contexts;
 }
@@ -226,72 +216,25 @@ EXPORT int cuMemFree_v2(unsigned long long address) {
     return error;
 }
 
-EXPORT int cuMemHostAlloc(void **address, size_t size, unsigned flags) {
-    TRY(check_call_in_context(__func__));
-    if (flags)
-        return INVALID_VALUE;
-    *address = malloc(size);
-    host_blocks++;
-    return 0;
-}
-
-EXPORT int cuMemFreeHost(void *address) {
-    TRY(check_call_in_context(__func__));
-    free(address);
-    host_blocks--;
-    return 0;
-}
-
-static void finish_copy(void) {
-    if (pending.size > 0)
-        memcpy(pending.to, pending.from, pending.size);
-    pending.size = 0;
-}
-
-static int start_copy(void *to, const void *from, size_t size) {
+static int copy(void *to, const void *from, size_t size) {
     if (!to || !from)
         return INVALID_VALUE;
-    finish_copy();
-    pending.to = to;
-    pending.from = from;
-    pending.size = size;
+    memcpy(to, from, size);
     return 0;
-}
-
-EXPORT int cuMemcpyHtoDAsync_v2(unsigned long long to, const void *from, size_t size,
-                                void *stream) {
-    (void)stream;
-    TRY(check_call_in_context(__func__));
-    return start_copy(find(to, size), from, size);
-}
-
-EXPORT int cuMemcpyDtoHAsync_v2(void *to, unsigned long long from, size_t size, void *stream) {
-    (void)stream;
-    TRY(check_call_in_context(__func__));
-    return start_copy(to, find(from, size), size);
 }
 
 EXPORT int cuMemcpyHtoD_v2(unsigned long long to, const void *from, size_t size) {
     TRY(check_call_in_context(__func__));
-    TRY(start_copy(find(to, size), from, size));
-    finish_copy();
-    return 0;
+    return copy(find(to, size), from, size);
 }
 
 EXPORT int cuMemcpyDtoH_v2(void *to, unsigned long long from, size_t size) {
     TRY(check_call_in_context(__func__));
-    TRY(start_copy(to, find(from, size), size));
-    finish_copy();
-    return 0;
+    return copy(to, find(from, size), size);
 }
 
 EXPORT int cuStreamSynchronize(void *stream) {
-    (void)stream;
-    int error = check_call_in_context(__func__);
-    if (error)
-        pending.size = 0;
-    finish_copy();
-    return error;
+    return stream ? INVALID_VALUE : check_call_in_context(__func__);
 }
 
 static const struct error {

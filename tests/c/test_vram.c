@@ -167,7 +167,7 @@ static void eviction_does_not_ask_a_full_gpu_for_a_context_at_each_page(void) {
     neighbour_fills_gpu(0);
     CONFIGURE({"ram", "8M"}, {"spill_to", "VRAM_WARM,DISK"});
     patterned(48 * MIB, 1);
-    CHECK(stand_in_count("stand_in_refused_contexts") < 16);
+    CHECK(stand_in_refused_contexts() < 16);
     end_neighbour();
 }
 
@@ -226,7 +226,7 @@ static void tensors_stay_on_an_earlier_gpu_until_they_move(void) {
     OK(cairn_buffer_unpin(cached.buffer));
     OK(to_ram(cached));
     CONFIGURE({"gpu", NULL});
-    CHECK(stand_in_used(1) == 0 && stand_in_count("stand_in_host_blocks") == 0);
+    CHECK(stand_in_used(1) == 0);
 }
 
 static void asking_for_figures_leaves_the_gpu_as_it_was(void) {
@@ -279,21 +279,6 @@ static void each_call_on_the_way_to_the_gpu_reports_its_own_error(void) {
     CHECK(has_pattern(x, 1));
 }
 
-static void copies_work_without_page_locked_memory(void) {
-    make_driver_fail("cuMemHostAlloc", OUT_OF_MEMORY);
-    cairn_tensor x = patterned(3 * MIB + 4, 1);
-    OK(to_gpu(x));
-    CHECK(has_pattern(x, 1) && stand_in_count("stand_in_host_blocks") == 0);
-}
-
-static void copies_work_with_no_room_for_a_stream(void) {
-    make_driver_fail("cuMemcpyHtoDAsync", OUT_OF_MEMORY);
-    cairn_tensor x = patterned(3 * MIB + 4, 1);
-    OK(to_gpu(x));
-    make_driver_fail("cuMemcpyDtoHAsync", OUT_OF_MEMORY);
-    CHECK(has_pattern(x, 1));
-}
-
 static void only_a_dead_context_counts_as_lost_bytes(void) {
     make_driver_fail("", 0);
     cairn_tensor x = patterned(MIB, 1);
@@ -330,8 +315,6 @@ static const struct {
              CASE(with_no_gpu_the_tiers_have_no_budget),
              CASE(a_driver_that_cannot_start_says_why),
              CASE(each_call_on_the_way_to_the_gpu_reports_its_own_error),
-             CASE(copies_work_without_page_locked_memory),
-             CASE(copies_work_with_no_room_for_a_stream),
              CASE(only_a_dead_context_counts_as_lost_bytes),
              CASE(print_rates)};
 

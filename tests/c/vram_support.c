@@ -244,8 +244,8 @@ void make_driver_fail(const char *calls, int error) {
     ((void (*)(const char *, int))find_call("stand_in_fail"))(calls, error);
 }
 
-int stand_in_count(const char *name) {
-    return DRIVER(name, void)();
+int stand_in_refused_contexts(void) {
+    return DRIVER("stand_in_refused_contexts", void)();
 }
 
 size_t stand_in_used(int gpu) {

@@ -53,7 +53,7 @@ void end_neighbour(void);
 
 /* The stand-in's own calls. With a real driver they skip the case. */
 void make_driver_fail(const char *calls, int error);
-int stand_in_count(const char *name);
+int stand_in_refused_contexts(void);
 size_t stand_in_used(int gpu);
 
 void print_rates(void);

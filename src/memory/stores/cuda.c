@@ -81,17 +81,11 @@ static cairn_status start_driver(void) {
                            {"cuMemcpyHtoD_v2", &cairn_cuda.copy_to},
                            {"cuMemcpyDtoH_v2", &cairn_cuda.copy_from},
                            {"cuStreamSynchronize", &cairn_cuda.wait_for_stream}};
-    const call for_speed[] = {{"cuMemHostAlloc", &cairn_cuda.allocate_host},
-                              {"cuMemFreeHost", &cairn_cuda.free_host},
-                              {"cuMemcpyHtoDAsync_v2", &cairn_cuda.start_copy_to},
-                              {"cuMemcpyDtoHAsync_v2", &cairn_cuda.start_copy_from}};
     void *library = dlopen(DRIVER, RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return fail_to_load(dlerror());
     const char *missing = find_calls(library, needed, CAIRN_LENGTH(needed));
     find_calls(library, &(call){"cuGetErrorName", &driver.error_name}, 1);
-    if (find_calls(library, for_speed, CAIRN_LENGTH(for_speed)))
-        cairn_cuda.allocate_host = NULL;
     int error = driver.init ? driver.init(0) : 0;
     if (error == NO_DEVICE) {
         cairn_cuda_status("there is no GPU", error);

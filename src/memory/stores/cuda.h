@@ -18,11 +18,6 @@ typedef struct cairn_cuda_calls {
     int (*copy_to)(cairn_gpu_address to, const void *from, size_t size);
     int (*copy_from)(void *to, cairn_gpu_address from, size_t size);
     int (*wait_for_stream)(void *stream);
-    /* These only make copies faster. If the driver lacks any, `allocate_host` is NULL. */
-    int (*allocate_host)(void **address, size_t size, unsigned flags);
-    int (*free_host)(void *address);
-    int (*start_copy_to)(cairn_gpu_address to, const void *from, size_t size, void *stream);
-    int (*start_copy_from)(void *to, cairn_gpu_address from, size_t size, void *stream);
 } cairn_cuda_calls;
 
 extern cairn_cuda_calls cairn_cuda;

@@ -1,36 +1,18 @@
 /* VRAM_HOT and VRAM_WARM: a GPU's memory. The driver says at each allocation what is free, so the
  * two tiers share it with each other and with other programs. */
-#include <pthread.h>
-#include <string.h>
-
 #include "base/arith.h"
 #include "base/os.h"
 #include "memory/stores/cuda.h"
 #include "memory/stores/store.h"
 
-enum {
-    /* A GPU that is too full for a context is slow to say so, and eviction would ask for each
-     * page. */
-    FULL_GPU_PAUSE_NS = 2000000000,
-    /* One for each I/O thread, and one for the thread that runs ops. */
-    MOST_STAGES = 4
-};
+/* A GPU that is too full for a context may be slow to say so, and eviction would ask for each
+ * page. */
+enum { FULL_GPU_PAUSE_NS = 2000000000 };
 
-#define CHUNK ((size_t)512 << 10)
-
-/* The driver's handle for the calling thread's own stream. It waits for the default stream, but not
- * for other threads' copies. */
-#define THREAD_STREAM ((void *)2)
-
-/* A **stage** is two chunks of page-locked memory. The GPU copies one while the CPU copies the
- * other. Frames cannot be page-locked themselves, as they move from address to address. */
 typedef struct vram_store {
     cairn_store store;
     int gpu, device;
     void *context;
-    pthread_mutex_t lock; /* guards the stages */
-    int stages, idle_count;
-    char *idle[MOST_STAGES];
 } vram_store;
 
 typedef struct vram_extent {
@@ -84,87 +66,14 @@ static cairn_status reserve(cairn_store *store, size_t size, int64_t parts,
     return status;
 }
 
-/* NULL if none can be had. The copy is then slower. */
-static char *take_stage(vram_store *self) {
-    void *stage = NULL;
-    pthread_mutex_lock(&self->lock);
-    if (self->idle_count > 0)
-        stage = self->idle[--self->idle_count];
-    else if (self->stages < MOST_STAGES && cairn_cuda.allocate_host)
-        self->stages =
-            cairn_cuda.allocate_host(&stage, 2 * CHUNK, 0) == 0 ? self->stages + 1 : MOST_STAGES;
-    pthread_mutex_unlock(&self->lock);
-    return stage;
-}
-
-static void give_stage_back(vram_store *self, char *stage) {
-    if (!stage)
-        return;
-    pthread_mutex_lock(&self->lock);
-    self->idle[self->idle_count++] = stage;
-    pthread_mutex_unlock(&self->lock);
-}
-
-static char *chunk_in(char *stage, size_t at) {
-    return stage + at % (2 * CHUNK);
-}
-
-static size_t chunk_size(cairn_slice slice, size_t at) {
-    return slice.size - at < CHUNK ? slice.size - at : CHUNK;
-}
-
-/* Even a copy that is not asynchronous may return before it has reached the GPU. */
-static int copy_to_gpu(cairn_gpu_address address, cairn_slice slice, char *stage) {
-    int error = 0;
-    if (!stage) {
-        error = cairn_cuda.copy_to(address, slice.data, slice.size);
-        return error ? error : cairn_cuda.wait_for_stream(NULL);
-    }
-    for (size_t at = 0; !error && at < slice.size; at += CHUNK) {
-        memcpy(chunk_in(stage, at), slice.data + at, chunk_size(slice, at));
-        error = at > 0 ? cairn_cuda.wait_for_stream(THREAD_STREAM) : 0;
-        if (!error)
-            error = cairn_cuda.start_copy_to(address + at, chunk_in(stage, at),
-                                             chunk_size(slice, at), THREAD_STREAM);
-    }
-    return error ? error : cairn_cuda.wait_for_stream(THREAD_STREAM);
-}
-
-static int copy_from_gpu(cairn_gpu_address address, cairn_slice slice, char *stage) {
-    if (!stage)
-        return cairn_cuda.copy_from(slice.data, address, slice.size);
-    int error = cairn_cuda.start_copy_from(stage, address, chunk_size(slice, 0), THREAD_STREAM);
-    for (size_t at = 0; !error && at < slice.size; at += CHUNK) {
-        size_t next = at + CHUNK;
-        error = cairn_cuda.wait_for_stream(THREAD_STREAM);
-        if (!error && next < slice.size)
-            error = cairn_cuda.start_copy_from(chunk_in(stage, next), address + next,
-                                               chunk_size(slice, next), THREAD_STREAM);
-        if (!error)
-            memcpy(slice.data + at, chunk_in(stage, at), chunk_size(slice, at));
-    }
-    return error;
-}
-
-/* Gives 0, or the driver's error. */
-static int transfer(cairn_store_extent *extent, cairn_slice slice,
-                    int (*copy)(cairn_gpu_address, cairn_slice, char *)) {
-    vram_store *self = (vram_store *)extent->store;
-    int error = cairn_cuda.push_context(self->context);
-    if (error)
-        return error;
-    char *stage = take_stage(self);
-    cairn_gpu_address address = ((vram_extent *)extent)->address + slice.offset;
-    error = copy(address, slice, stage);
-    if (stage && error == CAIRN_CUDA_OUT_OF_MEMORY) /* a full GPU may have no room for a stream */
-        error = copy(address, slice, NULL);
-    give_stage_back(self, stage);
-    leave();
-    return error;
-}
-
+/* A copy from pageable memory may return before it has reached the GPU. */
 static cairn_status write_slice(cairn_store_extent *extent, cairn_slice slice) {
-    return cairn_cuda_status("cannot copy to the GPU", transfer(extent, slice, copy_to_gpu));
+    CAIRN_TRY(enter(((vram_store *)extent->store)->context));
+    int error =
+        cairn_cuda.copy_to(((vram_extent *)extent)->address + slice.offset, slice.data, slice.size);
+    error = error ? error : cairn_cuda.wait_for_stream(NULL);
+    leave();
+    return cairn_cuda_status("cannot copy to the GPU", error);
 }
 
 /* An uncorrectable ECC error, or a fault that has ended the context, such as a kernel's illegal
@@ -178,7 +87,10 @@ static bool has_lost_memory(int error) {
 }
 
 static cairn_status read_slice(cairn_store_extent *extent, cairn_slice slice) {
-    int error = transfer(extent, slice, copy_from_gpu);
+    CAIRN_TRY(enter(((vram_store *)extent->store)->context));
+    int error = cairn_cuda.copy_from(slice.data, ((vram_extent *)extent)->address + slice.offset,
+                                     slice.size);
+    leave();
     cairn_status status = cairn_cuda_status("cannot copy from the GPU", error);
     return has_lost_memory(error) ? CAIRN_INVALID_DATA : status;
 }
@@ -192,15 +104,8 @@ static void release(cairn_store_extent *extent) {
 }
 
 static void close_store(cairn_store *store) {
-    vram_store *self = (vram_store *)store;
-    if (cairn_cuda.push_context(self->context) == 0) {
-        while (self->idle_count > 0)
-            cairn_cuda.free_host(self->idle[--self->idle_count]);
-        leave();
-    }
-    cairn_cuda_release_context(self->device);
-    pthread_mutex_destroy(&self->lock);
-    free(self);
+    cairn_cuda_release_context(((vram_store *)store)->device);
+    free(store);
 }
 
 static cairn_status locate(cairn_store_extent *extent, uint64_t *address) {
@@ -255,7 +160,6 @@ cairn_status cairn_open_vram_store(int gpu, cairn_store **out) {
     }
     *self =
         (vram_store){{.kind = &kind, .holds = 1}, .gpu = gpu, .device = device, .context = context};
-    pthread_mutex_init(&self->lock, NULL);
     *out = &self->store;
     return CAIRN_OK;
 }
