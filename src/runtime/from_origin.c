@@ -61,9 +61,11 @@ cairn_status cairn_fill_from_origin(cairn_stream *stream, const cairn_tensor *ou
                   "%s: needs a contiguous tensor of device memory", name);
     cairn_run run = {print.extent.begin, print.run, origin, offset};
     CAIRN_TRY(cairn_await_overwrite(stream, out->buffer));
+    cairn_backings_lock();
     cairn_status status = cairn_pager_has_budget()
                               ? cairn_overwrite_with_runs(out, &(cairn_run_list){&run, 1, 1})
                               : CAIRN_UNSUPPORTED;
+    cairn_backings_unlock();
     if (status != CAIRN_UNSUPPORTED)
         return status;
     status = read_now(stream, out->buffer, run);

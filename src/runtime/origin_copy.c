@@ -135,9 +135,11 @@ cairn_status cairn_try_copying_origins(cairn_stream *stream, const cairn_tensor 
     if (cairn_pager_has_budget() && may_keep_origins(&self) && !cairn_stream_is_capturing(stream) &&
         seems_to_lie_in_files(&self, stream)) {
         status = cairn_await_overwrite(stream, out->buffer);
+        cairn_backings_lock();
         *is_done = status == CAIRN_OK && !atomic_load(&input->buffer->poison) &&
                    add_stretches(&self, 0, out->offset, input->offset) == CAIRN_OK &&
                    cairn_overwrite_with_runs(out, &self.runs) == CAIRN_OK;
+        cairn_backings_unlock();
     }
     cairn_run_list_clear(&self.runs);
     cairn_origin_drop(self.file);

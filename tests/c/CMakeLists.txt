@@ -109,6 +109,8 @@ add_run(direct_io default runtime)
 target_link_options(test_direct_io PRIVATE LINKER:--wrap=pread,--wrap=pwrite)
 add_run(stress one_ring threads PER_STREAM_QUEUE=0 CAIRN_NUM_THREADS=2)
 add_run(stress ring_per_stream threads PER_STREAM_QUEUE=1 CAIRN_NUM_THREADS=3)
+add_run(file_stress one_ring runtime PER_STREAM_QUEUE=0 CAIRN_NUM_THREADS=2)
+add_run(file_stress ring_per_stream threads PER_STREAM_QUEUE=1 CAIRN_NUM_THREADS=2)
 # A sanitizer's own memory and threads would count as growth.
 if(NOT CAIRN_SANITIZE)
   add_run(soak default runtime CAIRN_NUM_THREADS=2)

@@ -1,6 +1,8 @@
 /* Tensors that are read from their own files. */
 #include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -210,8 +212,11 @@ TEST(what_was_read_before_a_change_is_known_by_its_checksum) {
     cairn_buffer_free(bytes.buffer);
 }
 
+static atomic_bool has_released;
+
 static void *release(void *status) {
     *(cairn_status *)status = cairn_placement_release_file(path);
+    has_released = true;
     return NULL;
 }
 
@@ -231,6 +236,27 @@ TEST(a_released_file_may_be_written) {
     write_file(path, "", 0);
     expect_bytes(bytes, HEADER);
     cairn_buffer_free(bytes.buffer);
+}
+
+TEST(a_copy_that_is_made_during_a_release_is_released_too) {
+    pthread_t thread;
+    cairn_status status = CAIRN_BAD_STATE;
+    begin("8M");
+    cairn_tensor source = from_file(HEADER, MIB);
+    cairn_tensor released_first = from_file(0, FILE_SIZE);
+    cairn_tensor copy = allocated(CAIRN_UINT8, SHAPE(MIB));
+    has_released = false;
+    pthread_create(&thread, NULL, release, &status);
+    while (cairn_placement_count(CAIRN_BYTES_IN_FILES) == FILE_SIZE + MIB && !has_released)
+        sched_yield();
+    OK(cairn_copy(stream, &copy, &source));
+    pthread_join(thread, NULL);
+    OK(status);
+    write_file(path, "", 0);
+    expect_bytes(copy, HEADER);
+    cairn_buffer_free(source.buffer);
+    cairn_buffer_free(released_first.buffer);
+    cairn_buffer_free(copy.buffer);
 }
 
 TEST(it_moves_between_tiers_like_any_buffer) {
@@ -350,6 +376,7 @@ int main(void) {
         PLACED(a_file_that_changes_in_place_gives_an_error),
         PLACED(what_was_read_before_a_change_is_known_by_its_checksum),
         PLACED(a_released_file_may_be_written),
+        PLACED(a_copy_that_is_made_during_a_release_is_released_too),
         PLACED(it_moves_between_tiers_like_any_buffer),
         PLACED(a_copy_from_a_private_mapping_reads_nothing),
         PLACED(a_mapping_that_is_shared_or_was_written_is_copied),

@@ -6,6 +6,17 @@
 #include "memory/pager/loads.h"
 #include "memory/pager/prefetch_queue.h"
 
+/* Taken before the pager's lock, and kept while that is released. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+void cairn_backings_lock(void) {
+    pthread_mutex_lock(&lock);
+}
+
+void cairn_backings_unlock(void) {
+    pthread_mutex_unlock(&lock);
+}
+
 cairn_status cairn_run_list_add(cairn_run_list *list, cairn_run run) {
     cairn_run *last = list->count > 0 ? &list->runs[list->count - 1] : NULL;
     if (last && last->origin == run.origin && last->at + last->size == run.at &&
@@ -157,18 +168,19 @@ static bool needs(const cairn_backing *backing, const struct stat *file) {
     return false;
 }
 
-/* A part that is not in RAM goes by way of `bounce`, so that it evicts nothing. Bytes that an
- * earlier write to the file has lost stay lost. */
+/* A part that is not all in RAM goes by way of `bounce`, so that it evicts nothing, and since its
+ * own memory may have a new owner. Bytes that an earlier write to the file has lost stay lost. */
 static cairn_status release_part(cairn_part *part, char *bounce, uint64_t task) {
+    if (!cairn_part_is_away(part)) {
+        cairn_part_set_dirty(part, true);
+        return CAIRN_OK;
+    }
     cairn_page *page = part->page;
     char *data = bounce + (part->data - page->address);
     part->owner->references++;
     cairn_page_set_busy(page, true);
-    cairn_status status = part->is_resident ? cairn_load_part(part, CAIRN_ALL_CHUNKS, task)
-                                            : cairn_read_part(part, data, task);
-    if (status == CAIRN_OK && part->is_resident)
-        cairn_part_set_dirty(part, true);
-    else if (status == CAIRN_OK)
+    cairn_status status = cairn_read_part(part, data, task);
+    if (status == CAIRN_OK)
         status = cairn_clean_part(part, data, task);
     cairn_page_set_busy(page, false);
     cairn_prefetch_revisit(page);
@@ -182,6 +194,7 @@ cairn_status cairn_release_backings(const struct stat *file) {
     CAIRN_TRY(cairn_bounce_take(&bounce));
     cairn_status status = CAIRN_OK;
     cairn_backing mark = {0};
+    cairn_backings_lock();
     cairn_page_table_lock();
     const uint64_t task = ++cairn_pager.last_task;
     for (cairn_backing_insert(&mark, NULL); status == CAIRN_OK && mark.next;) {
@@ -197,6 +210,7 @@ cairn_status cairn_release_backings(const struct stat *file) {
     }
     cairn_backing_remove(&mark);
     cairn_page_table_unlock();
+    cairn_backings_unlock();
     cairn_bounce_give_back(bounce);
     return status;
 }

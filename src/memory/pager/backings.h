@@ -18,6 +18,11 @@ typedef struct cairn_run_list {
 cairn_status cairn_run_list_add(cairn_run_list *list, cairn_run run);
 void cairn_run_list_clear(cairn_run_list *list);
 
+/* Held from finding runs until a buffer is backed with them. A release would miss any that were on
+ * their way from one part to another. */
+void cairn_backings_lock(void);
+void cairn_backings_unlock(void);
+
 /* Overwrites what the runs cover, without reading it. No queued op may use the buffer or its block.
  * CAIRN_UNSUPPORTED, with nothing changed, if the buffer must stay in RAM, or if a part that the
  * runs cover only some of holds other data. After any other failure, some runs have taken effect.
@@ -34,7 +39,7 @@ bool cairn_claim_origins(const cairn_buffer *buffer, size_t size);
  * cover it. */
 cairn_status cairn_find_runs(const cairn_buffer *buffer, cairn_extent extent, cairn_run_list *out);
 
-/* Leaves no part backed by this file: those in RAM become dirty, and the rest are spilled. */
+/* Leaves no part backed by this file: those all in RAM become dirty, and the rest are spilled. */
 cairn_status cairn_release_backings(const struct stat *file);
 
 #endif
