@@ -252,6 +252,8 @@ WRITERS = {
     "ftruncate": truncate_by_descriptor,
     "numpy": lambda path: numpy.save(path, numpy.ones(3)),
     "link": save_through_a_link,
+    "script": lambda path: torch.jit.save(torch.jit.script(torch.nn.ReLU()), path),
+    "trace": lambda path: torch.jit.trace(torch.nn.ReLU(), torch.ones(1)).save(str(path)),
     "skip_data": save_no_data,
     "save_file": lambda path: save_file({"x": torch.ones(3)}, path),
     "remove": os.remove,
@@ -270,6 +272,7 @@ def read_in_place(placement, path):
     return loaded, state
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit")
 @pytest.mark.parametrize("writer", WRITERS)
 def test_tensors_outlive_a_write_over_their_file(placement, tmp_path, writer):
     loaded, state = read_in_place(placement, tmp_path / "x.npy")
@@ -277,10 +280,22 @@ def test_tensors_outlive_a_write_over_their_file(placement, tmp_path, writer):
     assert_same_bits(loaded, state)
 
 
+def test_an_error_names_a_file_whose_name_is_not_text(placement, tmp_path):
+    path = tmp_path / os.fsdecode(b"\xff\xc3\xa9\xed\xa0\x80\xe2\x82\xac\xc3")
+    (tmp_path / "link").symlink_to(path)
+    loaded, _ = read_in_place(placement, tmp_path / "link")
+    with open(path, "r+b") as file:
+        file.write(bytes(path.stat().st_size + 1))
+    with pytest.raises(RuntimeError, match=r"/\\xffé\\xed\\xa0\\x80€\\xc3 has been changed"):
+        loaded["1"].cpu()
+
+
+@pytest.mark.parametrize("budget", ["4M", None])
 @pytest.mark.parametrize("kind", SAVERS)
-def test_tensors_are_saved_over_their_own_file(placement, tmp_path, kind):
+def test_tensors_are_saved_over_their_own_file(placement, tmp_path, kind, budget):
     save, load = SAVERS[kind]
     loaded, state = read_in_place(placement, tmp_path / "x")
+    placement.configure(budget)
     for side in (loaded, state):
         side["0"][:10] = 7
     save(dict(reversed(loaded.items())), tmp_path / "x")

@@ -13,6 +13,7 @@ from torch_cairn._saving import (
     legacy,
     loading,
     mapped_bytes,
+    overwriting,
     safetensors_file,
     wrapping,
     zip_file,
@@ -21,7 +22,7 @@ from torch_cairn._saving import (
 
 @functools.cache
 def _wrap_pytorch() -> None:
-    for part in (zip_file, legacy, loading, mapped_bytes):
+    for part in (zip_file, legacy, loading, mapped_bytes, overwriting):
         part.register()
 
 

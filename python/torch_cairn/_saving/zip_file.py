@@ -8,7 +8,6 @@ from typing import IO, Any
 
 from torch import UntypedStorage, serialization
 
-from torch_cairn import _C
 from torch_cairn._saving.archive import Archive
 from torch_cairn._saving.slices import Staging, bytes_of
 from torch_cairn._saving.wrapping import Function, wrap
@@ -76,7 +75,6 @@ def _open_writer(stock: Function, target: Any) -> Any:
     if not isinstance(target, str):
         can_write = callable(getattr(target, "write", None))
         return _write_to_file(target, _NO_NAME) if has_data and can_write else stock(target)
-    _C.release_file(os.fsencode(target))
     folder = _folder_in(target)
     if not (has_data and folder):
         return stock(target)
