@@ -135,6 +135,12 @@ REWRITTEN = {
         real(700_001),
     ),
     "indices": lambda: (lambda x, i: (x.take(i), x.index_fill_(1, i, 3)), real(), labels(50) - 150),
+    "puts": lambda: (
+        lambda x, i, values: (x.put(i, values), x.t().put_(i, values, accumulate=True)),
+        real(),
+        (labels(900) - 150) * 4001,
+        real(30, 30),
+    ),
     "runs": lambda: (lambda x: torch.unique_consecutive(x, True, True), labels().sort().values),
     "rows": lambda: (
         lambda x, i: (x.trace(), functional.embedding(i, x, max_norm=1)),
@@ -170,7 +176,47 @@ REWRITTEN = {
     ),
 }
 
-CASES = POINTWISE | BATCHED | REWRITTEN
+
+def scatters(x, axis, index, values, kinds):
+    return [
+        x.scatter_reduce(axis, index, values, kind, include_self=own)
+        for kind in kinds
+        for own in (True, False)
+    ]
+
+
+LONG_LINES = {
+    "extreme_scans": lambda: (
+        lambda x: (x.cummax(0), x.view(2, -1).t().cummin(0)),
+        real(1_400_002).round().index_fill(0, torch.tensor([900_000, 1_200_000]), torch.nan),
+    ),
+    "log_sums": lambda: (lambda x: x.logcumsumexp(0), real(1_400_001)),
+    "many_values": lambda: (
+        lambda x, i, values: [
+            *scatters(x, 0, i, values / 99 + 1, ["mean", "prod"]),
+            x.scatter_reduce(0, i, values, "amax", include_self=False),
+        ],
+        real(400),
+        labels(500_001),
+        real(500_009),
+    ),
+    "long_table": lambda: (
+        lambda x, i, values: [
+            *scatters(x, 1, i, values, ["mean", "amin"]),
+            x.scatter_reduce_(1, i, values, "amax", include_self=False),
+        ],
+        labels().view(1, -1) - 150,
+        labels(999, 80).view(1, -1) ** 3,
+        labels(999).view(1, -1) - 150,
+    ),
+    "small_index": lambda: (
+        lambda x, i: scatters(x.t(), 0, i, -x, ["mean"]),
+        real(),
+        labels(600).view(20, 30),
+    ),
+}
+
+CASES = POINTWISE | BATCHED | REWRITTEN | LONG_LINES
 
 
 def run(function, arguments):

@@ -2,6 +2,7 @@
 
 #include "device/storage.h"
 #include "fallback/cpu_kernels.h"
+#include "fallback/long_lines.h"
 #include "fallback/slices.h"
 
 #include <ATen/ExpandUtils.h>
@@ -80,6 +81,8 @@ public:
         int64_t axis = outermost_axis(first);
         // Results may take several times the inputs' bytes, as int64 indices do.
         int64_t most = slice_bytes() / 2;
+        if (axis < 0 && run_along_a_long_line(op_, stack))
+            return;
         if (axis < 0 || bytes <= most)
             return run_compacted(op_, stack);
         int64_t size = first.size(axis);

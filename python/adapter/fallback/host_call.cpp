@@ -4,6 +4,7 @@
 #include "device/storage.h"
 #include "fallback/batch_slices.h"
 #include "fallback/cpu_kernels.h"
+#include "fallback/long_lines.h"
 #include "fallback/pointwise_slices.h"
 #include "fallback/rewrites.h"
 #include "fallback/slices.h"
@@ -36,7 +37,8 @@ void run_under_budget(const c10::OperatorHandle &op, torch::jit::Stack &stack) {
     for (size_t i = 0; i < own.size(); i++)
         for (const at::Tensor &tensor : tensors_in(own[i]))
             check_beside_npu(op, op.schema().arguments()[i], tensor);
-    if (!run_pointwise_slices(op, own) && !run_batch_slices(op, own) && !run_rewritten(op, own))
+    if (!run_pointwise_slices(op, own) && !run_batch_slices(op, own) &&
+        !run_along_a_long_line(op, own) && !run_rewritten(op, own))
         run_compacted(op, own);
     stack.insert(stack.end(), own.begin(), own.end());
 }

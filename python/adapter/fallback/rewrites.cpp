@@ -49,6 +49,19 @@ Rewritten take_by_index(RewrittenArguments given) {
     return {{self.reshape(-1).index_select(0, places).view(index.sizes())}};
 }
 
+Rewritten put_by_index(RewrittenArguments given) {
+    const at::Tensor &self = given[0].toTensor();
+    const at::Tensor &index = given[1].toTensor();
+    const at::Tensor &values = given[2].toTensor();
+    if (index.scalar_type() != at::kLong || index.numel() == 0 || values.numel() != index.numel() ||
+        values.dtype() != self.dtype() || self.is_alias_of(values) || self.is_alias_of(index))
+        return {};
+    check_indices(index, self.numel());
+    at::Tensor table = self.contiguous();
+    table.view(-1).index_put_({index.reshape(-1)}, values.reshape(-1), given[3].toBool());
+    return {{table.is_same(self) ? self : self.copy_(table)}};
+}
+
 Rewritten fill_by_index(RewrittenArguments given) {
     const at::Tensor &self = given[0].toTensor();
     const at::Tensor &index = given[2].toTensor();
@@ -294,6 +307,8 @@ Rewritten rewrite_of(const c10::OperatorHandle &op, RewrittenArguments given) {
         return {};
     if (name == "take")
         return take_by_index(given);
+    if (name == "put_")
+        return put_by_index(given);
     if (name == "index_fill_")
         return fill_by_index(given);
     if (is_among(name, "median nanmedian") && given.size() == 1)
