@@ -210,7 +210,7 @@ LONG_LINES = {
         labels(999).view(1, -1) - 150,
     ),
     "small_index": lambda: (
-        lambda x, i: scatters(x.t(), 0, i, -x, ["mean"]),
+        lambda x, i: scatters(x.t(), 0, i, x, ["mean"]),
         real(),
         labels(600).view(20, 30),
     ),

@@ -126,8 +126,7 @@ bool is_plain_scatter(const torch::jit::Stack &stack, int64_t axis) {
     bool is_plain = index.numel() > 0 && index.dim() == self.dim() && values.dim() == self.dim() &&
                     (index.scalar_type() == at::kLong || index.scalar_type() == at::kInt) &&
                     values.dtype() == self.dtype() && to_cairn(self.scalar_type()) &&
-                    self.scalar_type() != at::kBool && !self.is_alias_of(values) &&
-                    !self.is_alias_of(index) &&
+                    self.scalar_type() != at::kBool &&
                     is_among(stack[4].toStringView(), "sum mean prod amax amin");
     for (int64_t own = 0; is_plain && own < self.dim(); own++)
         is_plain = index.size(own) <= values.size(own) &&
@@ -143,7 +142,8 @@ bool scatter_along_lines(bool is_in_place, torch::jit::Stack &stack) {
     const at::Tensor &given = stack[3].toTensor();
     int64_t axis = c10::maybe_wrap_dim(stack[1].toInt(), self.dim());
     if (!is_plain_scatter(stack, axis) ||
-        (is_in_place && at::has_internal_overlap(self) == at::MemOverlap::Yes))
+        (is_in_place && (at::has_internal_overlap(self) == at::MemOverlap::Yes ||
+                         self.is_alias_of(given) || self.is_alias_of(index))))
         return false;
     at::DimVector sizes(index.sizes());
     sizes[axis] = self.size(axis);
