@@ -18,7 +18,7 @@ from torch_cairn import (  # noqa: E402  (another PyTorch may not even load it)
     _cuda_ops,
     _dlpack,
     _hccl,
-    _saving,
+    _serialization,
     _sharing,
     _storages,
     _sync_batch_norm,
@@ -88,7 +88,7 @@ for _name in ("amp", "graphs", "memory", "placement", "random", "streams"):
     sys.modules[f"torch.npu.{_name}"] = getattr(npu, _name)
 # No CANN is installed. Code for cards reads this to choose among that toolkit's features.
 vars(torch.version)["cann"] = "9.0.0+cairn"
-for _part in (_cuda_ops, _dlpack, _hccl, _saving, _sharing, _storages, _sync_batch_norm):
+for _part in (_cuda_ops, _dlpack, _hccl, _serialization, _sharing, _storages, _sync_batch_norm):
     _part.register()
 backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
 _compile.register()

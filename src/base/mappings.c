@@ -69,6 +69,10 @@ static bool find_mapping(FILE *maps, uintptr_t address, size_t size, cairn_mappe
         out->offset = strtoll(offset, NULL, 16) + (int64_t)(address - begin);
         out->inode = strtoull(inode, NULL, 10);
         snprintf(out->path, sizeof out->path, "%.*s", (int)strcspn(path, "\n"), path);
+        for (char *escape = out->path; (escape = strstr(escape, "\\012")) != NULL;) {
+            *escape++ = '\n';
+            memmove(escape, escape + 3, strlen(escape + 3) + 1);
+        }
         return begin <= address && size <= end - address && perms[0] == 'r' && perms[3] == 'p' &&
                *path == '/';
     }
@@ -126,12 +130,13 @@ uint8_t cairn_peek_byte(const uint8_t *address) {
 /* Paging out frees the page cache too, but Linux allows it only for the user's own files. Pages
  * that the range shares with its neighbours are not dropped, as another thread may be writing
  * those. */
-void cairn_shed_if_mapped(const void *address, size_t size) {
+void cairn_shed_if_mapped(const void *address, size_t size, bool has_gaps) {
     const size_t unit = (size_t)sysconf(_SC_PAGESIZE);
     const size_t lead = (uintptr_t)address % unit;
     const size_t ragged = (unit - lead) % unit;
     if (size < 2 * unit || kind_of_pages(address, size) != OF_A_FILE)
         return;
     madvise((char *)address - lead, lead + size, MADV_PAGEOUT);
-    madvise((char *)address + ragged, (size - ragged) / unit * unit, MADV_DONTNEED);
+    if (!has_gaps)
+        madvise((char *)address + ragged, (size - ragged) / unit * unit, MADV_DONTNEED);
 }

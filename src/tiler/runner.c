@@ -29,8 +29,10 @@ static void shed_lent_pages(const cairn_op *op) {
         if (!cairn_is_lent(&op->operands[i]) || cairn_view_count(view) == 0)
             continue;
         cairn_footprint print = cairn_footprint_of(view);
-        if (print.rank == 0 && print.run >= LEAST_SHED)
-            cairn_shed_if_mapped(view->buffer->data + print.extent.begin, (size_t)print.run);
+        const int64_t size = print.extent.end - print.extent.begin;
+        if (size >= LEAST_SHED)
+            cairn_shed_if_mapped(view->buffer->data + print.extent.begin, (size_t)size,
+                                 print.rank > 0);
     }
 }
 

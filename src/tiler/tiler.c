@@ -227,7 +227,7 @@ static cairn_status add_chunks(planner *self, cairn_slicer *slicer, cut chosen) 
 }
 
 /* A reduction goes through its points in row-major order. These are its large operands, of those
- * with the most axes, that lie in another. */
+ * with the most axes, that lie in another; and those that are spread thinly over their pages. */
 static uint32_t operands_out_of_order(const planner *self, const cairn_slicer *slicer) {
     const cairn_op *op = &slicer->whole->op;
     int rank = 0;
@@ -239,8 +239,8 @@ static uint32_t operands_out_of_order(const planner *self, const cairn_slicer *s
         rank = is_paged(op, i) ? (int)cairn_max(rank, cairn_op_tensor(op, i)->rank) : rank;
     for (int i = 0; i < op->operand_count; i++) {
         const cairn_tensor *view = cairn_op_tensor(op, i);
-        if (is_paged(op, i) && view->rank == rank && !cairn_is_row_major(view) &&
-            cairn_view_pages(view) > self->budget / LEAST_BUDGET)
+        if (is_paged(op, i) && cairn_view_pages(view) > self->budget / LEAST_BUDGET &&
+            ((view->rank == rank && !cairn_is_row_major(view)) || is_worth_staging(op, i)))
             operands |= 1U << i;
     }
     return operands;

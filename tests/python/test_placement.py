@@ -273,3 +273,15 @@ def test_a_tensor_that_is_partly_evicted_can_follow_the_rest(placement):
     assert placement.stats()["tiers"]["NVME_MMAP"]["bytes"] >= tensor.nbytes
     with pytest.raises(RuntimeError, match="no colder"):
         placement.demote(tensor, placement.Tier.NVME_MMAP)
+
+
+def test_a_reduction_reads_a_column_that_spans_more_than_the_budget(placement):
+    logits = torch.randn(2048, 50, device="npu")
+    targets = torch.randint(50, (2048, 2304), device="npu")
+
+    def results():
+        return torch.nn.functional.cross_entropy(logits, targets[:, 0]), targets[:, 1].sum()
+
+    expected = results()
+    placement.configure("16M")
+    assert all(map(torch.equal, results(), expected))

@@ -18,7 +18,7 @@ from torch.utils.serialization import config
 
 import torch_cairn
 from support import assert_same_bits, on_npu, output_of
-from torch_cairn._saving.archive import Archive
+from torch_cairn._serialization.archive import Archive
 
 MIB = 2**20
 LEGACY = {"_use_new_zipfile_serialization": False}

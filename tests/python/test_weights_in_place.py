@@ -1,5 +1,6 @@
 """Under a budget, tensors that come from a mapped file are read from it when they are needed."""
 
+import os
 import re
 import shutil
 import tempfile
@@ -109,6 +110,25 @@ def test_loading_never_touches_the_mapping(placement, weights, path):
     tensors = {name: own.npu() for name, own in mapped.items()}
     assert_equal(tensors, weights)
     assert mapped_kib(path) == 0
+
+
+def test_a_name_may_hold_a_newline(placement, weights, path):
+    path = path.rename(path.with_name("two\nlines"))
+    assert_in_place(placement, lambda: load_file(path, device="npu"), weights)
+
+
+def test_narrow_slices_are_copied_and_leave_the_mapping(placement):
+    placement.configure(BUDGET)
+    matrix = torch.randn(4096, 2048)
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        path = Path(folder, "matrix.safetensors")
+        save_file({"matrix": matrix}, path)
+        with path.open("rb") as file:
+            os.fdatasync(file.fileno())  # Linux pages out only clean pages
+        mapped = load_file(path)["matrix"]
+        left = torch.empty(4096, 1024, device="npu").copy_(mapped[:, :1024])
+        assert mapped_kib(path) < matrix.nbytes // 2**10 // 2
+        assert torch.equal(left.cpu(), matrix[:, :1024])
 
 
 def test_a_mapped_storages_first_byte_is_its_own(placement, tmp_path):

@@ -1,4 +1,4 @@
-// What torch_cairn._saving calls.
+// What torch_cairn._serialization calls.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from torch_cairn import _C, _saving
+from torch_cairn import _C, _serialization
 
 DeviceLike = torch.device | str | int | None
 
@@ -33,7 +33,7 @@ def init() -> None:
     global _started
     _C.start()
     if not _started:
-        _saving.follow_budget()
+        _serialization.follow_budget()
     _started = True
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from torch_cairn import _C, _saving
+from torch_cairn import _C, _serialization
 from torch_cairn.npu._device import _lazy_init
 
 __all__ = [
@@ -134,7 +134,7 @@ def configure(
     settings = {name: _text(name, value) for name, value in given.items() if value is not ...}
     _lazy_init()
     notes = _C.configure_placement(settings)
-    _saving.follow_budget()
+    _serialization.follow_budget()
     for warning in notes:
         warnings.warn(os.fsdecode(warning), RuntimeWarning, stacklevel=2)
 

@@ -8,9 +8,9 @@ from typing import IO, Any
 
 from torch import UntypedStorage, serialization
 
-from torch_cairn._saving.archive import Archive
-from torch_cairn._saving.slices import Staging, bytes_of
-from torch_cairn._saving.wrapping import Function, wrap
+from torch_cairn._serialization.archive import Archive
+from torch_cairn._serialization.slices import Staging, bytes_of
+from torch_cairn._serialization.wrapping import Function, wrap
 
 _NO_NAME = "archive"  # PyTorch's folder inside a file that it has no name for
 

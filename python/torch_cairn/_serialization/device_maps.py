@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from torch_cairn import _C
-from torch_cairn._saving.wrapping import Function, wrap
+from torch_cairn._serialization.wrapping import Function, wrap
 
 
 def _free_memory(stock: Function, device_module: Any, device_index: int) -> Any:

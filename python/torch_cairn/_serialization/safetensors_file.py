@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from torch_cairn import _C
-from torch_cairn._saving.slices import Staging, bytes_of
-from torch_cairn._saving.wrapping import Function, wrap_in_place
+from torch_cairn._serialization.slices import Staging, bytes_of
+from torch_cairn._serialization.wrapping import Function, wrap_in_place
 
 _LENGTH = struct.Struct("<Q")  # of the header, which is padded to a multiple of this size
 _METADATA = "__metadata__"

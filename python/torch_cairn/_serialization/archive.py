@@ -12,7 +12,7 @@ from typing import IO
 
 import torch
 
-from torch_cairn._saving.slices import write_all
+from torch_cairn._serialization.slices import write_all
 
 _MAX_32 = 0xFFFFFFFF  # in a field, it says that the value is in a ZIP64 field
 _UTF8_NAME, _HAS_DESCRIPTOR = 0x800, 0x8

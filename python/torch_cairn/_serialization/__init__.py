@@ -8,7 +8,7 @@ import os
 
 from torch_cairn import _C
 from torch_cairn._import_hooks import after_import
-from torch_cairn._saving import (
+from torch_cairn._serialization import (
     device_maps,
     legacy,
     loading,

@@ -8,7 +8,7 @@ from typing import Any
 from torch import UntypedStorage
 
 from torch_cairn import _C
-from torch_cairn._saving.wrapping import Function, wrap
+from torch_cairn._serialization.wrapping import Function, wrap
 
 
 def _item(stock: Function, storage: UntypedStorage, index: object) -> Any:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, UntypedStorage, serialization
 
 from torch_cairn import _C
-from torch_cairn._saving.slices import SLICE_BYTES, Staging, bytes_of
-from torch_cairn._saving.wrapping import Function, wrap
+from torch_cairn._serialization.slices import SLICE_BYTES, Staging, bytes_of
+from torch_cairn._serialization.wrapping import Function, wrap
 
 # Smaller records, such as an optimiser's step counts, are left to PyTorch.
 _SMALL_BYTES = 1024

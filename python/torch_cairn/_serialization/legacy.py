@@ -6,8 +6,8 @@ from typing import IO, Any
 
 from torch import UntypedStorage
 
-from torch_cairn._saving.slices import Staging, bytes_of, write_all
-from torch_cairn._saving.wrapping import Function, wrap
+from torch_cairn._serialization.slices import Staging, bytes_of, write_all
+from torch_cairn._serialization.wrapping import Function, wrap
 
 _COUNT = struct.Struct("<q")
 _SMALL_BYTES = 64 << 10  # PyTorch's own copy of this much costs less than a new mapping
