@@ -6,7 +6,7 @@ list(TRANSFORM wrapped REPLACE "^WRAP[A-Z_]*\\(([A-Za-z0-9_]+),.*" "LINKER:--wra
 target_link_options(test_faults PRIVATE ${wrapped})
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS inject.c)
 
-foreach(part IN ITEMS starting_up eager_work graphs compiling paging files a_peer)
+foreach(part IN ITEMS starting_up eager_work graphs compiling paging files staging a_peer)
   add_test(NAME faults.${part} COMMAND test_faults ${part})
   set_tests_properties(faults.${part} PROPERTIES
     ENVIRONMENT CAIRN_NUM_THREADS=2 LABELS faults TIMEOUT 3000)

@@ -335,6 +335,33 @@ cairn_status read_gguf(void) {
     return take_in(&out);
 }
 
+/* A transpose goes through temporaries, a line is sorted in runs, and attention is split along its
+ * keys. */
+cairn_status stage_large_operands(void) {
+    enum { SIDE = 1536, HEAD = 64, KEYS = SIDE * SIDE / HEAD, LINE = 200000 };
+    cairn_tensor x, y, order, out;
+    const cairn_setting settings[] = {{"ram", "8M"}, {"spill_dir", scratch_folder}};
+    CAIRN_TRY(cairn_placement_configure(settings, CAIRN_LENGTH(settings), NULL, NULL));
+    MAKE(&x, CAIRN_FLOAT32, SIDE, SIDE);
+    MAKE(&y, CAIRN_FLOAT32, SIDE, SIDE);
+    MAKE(&order, CAIRN_INT64, LINE);
+    MAKE(&out, CAIRN_FLOAT32, 1, 1, 1, HEAD);
+    const cairn_tensor turned = {x.buffer, 0, CAIRN_FLOAT32, 2, {SIDE, SIDE}, {1, SIDE}};
+    const cairn_tensor line = {y.buffer, 0, CAIRN_FLOAT32, 1, {LINE}, {SIDE * SIDE / LINE}};
+    cairn_tensor query = out;
+    query.buffer = weights->buffer;
+    cairn_tensor key = cairn_view_dense(CAIRN_FLOAT32, 4, (int64_t[]){1, 1, KEYS, HEAD});
+    key.buffer = y.buffer;
+    const cairn_attention attention = {
+        .query = &query, .key = &key, .value = &key, .scale = 0x1p-22, .out = &out};
+    CAIRN_TRY(cairn_arange(stream, &x, cairn_integer_value(0), cairn_integer_value(1)));
+    CAIRN_TRY(cairn_copy(stream, &y, &turned));
+    CAIRN_TRY(cairn_sort(stream, NULL, &order, &line, 0, true));
+    CAIRN_TRY(cairn_attention_forward(stream, made.generator, &attention));
+    CAIRN_TRY(take_in(&order));
+    return take_in(&out);
+}
+
 cairn_status move_by_hand(void) {
     uint64_t address = 0;
     CAIRN_TRY(

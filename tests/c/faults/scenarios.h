@@ -38,6 +38,7 @@ cairn_status page_eagerly(void);
 cairn_status page_replays(void);
 cairn_status read_in_place(void);
 cairn_status read_gguf(void);
+cairn_status stage_large_operands(void);
 cairn_status move_by_hand(void);
 cairn_status page_to_a_peer(void);
 

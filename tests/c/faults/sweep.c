@@ -176,6 +176,10 @@ TEST(files) {
     SWEEP(((scenario){"GGUF", 1, 256, read_gguf}), FAULT_ALLOCATION, FAULT_FILE);
 }
 
+TEST(staging) {
+    SWEEP(((scenario){"staging", 1, 64, stage_large_operands}), FAULT_ALLOCATION, FAULT_FILE);
+}
+
 /* On loopback, at a port that was free a moment ago. It ends with this process at the latest. */
 static pid_t start_server(void) {
     char port[8];
@@ -216,7 +220,7 @@ int main(int count, char **arguments) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(starting_up), cmocka_unit_test(eager_work),
                                        cmocka_unit_test(graphs),      cmocka_unit_test(compiling),
                                        cmocka_unit_test(paging),      cmocka_unit_test(files),
-                                       cmocka_unit_test(a_peer)};
+                                       cmocka_unit_test(staging),     cmocka_unit_test(a_peer)};
     snprintf(scratch_folder, sizeof scratch_folder, "/var/tmp/cairn-faults-XXXXXX");
     outcome =
         mmap(NULL, sizeof *outcome, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
