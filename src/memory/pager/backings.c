@@ -19,7 +19,7 @@ void cairn_backings_unlock(void) {
 
 cairn_status cairn_run_list_add(cairn_run_list *list, cairn_run run) {
     cairn_run *last = list->count > 0 ? &list->runs[list->count - 1] : NULL;
-    if (last && last->origin == run.origin && last->at + last->size == run.at &&
+    if (list->count > 0 && last->origin == run.origin && last->at + last->size == run.at &&
         last->offset + last->size == run.offset) {
         last->size += run.size;
         return CAIRN_OK;
