@@ -364,7 +364,7 @@ private:
     }
 
     static at::Tensor part_of(const SlicedOperand &operand, const SliceBox &box) {
-        at::DimVector sizes(box.sizes.rbegin(), box.sizes.rend());
+        std::vector<int64_t> sizes(box.sizes.rbegin(), box.sizes.rend());
         at::DimVector strides;
         for (size_t axis = box.sizes.size(); axis-- > 0;)
             strides.push_back(operand.strides[axis]);
