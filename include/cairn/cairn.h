@@ -16,6 +16,7 @@
 #include "cairn/index.h"
 #include "cairn/matmul.h"
 #include "cairn/memory.h"
+#include "cairn/model.h"
 #include "cairn/nn.h"
 #include "cairn/optim.h"
 #include "cairn/placement.h"
