@@ -9,17 +9,14 @@
 #include "ops/checks.h"
 #include "ops/launch.h"
 
-/* The largest models have a few hundred experts. */
-enum { MAX_GROUPS = 1 << 16 };
-
 static const char name[] = "grouped_matmul";
 
 cairn_status cairn_check_ends_and_output(const cairn_tensor *ends, const cairn_tensor *out) {
     CAIRN_REQUIRE(ends->rank == 1 && (ends->dtype == CAIRN_INT64 || ends->dtype == CAIRN_INT32),
                   "%s: the groups' ends should be one row of int64 or int32, not %s %s", name,
                   cairn_dtype_name(ends->dtype), CAIRN_SHAPE_OF(ends));
-    CAIRN_REQUIRE(ends->shape[0] <= MAX_GROUPS, "%s: there may be %d groups at most", name,
-                  MAX_GROUPS);
+    CAIRN_REQUIRE(ends->shape[0] <= CAIRN_MAX_GROUPS, "%s: there may be %d groups at most", name,
+                  CAIRN_MAX_GROUPS);
     CAIRN_TRY(cairn_check_writable(name, out));
     return cairn_check_factor(name, out->dtype);
 }

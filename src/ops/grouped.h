@@ -5,6 +5,9 @@
 #include "ir/groups.h"
 #include "ops/scratch.h"
 
+/* The largest models have a few hundred experts. */
+enum { CAIRN_MAX_GROUPS = 1 << 16 };
+
 cairn_status cairn_check_ends_and_output(const cairn_tensor *ends, const cairn_tensor *out);
 
 /* The groups' bounds: 0, followed by the end of each group. */

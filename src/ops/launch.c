@@ -32,8 +32,7 @@ static cairn_status must_stage(cairn_stream *stream, const cairn_op *op, int rea
     return CAIRN_OK;
 }
 
-/* An empty tensor may still have 2^48 rows, which nothing should walk. */
-static bool does_nothing(const cairn_op *op) {
+bool cairn_op_does_nothing(const cairn_op *op) {
     for (int i = 0; i < op->operand_count; i++)
         if ((op->operands[i].access & CAIRN_WRITE) && cairn_view_count(cairn_op_tensor(op, i)) > 0)
             return false;
@@ -48,7 +47,7 @@ static inline cairn_status begin_launch(cairn_stream *stream, cairn_op *op, bool
     if (*is_done)
         return CAIRN_OK;
     CAIRN_TRY(cairn_op_validate(op));
-    *is_done = does_nothing(op);
+    *is_done = cairn_op_does_nothing(op);
     return CAIRN_OK;
 }
 

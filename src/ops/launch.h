@@ -14,4 +14,8 @@ cairn_status cairn_launch(cairn_stream *stream, cairn_op *op, cairn_generator *g
 cairn_status cairn_kernel_launch(cairn_kernel *kernel, cairn_stream *stream,
                                  cairn_generator *generator);
 
+/* A launch drops such an op: an empty tensor may still have 2^48 rows, which nothing should walk.
+ */
+bool cairn_op_does_nothing(const cairn_op *op);
+
 #endif
