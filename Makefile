@@ -4,7 +4,7 @@
 PYTHON ?= $(or $(shell cat .venv/made-from 2>/dev/null),python3)
 TORCH_VERSION := 2.14.1
 PACKAGES := build-essential cmake ninja-build pkg-config libsleef-dev libcmocka-dev \
-	libzstd-dev libxxhash-dev libhiredis-dev
+	libzstd-dev libxxhash-dev libhiredis-dev libjansson-dev
 PREFIX ?= /usr/local
 FUZZ_SECONDS ?= 600
 WERROR ?= $(if $(CI),ON,OFF)
@@ -97,7 +97,7 @@ fuzz: packages
 
 test-arm: packages
 	@scripts/install-packages gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user redis-server \
-		$(addsuffix -dev:arm64,libcmocka libzstd libxxhash libhiredis)
+		$(addsuffix -dev:arm64,libcmocka libzstd libxxhash libhiredis libjansson)
 	$(call c_tests,build/arm,--toolchain cmake/aarch64.cmake)
 	CAIRN_CC=aarch64-linux-gnu-gcc ctest --parallel 2 --output-on-failure --test-dir build/arm
 

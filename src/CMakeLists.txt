@@ -49,6 +49,7 @@ endfunction()
 
 use_if_installed(ZSTD zstd.h zstd)
 use_if_installed(HIREDIS hiredis/hiredis.h hiredis)
+use_if_installed(JANSSON jansson.h jansson)
 use_if_installed(XXHASH xxhash.h xxhash)
 if(XXHASH_LIBRARY)
   include(CheckLibraryExists)

@@ -13,9 +13,10 @@ CAIRN_BEGIN_DECLS
 typedef struct cairn_traced_entry {
     cairn_entry entry;
     cairn_graph *graph;
+    const char *note; /* NULL, or up to 1 MiB of text that the file keeps for its caller */
 } cairn_traced_entry;
 
-/* Writes a model file straight to `path`. It waits for the stream.
+/* Writes a model file, which replaces `path` once it is whole. It waits for the stream.
  *
  * Every other buffer that the graphs use is saved whole, once, with the bytes that it has now. One
  * that any of them writes is state. `names` may give such a buffer a name, dtype and shape in the
@@ -34,6 +35,7 @@ typedef struct cairn_model_facts {
 
 CAIRN_API cairn_model_facts cairn_model_describe(const cairn_model *model);
 CAIRN_API int cairn_entry_op_count(const cairn_entry *entry);
+CAIRN_API const char *cairn_entry_note(const cairn_entry *entry); /* empty if it has none */
 
 /* Plain safetensors files, in Cairn's dtypes. The list is freed with its tensors' buffers. */
 CAIRN_API cairn_status cairn_tensors_load(cairn_stream *stream, const char *path,

@@ -1,9 +1,13 @@
+#include "graph/graph.h"
+
 #include "base/process.h"
 #include "graph/bindings.h"
 #include "graph/dump.h"
 #include "graph/pool.h"
+#include "graph/random_keys.h"
 #include "graph/recorder.h"
 #include "graph/replay.h"
+#include "ir/opcode.h"
 #include "stream/startup.h"
 
 struct cairn_graph {
@@ -144,10 +148,8 @@ cairn_status cairn_graph_begin_trace(cairn_graph *graph, cairn_stream *stream) {
     return leave(graph, status);
 }
 
-static cairn_status compile(cairn_graph *graph, cairn_buffer *const *parameters, int count) {
+static cairn_status compile(cairn_graph *graph) {
     cairn_replayer *replayer = &graph->replayer;
-    CAIRN_REQUIRE(count == 0 || (count > 0 && parameters), "the parameters are missing");
-    CAIRN_TRY(cairn_recording_close(replayer->capture, parameters, count));
     CAIRN_TRY(cairn_replayer_compile(replayer));
     replayer->arena = &graph->memory->arena;
     replayer->uses_workspace = graph->is_traced;
@@ -164,7 +166,11 @@ static cairn_status end(cairn_graph *graph, const cairn_stream *stream,
     if (stream && graph->capturing != stream)
         return CAIRN_FAIL(CAIRN_BAD_STATE, "Capture must end on the same stream it began on.");
     graph->capturing = NULL;
-    cairn_status status = compile(graph, parameters, count);
+    cairn_status status = count == 0 || (count > 0 && parameters)
+                              ? cairn_recording_close(graph->replayer.capture, parameters, count)
+                              : CAIRN_FAIL(CAIRN_INVALID_ARGUMENT, "the parameters are missing");
+    if (status == CAIRN_OK)
+        status = compile(graph);
     if (status != CAIRN_OK)
         reset(graph);
     return status;
@@ -179,6 +185,54 @@ cairn_status cairn_graph_end(cairn_graph *graph, cairn_stream *stream) {
 cairn_status cairn_graph_end_trace(cairn_graph *graph, cairn_buffer *const *parameters, int count) {
     CAIRN_TRY(enter(graph));
     return leave(graph, end(graph, NULL, parameters, count));
+}
+
+const cairn_capture *cairn_graph_trace(const cairn_graph *graph) {
+    return graph && graph->is_traced && graph->replayer.executable ? graph->replayer.capture : NULL;
+}
+
+/* With the captures' lock. Its ops draw from a generator that each call then stands in for. */
+static cairn_status capture_trace(cairn_trace *trace, cairn_capture **out) {
+    CAIRN_TRY(cairn_capture_create(out));
+    cairn_capture *capture = *out;
+    capture->trace = *trace;
+    *trace = (cairn_trace){0};
+    for (int slot = 0; slot < capture->trace.slot_count; slot++) {
+        CAIRN_TRY(cairn_list_add(&capture->buffers, NULL));
+        capture->parameter_count += capture->trace.slots[slot].kind == CAIRN_SLOT_PARAMETER;
+    }
+    cairn_generator *generator = NULL;
+    cairn_status status = cairn_generator_create(0, &generator);
+    for (int i = 0; status == CAIRN_OK && i < capture->trace.op_count; i++) {
+        cairn_traced_op *traced = &capture->trace.ops[i];
+        const int draws = cairn_op_draw_count(&traced->op);
+        status = draws > 0 ? cairn_record_draws(capture, generator, draws, traced) : CAIRN_OK;
+    }
+    cairn_generator_destroy(generator);
+    return status;
+}
+
+static cairn_status adopt_trace(cairn_graph *graph, int device, cairn_trace *trace,
+                                void (*release)(void *context), void *context) {
+    graph->is_traced = true;
+    CAIRN_TRY(cairn_graph_memory_join(0, device, &graph->memory));
+    cairn_captures_lock();
+    CAIRN_TRY(cairn_captures_unlock(capture_trace(trace, &graph->replayer.capture)));
+    CAIRN_TRY(compile(graph));
+    cairn_captures_lock();
+    return cairn_captures_unlock(cairn_capture_keep(graph->replayer.capture, release, context));
+}
+
+cairn_status cairn_graph_from_trace(int device, cairn_trace *trace, void (*release)(void *context),
+                                    void *context, cairn_graph **out) {
+    cairn_graph *graph = NULL;
+    CAIRN_TRY(cairn_graph_create(&graph));
+    cairn_status status = adopt_trace(graph, device, trace, release, context);
+    if (status == CAIRN_OK)
+        *out = graph;
+    else
+        cairn_graph_destroy(graph);
+    return status;
 }
 
 static cairn_status check_captured(const cairn_graph *graph, const char *call) {
@@ -206,6 +260,20 @@ cairn_status cairn_graph_call(cairn_graph *graph, cairn_stream *stream,
     CAIRN_TRY(cairn_stream_check(stream));
     CAIRN_TRY(enter(graph));
     return leave(graph, replay(graph, stream, arguments, count));
+}
+
+cairn_status cairn_graph_call_drawing(cairn_graph *graph, cairn_stream *stream,
+                                      const cairn_binding *arguments, int count,
+                                      cairn_generator *generator) {
+    CAIRN_TRY(enter(graph));
+    const cairn_list *sources = &graph->replayer.capture->key_sources;
+    cairn_generator **used =
+        sources->count > 0 ? &((cairn_key_source *)sources->items[0])->generator : &generator;
+    cairn_generator *own = *used;
+    *used = generator;
+    cairn_status status = replay(graph, stream, arguments, count);
+    *used = own;
+    return leave(graph, status);
 }
 
 cairn_status cairn_graph_replay(cairn_graph *graph, cairn_stream *stream) {

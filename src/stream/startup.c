@@ -124,5 +124,6 @@ cairn_status cairn_visit_info(cairn_info_visitor visit, void *context) {
                  " MiB");
     visit("huge pages", cairn_os_huge_page_policy(), context);
     cairn_setup_visit_info(visit, context);
+    visit("JSON library", CAIRN_HAVE_JANSSON ? "Jansson" : "none, so no model files", context);
     return CAIRN_OK;
 }

@@ -177,6 +177,10 @@ const char *cairn_user_file_path(const cairn_origin *file) {
     return ((const user_file *)file)->path;
 }
 
+int64_t cairn_user_file_size(const cairn_origin *file) {
+    return ((const user_file *)file)->facts.st_size;
+}
+
 uint64_t cairn_user_file_inode(const cairn_origin *file) {
     return ((const user_file *)file)->facts.st_ino;
 }

@@ -20,6 +20,7 @@ cairn_status cairn_user_file_check(cairn_origin *file);
 
 /* As they were when it was opened. */
 const char *cairn_user_file_path(const cairn_origin *file);
+int64_t cairn_user_file_size(const cairn_origin *file);
 uint64_t cairn_user_file_inode(const cairn_origin *file);
 
 /* Whether `facts`, from stat, are about this file. */
