@@ -123,6 +123,8 @@ foreach(example IN ITEMS streams graph placement)
   set_tests_properties(example.${example} PROPERTIES ENVIRONMENT ${cache})
 endforeach()
 if(NOT CAIRN_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
-  add_test(NAME install
-    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/test_install.sh ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})
+  add_executable(write_classifier write_classifier.c)
+  target_link_libraries(write_classifier PRIVATE cairn)
+  add_test(NAME install COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/test_install.sh
+    ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR} $<TARGET_FILE:write_classifier>)
 endif()
