@@ -21,10 +21,10 @@ static void print_model(const cairn_model *model, const char *path) {
     print_fact("format version", "%d", facts.version);
     if (stat(path, &file) == 0)
         print_fact("file size", "%s", size_as_text(file.st_size).text);
-    print_fact("weights", "%d, of %s", facts.weight_count, size_as_text(facts.weight_bytes).text);
+    print_fact("weights", "%s in %d tensor%s", size_as_text(facts.weight_bytes).text,
+               facts.weight_count, facts.weight_count == 1 ? "" : "s");
     if (facts.state_count > 0)
-        print_fact("state", "%d, of %s for each session", facts.state_count,
-                   size_as_text(facts.state_bytes).text);
+        print_fact("state", "%s for each session", size_as_text(facts.state_bytes).text);
     else
         print_fact("state", "none");
     print_fact("random numbers", "%s", facts.draws ? "yes" : "no");
@@ -37,9 +37,9 @@ static void print_model(const cairn_model *model, const char *path) {
 int inspect_command(const arguments *given) {
     cairn_stream *stream = NULL;
     cairn_model *model = NULL;
-    cairn_status status = cairn_placement_configure(&any_budget, 1, ignore_warning, NULL);
-    if (status == CAIRN_OK)
-        status = cairn_default_stream(&stream);
+    /* Where no spill folder can be written this fails, and the weights are read after all. */
+    (void)cairn_placement_configure(&any_budget, 1, ignore_warning, NULL);
+    cairn_status status = cairn_default_stream(&stream);
     if (status == CAIRN_OK)
         status = cairn_model_open(stream, given->model, &model);
     if (status != CAIRN_OK)

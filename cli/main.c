@@ -24,7 +24,7 @@ static const char usage[] =
     "tensors have the names that `inspect` shows. The exit status is 0 for success, 1 for a\n"
     "failure, and 2 for a wrong command line.\n";
 
-enum { MOST_SECONDS = 3600 };
+enum { FILE_COUNT = 3, MOST_SECONDS = 3600 };
 
 typedef struct command {
     const char *name;
@@ -77,8 +77,8 @@ static int read_option(const command *chosen, char ***words, arguments *out) {
 }
 
 static int read_arguments(const command *chosen, char **words, arguments *out) {
-    static const char *const file_names[] = {"MODEL", "INPUTS", "OUTPUTS"};
-    const char *files[3] = {NULL};
+    static const char *const file_names[FILE_COUNT] = {"MODEL", "INPUTS", "OUTPUTS"};
+    const char *files[FILE_COUNT] = {NULL};
     int count = 0;
     bool takes_options = true;
     for (; *words; words++) {
@@ -93,7 +93,7 @@ static int read_arguments(const command *chosen, char **words, arguments *out) {
             return misused("one argument too many", *words);
         }
     }
-    if (count < chosen->least_files)
+    if (count < FILE_COUNT && count < chosen->least_files)
         return misused("an argument is missing", file_names[count]);
     out->model = files[0];
     out->inputs = files[1];
@@ -109,6 +109,10 @@ static bool asks_for_help(char **words) {
 }
 
 static int start(char **words) {
+    if (!*words) {
+        fputs(usage, stderr);
+        return MISUSED;
+    }
     if (asks_for_help(words)) {
         fputs(usage, stdout);
         return SUCCEEDED;
@@ -124,11 +128,7 @@ static int start(char **words) {
 }
 
 int main(int argc, char **argv) {
-    if (argc < 2) {
-        fputs(usage, stderr);
-        return MISUSED;
-    }
-    int status = start(argv + 1);
+    int status = start(argv + (argc > 0));
     if (fflush(stdout) != 0 || ferror(stdout))
         return print_error("cannot write to standard output", strerror(errno));
     return status;
