@@ -89,6 +89,15 @@ def _decoding_lines(own: list[Decoding], other: Decoding, budget: int) -> Iterat
     yield _line("MiB loaded a token", [_mib(run.loaded) for run in own])
 
 
+def _time_the_disk(files: list[Path]) -> tuple[float, str]:
+    """The seconds that reading the files once takes, and a sentence about that."""
+    disk.drop_from_cache(files)
+    times, size = disk.seconds_to_read(files), disk.total_size(files)
+    once = min(times.values())
+    rates = " and ".join(f"{size / own / 1e6:,.0f} MB/s on {n}" for n, own in times.items())
+    return once, f"\nDirect reads give {rates} threads, so one pass takes {once:.1f} s."
+
+
 def dense(options: argparse.Namespace) -> Iterator[str]:
     checkpoint, budget = checkpoints.folder_of(options.model), options.budget * MIB
     files, model = checkpoints.weight_files(checkpoint), checkpoints.on_meta(checkpoint)
@@ -96,15 +105,9 @@ def dense(options: argparse.Namespace) -> Iterator[str]:
     read = sum(own.nbytes for own in model.parameters() if own is head or own is not words)
     if read <= budget:
         sys.exit(f"{options.model} fits in the budget: a token reads {_mib(read)} MiB")
-    disk.drop_from_cache(files)
-    times, size = disk.seconds_to_read(files), disk.total_size(files)
-    once = min(times.values())
-    allowed = size / once / (read - budget)
-    rates = " and ".join(f"{size / own / 1e6:,.0f} MB/s on {n}" for n, own in times.items())
-    yield (
-        f"\nDirect reads give {rates} threads, so reading the model once takes {once:.1f} s. "
-        f"A token reads {_mib(read)} MiB, so the disk allows {allowed:.2f} tokens/s."
-    )
+    once, rates = _time_the_disk(files)
+    allowed = disk.total_size(files) / once / (read - budget)
+    yield f"{rates} A token reads {_mib(read)} MiB, so the disk allows {allowed:.2f} tokens/s."
     yield heading(f"{Path(options.model).name} under {_mib(budget)} MiB", *WAYS, "Target")
     own, other = _decode(checkpoint, budget, _passage(checkpoint)[:PROMPT], DENSE_TOKENS)
     yield from _decoding_lines(own, other, budget)
@@ -128,8 +131,10 @@ def experts(options: argparse.Namespace) -> Iterator[str]:
         checkpoint = checkpoints.folder_of(options.experts)
     else:
         checkpoint = checkpoints.random_experts(options.folder, options.layers)
-    size = disk.total_size(checkpoints.weight_files(checkpoint))
+    files = checkpoints.weight_files(checkpoint)
+    size = disk.total_size(files)
     budget = size // 4
+    yield _time_the_disk(files)[1]
     name = Path(options.experts or checkpoint).name
     yield heading(f"{name}, {_mib(size)} MiB, under {_mib(budget)}", *WAYS, "Target")
     own, other = _decode(checkpoint, budget, tuple(range(1, PROMPT + 1)), EXPERT_TOKENS)
