@@ -76,7 +76,6 @@ static bool has_pixels(const cairn_op *op, int operand) {
 
 cairn_status cairn_audit_resample(const cairn_op *op) {
     const cairn_resample_attributes *own = &op->resample;
-    CAIRN_REQUIRE(!own->is_backward, "%s: a model file cannot hold a gradient", op->name);
     CAIRN_REQUIRE(has_pixels(op, CAIRN_RESAMPLE_OUT) && has_pixels(op, CAIRN_RESAMPLE_SOURCE),
                   "%s: its images should have from 1 to 2^31 - 1 pixels", op->name);
     CAIRN_REQUIRE(

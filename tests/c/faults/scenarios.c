@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "../samples.h"
 #include "base/table.h"
 #include "gguf/blocks.h"
 #include "gguf/origin.h"
@@ -33,6 +34,9 @@ static struct {
     cairn_graph *graph;
     cairn_generator *generator;
     cairn_profile *profile;
+    samples samples;
+    cairn_model *model;
+    cairn_session *session;
     uint64_t digest;
 } made;
 
@@ -116,8 +120,11 @@ cairn_status run_scenario(const scenario *self, uint64_t *digest) {
         status = self->work();
     snprintf(message, sizeof message, "%s", cairn_last_error());
     cairn_graph_destroy(made.graph);
+    cairn_session_destroy(made.session);
+    cairn_model_close(made.model);
     cairn_synchronize();
     cairn_synchronize();
+    end_samples(&made.samples);
     while (made.count > 0)
         cairn_buffer_free(made.buffers[--made.count]);
     if (made.side)
@@ -374,4 +381,31 @@ cairn_status move_by_hand(void) {
     CAIRN_TRY(cairn_buffer_pin(weights[0].buffer, NULL));
     CAIRN_TRY(cairn_buffer_tier_address(weights[0].buffer, &address));
     return take_in(&weights[0]);
+}
+
+/* The last samples have indices, draws and state. The second call of each sees the first's. */
+cairn_status save_and_call_a_model(void) {
+    char path[PATH_MAX];
+    cairn_named_tensor x = {"x", weights[0]};
+    cairn_named_tensor y = {.name = "y"};
+    x.tensor.shape[0] = SAMPLE_ROWS;
+    x.tensor.shape[1] = SAMPLE_WIDTH;
+    snprintf(path, sizeof path, "%s/model", scratch_folder);
+    MAKE(&y.tensor, CAIRN_FLOAT32, SAMPLE_ROWS, SAMPLE_WIDTH);
+    CAIRN_TRY(begin_samples(&made.samples, stream));
+    CAIRN_TRY(save_samples(&made.samples, path, SAMPLE_INDEXED, SAMPLE_COUNT - SAMPLE_INDEXED));
+    CAIRN_TRY(cairn_model_open(stream, path, &made.model));
+    CAIRN_TRY(cairn_session_create(made.model, stream, &made.session));
+    for (int call = 2 * SAMPLE_INDEXED; call < 2 * SAMPLE_COUNT; call++) {
+        const cairn_entry *entry = NULL;
+        CAIRN_TRY(cairn_model_find(made.model, sample_name(call / 2), &x, 1, &entry));
+        CAIRN_TRY(cairn_session_call(made.session, stream, entry, &x, 1, &y, 1));
+        CAIRN_TRY(take_in(&y.tensor));
+    }
+    return CAIRN_OK;
+}
+
+cairn_status page_a_model(void) {
+    CAIRN_TRY(page_to("NVME_MMAP", "spill_dir", scratch_folder));
+    return save_and_call_a_model();
 }

@@ -41,5 +41,7 @@ cairn_status read_gguf(void);
 cairn_status stage_large_operands(void);
 cairn_status move_by_hand(void);
 cairn_status page_to_a_peer(void);
+cairn_status save_and_call_a_model(void);
+cairn_status page_a_model(void);
 
 #endif

@@ -176,6 +176,12 @@ TEST(files) {
     SWEEP(((scenario){"GGUF", 1, 256, read_gguf}), FAULT_ALLOCATION, FAULT_FILE);
 }
 
+TEST(models) {
+    SWEEP(((scenario){"model", 1, 64, save_and_call_a_model}), FAULT_ALLOCATION, FAULT_FILE);
+    SWEEP(((scenario){"paged model", 1, 64, page_a_model}), FAULT_ALLOCATION, FAULT_MAPPING,
+          FAULT_FILE);
+}
+
 TEST(staging) {
     SWEEP(((scenario){"staging", 1, 64, stage_large_operands}), FAULT_ALLOCATION, FAULT_FILE);
 }
@@ -217,10 +223,10 @@ TEST(a_peer) {
 }
 
 int main(int count, char **arguments) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(starting_up), cmocka_unit_test(eager_work),
-                                       cmocka_unit_test(graphs),      cmocka_unit_test(compiling),
-                                       cmocka_unit_test(paging),      cmocka_unit_test(files),
-                                       cmocka_unit_test(staging),     cmocka_unit_test(a_peer)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(starting_up), cmocka_unit_test(eager_work), cmocka_unit_test(graphs),
+        cmocka_unit_test(compiling),   cmocka_unit_test(paging),     cmocka_unit_test(files),
+        cmocka_unit_test(staging),     cmocka_unit_test(a_peer),     cmocka_unit_test(models)};
     snprintf(scratch_folder, sizeof scratch_folder, "/var/tmp/cairn-faults-XXXXXX");
     outcome =
         mmap(NULL, sizeof *outcome, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);

@@ -12,5 +12,7 @@ function(add_fuzzer name inputs)
 endfunction()
 
 add_fuzzer(ops 10000 arguments.c calls.c)
+target_link_options(fuzz_ops PRIVATE LINKER:--wrap=cairn_stream_submit)
 add_fuzzer(text 20000)
 add_fuzzer(cache 2000)
+add_fuzzer(model 5000 damage.c ../samples.c)

@@ -1,14 +1,28 @@
 /* A program of a few calls, with views and numbers that may be anything. It runs op by op, or is
- * compiled as a graph. A refused call must change nothing, and nothing may be left allocated. */
+ * compiled as a graph. A refused call must change nothing, and nothing may be left allocated. Each
+ * op that a model file could hold must pass the loader's audit. */
 #include <string.h>
 
 #include "base/status.h"
 #include "base/table.h"
+#include "model/audit.h"
+
 #include "calls.h"
 
 enum { MOST_CALLS = 6, MEMORY_LIMIT = 64 << 20 };
 
 static cairn_stream *stream;
+
+// NOLINTBEGIN(bugprone-reserved-identifier): the linker's names
+cairn_status __real_cairn_stream_submit(cairn_stream *on, cairn_op *op, cairn_generator *generator);
+
+cairn_status __wrap_cairn_stream_submit(cairn_stream *on, cairn_op *op,
+                                        cairn_generator *generator) {
+    require(!cairn_model_can_hold(op) || cairn_audit_op(op) == CAIRN_OK,
+            "the audit passes what the builders make");
+    return __real_cairn_stream_submit(on, op, generator);
+}
+// NOLINTEND(bugprone-reserved-identifier)
 
 static void start(void) {
     setenv("CAIRN_CC", "none", 1);
