@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "ir/quantized.h"
+#include "model/records.h"
 #include "ops/grouped.h"
 #include "ops/launch.h"
 
@@ -157,16 +158,10 @@ static cairn_status audit_accesses(const cairn_op *op, const char *letters) {
     return CAIRN_OK;
 }
 
-bool cairn_model_can_hold(const cairn_op *op) {
-    if (op->opcode == CAIRN_OP_RESAMPLE)
-        return !op->resample.is_backward;
-    return op->opcode == CAIRN_OP_KERNEL || forms[op->opcode].audit;
-}
-
 static cairn_status audit_by_opcode(const cairn_op *op) {
     if (op->opcode == CAIRN_OP_KERNEL)
         return cairn_audit_kernel(op);
-    CAIRN_REQUIRE(cairn_model_can_hold(op), "%s: a model file cannot hold this %s op", op->name,
+    CAIRN_REQUIRE(cairn_op_can_be_saved(op), "%s: a model file cannot hold this %s op", op->name,
                   cairn_info_of(op)->name);
     const bool bounds_k = op->opcode == CAIRN_OP_GROUP_MATMUL && op->matmul.bounds_k;
     CAIRN_TRY(audit_accesses(op, bounds_k ? "wrr-r" : forms[op->opcode].operands));

@@ -5,9 +5,6 @@
 
 #include "ir/op.h"
 
-/* False for a host call, a dispatch, packing a weight, and the ops of a backward pass. */
-bool cairn_model_can_hold(const cairn_op *op);
-
 /* Validates the op, and refuses it unless cairn_launch could have recorded it in a forward pass.
  * One that passes is safe to compile and run, whatever its tensors hold.
  *

@@ -2,6 +2,7 @@
  * the things that only its builder guarantees is spoiled. */
 #include "ir/opcode.h"
 #include "model/audit.h"
+#include "model/records.h"
 #include "samples.h"
 #include "support.h"
 
@@ -119,7 +120,7 @@ static void spoil(const cairn_op *sound) {
 cairn_status __real_cairn_stream_submit(cairn_stream *on, cairn_op *op, cairn_generator *drawn);
 
 cairn_status __wrap_cairn_stream_submit(cairn_stream *on, cairn_op *op, cairn_generator *drawn) {
-    if (cairn_model_can_hold(op)) {
+    if (cairn_op_can_be_saved(op)) {
         OK(cairn_audit_op(op));
         audited[op->opcode]++;
         spoil_operands(op);
@@ -140,7 +141,7 @@ TEST(sound_ops_pass_and_spoiled_ones_fail) {
         OK(run_sample(&all, which, &y, &x));
     end_samples(&all);
     for (cairn_opcode opcode = 0; opcode < CAIRN_OPCODE_COUNT; opcode++)
-        if (audited[opcode] == 0 && cairn_model_can_hold(&(cairn_op){.opcode = opcode}))
+        if (audited[opcode] == 0 && cairn_op_can_be_saved(&(cairn_op){.opcode = opcode}))
             fail_msg("no sample has a %s op", cairn_opcodes[opcode].name);
     for (int method = 0; method < CAIRN_LENGTH(convolutions); method++)
         assert_true(convolutions[method] > 0);

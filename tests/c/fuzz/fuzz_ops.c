@@ -6,6 +6,7 @@
 #include "base/status.h"
 #include "base/table.h"
 #include "model/audit.h"
+#include "model/records.h"
 
 #include "calls.h"
 
@@ -18,7 +19,7 @@ cairn_status __real_cairn_stream_submit(cairn_stream *on, cairn_op *op, cairn_ge
 
 cairn_status __wrap_cairn_stream_submit(cairn_stream *on, cairn_op *op,
                                         cairn_generator *generator) {
-    require(!cairn_model_can_hold(op) || cairn_audit_op(op) == CAIRN_OK,
+    require(!cairn_op_can_be_saved(op) || cairn_audit_op(op) == CAIRN_OK,
             "the audit passes what the builders make");
     return __real_cairn_stream_submit(on, op, generator);
 }
