@@ -1,4 +1,5 @@
 // torch_cairn._C: registration, and what Python cannot reach through PyTorch's own bindings.
+#include "compile/model_files.h"
 #include "compile/plans.h"
 #include "compile/snapshot.h"
 #include "device/autograd.h"
@@ -218,6 +219,7 @@ PYBIND11_MODULE(_C, module) {
     npu::define_placement(module);
     npu::define_saving(module);
     npu::define_gguf(module);
+    npu::define_model_files(module);
     npu::define_hccl(module);
     npu::define_triton(module);
     define("lend", &npu::lend);

@@ -25,6 +25,8 @@ from torch_cairn import (  # noqa: E402  (another PyTorch may not even load it)
 )
 
 if TYPE_CHECKING:
+    from torch_cairn._export import export
+    from torch_cairn._export.loading import load
     from torch_cairn._optimize import optimize
     from torch_cairn._quantization import quantize
     from torch_cairn._quantization.huggingface.config import (
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
 
 # Imported at first use, since every `import torch` runs this file.
 _LAZY = {
+    "export": "_export",
+    "load": "_export.loading",
     "optimize": "_optimize",
     "quantize": "_quantization",
     "QuantizationConfig": "_quantization.huggingface.config",
@@ -101,4 +105,5 @@ vars(torch.nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(
 atexit.register(_report_last_error)
 atexit.register(_wait_for_autograd)  # runs first
 
-__all__ = ["npu", "optimize", "quantize"]  # not QuantizationConfig, which needs transformers
+# Not QuantizationConfig, which needs transformers.
+__all__ = ["export", "load", "npu", "optimize", "quantize"]

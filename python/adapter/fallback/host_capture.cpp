@@ -20,6 +20,8 @@
 namespace npu {
 namespace {
 
+thread_local bool thread_is_exporting = false;
+
 c10::Storage blank_storage(size_t size, c10::DeviceType type) {
     c10::Allocator *allocator =
         type == c10::kCPU ? c10::GetCPUAllocator() : c10::GetAllocator(type);
@@ -291,8 +293,22 @@ bool returns_tensors(const c10::Argument &result) {
 
 } // namespace
 
+bool is_exporting() {
+    return thread_is_exporting;
+}
+
+void set_exporting(bool is_on) {
+    thread_is_exporting = is_on;
+}
+
 void capture_host_call(const c10::OperatorHandle &op, torch::jit::Stack &stack, bool is_serial) {
     const c10::FunctionSchema &schema = op.schema();
+    if (is_exporting())
+        refuse_under_capture(c10::str(op.operator_name(), " is a host call (",
+                                      shape_may_depend_on_data(op)
+                                          ? "its result's shape or use depends on the data"
+                                          : HostCallReason::current(),
+                                      "), and a model file can hold only native ops"));
     if (!std::ranges::all_of(schema.returns(), returns_tensors))
         refuse_to_capture(op, "it returns a value that depends on the data");
     torch::jit::Stack arguments = torch::jit::pop(stack, schema.arguments().size());

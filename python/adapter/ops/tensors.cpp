@@ -7,6 +7,7 @@
 #include "device/streams.h"
 #include "device/waits.h"
 #include "fallback/host_call.h"
+#include "fallback/host_capture.h"
 
 #include <ATen/Context.h>
 #include <ATen/Dispatch_v2.h>
@@ -25,6 +26,8 @@
 #include <ATen/ops/view_as_complex_native.h>
 #include <ATen/ops/view_as_real_native.h>
 #include <ATen/ops/view_native.h>
+
+#include <future>
 
 namespace npu {
 namespace {
@@ -207,12 +210,28 @@ cairn_status convert(cairn_stream *stream, const at::Tensor &to, const cairn_ten
     return cairn_copy(stream, target, source);
 }
 
+// A trace records only its own thread's ops, so another thread's copy happens at once.
+at::Tensor uploaded_outside_trace(const at::Tensor &from) {
+    auto upload = [&from, where = device()] {
+        OnDevice on(where);
+        at::Tensor constant = new_tensor(from.sizes(), from.scalar_type());
+        constant.copy_(from.detach());
+        check(cairn_stream_synchronize(current_stream()));
+        return constant;
+    };
+    at::Tensor uploaded;
+    without_gil([&] { uploaded = std::async(std::launch::async, upload).get(); });
+    return uploaded;
+}
+
 at::Tensor copy_here(const at::Tensor &from, const at::Tensor &to, bool non_blocking) {
     at::assert_no_partial_overlap(to, from);
     // As in any other op, a CPU tensor with no axes is a number, which a capture keeps as it is.
     if (from.is_cpu() && from.dim() == 0 && capturing_stream() &&
         !(non_blocking && buffer_of(from.storage().data_ptr())))
         return to.fill_(from.to(to.scalar_type()).item());
+    if (from.is_cpu() && is_exporting()) // such as torch.tensor([1, 2]), which becomes a weight
+        return copy_here(uploaded_outside_trace(from), to, false);
     // Weights that are mapped from a file may sit at any address, and Cairn's must be aligned.
     if (from.is_cpu() &&
         reinterpret_cast<uintptr_t>(from.const_data_ptr()) % from.itemsize() != 0) {

@@ -3,6 +3,7 @@
 #include "device/device.h"
 #include "device/streams.h"
 #include "device/waits.h"
+#include "fallback/host_capture.h"
 #include "triton/arguments.h"
 
 #include <torch/csrc/Exceptions.h>
@@ -131,6 +132,9 @@ private:
     }
 
     void launch(cairn_stream *stream, const int32_t *grid, const TritonArguments &arguments) {
+        if (is_exporting())
+            refuse_under_capture(
+                c10::str(name(), " is a Triton kernel, and a model file can hold only native ops"));
         if (!is_built_) {
             const cairn_triton_kernel *kernel = &kernel_;
             without_gil([&] { check(cairn_triton_build(&kernel, 1)); });

@@ -5,6 +5,7 @@ import random
 import sys
 import threading
 from collections.abc import Hashable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -25,11 +26,15 @@ _DRAWING: tuple[str, ...] = (
 )
 _DRAWING += ("gamma", "dirichlet", "binomial", "cauchy", "geometric")
 
+# While it is set, an optimised model runs as the plain one does.
+runs_plainly = ContextVar("runs_plainly", default=False)
+
 
 def is_being_traced() -> bool:
     """Whether something else wants to see each op, which a replay would hide from it."""
     return (
         torch.compiler.is_compiling()
+        or runs_plainly.get()
         or _C.is_capturing()
         or torch._C._get_tracing_state() is not None
         or torch._C._len_torch_dispatch_stack() > 0

@@ -11,7 +11,7 @@ import gc
 import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -95,11 +95,6 @@ class _Attempt:
         self.modes, layouts = effects.modes(), self.inputs.layouts()
         self.key = (snapshot, call.key, self.inputs.spec, layouts, origins, self.modes)
 
-    def allow_packing(self) -> None:
-        for own in self.weights:
-            if type(own) is nn.Parameter and own.dim() > 1 and own.is_floating_point():
-                _C.allow_packing(own.untyped_storage())
-
     def records_gradients(self) -> bool:
         return torch.is_grad_enabled() and any(map(_needs_grad, self.tensors))
 
@@ -164,7 +159,7 @@ class _Attempt:
             return tuple(results.tensors)
 
         try:
-            with _tracing(), _packed_copies.tracing(self.copies):
+            with tracing(), _packed_copies.tracing(self.copies):
                 graph.plans.trace(record, self.tensors)
         except Exception as error:  # if the fault is not the trace's, the eager run raises it too
             raise Uncapturable(str(error).partition("\n")[0] or repr(error)) from None
@@ -176,6 +171,12 @@ class _Attempt:
         return graph
 
 
+def allow_packing(weights: Iterable[Tensor]) -> None:
+    for own in weights:
+        if type(own) is nn.Parameter and own.dim() > 1 and own.is_floating_point():
+            _C.allow_packing(own.untyped_storage())
+
+
 def _release_eager_memory() -> None:
     """Replays have a workspace of their own, which would come on top of the eager call's blocks."""
     with contextlib.suppress(RuntimeError):  # a store that is down, which the replay will report
@@ -183,7 +184,7 @@ def _release_eager_memory() -> None:
 
 
 @contextlib.contextmanager
-def _tracing() -> Iterator[None]:
+def tracing() -> Iterator[None]:
     """A trace must hold the casts of autocast itself, and only sees its own thread's ops."""
     _capture_hooks.before_capture()
     caches_casts = torch.is_autocast_cache_enabled()
@@ -235,7 +236,7 @@ class Graphs:
             self._calls += 1
             is_due = graph is None or self._calls % _REPLAYS_UNMARKED == 0
             if is_due and not attempt.records_gradients():
-                attempt.allow_packing()
+                allow_packing(attempt.weights)
             attempt.check()
             if graph and (result := attempt.replay(graph)):
                 return result[0], functools.partial(attempt.repeat, graph)

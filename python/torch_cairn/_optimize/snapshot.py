@@ -108,7 +108,7 @@ def _contents(cell: types.CellType) -> object:
     return None
 
 
-def _value_of(own: Any) -> object:
+def value_of(own: Any) -> object:
     """For what can change without holding other objects."""
     if isinstance(own, _COLLECTIONS):
         if len(own) > _MOST_ITEMS:
@@ -130,7 +130,7 @@ def _value_of(own: Any) -> object:
 
 
 class _Slots:
-    """An object's attributes, as much like a dict as `_Walk` needs."""
+    """An object's attributes, as much like a dict as `Walk` needs."""
 
     def __init__(self, owner: object) -> None:
         self._owner = owner
@@ -141,11 +141,14 @@ class _Slots:
     def __contains__(self, name: str) -> bool:
         return hasattr(self._owner, name)
 
+    def __setitem__(self, name: str, value: object) -> None:
+        setattr(self._owner, name, value)
+
 
 _Namespace = Mapping[str, Any] | _Slots
 
 
-class _Walk:
+class Walk:
     """Breadth first, so that each container comes after one that holds it."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -155,6 +158,7 @@ class _Walk:
         self.by_value: list[Any] = []
         self.kept: list[Any] = []
         self.variables: list[tuple[_Namespace, str]] = []
+        self.classes: list[type] = []
         self.cells: list[types.CellType] = []
         self.obstacle: str | None = None
         self.may_seed = False
@@ -273,6 +277,7 @@ class _Walk:
 
     def _read_code(self, code: Any) -> None:
         if isinstance(code, type):
+            self.classes.append(code)
             self._follow(code.__bases__, 0)
             names = [name for name in vars(code) if name == "__call__" or name[:2] != "__"]
             # An optimised model's class has the module name of the class that it extends.
@@ -312,7 +317,7 @@ class Snapshot:
     """It keeps neither the model's modules nor its tensors alive."""
 
     def __init__(self, model: nn.Module) -> None:
-        walk = _Walk(model)
+        walk = Walk(model)
         self.obstacle = walk.obstacle  # to any graph
         self.may_seed = walk.may_seed  # a trace would ignore that, so an eager call must come first
         self.follows_draws = walk.may_seed  # see effects.Draws
@@ -321,7 +326,7 @@ class Snapshot:
         self._variables = list({(id(own), key): (own, key) for own, key in walk.variables}.values())
         self._cells = walk.cells
         self._count = len(walk.tensors)
-        self._values = [_value_of(own) for own in (*walk.other_tensors, *walk.by_value)]
+        self._values = [value_of(own) for own in (*walk.other_tensors, *walk.by_value)]
         tensors = walk.tensors + walk.other_tensors
         self._addresses = _C.Snapshot(self._roots(model), walk.containers, tensors)
 
@@ -334,5 +339,5 @@ class Snapshot:
         tensors = self._addresses.read(self._roots(model))
         if tensors is None or not self._values:
             return tensors
-        values = [_value_of(own) for own in (*tensors[self._count :], *self._by_value)]
+        values = [value_of(own) for own in (*tensors[self._count :], *self._by_value)]
         return tensors[: self._count] if values == self._values else None
