@@ -28,7 +28,9 @@ typedef struct cairn_model_buffer {
     const char *tensor; /* that has its bytes; empty if they are all 0 */
     int64_t size;
     bool is_state, may_pack;
-    cairn_buffer *buffer; /* not in the file */
+    /* These are not in the file. */
+    cairn_buffer *buffer;
+    const cairn_entry *last_user;
 } cairn_model_buffer;
 
 void cairn_code_buffer(cairn_words *words, cairn_model_buffer *buffer);

@@ -68,7 +68,7 @@ static cairn_status note_buffer(writer *self, cairn_buffer *buffer) {
     CAIRN_TRY(add(&self->buffers, buffer, &own));
     snprintf(own->made_up_name, sizeof own->made_up_name, "cairn.buffer.%d", own->number);
     own->record = (cairn_model_buffer){own->made_up_name, (int64_t)buffer->size, false,
-                                       buffer->weight != NULL, buffer};
+                                       buffer->weight != NULL, .buffer = buffer};
     own->layout = (cairn_tensor){buffer, 0, CAIRN_UINT8, 1, {own->record.size}, {1}};
     return CAIRN_OK;
 }

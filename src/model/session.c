@@ -31,16 +31,16 @@ void cairn_session_destroy(cairn_session *session) {
     free(session);
 }
 
-static cairn_status make_state(cairn_stream *stream, const cairn_model_buffer *own,
-                               cairn_buffer **out) {
-    CAIRN_TRY(cairn_buffer_allocate(stream, (size_t)own->size, out));
-    const cairn_tensor bytes = {*out, 0, CAIRN_UINT8, 1, {own->size}, {1}};
+static cairn_status fill_state(cairn_stream *stream, const cairn_model_buffer *own,
+                               cairn_buffer *state) {
+    const cairn_tensor bytes = {state, 0, CAIRN_UINT8, 1, {own->size}, {1}};
     const cairn_tensor first = {own->buffer, 0, CAIRN_UINT8, 1, {own->size}, {1}};
     return own->buffer ? cairn_copy(stream, &bytes, &first)
                        : cairn_fill(stream, &bytes, cairn_integer_value(0));
 }
 
-/* It waits, so that the first call may be on any stream. */
+/* It waits, so that the first call may be on any stream. A small file can ask for any amount of
+ * state, so none is touched until there is room for all. */
 static cairn_status start(cairn_session *self, cairn_stream *stream) {
     const cairn_model_table *table = &self->model->table;
     bool has_state = false;
@@ -49,8 +49,12 @@ static cairn_status start(cairn_session *self, cairn_stream *stream) {
     for (int i = 0; i < self->count; i++) {
         has_state |= table->buffers[i].is_state;
         if (table->buffers[i].is_state)
-            CAIRN_TRY(make_state(stream, &table->buffers[i], &self->state[i]));
+            CAIRN_TRY(
+                cairn_buffer_allocate(stream, (size_t)table->buffers[i].size, &self->state[i]));
     }
+    for (int i = 0; i < self->count; i++)
+        if (self->state[i])
+            CAIRN_TRY(fill_state(stream, &table->buffers[i], self->state[i]));
     return has_state ? cairn_stream_synchronize(stream) : CAIRN_OK;
 }
 

@@ -166,6 +166,11 @@ static cairn_status read_entry(cairn_model_table *self, cairn_entry_point *point
     for (int i = 0; i < point->buffer_count; i++)
         CAIRN_CODE(words, point->buffers[i], "a buffer's number", 0, self->buffer_count - 1);
     CAIRN_TRY(words->status);
+    for (int i = 0; i < point->buffer_count; i++) {
+        cairn_model_buffer *own = &self->buffers[point->buffers[i]];
+        CAIRN_REQUIRE(own->last_user != entry, "%s lists a buffer twice", entry->name);
+        own->last_user = entry;
+    }
     point->first_word = words->next;
     trace_reader reader = {.table = self, .point = point, .words = words};
     CAIRN_TRY(read_trace(&reader));

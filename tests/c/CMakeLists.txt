@@ -72,7 +72,7 @@ target_compile_definitions(test_triton PRIVATE SAMPLES="${CMAKE_CURRENT_SOURCE_D
 add_run(gguf default runtime CAIRN_NUM_THREADS=2)
 add_run(model ring_per_stream threads PER_STREAM_QUEUE=1 CAIRN_NUM_THREADS=2)
 add_run(model interpreted runtime PER_STREAM_QUEUE=0 CAIRN_CC=none CAIRN_NUM_THREADS=2)
-target_sources(test_model PRIVATE samples.c)
+target_sources(test_model PRIVATE samples.c fuzz/damage.c)
 add_run(audit default runtime)
 target_sources(test_audit PRIVATE samples.c)
 target_link_options(test_audit PRIVATE LINKER:--wrap=cairn_stream_submit)

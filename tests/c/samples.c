@@ -265,6 +265,8 @@ cairn_status begin_samples(samples *self, cairn_stream *stream) {
     CAIRN_TRY(cairn_tensor_write(stream, &self->ends, ends, sizeof ends));
     CAIRN_TRY(cairn_tensor_write(stream, &self->picks, picks, sizeof picks));
     CAIRN_TRY(cairn_fill(stream, &self->state, cairn_integer_value(0)));
+    CAIRN_TRY(cairn_buffer_allow_packing(self->weights.buffer));
+    CAIRN_TRY(cairn_buffer_allow_packing(self->halves.buffer));
     return make_packed(self);
 }
 

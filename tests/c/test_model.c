@@ -10,6 +10,8 @@
 #include "samples.h"
 #include "support.h"
 
+#include "fuzz/damage.h"
+
 enum { ROWS = SAMPLE_ROWS, WIDTH = SAMPLE_WIDTH };
 
 static char folder[] = "/var/tmp/cairn-model-XXXXXX";
@@ -299,6 +301,45 @@ TEST(a_newer_file_or_another_kind_is_refused) {
     assert_int_equal(unlink(path), 0);
 }
 
+static cairn_status open_with_word(model_parts *parts, int place, int64_t word) {
+    const int64_t old = parts->words[place];
+    parts->words[place] = word;
+    put_together(parts, path, NULL);
+    parts->words[place] = old;
+    return cairn_model_open(stream, path, &model);
+}
+
+/* Its one buffer is state, with no tensor. */
+TEST(an_inconsistent_table_is_refused_though_its_checksums_are_right) {
+    enum { OFFSET = 1, BUFFERS, NAME_LENGTH, SIZE = 5, IS_STATE, PROGRAMS = 8 };
+    static const struct {
+        int place;
+        int64_t word;
+        const char *text;
+    } edits[] = {{OFFSET, 3, "multiple of 4"},
+                 {BUFFERS, (1 << 18) + 1, "from 0 to 262144"},
+                 {BUFFERS, 1 << 18, "ends too soon"},
+                 {NAME_LENGTH, 5, "its length"},
+                 {SIZE, 8, "outside its buffer"},
+                 {SIZE, INT64_MAX, "a buffer's size"},
+                 {IS_STATE, 0, "writes an input or a weight"},
+                 {PROGRAMS, -1, "the number of programs"}};
+    static model_parts parts;
+    OK(save_samples(&all, path, SAMPLE_COUNTS, 1));
+    take_apart(path, &parts);
+    for (int i = 0; i < CAIRN_LENGTH(edits); i++)
+        FAILS(open_with_word(&parts, edits[i].place, edits[i].word), CAIRN_INVALID_DATA,
+              edits[i].text);
+    parts.word_count++;
+    FAILS(open_with_word(&parts, OFFSET, 0), CAIRN_INVALID_DATA, "goes on after");
+    parts.word_count--;
+    OK(open_with_word(&parts, SIZE, INT64_C(1) << 40));
+    cairn_memory_set_limit(CAIRN_ALL_DEVICES, 1 << 30);
+    FAILS(cairn_session_create(model, stream, &session), CAIRN_OUT_OF_MEMORY, "out of memory");
+    cairn_memory_set_limit(CAIRN_ALL_DEVICES, SIZE_MAX);
+    cairn_header_clear(&parts.header);
+}
+
 static const char *do_nothing(const cairn_operand *operands, int count, void *context) {
     (void)operands, (void)count, (void)context;
     return NULL;
@@ -342,6 +383,7 @@ int main(void) {
         MODEL_CASE(a_cut_or_lengthened_file_is_refused),
         MODEL_CASE(a_flipped_bit_is_found),
         MODEL_CASE(under_a_budget_a_damaged_weight_is_found_when_it_is_read),
+        MODEL_CASE(an_inconsistent_table_is_refused_though_its_checksums_are_right),
         MODEL_CASE(a_newer_file_or_another_kind_is_refused)};
     if (!mkdtemp(folder))
         return 1;

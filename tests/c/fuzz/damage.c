@@ -160,15 +160,10 @@ static void edit_header(input *in, cairn_bytes header) {
     }
 }
 
-bool write_damaged(input *in, model_parts *parts, const char *path) {
+void put_together(const model_parts *parts, const char *path, input *header_edits) {
     static char body[sizeof parts->words + sizeof parts->data];
     uint64_t checksums[2 + sizeof body / CAIRN_BLOCK_BYTES];
     cairn_named_tensor tensors[MOST_STORED] = {0};
-    const bool edits_header = one_in(in, 16);
-    const int edits = in->size == 0 ? 0 : 1 + (one_in(in, 2) ? below(in, MOST_EDITS) : 0);
-    for (int i = 0; i < edits && !edits_header; i++)
-        edit(in, parts);
-
     const size_t table_size = (size_t)parts->word_count * WORD;
     const int64_t size = (int64_t)(table_size + parts->data_size);
     const int64_t count = cairn_checksum_count(size);
@@ -182,8 +177,8 @@ bool write_damaged(input *in, model_parts *parts, const char *path) {
     require(cairn_header_make(tensors, parts->header.count, CAIRN_MODEL_VERSION, &header) ==
                 CAIRN_OK,
             "a header can be made");
-    if (edits_header)
-        edit_header(in, header);
+    if (header_edits)
+        edit_header(header_edits, header);
     for (int64_t at = 0; at < size; at += CAIRN_BLOCK_BYTES)
         checksums[1 + at / CAIRN_BLOCK_BYTES] =
             cairn_model_checksum(body + at, (size_t)cairn_min(size - at, CAIRN_BLOCK_BYTES));
@@ -196,5 +191,13 @@ bool write_damaged(input *in, model_parts *parts, const char *path) {
                 cairn_write_all(file, (cairn_bytes){body, (size_t)size}) && close(file) == 0,
             "the file can be written");
     free(header.data);
+}
+
+bool write_damaged(input *in, model_parts *parts, const char *path) {
+    const bool edits_header = one_in(in, 16);
+    const int edits = in->size == 0 ? 0 : 1 + (one_in(in, 2) ? below(in, MOST_EDITS) : 0);
+    for (int i = 0; i < edits && !edits_header; i++)
+        edit(in, parts);
+    put_together(parts, path, edits_header ? in : NULL);
     return edits > 0 || edits_header;
 }

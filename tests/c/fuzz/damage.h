@@ -18,6 +18,9 @@ typedef struct model_parts {
 
 void take_apart(const char *path, model_parts *out);
 
+/* `header_edits` may be NULL. */
+void put_together(const model_parts *parts, const char *path, input *header_edits);
+
 /* Edits the table, the tensors' values or the header, and writes the result. Gives whether there
  * was any edit. */
 bool write_damaged(input *in, model_parts *parts, const char *path);
