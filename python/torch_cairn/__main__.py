@@ -1,12 +1,14 @@
-"""`python -m torch_cairn demo` and `python -m torch_cairn chat`."""
+"""The commands of `python -m torch_cairn`: demo, chat and export."""
 
 import argparse
+import functools
 import re
 import sys
 from pathlib import Path
 
 _DEMO = "Train a small GPT, or generate with a real model, on the cpu and npu devices."
 _CHAT = "Talk with a model on the npu device. Each line of input is a message."
+_EXPORT = "Save an encoder, an image classifier or a decoder as one file, which runs from C."
 _MODEL = "a model's name on the Hugging Face Hub, its folder, or a .gguf file"
 
 
@@ -50,6 +52,13 @@ def _chat(options: argparse.Namespace) -> None:
     chat(options.model, options.quantize, options.tokens)
 
 
+def _export(options: argparse.Namespace) -> None:
+    from torch_cairn._hub.kinds import Sizes, export
+
+    sizes = Sizes(options.batch, options.lengths, options.image_size, options.context)
+    export(options.model, options.path, options.quantize, sizes)
+
+
 def _parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m torch_cairn")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -75,7 +84,17 @@ def _parse() -> argparse.Namespace:
     chat.add_argument("model", help=_MODEL)
     chat.add_argument("--tokens", type=_positive, default=1024, help="the most in one answer")
 
-    for command in (demo, chat):
+    export = commands.add_parser("export", help=_EXPORT, description=_EXPORT)
+    export.set_defaults(run=_export)
+    export.add_argument("model", help=_MODEL)
+    export.add_argument("path", type=Path, help="the file to write")
+    size = functools.partial(export.add_argument, type=_positive, metavar="N")
+    size("--batch", nargs="+", help="an encoder's or image classifier's batch sizes (default: 1)")
+    size("--lengths", nargs="+", help="an encoder's lengths in tokens (default: 16 32 ... 512)")
+    size("--image-size", nargs=2, metavar=("HEIGHT", "WIDTH"), help="(default: its processor's)")
+    size("--context", help="the most tokens that a decoder's cache holds (default: up to 4096)")
+
+    for command in (demo, chat, export):
         command.add_argument("--quantize", choices=("int4", "int8"), help="the model's weights")
     options = parser.parse_args()
     for flag in ("budget", "quantize"):

@@ -56,7 +56,7 @@ _let_attention_group_heads()
 
 
 @contextlib.contextmanager
-def _grouping_heads() -> Iterator[None]:
+def grouping_heads() -> Iterator[None]:
     _this_thread.groups_heads = True
     try:
         yield
@@ -82,7 +82,7 @@ def _masks_its_window(model: Any) -> bool:
     return any(makers & vars(sys.modules[kind.__module__]).keys() for kind in sources)
 
 
-def _reads_left_to_right(config: Any) -> bool:
+def reads_left_to_right(config: Any) -> bool:
     """Some rotary embeddings depend on the length of the whole prompt."""
     config = config.get_text_config(decoder=True)
     rope = str(getattr(config, "rope_parameters", ""))
@@ -185,7 +185,7 @@ class Steps:
             or inputs.get("output_hidden_states", self.model.config.output_hidden_states)
             or any(not isinstance(inputs[name], int | None) for name in inputs.keys() - plain)
             or any(inputs[name].shape[1] != count for name in _PER_TOKEN if _has(inputs, name))
-            or not _reads_left_to_right(self.model.config)
+            or not reads_left_to_right(self.model.config)
             # A hook would take each chunk for the prompt.
             or has_global_hooks()
             or any(has_hook(own) for own in self.model.modules() if own is not self.model)
@@ -214,7 +214,7 @@ class Steps:
 
         def read() -> tuple[Any, Any]:
             cache = tree.copy()  # since a replay cannot change Python objects
-            with _grouping_heads():
+            with grouping_heads():
                 return forward(self.model, cache=cache, **inputs), cache
 
         call = Call(read, (inputs, self.cache), key="prompt", is_likely_again=False)
@@ -250,7 +250,7 @@ class Steps:
                 is_used = torch.arange(capacity, device=self._device) < position + count
                 given = is_used.new_ones(len(tensors[0]), 1).long() if mask is None else fixed[name]
                 masked[name] = given * is_used
-            with _grouping_heads():
+            with grouping_heads():
                 output = forward(self.model, cache=cache, **masked)
             if output.get("cache") is not cache:
                 raise Uncapturable("it replaces the cache that generate() gives it")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import torch_cairn
-from torch_cairn.demo.decoding import load_model, load_tokenizer
+from torch_cairn._hub.loading import load_model, load_tokenizer
 
 Message = dict[str, str]
 

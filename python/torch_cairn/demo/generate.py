@@ -8,7 +8,8 @@ from functools import partial
 import torch
 
 import torch_cairn
-from torch_cairn.demo.decoding import encode, greedy, load_model, load_tokenizer, weight_bytes
+from torch_cairn._hub.loading import load_model, load_tokenizer
+from torch_cairn.demo.decoding import encode, greedy, weight_bytes
 from torch_cairn.demo.table import print_comparison, print_row
 
 ROUNDS = 3

@@ -1,0 +1,1 @@
+"""transformers' models for the commands: loading them, and exporting each kind."""
