@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import torch_cairn
+import triton_cairn
 from support import output_of
 
 Pair = collections.namedtuple("Pair", "low high")
@@ -131,6 +132,19 @@ def test_every_output_gets_memory_of_its_own_and_inputs_are_not_written(exported
     assert len({own.data_ptr() for own in found}) == 8
 
 
+def test_tensors_may_be_empty(exported):
+    model = Function(lambda _, x: (torch.cat([x, x.new_ones(1, 2)]), x[:0], x * 2))
+    examples = [rand(0, 2), rand(1, 2)]
+    loaded = exported(model, examples)
+    assert_same([loaded(x) for x in examples], [model(x) for x in examples])
+
+
+def test_pytorchs_transformer_layers_export(exported):
+    model, x = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval().npu(), rand(1, 3, 8)
+    torch.testing.assert_close(exported(model, x)(x), model(x))
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
 def test_shapes_share_weights_and_tied_ones_are_saved_once(exported, path):
     model = nn.Sequential(nn.Embedding(50, 16), nn.Linear(16, 50, bias=False))
     model[1].weight = model[0].weight
@@ -211,6 +225,11 @@ def test_code_for_the_cpu_and_constants_made_in_a_call_work(exported):
     assert_same(exported(model, torch.zeros(3))(x), model(x))
     assert model.table.is_cpu
 
+    model = Function(lambda self, x: self.view.add_(x).sum() + self.whole)
+    model.register_buffer("whole", torch.zeros(4))
+    model.view = model.whole[1:]
+    assert exported(model, x)(torch.ones(3)).tolist() == [3, 4, 4, 4]
+
 
 def test_a_model_may_cache_constants_and_keep_results_that_it_never_reads(exported):
     @functools.cache
@@ -276,10 +295,11 @@ def catch(self, x):
         (lambda _, x: x.polygamma(2), r"aten::polygamma.* is a host call.*test_export.py:\d+"),
         (lambda _, x: x * x[0].item(), r"item\(\).*test_export.py:\d+"),
         (lambda _, x: x if x.sum() > 0 else -x, r"item\(\).*test_export.py:\d+.*x.sum"),
-        (lambda _, x: x[x > 0], r"aten::index.*depends on the data.*test_export.py:\d+"),
+        (lambda _, x: x[x > 0], r"aten::index.*depend on the data.*test_export.py:\d+"),
         (lambda _, x: x * x.tolist()[0], r"test_export.py:\d+"),
         (lambda _, x: x + torch.rand(3).npu(), "random numbers on the CPU"),
         (lambda _, x: x + torch.npu.is_current_stream_capturing(), "disagrees.*'output'"),
+        (lambda _, x: x + torch.manual_seed(1).initial_seed(), "seeds a generator"),
         (catch, "catches the error"),
         (count_calls, "state in Python.*Function.n"),
         (rebind, "state in Python.*Function.h"),
@@ -296,6 +316,18 @@ def test_what_a_file_cannot_hold_is_refused_and_nothing_is_lost(path, function, 
         torch_cairn.export(model, torch.zeros(3), path)
     assert (os.listdir(path.parent), path.read_bytes()) == ([path.name], b"old")
     assert (model.n, model.h.tolist(), model.none, model.seen) == (0, [0, 0, 0], None, [])
+
+
+@pytest.mark.skipif(not triton_cairn.is_supported(), reason="needs Triton")
+def test_a_triton_kernel_is_refused(path):
+    import triton
+
+    @triton.jit
+    def idle(x):
+        pass
+
+    with pytest.raises(RuntimeError, match=r"(?s)idle is a Triton kernel.*test_export.py:\d+"):
+        torch_cairn.export(Function(lambda _, x: (idle[(1,)](x), x)[1]), rand(1), path)
 
 
 def test_bad_arguments_get_clear_errors(exported, path):
@@ -325,6 +357,7 @@ def test_bad_arguments_get_clear_errors(exported, path):
         torch_cairn.load(str(path))
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 def test_a_decoder_exports_with_a_static_cache_and_not_with_a_dynamic_one(exported, transformers):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=40, num_hidden_layers=1, **sizes)

@@ -43,8 +43,10 @@ std::vector<cairn_named_tensor> named_views(const NamedTensors &tensors) {
     for (const auto &[name, tensor] : tensors) {
         TORCH_CHECK_VALUE(name.find('\0') == std::string::npos, "A name holds a null character");
         cairn_named_tensor &view = views.emplace_back(cairn_named_tensor{name.c_str(), {}});
-        TORCH_CHECK_VALUE(describe(tensor, view.tensor), "A model file cannot hold '", name,
-                          "', whose dtype is ", tensor.dtype(), " and shape ", tensor.sizes());
+        bool is_described = tensor.numel() == 0 ? describe_layout(tensor, view.tensor)
+                                                : describe(tensor, view.tensor);
+        TORCH_CHECK_VALUE(is_described, "A model file cannot hold '", name, "', whose dtype is ",
+                          tensor.dtype(), " and shape ", tensor.sizes());
     }
     return views;
 }
@@ -80,8 +82,14 @@ public:
         set_exporting(false);
         std::vector<cairn_buffer *> buffers;
         buffers.reserve(parameters.size());
-        for (const at::Tensor &tensor : parameters)
-            buffers.push_back(buffer_of(tensor.storage().data_ptr()));
+        std::vector<std::unique_ptr<cairn_buffer, void (*)(cairn_buffer *)>> empties;
+        for (const at::Tensor &tensor : parameters) {
+            cairn_buffer *&buffer = buffers.emplace_back(buffer_of(tensor.storage().data_ptr()));
+            if (buffer)
+                continue;
+            wait_for([&] { return cairn_buffer_allocate(stream_, 0, &buffer); });
+            empties.emplace_back(buffer, cairn_buffer_free);
+        }
         wait_for([&] {
             return cairn_graph_end_trace(graph(), buffers.data(), static_cast<int>(buffers.size()));
         });

@@ -291,6 +291,16 @@ bool returns_tensors(const c10::Argument &result) {
     return type->kind() == c10::TypeKind::TensorType;
 }
 
+[[noreturn]] void refuse_to_export(const c10::OperatorHandle &op, const torch::jit::Stack &stack) {
+    std::string reason = HostCallReason::current();
+    if (shape_may_depend_on_data(op))
+        reason = "the shape of its result may depend on the data";
+    else if (reason == "arguments") // which may simply be wrong, and then PyTorch says how
+        infer_shapes(op, torch::jit::last(stack, op.schema().arguments().size()).vec());
+    refuse_under_capture(c10::str(op.operator_name(), " is a host call (", reason,
+                                  "), and a model file can hold only native ops"));
+}
+
 } // namespace
 
 bool is_exporting() {
@@ -304,11 +314,7 @@ void set_exporting(bool is_on) {
 void capture_host_call(const c10::OperatorHandle &op, torch::jit::Stack &stack, bool is_serial) {
     const c10::FunctionSchema &schema = op.schema();
     if (is_exporting())
-        refuse_under_capture(c10::str(op.operator_name(), " is a host call (",
-                                      shape_may_depend_on_data(op)
-                                          ? "its result's shape or use depends on the data"
-                                          : HostCallReason::current(),
-                                      "), and a model file can hold only native ops"));
+        refuse_to_export(op, stack);
     if (!std::ranges::all_of(schema.returns(), returns_tensors))
         refuse_to_capture(op, "it returns a value that depends on the data");
     torch::jit::Stack arguments = torch::jit::pop(stack, schema.arguments().size());

@@ -99,16 +99,20 @@ def _export_from_any_device(model: nn.Module, examples: list[Example], path: str
     devices = [own for own in placed if own.type == "npu"]
     device = devices[0] if devices else torch.device("npu", npu.current_device())
     is_on_cpu = not walk.tensors or any(own.is_cpu for own in members.values())
-    with npu.device(device), _running_plainly(any(own.is_inference() for own in walk.tensors)):
+    tensors = (*walk.tensors, *walk.other_tensors)
+    with (
+        npu.device(device),
+        _running_plainly(any(own.is_inference() for own in tensors)),
+        moving.wrappers_moved(model, device),
+    ):
         try:
-            with moving.moved(members.values(), device):
+            with moving.tensors_moved(members.values(), device):
                 return _export(model, examples, device, path)
         except RuntimeError as error:
             if not is_on_cpu or isinstance(error, torch.OutOfMemoryError):
                 raise
         # Code that has only run on the CPU may keep or make tensors that `to` would not move.
-        wrappers = filter(moving.is_wrapper, walk.containers)
-        with moving.moved([*walk.other_tensors, *wrappers], device), device:
+        with moving.tensors_moved(_walk(model, examples).other_tensors, device), device:
             _export(model, examples, device, path)
 
 
@@ -123,6 +127,10 @@ def _running_plainly(in_inference_mode: bool) -> Iterator[None]:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.callback(effects.runs_plainly.reset, effects.runs_plainly.set(True))
         stack.callback(_C.allow_winograd, _C.allow_winograd(True))
+        # The fast path of PyTorch's transformer layers is one host call.
+        fast_path = torch.backends.mha
+        stack.callback(fast_path.set_fastpath_enabled, fast_path.get_fastpath_enabled())
+        fast_path.set_fastpath_enabled(False)
         yield
 
 

@@ -94,16 +94,13 @@ def is_portable(tensor: Tensor) -> bool:
         tensor.layout == torch.strided
         and not (tensor.is_nested or tensor.is_meta)
         and tensor.dtype in _DTYPES
-        and tensor.numel() > 0
     )
 
 
 def check_tensor(label: str, tensor: Tensor) -> None:
     if not is_portable(tensor):
-        raise ValueError(
-            f"a model file cannot hold {label} ({tensor.dtype}, {tensor.layout}, {tensor.numel()} "
-            f"elements on {tensor.device}); it takes dense real tensors that are not empty"
-        )
+        kind = f"{tensor.dtype}, {tensor.layout}, on {tensor.device}"
+        raise ValueError(f"a model file cannot hold {label} ({kind}): it takes dense real tensors")
 
 
 def dense_copy(tensor: Tensor, device: torch.device) -> Tensor:

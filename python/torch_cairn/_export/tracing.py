@@ -18,6 +18,7 @@ from torch_cairn._optimize import effects, graphs
 from torch_cairn._optimize.snapshot import Walk
 
 _FRAMEWORKS = ("torch", "torch_cairn", "torch_npu", "triton", "triton_cairn", "contextlib")
+_CALLER = "torch.nn.modules.module"
 
 
 class Refusal(RuntimeError):
@@ -57,14 +58,14 @@ def fills_its_buffer(tensor: Tensor) -> bool:
 
 
 def _users_line(error: BaseException) -> str:
-    """The innermost line of the model's own code, or else of PyTorch's."""
-    frames = list(traceback.walk_tb(error.__traceback__))
-    own = [
-        (frame, line)
-        for frame, line in frames
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _FRAMEWORKS
+    """The innermost line of the model's own code, or else of one of PyTorch's layers."""
+    frames = [
+        (frame.f_globals.get("__name__", ""), frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
     ]
-    frame, line = (own or frames)[-1]
+    users = [own for own in frames if own[0].partition(".")[0] not in _FRAMEWORKS]
+    layers = [own for own in frames if own[0].startswith("torch.nn.") and own[0] != _CALLER]
+    _, frame, line = (users or layers or frames)[-1]
     place = traceback.FrameSummary(frame.f_code.co_filename, line, frame.f_code.co_name)
     return f"{place.filename}:{line}, in {place.name}: {place.line or ''}".rstrip(": ")
 
@@ -112,10 +113,14 @@ class Tracer:
     def _record(self, traced: Traced, cloned: Collection[str]) -> bool:
         """Gives False if the random numbers that were drawn on the CPU may be another thread's."""
         refusals = _C.capture_refusal_count()
+        draws = effects.Draws(self._follows_draws)
         try:
-            with effects.Draws(self._follows_draws) as draws:
+            with draws:
                 self._call(traced, cloned)
         except Exception as error:
+            if draws.effect:
+                traceback.clear_frames(error.__traceback__)
+                self._fail(traced, Refusal(draws.effect))
             self._fail(traced, error, _C.capture_refusal_count() != refusals)
         finally:
             traced.changes = self.checkpoint.roll_back()
