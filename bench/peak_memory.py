@@ -1,10 +1,12 @@
 """Loads and runs one saved network: `python bench/peak_memory.py NAME WAY FOLDER THREADS`.
 
-Prints the bytes that the process has after its imports, once the network runs, and at most. It
-imports only what that engine's users would, so a peer's figures include no PyTorch.
+Prints the seconds from the imports to the first result, and then the bytes that the process has
+after its imports, once the network runs, and at most. It imports only what that engine's users
+would, so a peer's figures include no PyTorch.
 """
 
 import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -40,10 +42,13 @@ def _imported(name: str, way: str, folder: Path, threads: int) -> Callable[[], C
 def main(name: str, way: str, folder: str, threads: str) -> None:
     load = _imported(name, way, Path(folder), int(threads))
     idle = resident_bytes("VmRSS")
+    start = time.perf_counter()
     work = load()
-    for _ in range(RUNS):
+    work()
+    seconds = time.perf_counter() - start
+    for _ in range(RUNS - 1):
         work()
-    print(idle, resident_bytes("VmRSS"), resident_bytes("VmHWM"))
+    print(seconds, idle, resident_bytes("VmRSS"), resident_bytes("VmHWM"))
 
 
 if __name__ == "__main__":
