@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import itertools
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -204,7 +205,7 @@ def test_threads_share_a_loaded_model(exported):
             return [loaded(torch.ones(3))[0].item() for _ in range(25)]
 
     with ThreadPoolExecutor(4) as pool:
-        assert sorted(sum(pool.map(count, range(4)), [])) == list(range(2, 102))
+        assert sorted(itertools.chain(*pool.map(count, range(4)))) == list(range(2, 102))
 
 
 @pytest.mark.parametrize("device", ["cpu", "npu"])
@@ -245,7 +246,7 @@ def test_a_model_may_cache_constants_and_keep_results_that_it_never_reads(export
     with pytest.warns(FutureWarning):
         model = Function(keep, table=None, layer=nn.utils.weight_norm(nn.Linear(3, 3).npu()))
     loaded, x = exported(model, rand(3)), rand(3)
-    assert model.table is None and not hasattr(model, "last")
+    assert (model.table, hasattr(model, "last")) == (None, False)
     assert ramp().tolist() == [0, 1, 2]
     assert_same(loaded(x), model(x))
 

@@ -35,7 +35,7 @@ def walk_of(model: nn.Module, others: Iterable[Any] = ()) -> Walk:
         for module in model.modules()
         for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     ]
-    root._modules.update({str(i): own for i, own in enumerate([model, *hooks, *others])})
+    vars(root).update({f"start{i}": own for i, own in enumerate([model, *hooks, *others])})
     return Walk(root)
 
 

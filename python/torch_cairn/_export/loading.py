@@ -54,7 +54,7 @@ def _entry_of(name: str, note: bytes, inputs: "_C.Layouts", outputs: "_C.Layouts
         names.join_results(facts["results"], point.outputs)
         parameters = [str(own) for own in facts["parameters"]]
         return _Entry(point, parameters, facts["rest"], dict(facts["constants"]), facts["results"])
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError, RecursionError, SyntaxError) as error:
         raise ValueError(f"the note of the entry point {name!r} is damaged: {error!r}") from None
 
 
@@ -160,7 +160,7 @@ def load(path: str | os.PathLike[str]) -> Model:
     damaged or too new raises ValueError, and so does a wrong input name, shape or dtype.
     """
     encoded = os.fsencode(path)
-    os.stat(path)
+    os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))  # for the usual kinds of OSError
     if os.path.isdir(path):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), os.fspath(path))
     return Model(_File(encoded))
