@@ -34,6 +34,10 @@ void cairn_pages_unmap(void *address, size_t size) {
     munmap(address, size);
 }
 
+void cairn_page_make_small(void *address) {
+    madvise(address, CAIRN_HUGE_PAGE, MADV_NOHUGEPAGE);
+}
+
 bool cairn_pages_open(void *address, size_t size) {
     return mprotect(address, size, PROT_READ | PROT_WRITE) == 0;
 }

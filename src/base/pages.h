@@ -17,6 +17,9 @@ typedef enum cairn_mapping {
 void *cairn_pages_map(size_t size, cairn_mapping kind);
 void cairn_pages_unmap(void *address, size_t size);
 
+/* The huge page's memory is then taken only as it is touched, unless it has been already. */
+void cairn_page_make_small(void *address);
+
 /* False if the process has too many mappings, or too little memory. */
 bool cairn_pages_open(void *address, size_t size);
 

@@ -302,12 +302,12 @@ static cairn_status fail_to_allocate(int device, size_t size) {
                       (double)cairn_memory_limit(device) / MIB);
 }
 
-static cairn_status take_locked(cairn_pool *pool, size_t size, bool may_wait, cairn_block **out) {
+static cairn_status take_locked(cairn_heap *heap, size_t size, bool may_wait, cairn_block **out) {
+    cairn_pool *pool = heap->owner;
     if (size > MAX_REQUEST)
         return fail_to_allocate(pool->device, size);
     const size_t asked = size;
     size = (size_t)cairn_round_up((int64_t)size, CAIRN_BLOCK_UNIT);
-    cairn_heap *heap = heap_for(pool, size);
     /* The newest waiting block is the last to become free, so a long list is rarely walked. */
     if (waiting && cairn_timeline_reached(waiting->uses->timeline, waiting->uses->ticket))
         recycle_waiting();
@@ -330,7 +330,7 @@ static cairn_status take_locked(cairn_pool *pool, size_t size, bool may_wait, ca
 
 cairn_status cairn_pool_take(cairn_pool *pool, size_t size, bool may_wait, cairn_block **out) {
     cairn_memory_lock();
-    cairn_status status = take_locked(pool, size, may_wait, out);
+    cairn_status status = take_locked(heap_for(pool, size), size, may_wait, out);
     cairn_memory_unlock();
     return status;
 }
@@ -354,8 +354,8 @@ void cairn_pool_give_back(cairn_block *block) {
     cairn_memory_unlock();
 }
 
-static cairn_status give_block(cairn_pool *pool, cairn_buffer *buffer, bool may_wait) {
-    CAIRN_TRY(take_locked(pool, buffer->size, may_wait, &buffer->block));
+static cairn_status give_block(cairn_heap *heap, cairn_buffer *buffer, bool may_wait) {
+    CAIRN_TRY(take_locked(heap, buffer->size, may_wait, &buffer->block));
     buffer->data = buffer->block->data;
     buffer->block->buffer = buffer;
     cairn_status status = buffer->home == CAIRN_HOME_DEVICE && cairn_pager_is_on()
@@ -368,13 +368,14 @@ static cairn_status give_block(cairn_pool *pool, cairn_buffer *buffer, bool may_
     return status;
 }
 
-static cairn_status allocate(cairn_pool *pool, size_t size, bool may_wait, cairn_buffer **out) {
+static cairn_status allocate(cairn_heap *heap, size_t size, bool may_wait, cairn_buffer **out) {
     CAIRN_TRY(cairn_refuse_forked_child());
     cairn_buffer *buffer = NULL;
-    cairn_home home = pool->kind == CAIRN_POOL_PINNED ? CAIRN_HOME_PINNED : CAIRN_HOME_DEVICE;
+    cairn_home home =
+        heap->owner->kind == CAIRN_POOL_PINNED ? CAIRN_HOME_PINNED : CAIRN_HOME_DEVICE;
     CAIRN_TRY(cairn_buffer_create(home, size, &buffer));
     cairn_memory_lock();
-    cairn_status status = size > 0 ? give_block(pool, buffer, may_wait) : CAIRN_OK;
+    cairn_status status = size > 0 ? give_block(heap, buffer, may_wait) : CAIRN_OK;
     cairn_memory_unlock();
     if (status == CAIRN_OK)
         *out = buffer;
@@ -384,11 +385,35 @@ static cairn_status allocate(cairn_pool *pool, size_t size, bool may_wait, cairn
 }
 
 cairn_status cairn_pool_allocate(cairn_pool *pool, size_t size, cairn_buffer **out) {
-    return allocate(pool, size, !cairn_in_host_function(), out);
+    return allocate(heap_for(pool, size), size, !cairn_in_host_function(), out);
 }
 
 cairn_status cairn_pool_allocate_at_once(cairn_pool *pool, size_t size, cairn_buffer **out) {
-    return allocate(pool, size, false, out);
+    return allocate(heap_for(pool, size), size, false, out);
+}
+
+/* The pager moves whole pages, so it does better with small blocks kept apart. */
+bool cairn_pool_reserve(cairn_pool *pool, size_t total) {
+    if (total <= CAIRN_SMALL_BLOCK || total > MAX_REQUEST || cairn_pager_is_on())
+        return false;
+    cairn_memory_lock();
+    cairn_block *block = cairn_heap_take(&pool->large, total);
+    if (!block) {
+        block = take_from_new_segment(pool, &pool->large, total, !cairn_in_host_function());
+        /* Nothing else may ever use the rest of its last page. */
+        const size_t lead = block ? (uintptr_t)(block->data + total) % CAIRN_HUGE_PAGE : 0;
+        if (lead > 0)
+            cairn_page_make_small(block->data + total - lead);
+    }
+    const bool is_reserved = block != NULL;
+    if (is_reserved)
+        cairn_heap_give_back(block);
+    cairn_memory_unlock();
+    return is_reserved;
+}
+
+cairn_status cairn_pool_allocate_reserved(cairn_pool *pool, size_t size, cairn_buffer **out) {
+    return allocate(&pool->large, size, !cairn_in_host_function(), out);
 }
 
 cairn_status cairn_buffer_allocate_pinned(size_t size, cairn_buffer **out) {

@@ -43,6 +43,12 @@ cairn_status cairn_pool_allocate(cairn_pool *pool, size_t size, cairn_buffer **o
 /* The same, for a thread that is running queued work. */
 cairn_status cairn_pool_allocate_at_once(cairn_pool *pool, size_t size, cairn_buffer **out);
 
+/* For buffers that will be freed together, such as a model's weights. Reserving their total, with
+ * each rounded up to CAIRN_BLOCK_UNIT, lets them lie end to end. Allocated one by one, they would
+ * leave a gap in each segment. If reserving gives false, allocate them in the usual way. */
+bool cairn_pool_reserve(cairn_pool *pool, size_t total);
+cairn_status cairn_pool_allocate_reserved(cairn_pool *pool, size_t size, cairn_buffer **out);
+
 /* Keeps the buffer and its block alive past cairn_buffer_free. False if the block is already
  * gone. All work that uses a kept buffer must have ended before cairn_buffer_let_go. */
 bool cairn_buffer_keep(cairn_buffer *buffer);

@@ -4,6 +4,8 @@
 #include "cairn/matmul.h"
 #include "cairn/private_model.h"
 #include "graph/graph.h"
+#include "graph/recorder.h"
+#include "memory/allocator.h"
 #include "memory/origins/user_file.h"
 #include "model/checksums.h"
 #include "model/header.h"
@@ -104,10 +106,12 @@ static cairn_status check_file(opening *self, const char *path) {
                       cairn_last_error());
 }
 
-static cairn_status load_buffer(const opening *self, cairn_model_buffer *own) {
+static cairn_status load_buffer(const opening *self, cairn_model_buffer *own, bool is_reserved) {
     if (own->is_state && !*own->tensor)
         return CAIRN_OK;
-    CAIRN_TRY(cairn_buffer_allocate(self->stream, (size_t)own->size, &own->buffer));
+    const size_t size = (size_t)own->size;
+    CAIRN_TRY(is_reserved ? cairn_pool_allocate_reserved(self->stream->pool, size, &own->buffer)
+                          : cairn_buffer_allocate(self->stream, size, &own->buffer));
     if (own->size == 0)
         return CAIRN_OK;
     const cairn_tensor bytes = {own->buffer, 0, CAIRN_UINT8, 1, {own->size}, {1}};
@@ -116,10 +120,23 @@ static cairn_status load_buffer(const opening *self, cairn_model_buffer *own) {
     return own->may_pack && !own->is_state ? cairn_buffer_allow_packing(own->buffer) : CAIRN_OK;
 }
 
+static cairn_status load_buffers(const opening *self) {
+    const cairn_model_table *table = &self->model->table;
+    int64_t total = 0;
+    for (int i = 0; i < table->buffer_count; i++)
+        if (*table->buffers[i].tensor)
+            total += cairn_round_up(table->buffers[i].size, CAIRN_BLOCK_UNIT);
+    const bool is_reserved = cairn_pool_reserve(self->stream->pool, (size_t)total);
+    for (int i = 0; i < table->buffer_count; i++)
+        CAIRN_TRY(load_buffer(self, &table->buffers[i], is_reserved));
+    return CAIRN_OK;
+}
+
 cairn_status cairn_model_open(cairn_stream *stream, const char *path, cairn_model **out) {
     CAIRN_TRY(cairn_stream_check(stream));
     CAIRN_REQUIRE_POINTER(path);
     CAIRN_REQUIRE_POINTER(out);
+    CAIRN_TRY(cairn_refuse_under_capture(stream, "open a model"));
     opening self = {.stream = stream, .model = calloc(1, sizeof(cairn_model))};
     if (!self.model)
         return CAIRN_NO_HEAP("a model");
@@ -129,8 +146,8 @@ cairn_status cairn_model_open(cairn_stream *stream, const char *path, cairn_mode
     cairn_status status = cairn_user_file_open(path, &self.file);
     if (status == CAIRN_OK)
         status = check_file(&self, path);
-    for (int i = 0; status == CAIRN_OK && i < self.model->table.buffer_count; i++)
-        status = load_buffer(&self, &self.model->table.buffers[i]);
+    if (status == CAIRN_OK)
+        status = load_buffers(&self);
     cairn_header_clear(&self.header);
     cairn_origin_drop(self.checked);
     cairn_origin_drop(self.file);

@@ -1,5 +1,6 @@
 """The `cairn` command and the image example, on small model files."""
 
+import gc
 import os
 import re
 import subprocess
@@ -224,6 +225,19 @@ def test_inspect_leaves_the_weights_in_the_file(tmp_path):
     result = start("sh", "-c", script, PACKAGE / "cairn", tmp_path / "model")
     assert facts(result)["weights"] == "16.0 MiB in 1 tensor"
     assert int(re.findall(r"rchar: (\d+)", result.stdout)[0]) < 4 << 20
+
+
+def test_a_files_weights_lie_end_to_end(tmp_path):
+    """One by one, two of them would fill a page of 2 MiB, and leave a third of it empty."""
+    model = nn.Sequential(*(nn.Linear(420, 420, bias=False, device="npu") for _ in range(20)))
+    torch_cairn.export(model, torch.ones(1, 420, device="npu"), tmp_path / "model")
+    gc.collect()
+    torch.npu.empty_cache()
+    before = torch.npu.memory_reserved()
+    loaded = torch_cairn.load(tmp_path / "model")
+    assert torch.npu.memory_reserved() - before <= 14 << 20
+    x = torch.randn(1, 420, device="npu")
+    assert_same_bits(loaded(x), model(x))
 
 
 def test_bench_takes_inputs_or_makes_up_valid_ones(path, tmp_path):
