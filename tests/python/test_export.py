@@ -251,6 +251,12 @@ def test_a_model_may_cache_constants_and_keep_results_that_it_never_reads(export
     assert_same(loaded(x), model(x))
 
 
+def test_a_cached_tensor_that_is_returned_gets_its_values(exported):
+    ramp = functools.cache(lambda: torch.arange(3.0, device="npu") + 7)
+    loaded = exported(Function(lambda _, x: ramp()), rand(1))
+    assert loaded(rand(1)).tolist() == ramp().tolist() == [7, 8, 9]
+
+
 def count_calls(self, x):
     self.n += 1
     return x * (self.n > 100)

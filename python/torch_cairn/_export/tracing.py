@@ -57,6 +57,11 @@ def fills_its_buffer(tensor: Tensor) -> bool:
     )
 
 
+def _is_sole_owner(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) <= 2  # this object counts too
+
+
 def _users_line(error: BaseException) -> str:
     """The innermost line of the model's own code, or else of one of PyTorch's layers."""
     frames = [
@@ -169,9 +174,9 @@ class Tracer:
 
     def _leaks(self, traced: Traced) -> bool:
         """Whether a tensor that the call made is still held, as by `functools.cache`."""
-        outputs = set(map(address_of, traced.outputs.values()))
 
         def any_is_live() -> bool:
+            outputs = {address_of(own) for own in traced.outputs.values() if _is_sole_owner(own)}
             return any(is_new and at not in outputs for at, _, is_new, _ in traced.trace.uses())
 
         if not any_is_live():
