@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from torch_cairn import _C, _packed_copies, npu
 from torch_cairn._export import moving
-from torch_cairn._export.checking import Reference
+from torch_cairn._export.checking import Reference, other_floats, other_integers
 from torch_cairn._export.checkpoint import DeviceState, walk_of
 from torch_cairn._export.examples import Example, examples_of, is_portable
 from torch_cairn._export.loading import load
@@ -158,7 +158,8 @@ def _export(model: nn.Module, examples: list[Example], device: torch.device, pat
             _refuse_python_state([later.trace(own) for own in distinct], state)
         reference.run(examples)
         if sets_itself_up:
-            reference.run(examples, varies=True)
+            reference.run(examples, other_floats)
+            reference.run(examples, other_integers)
     finally:
         start_again()
     if _packed_copies.copies_of(walk.tensors)[1]:  # which only real calls make

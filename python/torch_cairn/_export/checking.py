@@ -23,6 +23,15 @@ class _Step:
     outputs: dict[str, Tensor]
 
 
+def other_floats(tensor: Tensor) -> Tensor:
+    return tensor / 2 + 0.25 if tensor.is_floating_point() else tensor
+
+
+def other_integers(tensor: Tensor) -> Tensor:
+    """A mask stays a mask, and an index nearly always stays in range."""
+    return tensor if tensor.is_floating_point() else tensor ^ torch.ones_like(tensor)
+
+
 class Reference:
     """The model's own results, in sequences of calls that each start from the exported state."""
 
@@ -30,14 +39,15 @@ class Reference:
         self._device, self._start_again = device, start_again
         self._sequences: list[list[_Step]] = [[]]
 
-    def run(self, examples: Iterable[Example], varies: bool = False) -> None:
-        """With `varies`, floating inputs get other values, which the model need not accept."""
+    def run(
+        self, examples: Iterable[Example], vary: Callable[[Tensor], Tensor] | None = None
+    ) -> None:
+        """`vary` gives each input other values, which the model need not accept."""
+        varies = vary is not None
         for example in examples:
             inputs = example.copy_inputs(self._device)
-            if varies:
-                inputs |= {
-                    k: own / 2 + 0.25 for k, own in inputs.items() if own.is_floating_point()
-                }
+            if vary is not None:
+                inputs = {name: vary(own) for name, own in inputs.items()}
             if not self._try(example, inputs, may_fail=varies or bool(self._sequences[-1])):
                 # State can run out, as when a cache is full.
                 self._start_again()
