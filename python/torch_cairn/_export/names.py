@@ -5,6 +5,8 @@ import copy
 import dataclasses
 import enum
 import functools
+import hashlib
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -102,13 +104,23 @@ def name_positions(
 
 
 def text_of(constant: Any) -> str:
-    """The same for equal constants in any process. An object is known only by its class."""
+    """The same for equal constants in any process. Most objects are known only by class."""
     if isinstance(constant, _PRINTABLE):
         return repr(constant)
     if isinstance(constant, tuple | list):
         return f"[{', '.join(map(text_of, constant))}]"
-    if isinstance(constant, dict):
-        return f"{{{', '.join(f'{key!r}: {text_of(own)}' for key, own in constant.items())}}}"
+    if (fields := _children(constant)) is not None:
+        return f"{{{', '.join(f'{key!r}: {text_of(own)}' for key, own in fields)}}}"
+    if isinstance(constant, set | frozenset):
+        return f"{{{', '.join(sorted(map(text_of, constant)))}}}"
+    if inspect.isroutine(constant) or isinstance(constant, type):
+        return f"<{getattr(constant, '__name__', 'function')}>"
+    numpy = sys.modules.get("numpy")
+    if numpy is not None and isinstance(constant, numpy.ndarray | numpy.generic):
+        text = text_of(constant.tolist())
+        return (
+            f"<array {hashlib.sha256(text.encode()).hexdigest()[:16]}>" if constant.ndim else text
+        )
     return f"<{type(constant).__name__}>"
 
 
