@@ -92,7 +92,7 @@ fuzz: packages
 	@scripts/install-packages clang libclang-rt-dev
 	@cmake -S . -B build/fuzz -G Ninja -DCMAKE_C_COMPILER=clang -DCAIRN_TESTS=ON -DCAIRN_LIBFUZZER=ON \
 		$(ASAN) --log-level=WARNING
-	@cmake --build build/fuzz --target fuzz_ops fuzz_text fuzz_cache fuzz_model
+	@cmake --build build/fuzz --target fuzz_ops fuzz_text fuzz_cache fuzz_model fuzz_programs
 	scripts/fuzz build/fuzz $(FUZZ_SECONDS)
 
 test-arm: packages

@@ -1,5 +1,6 @@
 /* The audit of a kernel: its shape, its reduction order, and how its program uses each operand. */
 #include "model/audit.h"
+#include "ops/kernel.h"
 
 /* The format fixes these, since they decide a sum's bits. */
 enum { LANED_CHUNK = 16384, PLAIN_CHUNK = 256, MAX_CHUNKS = 64 };
@@ -36,19 +37,6 @@ static cairn_status audit_index(const cairn_op *op, const cairn_tensor *view) {
     return CAIRN_OK;
 }
 
-/* The highest level at which a tensor that broadcasts to the kernel varies. */
-static cairn_level level_of(const cairn_kernel_attributes *kernel, const cairn_tensor *view) {
-    cairn_level level = CAIRN_PER_OP;
-    for (int own = 0; own < view->rank; own++) {
-        if (view->shape[own] == 1)
-            continue;
-        if (kernel->reduced == 0 || (kernel->reduced >> (own + kernel->rank - view->rank) & 1))
-            return CAIRN_PER_POINT;
-        level = CAIRN_PER_ROW;
-    }
-    return level;
-}
-
 static cairn_status audit_operand(const cairn_op *op, int number) {
     const cairn_kernel_attributes *kernel = &op->kernel;
     const cairn_tensor *view = cairn_op_tensor(op, number);
@@ -67,7 +55,7 @@ static cairn_status audit_operand(const cairn_op *op, int number) {
         if (use->primitive == CAIRN_P_STORE)
             stores++;
         else if (use->primitive == CAIRN_P_LOAD)
-            fits &= access == CAIRN_READ && use->level == level_of(kernel, view);
+            fits &= access == CAIRN_READ && use->level == cairn_level_of(kernel, view);
         else
             fits &= access == CAIRN_UNTOUCHED;
     }

@@ -88,9 +88,7 @@ static void add_operand(cairn_kernel *kernel, const cairn_tensor *tensor, cairn_
                  tensor->dtype);
 }
 
-/* How often the input's value changes: once for the op, for each row, or for each point. Work on
- * it is repeated no more often than that. */
-static cairn_level level_of(const cairn_kernel_attributes *kernel, const cairn_tensor *tensor) {
+cairn_level cairn_level_of(const cairn_kernel_attributes *kernel, const cairn_tensor *tensor) {
     cairn_level level = CAIRN_PER_OP;
     for (int own = 0; own < tensor->rank; own++) {
         int axis = own + kernel->rank - tensor->rank;
@@ -105,7 +103,7 @@ static cairn_level level_of(const cairn_kernel_attributes *kernel, const cairn_t
 
 void cairn_kernel_input(cairn_kernel *kernel, const cairn_tensor *tensor) {
     add_operand(kernel, tensor, CAIRN_READ,
-                tensor ? level_of(&kernel->op.kernel, tensor) : CAIRN_PER_OP);
+                tensor ? cairn_level_of(&kernel->op.kernel, tensor) : CAIRN_PER_OP);
 }
 
 void cairn_kernel_output(cairn_kernel *kernel, const cairn_tensor *tensor, cairn_level level) {

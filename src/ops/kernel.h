@@ -81,4 +81,8 @@ static inline double cairn_value_as_real(cairn_value number) {
     return cairn_dtype_is_float(number.dtype) ? number.real : (double)number.integer;
 }
 
+/* How often the input's value changes: once for the op, for each row, or for each point. Work on
+ * it is repeated no more often than that. */
+cairn_level cairn_level_of(const cairn_kernel_attributes *kernel, const cairn_tensor *tensor);
+
 #endif

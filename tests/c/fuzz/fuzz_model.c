@@ -18,7 +18,7 @@ enum {
 };
 
 static cairn_stream *stream;
-static char folder[] = "/var/tmp/cairn-fuzz-XXXXXX";
+static char folder[] = "/dev/shm/cairn-fuzz-XXXXXX";
 static char path[sizeof folder + 8];
 static model_parts sound[SAMPLE_COUNT];
 static struct { long inputs, opened, ran; } tally;
@@ -144,7 +144,7 @@ static cairn_status run_entry(input *in, cairn_model *model, cairn_entry_point *
 }
 
 static void set_budget(const char *ram) {
-    const cairn_setting settings[] = {{"ram", ram}, {"spill_dir", ram ? folder : NULL}};
+    const cairn_setting settings[] = {{"ram", ram}, {"spill_dir", ram ? "/var/tmp" : NULL}};
     require(cairn_placement_configure(settings, CAIRN_LENGTH(settings), NULL, NULL) == CAIRN_OK,
             "the budget can be set");
 }
