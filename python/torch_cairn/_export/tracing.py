@@ -126,7 +126,8 @@ class Tracer:
             if draws.effect:
                 traceback.clear_frames(error.__traceback__)
                 self._fail(traced, Refusal(draws.effect))
-            self._fail(traced, error, _C.capture_refusal_count() != refusals)
+            seeds = "set_current_seed" in str(error)  # in a library, whose code is not watched
+            self._fail(traced, error, seeds or _C.capture_refusal_count() != refusals)
         finally:
             traced.changes = self.checkpoint.roll_back()
         if _C.capture_refusal_count() != refusals:
@@ -162,7 +163,7 @@ class Tracer:
                 self._run_once(traced)
         if is_refused:
             reason = str(error).partition("\n")[0].partition(" during NPU graph capture")[0]
-            if reason.startswith("Cannot"):
+            if reason.startswith(("Cannot read", "Cannot copy to")):
                 reason += ": a model file cannot depend on values that Python reads"
             raise Refusal(f"{reason}\n  at {_users_line(error)}") from error
         raise error
