@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "ir/quantized.h"
+#include "model/audit_parts.h"
 #include "model/records.h"
 #include "ops/grouped.h"
 #include "ops/launch.h"

@@ -12,14 +12,4 @@
  * has passed cairn_check_view, and its buffer has an address of its own; the others have none. */
 cairn_status cairn_audit_op(const cairn_op *op);
 
-/* The parts for each kind of op, which run before validation and after the operands' accesses are
- * checked. */
-cairn_status cairn_audit_kernel(const cairn_op *op);
-cairn_status cairn_audit_convolution(const cairn_op *op);
-cairn_status cairn_audit_resample(const cairn_op *op);
-
-static inline bool cairn_is_within(int64_t value, int64_t least, int64_t most) {
-    return value >= least && value <= most;
-}
-
 #endif

@@ -1,7 +1,7 @@
 /* The audit of the ops on images: their windows, methods and steps. */
 #include "ir/convolution.h"
 #include "ir/resampling.h"
-#include "model/audit.h"
+#include "model/audit_parts.h"
 
 static bool is_image(const cairn_op *op, int operand) {
     return cairn_op_tensor(op, operand)->rank == CAIRN_IMAGE_RANK;

@@ -1,5 +1,5 @@
 /* The audit of a kernel: its shape, its reduction order, and how its program uses each operand. */
-#include "model/audit.h"
+#include "model/audit_parts.h"
 #include "ops/kernel.h"
 
 /* The format fixes these, since they decide a sum's bits. */

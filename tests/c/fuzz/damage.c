@@ -156,7 +156,7 @@ static void edit_header(input *in, cairn_bytes header) {
     static const char letters[] = "0123456789-.e\"\\{}[],: BFIU";
     for (int edits = 1 + below(in, 4); edits > 0; edits--) {
         const int at = up_to(in, (int)header.size);
-        header.data[at] = one_in(in, 4) ? (char)below(in, 256) : PICK(in, letters);
+        header.data[at] = (char)(one_in(in, 4) ? below(in, 256) : PICK(in, letters));
     }
 }
 
