@@ -4,8 +4,8 @@
 #include "memory/pager/budget.h"
 
 uint64_t cairn_budget_room(void) {
-    int64_t frames = cairn_pager_capacity();
-    if (!cairn_pager_has_budget() || frames > INT64_MAX / (int64_t)CAIRN_HUGE_PAGE)
+    if (!cairn_pager_has_budget())
         return UINT64_MAX;
+    int64_t frames = cairn_pager_capacity();
     return frames > 0 ? (uint64_t)frames * CAIRN_HUGE_PAGE : 0;
 }

@@ -2,16 +2,17 @@
 
 #include <inttypes.h>
 
+#include "base/arith.h"
 #include "memory/pager/page_table.h"
 
-enum { PAGE_MIB = CAIRN_HUGE_PAGE >> 20 };
+enum { PAGE_MIB = CAIRN_HUGE_PAGE >> 20, ADDRESSABLE_PAGES = (1LL << 48) / CAIRN_HUGE_PAGE };
 
 bool cairn_pager_has_budget(void) {
     return cairn_pager.frame_limit != INT64_MAX;
 }
 
 int64_t cairn_pager_capacity(void) {
-    return cairn_pager.frame_limit - cairn_pager.pinned_pages;
+    return cairn_min(cairn_pager.frame_limit, ADDRESSABLE_PAGES) - cairn_pager.pinned_pages;
 }
 
 cairn_status cairn_pager_fail_to_fit(const char *name, int64_t pages, int64_t taken) {

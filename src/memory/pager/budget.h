@@ -9,7 +9,8 @@
 
 bool cairn_pager_has_budget(void);
 
-/* The frames that one op can count on: the budget's, less those that pins take. */
+/* The frames that one op can count on: the budget's, less those that pins take. Even with no
+ * budget it is no more than can be addressed, so callers can multiply it. */
 int64_t cairn_pager_capacity(void);
 
 /* Fails, and names the smallest budget, unless that many pages fit. */
