@@ -11,31 +11,16 @@ from torch_cairn._quantization.foreign.npu_ops import (
     npu_convert_weight_to_int4pack,
     npu_weight_quant_batchmatmul,
 )
-from torch_npu import _C, _library
-from torch_npu._attention import npu_fusion_attention
-from torch_npu._experts import npu_grouped_matmul, npu_moe_token_permute, npu_moe_token_unpermute
-from torch_npu._layers import npu_add_rms_norm, npu_rms_norm, npu_rotary_mul, npu_swiglu
+from torch_npu import _C, _ops
 from torch_npu._missing import missing
 
 # torch_npu's releases are numbered after the PyTorch that they work with.
 __version__ = torch.__version__.partition("+")[0] + "+cairn"
 
-__all__ = [
-    "_C",
-    "npu",
-    "npu_add_rms_norm",
-    "npu_convert_weight_to_int4pack",
-    "npu_fusion_attention",
-    "npu_grouped_matmul",
-    "npu_moe_token_permute",
-    "npu_moe_token_unpermute",
-    "npu_rms_norm",
-    "npu_rotary_mul",
-    "npu_swiglu",
-    "npu_weight_quant_batchmatmul",
-]
+__all__ = ["_C", "npu", "npu_convert_weight_to_int4pack", "npu_weight_quant_batchmatmul"]
+__all__ += _ops.functions
 
-_library.define(globals())
+globals().update(_ops.functions)
 for _name, _module in list(sys.modules.items()):
     if _name == "torch.npu" or _name.startswith("torch.npu."):
         sys.modules[_name.replace("torch", "torch_npu", 1)] = _module

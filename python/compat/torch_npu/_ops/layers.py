@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from torch_npu._programs import is_transformed, ops
+from torch_npu._ops.library import operator
+from torch_npu._ops.programs import is_transformed, ops
 
 
+@operator("(Tensor input, Tensor gamma, float epsilon=1e-6) -> (Tensor, Tensor)")
 def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
     """Normalises the last axes, as many as `gamma` has. Also gives the reciprocal of their RMS."""
     if is_transformed():
@@ -16,6 +18,7 @@ def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[T
     return y, rstd
 
 
+@operator("(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-6) -> (Tensor, Tensor, Tensor)")
 def npu_add_rms_norm(
     x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -29,6 +32,7 @@ def npu_add_rms_norm(
     return y, rstd, total
 
 
+@operator("(Tensor input, int dim=-1) -> Tensor")
 def npu_swiglu(input: Tensor, dim: int = -1) -> Tensor:
     """`silu` of the first half along `dim`, times the second half."""
     if is_transformed():
@@ -38,6 +42,7 @@ def npu_swiglu(input: Tensor, dim: int = -1) -> Tensor:
     return gated
 
 
+@operator("(Tensor input, Tensor r1, Tensor r2, str rotary_mode='half') -> Tensor")
 def npu_rotary_mul(input: Tensor, r1: Tensor, r2: Tensor, rotary_mode: str = "half") -> Tensor:
     """`input * r1 + turned * r2`, where each pair (x, y) of the last axis turns to (-y, x)."""
     if rotary_mode not in ("half", "interleave"):

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from torch_cairn import npu
 from torch_npu._missing import refuse_given
-from torch_npu._programs import autocast, is_transformed, ops
+from torch_npu._ops.library import operator
+from torch_npu._ops.programs import autocast, is_transformed, ops
 
 _UNBOUNDED = 2**31 - 1
 _STATISTICS_WIDTH = 8  # a card repeats each softmax statistic to fill 32 bytes
@@ -154,6 +155,14 @@ def _next_draw(query: Tensor) -> tuple[int, int]:
     return seed, offset
 
 
+@operator(
+    "(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, Tensor? pse=None,"
+    " Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1.,"
+    " int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0,"
+    " int[]? prefix=None, int[]? actual_seq_qlen=None, int[]? actual_seq_kvlen=None,"
+    " int sparse_mode=0, bool gen_mask_parallel=True, bool sync=False, str softmax_layout='')"
+    " -> (Tensor, Tensor, Tensor, Tensor, int, int, SymInt)"
+)
 def npu_fusion_attention(
     query: Tensor,
     key: Tensor,

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from torch_npu._missing import refuse_given
-from torch_npu._programs import autocast, is_transformed, ops
+from torch_npu._ops.library import operator
+from torch_npu._ops.programs import autocast, is_transformed, ops
 
 _UNGROUPED, _BY_ROWS, _BY_DEPTH = -1, 0, 2
 
@@ -60,6 +61,10 @@ def _multiply_by_depth(x: Tensor, weight: Tensor, ends: Tensor | list[int]) -> T
     return torch.stack([x[:, group] @ weight[group] for group in _slices(ends, x.shape[1])])
 
 
+@operator(
+    "(Tensor[] x, Tensor[] weight, *, Tensor[]? bias=None, Tensor? group_list=None,"
+    " int split_item=0, int? group_type=None, int group_list_type=0) -> Tensor[]"
+)
 def npu_grouped_matmul(
     x: Sequence[Tensor],
     weight: Sequence[Tensor],
@@ -110,6 +115,10 @@ def npu_grouped_matmul(
     return [products] if is_joined else list(products.unbind())
 
 
+@operator(
+    "(Tensor tokens, Tensor indices, int? num_out_tokens=None, bool padded_mode=False)"
+    " -> (Tensor, Tensor)"
+)
 def npu_moe_token_permute(
     tokens: Tensor, indices: Tensor, num_out_tokens: int | None = None, padded_mode: bool = False
 ) -> tuple[Tensor, Tensor]:
@@ -130,6 +139,10 @@ def npu_moe_token_permute(
     return tokens.index_select(0, sources), places
 
 
+@operator(
+    "(Tensor permuted_tokens, Tensor sorted_indices, Tensor? probs=None, bool padded_mode=False,"
+    " int[]? restore_shape=None) -> Tensor"
+)
 def npu_moe_token_unpermute(
     permuted_tokens: Tensor,
     sorted_indices: Tensor,

@@ -1,0 +1,24 @@
+"""Gives an op its two names: one in `torch_npu`, and one in `torch.ops.npu`."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+functions: dict[str, Callable[..., Any]] = {}
+
+_library = torch.library.Library("npu", "FRAGMENT")
+
+
+def operator(schema: str) -> Callable[[Function], Function]:
+    """`schema` is what follows the op's name. Autograd and torch.compile see the function's ops."""
+
+    def define(function: Function) -> Function:
+        name = _library.define(function.__name__ + schema)
+        _library.impl(name, function, "CompositeImplicitAutograd")
+        functions[function.__name__] = function
+        return function
+
+    return define
