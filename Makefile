@@ -15,7 +15,7 @@ COMPILED := $(shell find include src cli python/adapter -type f -not -name '*.py
 C_FILES := $(shell find include src cli examples bench tests python -name '*.[ch]' -o -name '*.cpp')
 
 .PHONY: run setup packages test test-c test-asan test-tsan test-arm test-gpu test-python test-manual \
-	soak fuzz conformance lint format bench wheels install clean
+	test-libraries soak fuzz conformance lint format bench wheels install clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -116,6 +116,15 @@ test-python: setup
 
 test-manual: setup
 	$(BIN)/python -m pytest tests/manual
+
+# pip may not replace the PyTorch that Cairn was built for.
+.venv/libraries-ready: .venv/ready requirements-libraries.txt
+	@$(BIN)/pip install --quiet -r requirements-libraries.txt \
+		"torch==$$($(BIN)/python -c 'from importlib.metadata import version; print(version("torch"))')"
+	@touch $@
+
+test-libraries: setup .venv/libraries-ready
+	$(BIN)/python -m pytest tests/libraries
 
 conformance: setup
 	$(BIN)/python -m pytest tests/conformance --numprocesses auto --maxprocesses 8
