@@ -17,14 +17,29 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def needs_formula(*tensors: Tensor | None) -> bool:
+    """Whether to use plain ops: under torch.func, or with no tensor on the device.
+
+    Tensors on two devices go to the native op, which refuses them.
+    """
+    return is_transformed() or all(own is None or own.device.type != "npu" for own in tensors)
+
+
+def widened(x: Tensor) -> Tensor:
+    """A formula computes 16-bit floats in float32, and rounds once."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def autocast(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """As autocast treats the factors of a product."""
-    if not torch.is_autocast_enabled("npu"):
-        return tensors
-    return [
-        own.to(torch.get_autocast_dtype("npu")) if own.is_floating_point() else own
-        for own in tensors
-    ]
+    """As the autocast of each tensor's device treats the factors of a product."""
+
+    def cast(own: Tensor) -> Tensor:
+        kind = own.device.type
+        if kind == "meta" or not own.is_floating_point() or not torch.is_autocast_enabled(kind):
+            return own
+        return own.to(torch.get_autocast_dtype(kind))
+
+    return [cast(own) for own in tensors]
 
 
 def _like(x: Tensor, *others: object) -> Tensor:
