@@ -37,7 +37,7 @@ CAIRN_API cairn_status cairn_buffer_allow_packing(cairn_buffer *buffer);
  */
 
 /* out[M, N] = a[M, K] weights[g][K, N] + biases[g][N], where g is the row's group. Rows after the
- * last group are 0. `biases` may be NULL. */
+ * last group are 0. `biases` may be NULL. This one also takes int8 factors, as above. */
 CAIRN_API cairn_status cairn_grouped_matmul(cairn_stream *stream, const cairn_tensor *out,
                                             const cairn_tensor *a, const cairn_tensor *weights,
                                             const cairn_tensor *biases, const cairn_tensor *ends);

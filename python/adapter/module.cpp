@@ -24,6 +24,7 @@
 #include "ops/convolution.h"
 #include "ops/fused.h"
 #include "ops/gguf.h"
+#include "ops/int8.h"
 #include "ops/mixed_matmul.h"
 #include "ops/native_kernel.h"
 #include "ops/pooling.h"
@@ -73,6 +74,7 @@ void register_all() {
     register_seeded_draw(*own);
     register_fused_ops(*own);
     register_quantized_ops(*own);
+    register_int8_ops(*own);
     register_recurrent_cells(library);
     register_recurrent_layers(library);
     torch::Library &autograd = lasting_library("aten", c10::DispatchKey::AutogradPrivateUse1);

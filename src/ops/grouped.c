@@ -17,16 +17,17 @@ cairn_status cairn_check_ends_and_output(const cairn_tensor *ends, const cairn_t
                   cairn_dtype_name(ends->dtype), CAIRN_SHAPE_OF(ends));
     CAIRN_REQUIRE(ends->shape[0] <= CAIRN_MAX_GROUPS, "%s: there may be %d groups at most", name,
                   CAIRN_MAX_GROUPS);
-    CAIRN_TRY(cairn_check_writable(name, out));
-    return cairn_check_factor(name, out->dtype);
+    return cairn_check_writable(name, out);
 }
 
 static cairn_status check_dtypes(const cairn_tensor *out, const cairn_tensor *a,
                                  const cairn_tensor *b) {
+    const bool is_exact = out->dtype == CAIRN_INT32;
     cairn_dtype wanted = out->dtype == CAIRN_FLOAT32 ? a->dtype : out->dtype;
+    wanted = is_exact ? CAIRN_INT8 : wanted;
     CAIRN_REQUIRE(a->dtype == wanted && b->dtype == wanted, "%s: every factor should be %s", name,
                   cairn_dtype_name(wanted));
-    return cairn_check_factor(name, wanted);
+    return is_exact ? CAIRN_OK : cairn_check_factor(name, wanted);
 }
 
 cairn_status cairn_make_bounds(cairn_stream *stream, cairn_scratch *scratch,
@@ -41,13 +42,14 @@ cairn_status cairn_make_bounds(cairn_stream *stream, cairn_scratch *scratch,
 
 static cairn_status launch(cairn_stream *stream, cairn_operand operands[CAIRN_GROUP_OPERANDS],
                            bool bounds_k) {
+    const bool is_exact = operands[CAIRN_MATMUL_A].tensor.dtype == CAIRN_INT8;
     cairn_op op = {.opcode = CAIRN_OP_GROUP_MATMUL,
                    .name = name,
                    .operands = operands,
                    .operand_count = CAIRN_GROUP_OPERANDS,
                    .matmul = {.alpha = 1,
                               .beta = 1,
-                              .fixed_order = !cairn_strides_may_matter(),
+                              .fixed_order = !is_exact && !cairn_strides_may_matter(),
                               .bounds_k = bounds_k}};
     return cairn_launch(stream, &op, NULL);
 }
@@ -112,6 +114,8 @@ cairn_status cairn_grouped_matmul(cairn_stream *stream, const cairn_tensor *out,
     CAIRN_CHECK_TENSORS(name, out, a, ends);
     CAIRN_REQUIRE(weights, "%s: the weights are NULL", name);
     CAIRN_TRY(cairn_check_ends_and_output(ends, out));
+    if (out->dtype != CAIRN_INT32 || a->dtype != CAIRN_INT8)
+        CAIRN_TRY(cairn_check_factor(name, out->dtype));
     CAIRN_REQUIRE(out->rank == 2 && a->rank == 2 && a->shape[0] == out->shape[0],
                   "%s: %s and %s should be matrices with as many rows", name, CAIRN_SHAPE_OF(a),
                   CAIRN_SHAPE_OF(out));
@@ -130,6 +134,7 @@ cairn_status cairn_grouped_matmul_by_depth(cairn_stream *stream, const cairn_ten
                                            const cairn_tensor *ends) {
     CAIRN_CHECK_TENSORS(name, out, a, b, ends);
     CAIRN_TRY(cairn_check_ends_and_output(ends, out));
+    CAIRN_TRY(cairn_check_factor(name, out->dtype));
     CAIRN_REQUIRE(a->rank == 2 && b->rank == 2, "%s: %s and %s should be matrices", name,
                   CAIRN_SHAPE_OF(a), CAIRN_SHAPE_OF(b));
     CAIRN_TRY(

@@ -11,9 +11,7 @@
 #include <vector>
 
 namespace npu {
-namespace {
 
-// These ops have no CPU fallback, so a tensor that Cairn cannot express raises.
 cairn_tensor need(const at::Tensor &tensor) {
     if (tensor.device() != device())
         refuse_two_devices(device(), tensor.device());
@@ -23,15 +21,10 @@ cairn_tensor need(const at::Tensor &tensor) {
     return view;
 }
 
-// The results of a call, as tensors and as views.
-struct Made {
-    Made(at::IntArrayRef sizes, at::ScalarType type)
-        : tensor(new_tensor(sizes, type)), view(need(tensor)) {}
-    explicit Made(const at::Tensor &model) : Made(model.sizes(), model.scalar_type()) {}
+Made::Made(at::IntArrayRef sizes, at::ScalarType type)
+    : tensor(new_tensor(sizes, type)), view(need(tensor)) {}
 
-    at::Tensor tensor;
-    cairn_tensor view;
-};
+namespace {
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor> rms_norm(const at::Tensor &x,
                                                         const std::optional<at::Tensor> &residual,
@@ -125,7 +118,8 @@ at::Tensor grouped_matmul(const at::Tensor &x, at::TensorList weights, at::Tenso
     TORCH_CHECK(!weights.empty(), "npu_grouped_matmul needs a weight");
     std::vector<cairn_tensor> factors = groups_in(weights, 2, ends.numel());
     std::vector<cairn_tensor> bias_views = groups_in(biases, 1, biases.empty() ? 0 : ends.numel());
-    Made out({x.size(0), weights[0].size(-1)}, x.scalar_type());
+    Made out({x.size(0), weights[0].size(-1)},
+             x.scalar_type() == at::kChar ? at::kInt : x.scalar_type());
     check(cairn_grouped_matmul(current_stream(), &out.view, &views[0], factors.data(),
                                bias_views.empty() ? nullptr : bias_views.data(), &views[1]));
     return out.tensor;

@@ -24,8 +24,44 @@ def _nibble_codes(words: Tensor) -> Tensor:
     return torch.stack([pairs % 16, pairs // 16], -1).flatten(-2)
 
 
+def from_nibbles(words: Tensor, axis: int) -> Tensor:
+    """The int8 values that are packed along `axis`."""
+    return (_nibble_codes(words.movedim(axis, -1)).view(torch.int8) - 8).movedim(-1, axis)
+
+
+def packed_axis(op: str, weight: Tensor, depth: int) -> int | None:
+    """Along which of its last two axes a weight [..., K, N] holds int4, given that K is `depth`."""
+    if weight.dim() >= 2 and weight.shape[-2] == depth:
+        return -1 if weight.dtype == torch.int32 else None
+    if weight.dim() >= 2 and weight.dtype == torch.int32 and 8 * weight.shape[-2] == depth:
+        return -2
+    raise RuntimeError(
+        f"{op}: rows of {depth} values cannot be multiplied by a {weight.dtype} weight of shape "
+        f"{list(weight.shape)}"
+    )
+
+
+def unpacked_weight(op: str, weight: Tensor, depth: int) -> Tensor:
+    axis = packed_axis(op, weight, depth)
+    return weight if axis is None else from_nibbles(weight, axis)
+
+
+def dequantized(integers: Tensor, scale: Tensor, offset: Tensor | None, group: int) -> Tensor:
+    """float32 `(integers + offset) * scale` for [K, N]. A row of those serves `group` rows."""
+
+    def spread(factor: Tensor) -> Tensor:
+        if factor.dim() < 2 or factor.shape[0] == 1:
+            return factor.float()
+        return factor.float()[:, None].expand(-1, group, -1).flatten(0, 1)[: integers.shape[0]]
+
+    return (integers.float() if offset is None else integers + spread(offset)) * spread(scale)
+
+
 class Layout(NamedTuple):
-    """How a weight [N, K] is stored, with a scale and any offset that broadcast to [N, groups]."""
+    """How a weight [N, K] is stored, with a scale and any offset that broadcast to [N, groups].
+
+    A stack of experts has a leading axis on all three.
+    """
 
     bits: int  # 4 or 8
     group: int
@@ -33,9 +69,8 @@ class Layout(NamedTuple):
     offset_sign: int = 1  # a zero point is subtracted
 
     def shape(self, weight: Tensor) -> list[int]:
-        return [
-            size * (8 if axis == self.nibble_axis else 1) for axis, size in enumerate(weight.shape)
-        ]
+        sizes = enumerate(weight.shape[-2:])
+        return [size * (8 if axis == self.nibble_axis else 1) for axis, size in sizes]
 
     def format(self, scale: Tensor, offset: Tensor | None = None) -> list[int]:
         """A scale times an offset needs float32 to stay exact."""
@@ -44,6 +79,9 @@ class Layout(NamedTuple):
         return [self.bits, self.group, 0, scale_type, int(offset is not None)]
 
     def pack(self, weight: Tensor, scale: Tensor, offset: Tensor | None = None) -> Tensor:
+        if weight.dim() == 3:
+            parts = [own for own in (weight, scale, offset) if own is not None]
+            return torch.stack([self.pack(*expert) for expert in zip(*parts, strict=True)])
         middle, packing = 1 << self.bits - 1, self.format(scale, offset)
         if self.nibble_axis is None:
             codes = weight.view(torch.uint8) + middle  # which wraps round
@@ -71,7 +109,7 @@ def _fake_packed_copy(parts: list[Tensor], *fields: Any) -> Tensor:
     layout = Layout(*fields)
     rows, columns = map(int, layout.shape(parts[0]))
     size = torch.ops.cairn.packed_size(layout.format(*parts[1:]), rows, columns)
-    return parts[0].new_empty(size, dtype=torch.uint8)
+    return parts[0].new_empty([*parts[0].shape[:-2], *size], dtype=torch.uint8)
 
 
 # An op, so that torch.compile sees no copy as a constant, and asks for it at each call.

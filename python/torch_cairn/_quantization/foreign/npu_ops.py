@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from torch_cairn import _C
-from torch_cairn._quantization.foreign import layouts, products
+from torch_cairn._quantization.foreign import encodings, layouts, products
 
 _MATMUL = "npu_weight_quant_batchmatmul"
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -18,9 +18,9 @@ def _can_be_read(tensor: Tensor) -> bool:
 
 def npu_convert_weight_to_int4pack(weight: Tensor, inner_k_tiles: int = 0) -> Tensor:
     """Packs each eight values along the last axis, all in -8..7, into one int32."""
-    if weight.dtype != torch.int32 or weight.dim() != 2 or weight.shape[1] % 8:
+    if weight.dtype != torch.int32 or weight.dim() not in (2, 3) or weight.shape[-1] % 8:
         raise RuntimeError(
-            "npu_convert_weight_to_int4pack takes an int32 matrix whose width is a multiple of 8, "
+            "npu_convert_weight_to_int4pack takes int32 matrices whose width is a multiple of 8, "
             f"not {weight.dtype} {tuple(weight.shape)}"
         )
     if _can_be_read(weight):
@@ -68,17 +68,23 @@ def npu_weight_quant_batchmatmul(
     bias: Tensor | None = None,
     antiquant_group_size: int = 0,
     inner_precise: int = 0,
+    weight_dtype: encodings.Dtype | None = None,
 ) -> Tensor:
     """`x @ ((weight + antiquant_offset) * antiquant_scale) + bias`.
 
     With `quant_scale`, that times `quant_scale` plus `quant_offset`, rounded to int8.
     """
+    encodings.check_stored_as(_MATMUL, "weight_dtype", weight_dtype, weight)
     axis, group = _nibble_axis(x, weight), antiquant_group_size
     depth, width = x.shape[-1], weight.shape[1] * (8 if axis == 0 else 1)
     if group < 0 or group % layouts.CHUNK:
         raise RuntimeError(f"{_MATMUL}: antiquant_group_size is {group}; expected a multiple of 32")
     if quant_offset is not None and quant_scale is None:
         raise RuntimeError(f"{_MATMUL}: quant_offset needs a quant_scale")
+    if quant_scale is not None and quant_scale.dtype == torch.int64:
+        if quant_offset is None:
+            quant_offset = encodings.decode_offset(quant_scale).float()
+        quant_scale = encodings.decode_scale(quant_scale)
     per_column: list[tuple[int, ...]] = [(1, width), (width,), (1, 1), (1,)]
     per_group: list[tuple[int, ...]] = [(-(-depth // group), width)] if group else []
     _check_factor("antiquant_scale", antiquant_scale, per_group + per_column)
@@ -90,7 +96,11 @@ def npu_weight_quant_batchmatmul(
     x = x if quant_scale is None else x.float()
     bias = None if bias is None else bias.flatten().expand(width)
     has_groups = antiquant_scale.dim() == 2 and antiquant_scale.shape[0] > 1
-    if axis is None and not has_groups:
+    if x.is_cpu and weight.is_cpu:
+        integers = layouts.unpacked_weight(_MATMUL, weight, depth)
+        dense = layouts.dequantized(integers, antiquant_scale, antiquant_offset, group)
+        y = products.finish(x.float() @ dense, x, bias)
+    elif axis is None and not has_groups:
         y = products.per_row_linear(x, weight.t(), antiquant_scale, antiquant_offset, bias)
     else:
         group = group if has_groups else depth + -depth % layouts.CHUNK
@@ -112,7 +122,7 @@ for _function, _arguments in (
         npu_weight_quant_batchmatmul,
         "Tensor x, Tensor weight, Tensor antiquant_scale, Tensor? antiquant_offset=None,"
         " Tensor? quant_scale=None, Tensor? quant_offset=None, Tensor? bias=None,"
-        " int antiquant_group_size=0, int inner_precise=0",
+        " int antiquant_group_size=0, int inner_precise=0, int? weight_dtype=None",
     ),
 ):
     _name = _library.define(f"{_function.__name__}({_arguments}) -> Tensor")

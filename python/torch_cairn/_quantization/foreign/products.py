@@ -3,6 +3,7 @@
 int8 weights with a scale a row are read where they lie. Any others need a packed copy.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,16 +14,20 @@ from torch_cairn._quantization.foreign.layouts import Layout
 _LARGEST = 127
 
 
-def _multiply(x: Tensor, integers: Tensor) -> Tensor:
-    """float32 `x @ integers`. Activations have outliers, and one int8 under a scale for the whole
-    row would lose the other values, so a second int8 holds what the first rounds away."""
+def through_int8(x: Tensor, product: Callable[[Tensor], Tensor]) -> Tensor:
+    """Applies a product of int8 rows to float32 ones, each of which it gets as two. Activations
+    have outliers, and one int8 under a scale for the whole row would lose the other values, so a
+    second int8 holds what the first rounds away."""
     step = (x.abs().amax(-1, keepdim=True) / _LARGEST).clamp(min=torch.finfo(x.dtype).tiny)
     steps = x / step
     high = steps.round()
     low = ((steps - high) * (2 * _LARGEST)).round()
-    sums = torch._int_mm(torch.cat([high, low]).to(torch.int8), integers).float()
-    rows = x.shape[0]
-    return torch.add(sums[:rows], sums[rows:], alpha=1 / (2 * _LARGEST)) * step
+    sums = product(torch.stack([high, low], 1).flatten(0, 1).to(torch.int8)).float()
+    return torch.add(sums[0::2], sums[1::2], alpha=1 / (2 * _LARGEST)) * step
+
+
+def _multiply(x: Tensor, integers: Tensor) -> Tensor:
+    return through_int8(x, lambda rows: torch._int_mm(rows, integers))
 
 
 class _Multiply(torch.autograd.Function):
@@ -57,10 +62,18 @@ def per_row_linear(
 
 
 def per_group_linear(
-    x: Tensor, layout: Layout, parts: tuple[Tensor, ...], bias: Tensor | None
+    x: Tensor,
+    layout: Layout,
+    parts: tuple[Tensor, ...],
+    bias: Tensor | None,
+    ends: Tensor | None = None,
 ) -> Tensor:
-    """`parts` are the weight, its scale and any offset, as `layout` describes them."""
+    """`parts` are the weight, its scale and any offset, as `layout` describes them.
+
+    A stack of experts takes the `ends` of their rows, and no bias.
+    """
     packed = torch.ops.cairn.packed_copy.default([own.detach() for own in parts], *layout)
     rows, bias = layout.shape(parts[0])[0], None if bias is None else bias.to(x.dtype)
-    y: Tensor = torch.ops.cairn.quantized_linear(x, packed, layout.format(*parts[1:]), rows, bias)
+    packing = layout.format(*parts[1:])
+    y: Tensor = torch.ops.cairn.quantized_linear(x, packed, packing, rows, bias, ends)
     return y.to(x.dtype)  # under autocast too
