@@ -58,6 +58,7 @@ bool is_capturing() {
 void register_all() {
     torch::Library &library = lasting_library("aten", c10::DispatchKey::PrivateUse1);
     register_device(wait_for_collectives);
+    add_missing_autograd_threads();
     register_allocators();
     register_graphs();
     register_profiler();
@@ -188,7 +189,6 @@ PYBIND11_MODULE(_C, module) {
     define("current_stream_id", &npu::current_stream_id);
     define(
         "check_device", +[](int index) { npu::check(cairn_check_device(index)); });
-    define("autograd_has_run", &npu::autograd_has_run);
     define("wait_for_autograd", &npu::wait_for_autograd);
     define(
         "synchronize_streams", +[] { npu::wait_for([] { return cairn_synchronize(); }); });

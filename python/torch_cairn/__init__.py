@@ -57,11 +57,6 @@ def _check_pytorch() -> None:
         raise ImportError(
             f"PyTorch has room for one added device, and another package has added '{owner}'"
         )
-    if _C.autograd_has_run():
-        raise ImportError(
-            "import torch_cairn before the first backward(): "
-            "PyTorch's autograd counts the devices once, when it first runs"
-        )
 
 
 def _wait_for_autograd() -> None:

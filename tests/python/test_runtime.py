@@ -244,11 +244,17 @@ def test_exit_waits_for_autograds_threads_to_leave_python(device, ending, status
     assert (result.returncode, result.stdout) == (status, "left\n"), result.stderr
 
 
-def test_importing_after_backward_says_so():
-    result = run_python(
-        "import torch; torch.ones(1, requires_grad=True).sum().backward(); import torch_cairn"
-    )
-    assert "ImportError: import torch_cairn before the first backward()" in result.stderr
+def test_the_device_can_be_added_after_a_backward_pass():
+    source = """
+        import torch
+        torch.ones(1, requires_grad=True).sum().backward()
+        import torch_cairn
+        for device in ("cpu", "npu:0", "npu:1"):
+            x = torch.full((1,), 3.0, device=device, requires_grad=True)
+            x.square().sum().backward()
+            print(x.grad.item())
+    """
+    assert output_of(source, ASCEND_RT_VISIBLE_DEVICES="0,1") == "6.0\n" * 3
 
 
 def test_threads_and_modes_change_no_bit():

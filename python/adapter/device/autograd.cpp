@@ -23,6 +23,7 @@ struct EngineProbe : torch::autograd::Engine {
     static bool has_run() {
         return get_default_engine().*(&EngineProbe::thread_pool_shared_) != nullptr;
     }
+    static auto &queues() { return get_default_engine().*(&EngineProbe::device_ready_queues_); }
 };
 
 // Runs an empty backward pass on each device, which launches nothing. A device's thread runs one
@@ -37,8 +38,19 @@ void pass_through_autograd_threads() {
 
 } // namespace
 
-bool autograd_has_run() {
-    return EngineProbe::has_run();
+// A device's thread is found by its index alone, so those of another kind of device serve too.
+void add_missing_autograd_threads() {
+    if (!EngineProbe::has_run())
+        return;
+    using torch::autograd::Engine;
+    auto &queues = EngineProbe::queues();
+    int count = c10::impl::getDeviceGuardImpl(kType)->deviceCount();
+    for (int index = static_cast<int>(queues.size()); index < count; index++) {
+        auto queue = std::make_shared<torch::autograd::ReadyQueue>();
+        std::thread(&Engine::thread_init, &Engine::get_default_engine(), index, queue, true)
+            .detach();
+        queues.push_back(queue);
+    }
 }
 
 // backward() returns before the device's thread drops the pass, which holds a copy of the caller's
@@ -46,7 +58,7 @@ bool autograd_has_run() {
 // inside a destructor, and the process aborts. A new thread has no such state to hand over, and the
 // engine runs its nodes last, because their sequence numbers start from zero.
 void wait_for_autograd() {
-    if (!autograd_has_run())
+    if (!EngineProbe::has_run())
         return;
     std::packaged_task<void()> pass(pass_through_autograd_threads);
     std::future<void> done = pass.get_future(); // keeps any error, which no caller could act on

@@ -5,7 +5,8 @@
 
 namespace npu {
 
-bool autograd_has_run();
+// For a device that is registered after the first backward pass.
+void add_missing_autograd_threads();
 // Waits, for a few seconds at most, until autograd's device threads have no more need of Python.
 void wait_for_autograd();
 
