@@ -34,8 +34,27 @@ class _Finder:
         return spec
 
 
+def _after_running(spec: ModuleSpec, action: Callable[[], None]) -> None:
+    """importlib's last word on a module, even one that fails, is to clear a flag on its spec."""
+    kind = type(spec)
+
+    def set_then_act(self: ModuleSpec, attribute: str, value: object) -> None:
+        has_ended = attribute == "_initializing" and not value
+        if has_ended:
+            object.__setattr__(self, "__class__", kind)
+        kind.__setattr__(self, attribute, value)
+        if has_ended:
+            action()
+
+    object.__setattr__(spec, "__class__", type("Spec", (kind,), {"__setattr__": set_then_act}))
+
+
 def after_import(name: str, action: Callable[[], None]) -> None:
-    if name in sys.modules:
+    """The module may be the one that is importing Cairn now. Then `action` waits for its end."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if spec is not None and getattr(spec, "_initializing", False):
+        _after_running(spec, lambda: after_import(name, action))
+    elif name in sys.modules:
         action()
     else:
         sys.meta_path.insert(0, _Finder(name, action))

@@ -11,7 +11,7 @@ from torch_cairn._quantization.foreign.npu_ops import (
     npu_convert_weight_to_int4pack,
     npu_weight_quant_batchmatmul,
 )
-from torch_npu import _C, _ops
+from torch_npu import _C, _libraries, _ops
 from torch_npu._missing import missing
 
 # torch_npu's releases are numbered after the PyTorch that they work with.
@@ -21,6 +21,7 @@ __all__ = ["_C", "npu", "npu_convert_weight_to_int4pack", "npu_weight_quant_batc
 __all__ += _ops.functions
 
 globals().update(_ops.functions)
+_libraries.register()
 for _name, _module in list(sys.modules.items()):
     if _name == "torch.npu" or _name.startswith("torch.npu."):
         sys.modules[_name.replace("torch", "torch_npu", 1)] = _module
