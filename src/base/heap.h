@@ -18,6 +18,7 @@ typedef struct cairn_block {
     struct cairn_block *previous, *next; /* in a bin; `next` is the owner's while it is taken */
     struct cairn_use *uses;              /* the owner's */
     struct cairn_buffer *buffer;         /* the owner's */
+    struct cairn_history *history;       /* the sanitizer's */
     /* A taken block may be a segment of another heap. It and that segment's lowest block point to
      * each other. */
     struct cairn_block *inner, *outer;

@@ -123,6 +123,7 @@ cairn_status cairn_settings_read(cairn_settings *out) {
     int mode = 1;
     int per_stream = 0;
     int blocking = 0;
+    int sanitizer = 0;
     int isa = CAIRN_ISA_AUTO;
     int threads = 1;
     int devices = 1;
@@ -130,12 +131,14 @@ cairn_status cairn_settings_read(cairn_settings *out) {
     if (!blocking)
         CAIRN_TRY(read_choice("TASK_QUEUE_ENABLE", queue_modes, "0, 1 or 2", &mode));
     CAIRN_TRY(read_choice("PER_STREAM_QUEUE", switches, "0 or 1", &per_stream));
+    CAIRN_TRY(read_choice("TORCH_NPU_SANITIZER", switches, "0 or 1", &sanitizer));
     CAIRN_TRY(read_choice("CAIRN_ISA", isas, "auto, baseline, avx2 or avx512", &isa));
     CAIRN_TRY(read_threads(&threads));
     CAIRN_TRY(cairn_read_device_count(&devices));
     *out = (cairn_settings){.queue_mode = blocking ? 0 : mode,
                             .per_stream_queue = per_stream,
                             .launch_blocking = blocking,
+                            .sanitizer = sanitizer,
                             .threads = threads,
                             .devices = devices,
                             .isa = (cairn_isa_choice)isa};

@@ -21,6 +21,7 @@ typedef struct cairn_settings {
     int queue_mode;
     bool per_stream_queue;
     bool launch_blocking;
+    bool sanitizer;
     int threads, devices;
     cairn_isa_choice isa;
 } cairn_settings;

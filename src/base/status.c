@@ -4,16 +4,19 @@
 #include <stdio.h>
 #include <string.h>
 
-static _Thread_local char message[CAIRN_MESSAGE_SIZE];
+/* The sanitizer's reports quote two stacks. A copy that is kept is cut to CAIRN_MESSAGE_SIZE. */
+enum { LONGEST_MESSAGE = 4096 };
+
+static _Thread_local char message[LONGEST_MESSAGE];
 static _Thread_local cairn_reason reason;
 
 void cairn_set_error(const char *format, ...) {
-    char text[CAIRN_MESSAGE_SIZE];
+    char text[LONGEST_MESSAGE];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    memcpy(message, text, sizeof text);
+    memcpy(message, text, strlen(text) + 1);
     reason = CAIRN_REASON_OTHER;
 }
 

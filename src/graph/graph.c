@@ -7,6 +7,7 @@
 #include "graph/random_keys.h"
 #include "graph/recorder.h"
 #include "graph/replay.h"
+#include "graph/sanitizing.h"
 #include "ir/opcode.h"
 #include "stream/startup.h"
 
@@ -173,6 +174,9 @@ static cairn_status end(cairn_graph *graph, const cairn_stream *stream,
         status = compile(graph);
     if (status != CAIRN_OK)
         reset(graph);
+    /* On a card too, a capture waits for the device. A trace is Cairn's own, and orders nothing. */
+    if (cairn_is_sanitizing() && stream)
+        cairn_order_host_after_device(stream->device);
     return status;
 }
 
@@ -251,6 +255,8 @@ static cairn_status replay(cairn_graph *graph, cairn_stream *stream, const cairn
     for (int i = 0; i < count; i++)
         CAIRN_TRY(cairn_note_unrecorded_use(arguments[i].buffer));
     CAIRN_TRY(cairn_take_error(&stream->client.errors));
+    if (cairn_is_sanitizing())
+        CAIRN_TRY(cairn_sanitize_replay(stream, graph->replayer.capture, arguments));
     CAIRN_TRY(cairn_stream_catch_up(stream));
     return cairn_queue_replay(&graph->replayer, stream, arguments, cairn_runtime_queue_mode());
 }

@@ -104,6 +104,7 @@ cairn_status cairn_recording_join(cairn_capture *capture, cairn_stream *stream,
         atomic_fetch_add(&open_count, recorder->member_count == 0);
         recorder->members[recorder->member_count++] = stream;
         atomic_store(&stream->capture, capture);
+        atomic_store(&stream->captured_strand.capture, capture->number);
         tick(recorder, stream);
     }
     uint32_t *own = cairn_recording_clock(capture, stream)->ticks;
@@ -228,6 +229,8 @@ static bool end_recorder(cairn_capture *capture) {
     for (int i = 0; i < recorder->member_count; i++) {
         joined &= recorder->clocks[0].ticks[i] == recorder->clocks[i].ticks[i];
         atomic_store(&recorder->members[i]->capture, NULL);
+        if (cairn_is_sanitizing())
+            cairn_order_host_after_strand(&recorder->members[i]->captured_strand);
     }
     atomic_fetch_sub(&open_count, recorder->member_count > 0);
     cairn_table_clear(&recorder->slots_by_buffer);

@@ -7,6 +7,7 @@
 #include "memory/gauges.h"
 #include "memory/pager/pager.h"
 #include "memory/segments.h"
+#include "sanitizer/sanitizer.h"
 
 #define MIB ((size_t)1 << 20)
 
@@ -423,8 +424,10 @@ cairn_status cairn_buffer_allocate_pinned(size_t size, cairn_buffer **out) {
 }
 
 /* Needs the lock, and releases it. Drops one reference to the buffer. */
-static void unlock_and_drop(cairn_buffer *buffer) {
+static void unlock_and_drop(cairn_buffer *buffer, bool was_kept) {
     if (buffer->block && buffer->is_freed && buffer->keeps == 0) {
+        if (buffer->block->history)
+            cairn_sanitize_free(buffer->block, was_kept);
         give_back(buffer->block);
         buffer->block = NULL;
     }
@@ -439,7 +442,7 @@ void cairn_buffer_free(cairn_buffer *buffer) {
     if (buffer->block)
         count_live(buffer->block, false);
     buffer->is_freed = true;
-    unlock_and_drop(buffer);
+    unlock_and_drop(buffer, false);
 }
 
 bool cairn_buffer_keep(cairn_buffer *buffer) {
@@ -456,7 +459,7 @@ bool cairn_buffer_keep(cairn_buffer *buffer) {
 void cairn_buffer_let_go(cairn_buffer *buffer) {
     cairn_memory_lock();
     buffer->keeps--;
-    unlock_and_drop(buffer);
+    unlock_and_drop(buffer, true);
 }
 
 cairn_status cairn_buffer_note_use(cairn_buffer *buffer, const cairn_pool *own_pool,
@@ -479,6 +482,8 @@ cairn_status cairn_buffer_note_use(cairn_buffer *buffer, const cairn_pool *own_p
 cairn_status cairn_memory_empty_cache(void) {
     CAIRN_TRY(cairn_check_may_wait());
     CAIRN_TRY(cairn_timelines_await());
+    if (cairn_is_sanitizing())
+        cairn_order_host_after_device(CAIRN_ALL_DEVICES);
     cairn_memory_lock();
     release_cache(true);
     cairn_memory_unlock();

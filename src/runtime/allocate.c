@@ -1,9 +1,8 @@
 /* Allocating on a stream. Under capture the memory comes from the graph's pool instead. */
 #include "graph/recorder.h"
+#include "graph/sanitizing.h"
 
-cairn_status cairn_buffer_allocate(cairn_stream *stream, size_t size, cairn_buffer **out) {
-    CAIRN_TRY(cairn_stream_check(stream));
-    CAIRN_REQUIRE_POINTER(out);
+static inline cairn_status allocate(cairn_stream *stream, size_t size, cairn_buffer **out) {
     const cairn_capture *capture = cairn_recording_lock(stream);
     if (!capture)
         return cairn_pool_allocate(stream->pool, size, out);
@@ -14,8 +13,19 @@ cairn_status cairn_buffer_allocate(cairn_stream *stream, size_t size, cairn_buff
     return cairn_captures_unlock(status);
 }
 
+cairn_status cairn_buffer_allocate(cairn_stream *stream, size_t size, cairn_buffer **out) {
+    CAIRN_TRY(cairn_stream_check(stream));
+    CAIRN_REQUIRE_POINTER(out);
+    CAIRN_TRY(allocate(stream, size, out));
+    if (cairn_is_sanitizing())
+        cairn_sanitize_allocation(*out, cairn_strand_of(stream));
+    return CAIRN_OK;
+}
+
 cairn_status cairn_buffer_record_stream(cairn_buffer *buffer, cairn_stream *stream) {
     CAIRN_TRY(cairn_stream_check(stream));
     CAIRN_REQUIRE_POINTER(buffer);
+    if (cairn_is_sanitizing())
+        cairn_sanitize_record_stream(buffer, cairn_strand_of(stream));
     return cairn_buffer_note_use(buffer, stream->pool, cairn_queue_timeline(stream->queue));
 }

@@ -5,6 +5,7 @@
 
 #include "base/process.h"
 #include "graph/recorder.h"
+#include "graph/sanitizing.h"
 #include "stream/markers.h"
 #include "stream/startup.h"
 
@@ -19,7 +20,8 @@ struct cairn_event {
     bool timed;
     record latest;
     cairn_stamp *stamp;
-    cairn_clock clock; /* under the captures' lock */
+    cairn_clock clock;        /* under the captures' lock */
+    cairn_vector_clock order; /* under the sanitizer's */
 };
 
 cairn_status cairn_event_create(bool timed, cairn_event **out) {
@@ -37,6 +39,7 @@ void cairn_event_destroy(cairn_event *event) {
     if (!event)
         return;
     cairn_stamp_drop(event->stamp);
+    cairn_vector_clock_clear(&event->order);
     pthread_mutex_destroy(&event->lock);
     free(event);
 }
@@ -52,6 +55,8 @@ static void set_latest(cairn_event *event, record latest, cairn_stamp *stamp) {
 cairn_status cairn_event_record(cairn_event *event, cairn_stream *stream) {
     CAIRN_REQUIRE_POINTER(event);
     CAIRN_TRY(cairn_stream_check(stream));
+    if (cairn_is_sanitizing())
+        cairn_order_record(&event->order, cairn_strand_of(stream));
     cairn_capture *capture = cairn_recording_lock(stream);
     if (capture) {
         event->clock = *cairn_recording_clock(capture, stream);
@@ -120,6 +125,8 @@ cairn_status cairn_event_query(cairn_event *event, bool *done) {
     *done = is_done(point);
     if (!point.stream)
         return CAIRN_OK;
+    if (cairn_is_sanitizing() && *done)
+        cairn_order_host_after(&event->order);
     return *done ? cairn_take_error_or_notice(&point.stream->client.errors)
                  : cairn_queue_check_pause(point.stream->queue);
 }
@@ -130,10 +137,12 @@ cairn_status cairn_event_synchronize(cairn_event *event) {
     if (!point.stream)
         return CAIRN_OK;
     CAIRN_TRY(cairn_queue_finish(point.stream->queue, point.ticket));
+    if (cairn_is_sanitizing())
+        cairn_order_host_after(&event->order);
     return cairn_take_error_or_notice(&point.stream->client.errors);
 }
 
-cairn_status cairn_stream_wait_event(cairn_stream *stream, cairn_event *event) {
+static cairn_status wait_for_record(cairn_stream *stream, cairn_event *event) {
     record point;
     CAIRN_TRY(cairn_stream_check(stream));
     CAIRN_TRY(latest_record(event, &point));
@@ -148,6 +157,14 @@ cairn_status cairn_stream_wait_event(cairn_stream *stream, cairn_event *event) {
     return cairn_queue_wait(stream->queue, &stream->client,
                             (cairn_point){cairn_queue_timeline(point.stream->queue), point.ticket},
                             cairn_runtime_queue_mode());
+}
+
+/* The wait may make the stream part of a capture, and so decides which strand it is. */
+cairn_status cairn_stream_wait_event(cairn_stream *stream, cairn_event *event) {
+    CAIRN_TRY(wait_for_record(stream, event));
+    if (cairn_is_sanitizing())
+        cairn_order_wait(cairn_strand_of(stream), &event->order);
+    return CAIRN_OK;
 }
 
 static cairn_status time_of(cairn_event *event, int64_t *nanoseconds) {

@@ -2,6 +2,7 @@
 
 #include "cairn/placement.h"
 #include "graph/recorder.h"
+#include "graph/sanitizing.h"
 #include "ir/footprint.h"
 #include "ir/validity.h"
 #include "memory/origins/user_file.h"
@@ -60,6 +61,11 @@ cairn_status cairn_fill_from_origin(cairn_stream *stream, const cairn_tensor *ou
     CAIRN_REQUIRE(out->buffer->home == CAIRN_HOME_DEVICE && print.rank == 0,
                   "%s: needs a contiguous tensor of device memory", name);
     cairn_run run = {print.extent.begin, print.run, origin, offset};
+    if (cairn_is_sanitizing()) {
+        const cairn_operand written = {*out, CAIRN_WRITE};
+        CAIRN_TRY(cairn_sanitize(&stream->strand, &(cairn_submission){name, &written, 1, NULL}));
+        cairn_order_host_after_strand(&stream->strand);
+    }
     CAIRN_TRY(cairn_await_overwrite(stream, out->buffer));
     cairn_backings_lock();
     cairn_status status = cairn_pager_has_budget()

@@ -3,6 +3,7 @@
 #include "base/spans.h"
 #include "cpu/weights.h"
 #include "graph/recorder.h"
+#include "graph/sanitizing.h"
 #include "ir/validity.h"
 #include "memory/pager/pager.h"
 #include "runtime/submit.h"
@@ -32,6 +33,8 @@ cairn_status cairn_host_begin(cairn_stream *stream, const cairn_operand *operand
     CAIRN_TRY(cairn_stream_check(stream));
     CAIRN_TRY(check_operands(__func__, operands, count));
     CAIRN_TRY(cairn_refuse_under_capture(stream, "read or write a tensor from the host"));
+    if (cairn_is_sanitizing())
+        CAIRN_TRY(cairn_sanitizer_check(stream, operands, count));
     for (int i = 0; i < count; i++)
         if (operands[i].tensor.buffer)
             CAIRN_TRY(cairn_note_unrecorded_use(operands[i].tensor.buffer));

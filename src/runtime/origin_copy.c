@@ -2,6 +2,7 @@
 
 #include "base/mappings.h"
 #include "graph/recorder.h"
+#include "graph/sanitizing.h"
 #include "ir/footprint.h"
 #include "memory/origins/user_file.h"
 #include "memory/pager/budget.h"
@@ -134,7 +135,12 @@ cairn_status cairn_try_copying_origins(cairn_stream *stream, const cairn_tensor 
     cairn_status status = CAIRN_OK;
     if (cairn_pager_has_budget() && may_keep_origins(&self) && !cairn_stream_is_capturing(stream) &&
         seems_to_lie_in_files(&self, stream)) {
-        status = cairn_await_overwrite(stream, out->buffer);
+        const cairn_operand operands[] = {{*out, CAIRN_WRITE}, {*input, CAIRN_READ}};
+        if (cairn_is_sanitizing())
+            status =
+                cairn_sanitize(&stream->strand, &(cairn_submission){"copy", operands, 2, NULL});
+        if (status == CAIRN_OK)
+            status = cairn_await_overwrite(stream, out->buffer);
         cairn_backings_lock();
         *is_done = status == CAIRN_OK && !atomic_load(&input->buffer->poison) &&
                    add_stretches(&self, 0, out->offset, input->offset) == CAIRN_OK &&

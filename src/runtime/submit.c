@@ -1,11 +1,14 @@
 #include "runtime/submit.h"
 
 #include "graph/recorder.h"
+#include "graph/sanitizing.h"
 #include "stream/generator.h"
 #include "stream/op_task.h"
 #include "stream/startup.h"
 
 cairn_status cairn_stream_submit(cairn_stream *stream, cairn_op *op, cairn_generator *generator) {
+    if (cairn_is_sanitizing())
+        CAIRN_TRY(cairn_sanitize_op(stream, op));
     cairn_clear_stamps(op->operands, op->operand_count);
     cairn_capture *capture = cairn_recording_lock(stream);
     if (capture)
@@ -34,6 +37,6 @@ cairn_status cairn_stream_submit(cairn_stream *stream, cairn_op *op, cairn_gener
 
 bool cairn_run_if_short(cairn_stream *stream, const cairn_op *op) {
     int64_t points = cairn_op_is(op, CAIRN_HAS_PROGRAM) ? cairn_op_short_points(op) : 0;
-    return points > 0 && !cairn_stream_is_capturing(stream) &&
+    return points > 0 && !cairn_is_sanitizing() && !cairn_stream_is_capturing(stream) &&
            cairn_try_running_short(stream, op, points);
 }

@@ -8,6 +8,8 @@ cairn_status cairn_stream_destroy(cairn_stream *stream) {
     CAIRN_REQUIRE(!cairn_stream_is_default(stream), "the default stream cannot be destroyed");
     CAIRN_TRY(cairn_refuse_under_capture(stream, "destroy a stream"));
     CAIRN_TRY(cairn_stream_finish(stream));
+    if (cairn_is_sanitizing())
+        cairn_order_host_after_strand(&stream->strand);
     cairn_status status = cairn_take_error_or_notice(&stream->client.errors);
     atomic_store(&stream->in_use, false);
     return status;
@@ -17,6 +19,8 @@ cairn_status cairn_stream_synchronize(cairn_stream *stream) {
     CAIRN_TRY(cairn_stream_check(stream));
     CAIRN_TRY(cairn_refuse_under_capture(stream, "wait for a stream"));
     CAIRN_TRY(cairn_stream_finish(stream));
+    if (cairn_is_sanitizing())
+        cairn_order_host_after_strand(&stream->strand);
     return cairn_take_error_or_notice(&stream->client.errors);
 }
 
@@ -26,6 +30,8 @@ cairn_status cairn_stream_query(cairn_stream *stream, bool *idle) {
     CAIRN_TRY(cairn_refuse_under_capture(stream, "query a stream"));
     *idle = cairn_timeline_reached(cairn_queue_timeline(stream->queue),
                                    atomic_load(&stream->client.last_ticket));
+    if (cairn_is_sanitizing() && *idle)
+        cairn_order_host_after_strand(&stream->strand);
     /* A caller that polls goes on to read the results, just as one that waits does. */
     return *idle ? cairn_take_error_or_notice(&stream->client.errors)
                  : cairn_queue_check_pause(stream->queue);
@@ -42,6 +48,8 @@ cairn_status cairn_device_synchronize(int device) {
     for (cairn_stream *stream = cairn_streams(); stream; stream = stream->next)
         if (is_on(stream, device))
             CAIRN_TRY(cairn_stream_finish(stream));
+    if (cairn_is_sanitizing())
+        cairn_order_host_after_device(device);
     for (cairn_stream *stream = cairn_streams(); stream; stream = stream->next)
         if (is_on(stream, device))
             CAIRN_TRY(cairn_take_error_or_notice(&stream->client.errors));

@@ -90,7 +90,9 @@ static cairn_status run_with_tables(cairn_stream *stream, const cairn_op *op, bo
                             op->name);
     CAIRN_TRY(refuse_if_placing(op));
     CAIRN_TRY(cairn_stream_catch_up(stream));
-    CAIRN_TRY(cairn_stream_synchronize(stream));
+    /* A card does not wait here, so the sanitizer must not see a synchronization. */
+    CAIRN_TRY(cairn_stream_finish(stream));
+    CAIRN_TRY(cairn_take_error_or_notice(&stream->client.errors));
     cairn_list buffers = {0};
     cairn_status status = cairn_memory_open_buffers(&buffers);
     if (status == CAIRN_OK)

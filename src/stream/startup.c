@@ -13,6 +13,7 @@
 #include "memory/pager/pager.h"
 #include "memory/pager/setup.h"
 #include "memory/segments.h"
+#include "sanitizer/order.h"
 
 enum { NOT_STARTED = -1 };
 
@@ -42,6 +43,8 @@ static cairn_status start_locked(void) {
     CAIRN_TRY(cairn_setup_from_environment(cairn_memory_start_paging));
     if (atexit(drain_at_exit) != 0)
         return CAIRN_NO_HEAP("an exit handler");
+    if (settings.sanitizer)
+        cairn_sanitizer_switch(true);
     atomic_store(&queue_mode, settings.queue_mode);
     return CAIRN_OK;
 }
@@ -118,6 +121,7 @@ cairn_status cairn_visit_info(cairn_info_visitor visit, void *context) {
     visit_number(visit, context, "task queue mode", (size_t)cairn_runtime_queue_mode(), "");
     visit("queue per stream", settings.per_stream_queue ? "yes" : "no", context);
     visit("launch blocking", settings.launch_blocking ? "yes" : "no", context);
+    visit("sanitizer", cairn_is_sanitizing() ? "yes" : "no", context);
     visit_number(visit, context, "deterministic level", (size_t)cairn_get_deterministic_level(),
                  "");
     visit_number(visit, context, "memory limit", cairn_memory_limit(CAIRN_ALL_DEVICES) >> 20,

@@ -28,7 +28,8 @@ static cairn_status add_stream(int device, cairn_stream **out) {
     if (!stream)
         return CAIRN_NO_HEAP("a stream");
     stream->next = atomic_load(&streams);
-    stream->device = device;
+    stream->device = stream->strand.device = stream->captured_strand.device = device;
+    stream->strand.stream = stream->captured_strand.stream = stream;
     stream->queue = queue_to_share(device);
     stream->owns_queue = !stream->queue;
     cairn_status status = cairn_pool_create(device, CAIRN_POOL_TENSORS, &stream->pool);
@@ -44,12 +45,18 @@ static cairn_status add_stream(int device, cairn_stream **out) {
     return CAIRN_OK;
 }
 
-static cairn_status open_stream(int device, cairn_stream **out) {
+void cairn_stream_set_id(cairn_stream *stream, int64_t id) {
+    atomic_store_explicit(&stream->strand.id, id, memory_order_relaxed);
+    atomic_store_explicit(&stream->captured_strand.id, id, memory_order_relaxed);
+}
+
+static cairn_status open_stream(int device, int64_t id, cairn_stream **out) {
     cairn_stream *stream = atomic_load(&streams);
     while (stream && (stream->device != device || atomic_load(&stream->in_use)))
         stream = stream->next;
     if (!stream)
         CAIRN_TRY(add_stream(device, &stream));
+    cairn_stream_set_id(stream, id);
     atomic_store(&stream->waits_for_device, true);
     atomic_store(&stream->in_use, true);
     *out = stream;
@@ -60,7 +67,7 @@ cairn_status cairn_device_stream_create(int device, cairn_stream **out) {
     CAIRN_REQUIRE_POINTER(out);
     CAIRN_TRY(cairn_start_device(device));
     pthread_mutex_lock(&streams_lock);
-    cairn_status status = open_stream(device, out);
+    cairn_status status = open_stream(device, CAIRN_NO_ID, out);
     pthread_mutex_unlock(&streams_lock);
     return status;
 }
@@ -78,7 +85,7 @@ cairn_status cairn_device_default_stream(int device, cairn_stream **out) {
         pthread_mutex_lock(&streams_lock);
         stream = atomic_load(&default_streams[device]);
         if (!stream)
-            status = open_stream(device, &stream);
+            status = open_stream(device, 0, &stream);
         atomic_store(&default_streams[device], stream);
         pthread_mutex_unlock(&streams_lock);
     }

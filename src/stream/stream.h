@@ -2,6 +2,7 @@
 #ifndef CAIRN_STREAM_STREAM_H
 #define CAIRN_STREAM_STREAM_H
 
+#include "sanitizer/order.h"
 #include "stream/queue.h"
 
 /* Never freed: a destroyed stream is kept for the next cairn_stream_create, with its pool. So
@@ -16,6 +17,7 @@ struct cairn_stream {
     _Atomic(struct cairn_capture *) capture; /* that records it */
     struct cairn_stream *next;
     cairn_queue_client client;
+    cairn_strand strand, captured_strand; /* the sanitizer's */
 };
 
 /* The head of the list of all streams, which only grows and may be walked with no lock. */

@@ -1,5 +1,6 @@
 #include "memory/pager/moves.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "memory/bounce.h"
@@ -230,7 +231,7 @@ static cairn_status move(cairn_buffer *buffer, cairn_tier tier, cairn_verdict di
  * Then unlocks. */
 static cairn_status finish(cairn_status status) {
     char message[CAIRN_MESSAGE_SIZE];
-    memcpy(message, cairn_last_error(), sizeof message);
+    snprintf(message, sizeof message, "%s", cairn_last_error());
     cairn_release_dead_extents();
     cairn_page_table_unlock();
     return status == CAIRN_OK ? status : CAIRN_FAIL(status, "%s", message);

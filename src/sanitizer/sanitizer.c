@@ -1,0 +1,152 @@
+#include "sanitizer/sanitizer.h"
+
+#include <stdio.h>
+
+#include "sanitizer/freed.h"
+
+static cairn_history *pinned; /* those of pinned buffers */
+
+/* NULL for a buffer with no block, or if there is no memory. */
+static cairn_history *history_of(cairn_buffer *buffer) {
+    cairn_block *block = buffer->block;
+    if (!block || block->history)
+        return block ? block->history : NULL;
+    cairn_history *history = block->history = calloc(1, sizeof *history);
+    if (!history) {
+        cairn_sanitizer_out_of_memory();
+        return NULL;
+    }
+    history->buffer = buffer;
+    if (buffer->home == CAIRN_HOME_PINNED) {
+        history->next_pinned = pinned;
+        pinned = history;
+    }
+    return history;
+}
+
+/* A blocking copy lends pinned memory as it would any other. This makes the view the pinned
+ * buffer's, if there is one. */
+static cairn_history *find_lent(cairn_tensor *view) {
+    const int64_t bytes = cairn_dtype_bytes(view->dtype);
+    for (cairn_history *history = pinned; history; history = history->next_pinned) {
+        const size_t start = (uintptr_t)view->buffer->data - (uintptr_t)history->buffer->data;
+        if (start < history->buffer->size && view->buffer->size <= history->buffer->size - start) {
+            view->buffer = history->buffer;
+            view->offset += (int64_t)start / bytes;
+            return history;
+        }
+    }
+    return NULL;
+}
+
+typedef struct operand_use {
+    cairn_history *history;
+    cairn_tensor view;
+    cairn_op_use use;
+} operand_use;
+
+/* False if the operand touches no memory that is tracked. */
+static bool find_use(const cairn_submission *call, int index, cairn_call_site *site,
+                     operand_use *out) {
+    const cairn_operand *operand = &call->operands[index];
+    cairn_buffer *buffer = operand->tensor.buffer;
+    if (!buffer || !(operand->access & CAIRN_READ_WRITE) || cairn_view_count(&operand->tensor) == 0)
+        return false;
+    out->view = operand->tensor;
+    out->history = buffer->home == CAIRN_HOME_CALLER ? find_lent(&out->view) : history_of(buffer);
+    out->use = (cairn_op_use){site, operand->access & CAIRN_WRITE, ""};
+    const char *scoped = cairn_sanitizer_thread_scope()->name;
+    const char *name = call->replayed ? call->replayed[index] : scoped ? scoped : call->name;
+    snprintf(out->use.name, sizeof out->use.name, "%s", name);
+    return out->history != NULL;
+}
+
+static cairn_status check_and_record(cairn_strand *strand, const cairn_submission *call,
+                                     cairn_call_site *site) {
+    operand_use own;
+    site->epoch = cairn_epoch_in(&strand->clock, strand);
+    for (int i = 0; i < call->count; i++) {
+        if (!find_use(call, i, site, &own))
+            continue;
+        const cairn_past_use *past =
+            cairn_history_find_race(own.history, strand, &own.view, own.use.writes);
+        if (past)
+            return cairn_report_race(&own.use, &own.view, &past->use, past->bytes != NULL);
+        if (own.use.writes)
+            CAIRN_TRY(cairn_freed_check(own.history, &own.use, &own.view));
+    }
+    for (int i = 0; i < call->count; i++)
+        if (find_use(call, i, site, &own))
+            CAIRN_TRY(cairn_history_add(own.history, &own.use, &own.view));
+    return CAIRN_OK;
+}
+
+static bool blocks_host(const cairn_submission *call) {
+    for (int i = 0; i < call->count; i++) {
+        const cairn_buffer *buffer = call->operands[i].tensor.buffer;
+        if (buffer && buffer->home == CAIRN_HOME_CALLER)
+            return true;
+    }
+    return false;
+}
+
+cairn_status cairn_sanitize(cairn_strand *strand, const cairn_submission *call) {
+    const bool blocks = blocks_host(call);
+    /* A capture refuses a call that blocks. */
+    if (!strand || (blocks && strand->capture) || cairn_sanitizer_thread_scope()->is_checked)
+        return CAIRN_OK;
+    cairn_call_site *site = cairn_call_site_create(strand, call->replayed != NULL);
+    if (!site)
+        return CAIRN_NO_HEAP("the sanitizer's record of an op");
+    cairn_sanitizer_lock();
+    cairn_status status =
+        cairn_strand_enter(strand) ? check_and_record(strand, call, site) : CAIRN_OK;
+    cairn_call_site_drop(site);
+    cairn_sanitizer_unlock();
+    if (status == CAIRN_OK && blocks)
+        cairn_order_host_after_strand(strand);
+    return status;
+}
+
+void cairn_sanitize_allocation(cairn_buffer *buffer, const cairn_strand *home) {
+    cairn_sanitizer_lock();
+    cairn_history *history = home ? history_of(buffer) : NULL;
+    if (history) {
+        history->home = home;
+        history->capture = home->capture;
+        history->birth = cairn_freed_count();
+    }
+    cairn_sanitizer_unlock();
+}
+
+static bool is_recorded(const cairn_history *history, const cairn_strand *strand) {
+    for (int i = 0; i < history->recorded.count; i++)
+        if (history->recorded.items[i] == strand)
+            return true;
+    return strand == history->home;
+}
+
+void cairn_sanitize_record_stream(cairn_buffer *buffer, cairn_strand *strand) {
+    cairn_sanitizer_lock();
+    cairn_history *history = strand ? history_of(buffer) : NULL;
+    if (history && !is_recorded(history, strand) &&
+        cairn_list_add(&history->recorded, strand) != CAIRN_OK)
+        cairn_sanitizer_out_of_memory();
+    cairn_sanitizer_unlock();
+}
+
+void cairn_sanitize_free(cairn_block *block, bool was_kept) {
+    cairn_sanitizer_lock();
+    cairn_history *history = block->history;
+    block->history = NULL;
+    if (history->buffer->home == CAIRN_HOME_PINNED) {
+        cairn_history **link = &pinned;
+        while (*link != history)
+            link = &(*link)->next_pinned;
+        *link = history->next_pinned;
+    }
+    if (!was_kept)
+        cairn_freed_add(history);
+    cairn_history_destroy(history);
+    cairn_sanitizer_unlock();
+}

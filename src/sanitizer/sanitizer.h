@@ -1,0 +1,28 @@
+/* The stream sanitizer: it refuses a use of memory that a card could run beside a conflicting one.
+ * Safe from any thread. A strand may be NULL, for work that is not checked. */
+#ifndef CAIRN_SANITIZER_SANITIZER_H
+#define CAIRN_SANITIZER_SANITIZER_H
+
+#include "base/heap.h"
+#include "sanitizer/order.h"
+
+/* What one call does with memory. Its operands are sound, or have no buffer. */
+typedef struct cairn_submission {
+    const char *name;
+    const cairn_operand *operands;
+    int count;
+    const char *const *replayed; /* for a replay, the name of each operand's op */
+} cairn_submission;
+
+/* Records the uses, or fails with CAIRN_BAD_STATE and records none. A call that uses the caller's
+ * own memory blocks, so the host then follows the strand. */
+cairn_status cairn_sanitize(cairn_strand *strand, const cairn_submission *call);
+
+void cairn_sanitize_allocation(cairn_buffer *buffer, const cairn_strand *home);
+void cairn_sanitize_record_stream(cairn_buffer *buffer, cairn_strand *strand);
+
+/* For a block that has a history, even if the sanitizer has been turned off since. If `was_kept`,
+ * a graph has kept the block past its buffer's end, and has waited for its replays. */
+void cairn_sanitize_free(cairn_block *block, bool was_kept);
+
+#endif
