@@ -317,7 +317,7 @@ def test_attention_with_dropout_is_captured():
             RuntimeError,
             "use sparse_mode 0",
         ),
-        (lambda x: torch_npu.npu_format_cast(x, 29), AttributeError, "Cairn does not provide"),
+        (lambda x: torch_npu.npu_dynamic_mx_quant(x), AttributeError, "Cairn does not provide"),
     ],
 )
 def test_what_cannot_be_done_is_named(call, error, words):

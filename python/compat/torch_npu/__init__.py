@@ -11,16 +11,17 @@ from torch_cairn._quantization.foreign.npu_ops import (
     npu_convert_weight_to_int4pack,
     npu_weight_quant_batchmatmul,
 )
-from torch_npu import _C, _libraries, _ops
+from torch_npu import _C, _dtypes, _libraries, _ops
 from torch_npu._missing import missing
+from torch_npu._ops.formats import Format
 
 # torch_npu's releases are numbered after the PyTorch that they work with.
 __version__ = torch.__version__.partition("+")[0] + "+cairn"
 
-__all__ = ["_C", "npu", "npu_convert_weight_to_int4pack", "npu_weight_quant_batchmatmul"]
+__all__ = ["_C", "Format", "npu", "npu_convert_weight_to_int4pack", "npu_weight_quant_batchmatmul"]
 __all__ += _ops.functions
 
-globals().update(_ops.functions)
+globals().update(_ops.functions, **_dtypes.CODES)
 _libraries.register()
 for _name, _module in list(sys.modules.items()):
     if _name == "torch.npu" or _name.startswith("torch.npu."):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 
@@ -21,3 +22,26 @@ def check_shape(name: str, argument: str, tensor: Tensor, shape: Sequence[int]) 
 def check_even(name: str, tensor: Tensor, dim: int) -> None:
     if tensor.size(dim) % 2:
         raise RuntimeError(f"{name}: dimension {dim} should be even, not {tensor.size(dim)}")
+
+
+def check_rank(name: str, argument: str, tensor: Tensor, rank: int) -> None:
+    if tensor.dim() != rank:
+        raise RuntimeError(
+            f"{name}: {argument} should have {rank} dimensions, not shape {list(tensor.shape)}"
+        )
+
+
+def check_indices(name: str, argument: str, tensor: Tensor) -> None:
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(f"{name}: {argument} should be int32 or int64, not {tensor.dtype}")
+
+
+def check_one_device(name: str, *tensors: Tensor | None) -> None:
+    """Indexing would take indices from the CPU, and a graph would not follow them."""
+    devices = [own.device for own in tensors if own is not None]
+    for device in devices:
+        if device != devices[0]:
+            raise RuntimeError(
+                f"{name}: expected all tensors to be on the same device, "
+                f"but found {devices[0]} and {device}"
+            )

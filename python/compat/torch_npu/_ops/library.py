@@ -16,8 +16,8 @@ def operator(schema: str) -> Callable[[Function], Function]:
     """`schema` is what follows the op's name. Autograd and torch.compile see the function's ops."""
 
     def define(function: Function) -> Function:
-        name = _library.define(function.__name__ + schema)
-        _library.impl(name, function, "CompositeImplicitAutograd")
+        _library.define(function.__name__ + schema)
+        _library.impl(function.__name__ + schema.partition("(")[0], function, "CompositeImplicitAutograd")
         functions[function.__name__] = function
         return function
 
