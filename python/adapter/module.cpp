@@ -14,6 +14,7 @@
 #include "device/saving.h"
 #include "device/storage.h"
 #include "device/streams.h"
+#include "device/task_groups.h"
 #include "device/waits.h"
 #include "distributed/hccl.h"
 #include "distributed/pending.h"
@@ -218,6 +219,7 @@ PYBIND11_MODULE(_C, module) {
         .def(pybind11::init<pybind11::list, pybind11::list, pybind11::list>())
         .def("read", &npu::Snapshot::read);
     npu::define_graphs(module);
+    npu::define_task_groups(module);
     npu::define_placement(module);
     npu::define_saving(module);
     npu::define_gguf(module);

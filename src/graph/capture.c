@@ -67,13 +67,18 @@ static void free_key_source(void *item) {
     free(item);
 }
 
-void cairn_capture_destroy(cairn_capture *capture) {
+static void unlist(cairn_capture *capture) {
     pthread_mutex_lock(&lock);
     cairn_capture **link = &captures;
     while (*link != capture)
         link = &(*link)->next;
     *link = capture->next;
     pthread_mutex_unlock(&lock);
+}
+
+void cairn_capture_destroy(cairn_capture *capture) {
+    if (capture->number != 0)
+        unlist(capture);
     for (int slot = 0; slot < capture->buffers.count; slot++) {
         cairn_buffer *buffer = capture->buffers.items[slot];
         if (capture->trace.slots[slot].kind == CAIRN_SLOT_EXTERNAL)

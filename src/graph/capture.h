@@ -24,7 +24,7 @@ typedef struct cairn_key_source {
 } cairn_key_source;
 
 typedef struct cairn_capture {
-    uint64_t number; /* from 1, and never used again */
+    uint64_t number; /* from 1, and never used again; 0 for a subgraph's, which is in no list */
     cairn_trace trace;
     /* The buffer that each slot was recorded with. It has a hold, and an external one keeps its
      * memory too. A parameter's is NULL. */
@@ -32,6 +32,7 @@ typedef struct cairn_capture {
     int parameter_count;
     cairn_list key_sources;
     cairn_list adopted;
+    cairn_list steps;                /* that come before the trace; see graph/steps.h */
     struct cairn_recorder *recorder; /* NULL once the recording has ended */
     struct cairn_capture *next;
 } cairn_capture;

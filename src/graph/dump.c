@@ -7,6 +7,7 @@
 
 #include "base/table.h"
 #include "cpu/generate.h"
+#include "graph/steps.h"
 
 typedef struct writer {
     FILE *out;
@@ -218,21 +219,43 @@ static void put_graphviz(writer *self) {
     fputs("  }\n}\n", self->out);
 }
 
-cairn_status cairn_dump(const cairn_executable *executable, cairn_dump_format format,
+static void put_executable(writer *self, const cairn_executable *executable) {
+    self->executable = executable;
+    (self->format == CAIRN_DUMP_JSON ? put_json : put_graphviz)(self);
+    cairn_table_clear(&self->numbers);
+    cairn_list_clear(&self->sources, free);
+}
+
+/* JSON gets a list of the subgraphs, and Graphviz one picture after another. */
+static void put_steps(writer *self, const cairn_replayer *last) {
+    const cairn_list *steps = &last->capture->steps;
+    const bool is_list = self->format == CAIRN_DUMP_JSON && steps->count > 0;
+    fputs(is_list ? "[" : "", self->out);
+    cairn_backlogs_lock();
+    for (int i = 0; i < steps->count; i++) {
+        const cairn_task_group *subgraph = ((const cairn_step *)steps->items[i])->subgraph;
+        if (subgraph)
+            put_executable(self, subgraph->ops->executable);
+        fputs(subgraph && is_list ? "," : "", self->out);
+    }
+    cairn_backlogs_unlock();
+    put_executable(self, last->executable);
+    fputs(is_list ? "]\n" : "", self->out);
+}
+
+cairn_status cairn_dump(const cairn_replayer *replayer, cairn_dump_format format,
                         const char *path) {
     CAIRN_REQUIRE_POINTER(path);
     CAIRN_REQUIRE((unsigned)format <= CAIRN_DUMP_GRAPHVIZ, "%d is not a format", (int)format);
-    writer self = {.out = fopen(path, "we"), .executable = executable, .format = format};
+    writer self = {.out = fopen(path, "we"), .format = format};
     bool failed = !self.out;
     if (self.out) {
-        (format == CAIRN_DUMP_JSON ? put_json : put_graphviz)(&self);
+        put_steps(&self, replayer);
         failed = ferror(self.out);
         failed |= fclose(self.out) != 0;
     }
     if (failed)
         self.status =
             CAIRN_FAIL(CAIRN_SYSTEM_ERROR, "cannot write \"%s\": %s", path, strerror(errno));
-    cairn_table_clear(&self.numbers);
-    cairn_list_clear(&self.sources, free);
     return self.status;
 }

@@ -3,9 +3,8 @@
 #define CAIRN_GRAPH_DUMP_H
 
 #include "cairn/graph.h"
-#include "graph/executable.h"
+#include "graph/replay.h"
 
-cairn_status cairn_dump(const cairn_executable *executable, cairn_dump_format format,
-                        const char *path);
+cairn_status cairn_dump(const cairn_replayer *replayer, cairn_dump_format format, const char *path);
 
 #endif

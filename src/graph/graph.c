@@ -6,8 +6,8 @@
 #include "graph/pool.h"
 #include "graph/random_keys.h"
 #include "graph/recorder.h"
-#include "graph/replay.h"
 #include "graph/sanitizing.h"
+#include "graph/steps.h"
 #include "ir/opcode.h"
 #include "stream/startup.h"
 
@@ -21,7 +21,7 @@ struct cairn_graph {
 };
 
 /* Destroyed graphs that a later call must end, because their replays could not be waited for: a
- * host call's function cannot wait, and paused work may take for ever. */
+ * host call's function cannot wait, and paused or held work may take for ever. */
 static _Atomic(cairn_graph *) put_off;
 
 static void put_off_end(cairn_graph *graph) {
@@ -30,14 +30,20 @@ static void put_off_end(cairn_graph *graph) {
     }
 }
 
-static bool is_replaying(const cairn_graph *graph) {
-    return atomic_load(&graph->replayer.replays) > 0;
+static bool is_held(const cairn_graph *graph) {
+    return atomic_load(&graph->replayer.held_replays) > 0;
+}
+
+static bool may_be_replaying(const cairn_graph *graph) {
+    const cairn_capture *capture = graph->replayer.capture;
+    return atomic_load(&graph->replayer.replays) > 0 || (capture && capture->steps.count > 0);
 }
 
 static void reset(cairn_graph *graph) {
     cairn_replayer_clear(&graph->replayer);
     if (graph->replayer.capture) {
         cairn_recording_abandon(graph->replayer.capture);
+        cairn_steps_clear(graph->replayer.capture);
         cairn_capture_destroy(graph->replayer.capture);
     }
     if (graph->memory)
@@ -51,7 +57,7 @@ static void end_those_put_off(void) {
     cairn_graph *graph = atomic_load(&put_off) ? atomic_exchange(&put_off, NULL) : NULL;
     for (cairn_graph *next = NULL; graph; graph = next) {
         next = graph->next;
-        if (is_replaying(graph) && !cairn_timelines_try_wait()) {
+        if (is_held(graph) || (may_be_replaying(graph) && !cairn_timelines_try_wait())) {
             put_off_end(graph);
             continue;
         }
@@ -94,7 +100,13 @@ void cairn_graph_destroy(cairn_graph *graph) {
 
 cairn_status cairn_graph_reset(cairn_graph *graph) {
     CAIRN_TRY(enter(graph));
-    cairn_status status = is_replaying(graph) ? cairn_timelines_wait() : CAIRN_OK;
+    if (is_held(graph))
+        return leave(
+            graph,
+            CAIRN_FAIL(
+                CAIRN_BAD_STATE,
+                "Cannot reset a graph whose replay waits for an ExternalEvent: record that first"));
+    cairn_status status = may_be_replaying(graph) ? cairn_timelines_wait() : CAIRN_OK;
     if (status == CAIRN_OK)
         reset(graph);
     return leave(graph, status);
@@ -154,8 +166,9 @@ static cairn_status compile(cairn_graph *graph) {
     CAIRN_TRY(cairn_replayer_compile(replayer));
     replayer->arena = &graph->memory->arena;
     replayer->uses_workspace = graph->is_traced;
-    return cairn_graph_memory_settle(graph->memory,
-                                     graph->is_traced ? 0 : replayer->executable->memory_size);
+    size_t memory_size = graph->is_traced ? 0 : replayer->executable->memory_size;
+    CAIRN_TRY(cairn_steps_compile(replayer->capture, replayer->arena, &memory_size));
+    return cairn_graph_memory_settle(graph->memory, memory_size);
 }
 
 /* `stream` is NULL for a trace. */
@@ -246,6 +259,14 @@ static cairn_status check_captured(const cairn_graph *graph, const char *call) {
     return CAIRN_OK;
 }
 
+static cairn_status replay_in_steps(cairn_graph *graph, cairn_stream *stream) {
+    CAIRN_TRY(cairn_steps_replay(&graph->replayer, stream));
+    if (cairn_runtime_queue_mode() != 0 || cairn_backlog_holds(&stream->backlog))
+        return CAIRN_OK;
+    CAIRN_TRY(cairn_queue_drain_locked(stream->queue));
+    return cairn_take_error(&stream->client.errors);
+}
+
 static cairn_status replay(cairn_graph *graph, cairn_stream *stream, const cairn_binding *arguments,
                            int count) {
     CAIRN_TRY(cairn_refuse_under_capture(stream, "replay a graph"));
@@ -257,6 +278,9 @@ static cairn_status replay(cairn_graph *graph, cairn_stream *stream, const cairn
     CAIRN_TRY(cairn_take_error(&stream->client.errors));
     if (cairn_is_sanitizing())
         CAIRN_TRY(cairn_sanitize_replay(stream, graph->replayer.capture, arguments));
+    if (graph->replayer.capture->steps.count > 0 ||
+        (!graph->is_traced && cairn_backlog_holds(&stream->backlog)))
+        return replay_in_steps(graph, stream);
     CAIRN_TRY(cairn_stream_catch_up(stream));
     return cairn_queue_replay(&graph->replayer, stream, arguments, cairn_runtime_queue_mode());
 }
@@ -298,6 +322,5 @@ cairn_status cairn_graph_pool(cairn_graph *graph, uint64_t *pool) {
 cairn_status cairn_graph_dump(cairn_graph *graph, cairn_dump_format format, const char *path) {
     CAIRN_TRY(enter(graph));
     cairn_status status = check_captured(graph, __func__);
-    return leave(graph, status == CAIRN_OK ? cairn_dump(graph->replayer.executable, format, path)
-                                           : status);
+    return leave(graph, status == CAIRN_OK ? cairn_dump(&graph->replayer, format, path) : status);
 }

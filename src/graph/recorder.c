@@ -203,6 +203,10 @@ static cairn_status fill_in_last_op(cairn_capture *capture, const cairn_op *op,
 
 cairn_status cairn_recording_add(cairn_capture *capture, cairn_stream *stream, const cairn_op *op,
                                  cairn_generator *generator) {
+    const cairn_stream *grouping = capture->recorder->group_stream;
+    if (grouping && grouping != stream)
+        return CAIRN_FAIL(CAIRN_BAD_STATE,
+                          "%s: a task group is open on another stream of this capture", op->name);
     CAIRN_TRY(cairn_trace_add_op(&capture->trace, op));
     cairn_status status = fill_in_last_op(capture, op, generator);
     if (status == CAIRN_OK)
@@ -210,6 +214,25 @@ cairn_status cairn_recording_add(cairn_capture *capture, cairn_stream *stream, c
     else
         cairn_trace_remove_last_op(&capture->trace);
     return status;
+}
+
+static void forget_slots(cairn_recorder *recorder) {
+    cairn_table_clear(&recorder->slots_by_buffer);
+    cairn_list_clear(&recorder->entries, free);
+}
+
+void cairn_recording_cut(cairn_capture *capture, cairn_capture *part) {
+    for (int slot = 0; slot < capture->trace.slot_count; slot++) {
+        cairn_buffer *buffer = capture->buffers.items[slot];
+        uint64_t own = capture->number;
+        make_external(capture, slot);
+        atomic_compare_exchange_strong(&buffer->made_in, &own, 0);
+    }
+    part->trace = capture->trace;
+    part->buffers = capture->buffers;
+    capture->trace = (cairn_trace){0};
+    capture->buffers = (cairn_list){0};
+    forget_slots(capture->recorder);
 }
 
 cairn_status cairn_capture_adopt(cairn_stream *stream, void (*release)(void *context),
@@ -233,8 +256,7 @@ static bool end_recorder(cairn_capture *capture) {
             cairn_order_host_after_strand(&recorder->members[i]->captured_strand);
     }
     atomic_fetch_sub(&open_count, recorder->member_count > 0);
-    cairn_table_clear(&recorder->slots_by_buffer);
-    cairn_list_clear(&recorder->entries, free);
+    forget_slots(recorder);
     free(recorder);
     capture->recorder = NULL;
     return joined;
@@ -263,6 +285,10 @@ cairn_status cairn_recording_close(cairn_capture *capture, cairn_buffer *const *
     cairn_captures_lock();
     for (int i = 0; i < count && status == CAIRN_OK; i++)
         status = make_parameter(capture, parameters[i]);
+    if (capture->recorder->group_stream)
+        status = CAIRN_FAIL(
+            CAIRN_BAD_STATE,
+            "The capture ended inside a task group: graph_task_group_end must come first");
     if (!end_recorder(capture))
         status = CAIRN_FAIL(CAIRN_BAD_STATE,
                             "A side stream joined the capture but was not joined back: the "

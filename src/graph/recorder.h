@@ -20,8 +20,9 @@ typedef struct cairn_recorder {
     cairn_capture_mode mode;
     pthread_t thread;
     cairn_table slots_by_buffer;
-    cairn_list entries; /* of that table */
-    int member_count;   /* the first is the stream that it began on; a thread's trace has none */
+    cairn_list entries;               /* of that table */
+    const cairn_stream *group_stream; /* NULL unless a task group is open */
+    int member_count; /* the first is the stream that it began on; a thread's trace has none */
     cairn_stream *members[CAIRN_MAX_RECORDED_STREAMS];
     cairn_clock clocks[CAIRN_MAX_RECORDED_STREAMS];
 } cairn_recorder;
@@ -50,6 +51,10 @@ cairn_clock *cairn_recording_clock(cairn_capture *capture, const cairn_stream *s
 /* Makes the stream a member if it is none yet, and puts its later work after `clock`'s. */
 cairn_status cairn_recording_join(cairn_capture *capture, cairn_stream *stream,
                                   const cairn_clock *clock);
+
+/* With the lock. Moves the ops so far to `part`, which is zeroed, and goes on with an empty trace.
+ * Tensors that are still alive become external to both. */
+void cairn_recording_cut(cairn_capture *capture, cairn_capture *part);
 
 static inline bool cairn_records_streams(const cairn_capture *capture) {
     return capture->recorder && capture->recorder->member_count > 0;

@@ -1,5 +1,6 @@
 #include "graph/replay.h"
 
+#include <string.h>
 #include <time.h>
 
 #include "base/process.h"
@@ -23,6 +24,9 @@ typedef struct replay_task {
     int binding_count;
     cairn_binding bindings[]; /* and after them, the random keys */
 } replay_task;
+
+/* A backlog may be queueing a graph's replay on one thread while another thread calls it. */
+static pthread_mutex_t frames_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static cairn_random_key *keys_of(replay_task *self) {
     return (cairn_random_key *)(self->bindings + self->binding_count);
@@ -177,12 +181,14 @@ static void clear_written_stamps(const cairn_replayer *replayer, const cairn_bin
     }
 }
 
-/* The keys come last, as taking them moves the generators on. */
 static cairn_status equip(replay_task *self, cairn_stream *stream, int mode, cairn_block **block) {
     cairn_replayer *replayer = self->replayer;
     size_t memory_size = replayer->executable->memory_size;
     CAIRN_TRY(mode == 0 ? cairn_take_error(&stream->client.errors) : CAIRN_OK);
-    CAIRN_TRY(find_frame(replayer, stream->queue, &self->frame));
+    pthread_mutex_lock(&frames_lock);
+    const cairn_status found = find_frame(replayer, stream->queue, &self->frame);
+    pthread_mutex_unlock(&frames_lock);
+    CAIRN_TRY(found);
     if (cairn_pager_is_on()) {
         self->task.may_pause = true;
         CAIRN_TRY(cairn_access_plan_begin(&self->paged.plan));
@@ -192,14 +198,16 @@ static cairn_status equip(replay_task *self, cairn_stream *stream, int mode, cai
         CAIRN_TRY(cairn_pool_take(cairn_queue_workspace(stream->queue), memory_size, true, block));
         self->workspace = (*block)->data;
     }
-    return cairn_take_replay_keys(replayer->capture, keys_of(self));
+    return CAIRN_OK;
 }
 
-cairn_status cairn_queue_replay(cairn_replayer *replayer, cairn_stream *stream,
-                                const cairn_binding *bindings, int mode) {
-    const cairn_capture *capture = replayer->capture;
+/* With no `keys`, it takes the capture's own. That comes last, as it moves the generators on. */
+static cairn_status add_replay(cairn_replayer *replayer, cairn_stream *stream,
+                               const cairn_binding *bindings, const cairn_random_key *keys,
+                               int key_count, int mode) {
+    cairn_capture *capture = replayer->capture;
     size_t size = sizeof(replay_task) + (size_t)capture->parameter_count * sizeof *bindings +
-                  (size_t)capture->key_sources.count * sizeof(cairn_random_key);
+                  (size_t)key_count * sizeof *keys;
     cairn_task *task = NULL;
     cairn_block *block = NULL;
     int64_t began = cairn_span_begin();
@@ -209,6 +217,10 @@ cairn_status cairn_queue_replay(cairn_replayer *replayer, cairn_stream *stream,
     if (status == CAIRN_OK) {
         set_up((replay_task *)task, replayer, bindings);
         status = equip((replay_task *)task, stream, mode, &block);
+        if (keys)
+            memcpy(keys_of((replay_task *)task), keys, (size_t)key_count * sizeof *keys);
+        else if (status == CAIRN_OK)
+            status = cairn_take_replay_keys(capture, keys_of((replay_task *)task));
         status = cairn_queue_add(stream->queue, task, mode, status);
     }
     if (block)
@@ -216,4 +228,14 @@ cairn_status cairn_queue_replay(cairn_replayer *replayer, cairn_stream *stream,
     cairn_queue_unlock(stream->queue);
     cairn_span_end(began, CAIRN_TRACK_CALLER, "replay");
     return status;
+}
+
+cairn_status cairn_queue_replay(cairn_replayer *replayer, cairn_stream *stream,
+                                const cairn_binding *bindings, int mode) {
+    return add_replay(replayer, stream, bindings, NULL, replayer->capture->key_sources.count, mode);
+}
+
+cairn_status cairn_queue_replay_with_keys(cairn_replayer *replayer, cairn_stream *stream,
+                                          const cairn_random_key *keys, int key_count) {
+    return add_replay(replayer, stream, NULL, keys, key_count, CAIRN_BACKLOG_MODE);
 }

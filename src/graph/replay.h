@@ -17,6 +17,7 @@ typedef struct cairn_replayer {
     bool uses_workspace;
     cairn_list frames;  /* one for each queue that has run it, as a queue runs one task at a time */
     atomic_int replays; /* queued or running */
+    atomic_int held_replays; /* in streams' backlogs */
 } cairn_replayer;
 
 /* Compiles its capture, whose recording has ended. */
@@ -26,6 +27,10 @@ cairn_status cairn_replayer_compile(cairn_replayer *replayer);
  */
 cairn_status cairn_queue_replay(cairn_replayer *replayer, cairn_stream *stream,
                                 const cairn_binding *bindings, int mode);
+
+/* The same from a backlog, with the keys that were taken at the replay's call. */
+cairn_status cairn_queue_replay_with_keys(cairn_replayer *replayer, cairn_stream *stream,
+                                          const cairn_random_key *keys, int key_count);
 
 /* With no replay queued. It leaves the capture alone. */
 void cairn_replayer_clear(cairn_replayer *replayer);

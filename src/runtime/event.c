@@ -1,11 +1,13 @@
 /* An event is a ticket on a stream's timeline, so each record stands by itself: waiting on one is
  * not disturbed by the next. Only a timed event adds a task. Under capture it is a
- * reading of the stream's clock instead, and once that capture has ended it counts as done. */
+ * reading of the stream's clock instead, and once that capture has ended it counts as done. On a
+ * held stream it has no ticket yet, and an external event stands in for it until it has. */
 #include <stdlib.h>
 
 #include "base/process.h"
 #include "graph/recorder.h"
 #include "graph/sanitizing.h"
+#include "stream/external_event.h"
 #include "stream/markers.h"
 #include "stream/startup.h"
 
@@ -13,6 +15,7 @@ typedef struct record {
     cairn_stream *stream; /* NULL until the first record */
     uint64_t ticket;
     uint64_t capture; /* 0 unless it was recorded under capture, when it has no stream */
+    bool is_held;     /* it has no ticket yet */
 } record;
 
 struct cairn_event {
@@ -20,8 +23,9 @@ struct cairn_event {
     bool timed;
     record latest;
     cairn_stamp *stamp;
-    cairn_clock clock;        /* under the captures' lock */
-    cairn_vector_clock order; /* under the sanitizer's */
+    cairn_clock clock;         /* under the captures' lock */
+    cairn_vector_clock order;  /* under the sanitizer's */
+    cairn_event_step stand_in; /* with no event, unless `latest` was on a held stream */
 };
 
 cairn_status cairn_event_create(bool timed, cairn_event **out) {
@@ -35,9 +39,16 @@ cairn_status cairn_event_create(bool timed, cairn_event **out) {
     return CAIRN_OK;
 }
 
+static void drop_stand_in(cairn_event *event) {
+    if (event->stand_in.event)
+        cairn_event_step_drop(event->stand_in);
+    event->stand_in.event = NULL;
+}
+
 void cairn_event_destroy(cairn_event *event) {
     if (!event)
         return;
+    drop_stand_in(event);
     cairn_stamp_drop(event->stamp);
     cairn_vector_clock_clear(&event->order);
     pthread_mutex_destroy(&event->lock);
@@ -49,7 +60,23 @@ static void set_latest(cairn_event *event, record latest, cairn_stamp *stamp) {
     cairn_stamp_drop(event->stamp);
     event->stamp = stamp;
     event->latest = latest;
+    drop_stand_in(event);
     pthread_mutex_unlock(&event->lock);
+}
+
+static cairn_status record_when_released(cairn_event *event, cairn_stream *stream) {
+    cairn_external_event *stand_in = NULL;
+    CAIRN_TRY(cairn_external_event_create(&stand_in));
+    cairn_status status = cairn_queue_event_action(stream, CAIRN_EVENT_RECORD, stand_in);
+    if (status == CAIRN_OK) {
+        pthread_mutex_lock(&event->lock);
+        drop_stand_in(event);
+        event->stand_in = cairn_event_step_hold(stand_in, CAIRN_EVENT_WAIT);
+        event->latest = (record){.stream = stream, .is_held = true};
+        pthread_mutex_unlock(&event->lock);
+    }
+    cairn_external_event_destroy(stand_in);
+    return status;
 }
 
 cairn_status cairn_event_record(cairn_event *event, cairn_stream *stream) {
@@ -63,6 +90,8 @@ cairn_status cairn_event_record(cairn_event *event, cairn_stream *stream) {
         set_latest(event, (record){.capture = capture->number}, NULL);
         return cairn_captures_unlock(CAIRN_OK);
     }
+    if (!event->timed && cairn_backlog_holds(&stream->backlog))
+        return record_when_released(event, stream);
     cairn_stamp *stamp = NULL;
     if (event->timed) {
         CAIRN_TRY(cairn_stream_catch_up(stream));
@@ -77,7 +106,7 @@ cairn_status cairn_event_record(cairn_event *event, cairn_stream *stream) {
             return status;
         }
     }
-    set_latest(event, (record){stream, atomic_load(&stream->client.last_ticket), 0}, stamp);
+    set_latest(event, (record){stream, atomic_load(&stream->client.last_ticket), 0, false}, stamp);
     return CAIRN_OK;
 }
 
@@ -85,6 +114,10 @@ static cairn_status latest_record(cairn_event *event, record *out) {
     CAIRN_REQUIRE(event, "the event is NULL");
     CAIRN_TRY(cairn_check_may_wait());
     pthread_mutex_lock(&event->lock);
+    if (event->latest.is_held && event->stand_in.event->stream) {
+        event->latest.ticket = event->stand_in.event->ticket;
+        event->latest.is_held = false;
+    }
     *out = event->latest;
     pthread_mutex_unlock(&event->lock);
     return CAIRN_OK;
@@ -115,7 +148,8 @@ bool cairn_event_is_captured(cairn_event *event) {
 
 static bool is_done(record point) {
     return !point.stream ||
-           cairn_timeline_reached(cairn_queue_timeline(point.stream->queue), point.ticket);
+           (!point.is_held &&
+            cairn_timeline_reached(cairn_queue_timeline(point.stream->queue), point.ticket));
 }
 
 cairn_status cairn_event_query(cairn_event *event, bool *done) {
@@ -134,12 +168,30 @@ cairn_status cairn_event_query(cairn_event *event, bool *done) {
 cairn_status cairn_event_synchronize(cairn_event *event) {
     record point;
     CAIRN_TRY(awaitable_record(event, &point));
+    while (point.is_held) {
+        const cairn_status status = cairn_backlog_await(&point.stream->backlog);
+        CAIRN_TRY(awaitable_record(event, &point));
+        CAIRN_TRY(point.is_held ? status : CAIRN_OK);
+    }
     if (!point.stream)
         return CAIRN_OK;
     CAIRN_TRY(cairn_queue_finish(point.stream->queue, point.ticket));
     if (cairn_is_sanitizing())
         cairn_order_host_after(&event->order);
     return cairn_take_error_or_notice(&point.stream->client.errors);
+}
+
+static cairn_status wait_for_stand_in(cairn_stream *stream, cairn_event *event) {
+    pthread_mutex_lock(&event->lock);
+    const cairn_event_step own = event->stand_in;
+    if (own.event)
+        cairn_event_step_hold(own.event, own.action);
+    pthread_mutex_unlock(&event->lock);
+    if (!own.event) /* another thread has just recorded it again */
+        return CAIRN_OK;
+    const cairn_status status = cairn_queue_event_action(stream, own.action, own.event);
+    cairn_event_step_drop(own);
+    return status;
 }
 
 static cairn_status wait_for_record(cairn_stream *stream, cairn_event *event) {
@@ -154,6 +206,8 @@ static cairn_status wait_for_record(cairn_stream *stream, cairn_event *event) {
     /* The end of a capture waits for all earlier work. */
     if (!point.stream || point.stream == stream || cairn_stream_is_capturing(stream))
         return CAIRN_OK;
+    if (point.is_held)
+        return wait_for_stand_in(stream, event);
     return cairn_queue_wait(stream->queue, &stream->client,
                             (cairn_point){cairn_queue_timeline(point.stream->queue), point.ticket},
                             cairn_runtime_queue_mode());

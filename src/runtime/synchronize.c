@@ -28,7 +28,8 @@ cairn_status cairn_stream_query(cairn_stream *stream, bool *idle) {
     CAIRN_TRY(cairn_stream_check(stream));
     CAIRN_REQUIRE_POINTER(idle);
     CAIRN_TRY(cairn_refuse_under_capture(stream, "query a stream"));
-    *idle = cairn_timeline_reached(cairn_queue_timeline(stream->queue),
+    *idle = !cairn_backlog_holds(&stream->backlog) &&
+            cairn_timeline_reached(cairn_queue_timeline(stream->queue),
                                    atomic_load(&stream->client.last_ticket));
     if (cairn_is_sanitizing() && *idle)
         cairn_order_host_after_strand(&stream->strand);

@@ -19,6 +19,11 @@ typedef struct cairn_error_slot {
 /* Keeps `status`, with this thread's message. */
 void cairn_keep_error(cairn_error_slot *slot, cairn_status status);
 
+static inline void cairn_keep_any_error(cairn_error_slot *slot, cairn_status status) {
+    if (status != CAIRN_OK)
+        cairn_keep_error(slot, status);
+}
+
 /* The same for trouble that lost nothing. Only a wait reports a notice, so that it cannot stop a
  * program half way through launching a step. An error takes its place. */
 void cairn_keep_notice(cairn_error_slot *slot, cairn_status status);

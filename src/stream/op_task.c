@@ -163,7 +163,7 @@ cairn_status cairn_queue_op(cairn_stream *stream, const cairn_op *op, int mode) 
 
 /* Pending errors, invalid data, weights and buffers that a capture has made all need the queued
  * path. */
-static bool is_untroubled(const cairn_stream *stream, const cairn_op *op) {
+static bool is_untroubled(cairn_stream *stream, const cairn_op *op) {
     for (int i = 0; i < op->operand_count; i++) {
         const cairn_buffer *buffer = op->operands[i].tensor.buffer;
         if (atomic_load(&buffer->poison) || atomic_load(&buffer->made_in) ||
@@ -171,7 +171,8 @@ static bool is_untroubled(const cairn_stream *stream, const cairn_op *op) {
             return false;
     }
     return atomic_load(&stream->client.errors.status) == CAIRN_OK &&
-           !atomic_load(&stream->waits_for_device) && !cairn_pager_is_on();
+           !atomic_load(&stream->waits_for_device) && !cairn_pager_is_on() &&
+           !cairn_backlog_holds(&stream->backlog);
 }
 
 bool cairn_try_running_short(cairn_stream *stream, const cairn_op *op, int64_t points) {

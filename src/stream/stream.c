@@ -115,6 +115,7 @@ cairn_status cairn_stream_wait_device(cairn_stream *stream) {
 }
 
 cairn_status cairn_stream_catch_up(cairn_stream *stream) {
+    CAIRN_TRY(cairn_backlog_await(&stream->backlog));
     if (!atomic_load(&stream->waits_for_device))
         return CAIRN_OK;
     for (cairn_timeline *other = cairn_timelines(); other; other = other->next)

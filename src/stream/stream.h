@@ -3,6 +3,7 @@
 #define CAIRN_STREAM_STREAM_H
 
 #include "sanitizer/order.h"
+#include "stream/backlog.h"
 #include "stream/queue.h"
 
 /* Never freed: a destroyed stream is kept for the next cairn_stream_create, with its pool. So
@@ -18,6 +19,7 @@ struct cairn_stream {
     struct cairn_stream *next;
     cairn_queue_client client;
     cairn_strand strand, captured_strand; /* the sanitizer's */
+    cairn_backlog backlog;
 };
 
 /* The head of the list of all streams, which only grows and may be walked with no lock. */
@@ -29,11 +31,12 @@ cairn_status cairn_stream_check(const cairn_stream *stream);
 bool cairn_stream_is_default(const cairn_stream *stream);
 
 /* A new stream first waits for the work already on the device; this queues that wait, if it is
- * still to be queued. */
+ * still to be queued. If the stream is held, it first waits for its release. */
 cairn_status cairn_stream_catch_up(cairn_stream *stream);
 
 /* Waits for the stream's work so far, and leaves any error in its slot. */
 static inline cairn_status cairn_stream_finish(cairn_stream *stream) {
+    CAIRN_TRY(cairn_backlog_await(&stream->backlog));
     return cairn_queue_finish(stream->queue, atomic_load(&stream->client.last_ticket));
 }
 

@@ -30,6 +30,12 @@ from torch_cairn.npu._runtime import (
     set_deterministic_level,
     set_task_queue_enable,
 )
+from torch_cairn.npu._task_groups import (
+    graph_task_group_begin,
+    graph_task_group_end,
+    graph_task_update_begin,
+    graph_task_update_end,
+)
 from torch_cairn.npu.graphs import NPUGraph, graph, graph_pool_handle, is_current_stream_capturing
 from torch_cairn.npu.memory import (
     empty_cache,
@@ -57,6 +63,7 @@ from torch_cairn.npu.random import (
 )
 from torch_cairn.npu.streams import (
     Event,
+    ExternalEvent,
     Stream,
     current_stream,
     default_stream,
@@ -77,6 +84,7 @@ def __getattr__(name: str) -> Any:
 
 __all__ = [
     "Event",
+    "ExternalEvent",
     "NPUGraph",
     "Stream",
     "_is_in_bad_fork",
@@ -98,6 +106,10 @@ __all__ = [
     "get_task_queue_enable",
     "graph",
     "graph_pool_handle",
+    "graph_task_group_begin",
+    "graph_task_group_end",
+    "graph_task_update_begin",
+    "graph_task_update_end",
     "graphs",
     "host_call_stats",
     "init",

@@ -5,13 +5,17 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from torch_cairn import _C
-from torch_cairn.npu import streams
+from torch_cairn.npu import _task_groups, streams
+from torch_cairn.npu._task_groups import graph_task_group_begin as graph_task_group_begin
+from torch_cairn.npu._task_groups import graph_task_group_end as graph_task_group_end
+from torch_cairn.npu._task_groups import graph_task_update_begin as graph_task_update_begin
+from torch_cairn.npu._task_groups import graph_task_update_end as graph_task_update_end
 
 Pool = tuple[int, int]
 
@@ -33,6 +37,7 @@ class NPUGraph:
     def __init__(self) -> None:
         self._graph = _C.Graph()
         self._before_replay: set[Callable[[], None]] = set()
+        self._grouped_calls: _task_groups.GroupedCalls | None = None
 
     def capture_begin(self, pool: Pool | None = None, capture_error_mode: str = "global") -> None:
         if capture_error_mode not in _ERROR_MODES:
@@ -50,6 +55,7 @@ class NPUGraph:
         for stream, own in list(_captures.items()):
             if own is self:
                 _captures.pop(stream, None)
+                _task_groups.grouping.pop(stream, None)
 
     def replay(self) -> None:
         """Queue the captured work on the current stream."""
@@ -62,6 +68,19 @@ class NPUGraph:
         self._forget_stream()
         self._graph.reset()
         self._before_replay.clear()
+        self._grouped_calls = None
+
+    def update(self, cpu_update_input: Sequence[Mapping[str, Any]]) -> None:
+        """Give the captured attention ops new arguments, by name: one mapping for each, or for all.
+
+        Each replay of a graph that has `auto_dispatch_capture` waits for one update.
+        """
+        if self._grouped_calls is None:
+            raise RuntimeError(
+                "The current graph configuration does not support update,"
+                "Try to capture by setting auto_dispatch_capture=True during capture"
+            )
+        self._grouped_calls.update(cpu_update_input)
 
     def pool(self) -> Pool:
         return self._graph.pool()
@@ -103,7 +122,9 @@ class graph:
         pool: Pool | None = None,
         stream: torch.Stream | None = None,
         capture_error_mode: str = "global",
+        auto_dispatch_capture: bool = False,
     ) -> None:
+        self.auto_dispatch_capture = auto_dispatch_capture
         self.npu_graph = npu_graph
         self.pool = pool
         self.capture_stream = capture_stream() if stream is None else stream
@@ -120,6 +141,9 @@ class graph:
         except BaseException:
             self._on_stream.__exit__()
             raise
+        if self.auto_dispatch_capture:
+            calls = self.npu_graph._grouped_calls = _task_groups.GroupedCalls()
+            _task_groups.grouping[self.capture_stream] = calls
 
     def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         try:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torch_cairn import _C
 from torch_cairn.npu._device import DeviceLike, index_of
 
 
@@ -20,6 +21,14 @@ class Stream(torch.Stream):
             return super().__new__(cls, **identity)
         where = torch.device("npu", index_of(device))
         return super().__new__(cls, where, priority=priority)
+
+    def wait_event(self, event: Any) -> None:
+        event.wait(self)
+
+    def record_event(self, event: Any = None) -> Any:
+        event = Event() if event is None else event
+        event.record(self)
+        return event
 
 
 class _NpuEvents(type):
@@ -39,6 +48,36 @@ class Event(metaclass=_NpuEvents):
         if interprocess:
             raise NotImplementedError("npu events cannot be shared between processes")
         return torch.Event("npu", enable_timing=enable_timing, blocking=blocking)
+
+
+_RECORD, _WAIT, _RESET = range(3)
+
+
+def _checked(stream: torch.Stream | None) -> torch.Stream:
+    if stream is None:
+        return current_stream()
+    if not isinstance(stream, torch.Stream) or stream.device.type != "npu":
+        raise TypeError(f"Expected an npu stream, but got {stream!r}")
+    return stream
+
+
+class ExternalEvent:
+    """A flag that may be waited for before it is recorded, and that graphs keep as a step."""
+
+    def __init__(self) -> None:
+        self._event = _C.ExternalEvent()
+
+    def record(self, stream: torch.Stream | None = None) -> None:
+        """Set the flag, after the stream's earlier work."""
+        self._event.submit(_checked(stream), _RECORD)
+
+    def wait(self, stream: torch.Stream | None = None) -> None:
+        """Hold the stream's later work until the flag is set."""
+        self._event.submit(_checked(stream), _WAIT)
+
+    def reset(self, stream: torch.Stream | None = None) -> None:
+        """Clear the flag, after the stream's earlier work."""
+        self._event.submit(_checked(stream), _RESET)
 
 
 def _with_id(stream_id: int, like: torch.Stream) -> Stream:

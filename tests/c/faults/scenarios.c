@@ -9,6 +9,7 @@
 
 #include "../samples.h"
 #include "base/table.h"
+#include "cairn/private_updates.h"
 #include "gguf/blocks.h"
 #include "gguf/origin.h"
 #include "ir/view.h"
@@ -32,6 +33,8 @@ static struct {
     cairn_stream *side;
     cairn_event *event;
     cairn_graph *graph;
+    cairn_task_group *group;
+    cairn_external_event *external;
     cairn_generator *generator;
     cairn_profile *profile;
     samples samples;
@@ -119,6 +122,9 @@ cairn_status run_scenario(const scenario *self, uint64_t *digest) {
     if (status == CAIRN_OK)
         status = self->work();
     snprintf(message, sizeof message, "%s", cairn_last_error());
+    cairn_task_update_cancel();
+    cairn_external_event_destroy(made.external);
+    cairn_task_group_release(made.group);
     cairn_graph_destroy(made.graph);
     cairn_session_destroy(made.session);
     cairn_model_close(made.model);
@@ -242,6 +248,38 @@ cairn_status capture_and_replay(void) {
     }
     snprintf(path, sizeof path, "%s/graph.json", scratch_folder);
     return cairn_graph_dump(made.graph, CAIRN_DUMP_JSON, path);
+}
+
+static cairn_status capture_a_group(const cairn_tensor *x, const cairn_tensor *y) {
+    CAIRN_TRY(cairn_graph_create(&made.graph));
+    CAIRN_TRY(cairn_graph_begin(made.graph, made.side, 0, CAIRN_CAPTURE_GLOBAL));
+    CAIRN_TRY(cairn_normal(made.side, made.generator, x, 0, 1));
+    CAIRN_TRY(cairn_external_event_submit(made.side, CAIRN_EVENT_WAIT, made.external));
+    CAIRN_TRY(cairn_task_group_begin(made.side));
+    CAIRN_TRY(cairn_copy(made.side, y, x));
+    CAIRN_TRY(cairn_task_group_end(made.side, &made.group));
+    return cairn_graph_end(made.graph, made.side);
+}
+
+cairn_status update_a_held_replay(void) {
+    cairn_tensor x, y;
+    CAIRN_TRY(cairn_default_stream(&stream));
+    CAIRN_TRY(cairn_stream_create(&made.side));
+    CAIRN_TRY(cairn_external_event_create(&made.external));
+    CAIRN_TRY(cairn_event_create(false, &made.event));
+    MAKE(&x, CAIRN_FLOAT32, ROWS, width);
+    MAKE(&y, CAIRN_FLOAT32, ROWS, width);
+    CAIRN_TRY(capture_a_group(&x, &y));
+    CAIRN_TRY(cairn_graph_replay(made.graph, stream));
+    cairn_tensor later = y;
+    CAIRN_TRY(layer(&weights[1], &later));
+    CAIRN_TRY(cairn_event_record(made.event, stream));
+    CAIRN_TRY(cairn_task_update_begin(made.side, made.group));
+    CAIRN_TRY(cairn_matmul(made.side, &y, &x, &weights[0], NULL, 1, 0));
+    CAIRN_TRY(cairn_task_update_end(made.side));
+    CAIRN_TRY(cairn_external_event_submit(made.side, CAIRN_EVENT_RECORD, made.external));
+    CAIRN_TRY(cairn_event_synchronize(made.event));
+    return take_in(&later);
 }
 
 cairn_status trace_and_call(void) {

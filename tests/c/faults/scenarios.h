@@ -33,6 +33,7 @@ cairn_status end_scenario(void);
 cairn_status start_up(void);
 cairn_status run_eagerly(void);
 cairn_status capture_and_replay(void);
+cairn_status update_a_held_replay(void);
 cairn_status trace_and_call(void);
 cairn_status page_eagerly(void);
 cairn_status page_replays(void);

@@ -149,6 +149,7 @@ TEST(eager_work) {
 TEST(graphs) {
     SWEEP(((scenario){"capture", 1, 64, capture_and_replay}), FAULT_ALLOCATION, FAULT_MAPPING,
           FAULT_THREAD, FAULT_FILE);
+    SWEEP(((scenario){"update", 1, 64, update_a_held_replay}), FAULT_ALLOCATION);
     SWEEP(((scenario){"trace", 1, 64, trace_and_call}), FAULT_ALLOCATION, FAULT_MAPPING);
 }
 
