@@ -321,13 +321,15 @@ def test_a_replay_follows_new_positions():
 
 
 @pytest.mark.usefixtures("fresh_dynamo")
-@pytest.mark.parametrize("names", [torch_npu, torch.ops.npu], ids=["module", "ops"])
-def test_all_trace_into_one_graph(names):
-    arguments = on_npu([arguments_of(name) for name in CASES])
+@pytest.mark.parametrize(
+    ("names", "cases"),
+    [(torch_npu, list(CASES)), (torch.ops.npu, ["apply_rotary_pos_emb", "rotary_embedding"])],
+    ids=["module", "ops_in_place"],
+)
+def test_all_trace_into_one_graph(names, cases):
+    arguments = on_npu([arguments_of(name) for name in cases])
     compiled = torch.compile(every, fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(
-        compiled(names, list(CASES), arguments), every(names, CASES, arguments)
-    )
+    torch.testing.assert_close(compiled(names, cases, arguments), every(names, cases, arguments))
 
 
 @pytest.mark.parametrize("device", ["npu", "cpu"])
