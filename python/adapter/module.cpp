@@ -11,6 +11,7 @@
 #include "device/lease.h"
 #include "device/placement.h"
 #include "device/profiler.h"
+#include "device/sanitizer.h"
 #include "device/saving.h"
 #include "device/storage.h"
 #include "device/streams.h"
@@ -63,6 +64,7 @@ void register_all() {
     register_allocators();
     register_graphs();
     register_profiler();
+    register_sanitizer();
     register_tensors(library);
     // A copy applies these bits itself. PyTorch's fallback would resolve them with another copy,
     // and recurse for ever.
@@ -200,6 +202,7 @@ PYBIND11_MODULE(_C, module) {
     define("set_queue_mode", &npu::set_queue_mode);
     define("get_deterministic_level", &cairn_get_deterministic_level);
     define("set_deterministic_level", &npu::set_deterministic_level);
+    define("switch_sanitizer", &cairn_sanitizer_switch);
     define("memory_total", &cairn_memory_total);
     define("memory_limit", &cairn_memory_limit);
     define("set_memory_limit", &cairn_memory_set_limit);

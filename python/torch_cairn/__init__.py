@@ -83,7 +83,7 @@ _C.register()
 from torch_cairn import npu  # noqa: E402  (it needs the device to exist)
 
 torch._register_device_module("npu", npu)
-for _name in ("amp", "graphs", "memory", "placement", "random", "streams"):
+for _name in ("_sanitizer", "amp", "graphs", "memory", "placement", "random", "streams"):
     sys.modules[f"torch.npu.{_name}"] = getattr(npu, _name)
 # No CANN is installed. Code for cards reads this to choose among that toolkit's features.
 vars(torch.version)["cann"] = "9.0.0+cairn"

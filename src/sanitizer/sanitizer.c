@@ -61,24 +61,37 @@ static bool find_use(const cairn_submission *call, int index, cairn_call_site *s
     return out->history != NULL;
 }
 
+static cairn_status check_use(const operand_use *own) {
+    const cairn_past_use *past =
+        cairn_history_find_race(own->history, own->use.site->strand, &own->view, own->use.writes);
+    if (past)
+        return cairn_report_race(&own->use, &own->view, &past->use, past->bytes != NULL);
+    return own->use.writes ? cairn_freed_check(own->history, &own->use, &own->view) : CAIRN_OK;
+}
+
+static cairn_status record_use(const operand_use *own) {
+    return cairn_history_add(own->history, &own->use, &own->view);
+}
+
+/* Visits either the writes or the reads. */
+static cairn_status visit_uses(const cairn_submission *call, cairn_call_site *site, bool writes,
+                               cairn_status (*visit)(const operand_use *)) {
+    operand_use own;
+    for (int i = 0; i < call->count; i++)
+        if (((call->operands[i].access & CAIRN_WRITE) != 0) == writes &&
+            find_use(call, i, site, &own))
+            CAIRN_TRY(visit(&own));
+    return CAIRN_OK;
+}
+
+/* In this order, an op in place is reported and remembered as a write. */
 static cairn_status check_and_record(cairn_strand *strand, const cairn_submission *call,
                                      cairn_call_site *site) {
-    operand_use own;
     site->epoch = cairn_epoch_in(&strand->clock, strand);
-    for (int i = 0; i < call->count; i++) {
-        if (!find_use(call, i, site, &own))
-            continue;
-        const cairn_past_use *past =
-            cairn_history_find_race(own.history, strand, &own.view, own.use.writes);
-        if (past)
-            return cairn_report_race(&own.use, &own.view, &past->use, past->bytes != NULL);
-        if (own.use.writes)
-            CAIRN_TRY(cairn_freed_check(own.history, &own.use, &own.view));
-    }
-    for (int i = 0; i < call->count; i++)
-        if (find_use(call, i, site, &own))
-            CAIRN_TRY(cairn_history_add(own.history, &own.use, &own.view));
-    return CAIRN_OK;
+    CAIRN_TRY(visit_uses(call, site, true, check_use));
+    CAIRN_TRY(visit_uses(call, site, false, check_use));
+    CAIRN_TRY(visit_uses(call, site, false, record_use));
+    return visit_uses(call, site, true, record_use);
 }
 
 static bool blocks_host(const cairn_submission *call) {

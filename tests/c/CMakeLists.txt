@@ -100,6 +100,7 @@ add_run(vram broken_driver runtime LD_LIBRARY_PATH=${CMAKE_CURRENT_BINARY_DIR}/b
 set_tests_properties(vram.broken_driver PROPERTIES
   PASS_REGULAR_EXPRESSION "cannot load the CUDA driver: .*libcuda.so.1: file too short.*FAILED")
 
+add_run(sanitizer default threads TORCH_NPU_SANITIZER=1 CAIRN_NUM_THREADS=2)
 add_run(devices two threads ASCEND_RT_VISIBLE_DEVICES=0,1)
 add_run(registry default threads)
 add_run(plan_cache default threads)

@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import triton_cairn
+from torch_cairn import _C
 
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
@@ -50,6 +51,17 @@ def no_host_calls():
     before = torch.npu.host_call_stats()
     yield
     assert dict(torch.npu.host_call_stats().items() - before.items()) == {}
+
+
+@contextmanager
+def sanitizer(is_on):
+    """Switches the stream sanitizer. Off, it lets a test rely on an order that a card lacks."""
+    was_on = _C.info()["sanitizer"] == "yes"
+    _C.switch_sanitizer(is_on)
+    try:
+        yield
+    finally:
+        _C.switch_sanitizer(was_on)
 
 
 def assert_native_agrees(function, *arguments, **tolerances):

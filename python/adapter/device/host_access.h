@@ -1,6 +1,7 @@
 // A guard for the host's direct access to device memory: cairn_host_begin to cairn_host_end.
 #pragma once
 
+#include "device/sanitizer.h"
 #include "device/storage.h"
 #include "device/streams.h"
 #include "device/waits.h"
@@ -18,6 +19,9 @@ public:
                         const std::vector<cairn_buffer *> &extra = {})
         : operands_(std::move(operands)) {
         size_t used = operands_.size();
+        SanitizerScope scope;
+        if (!extra.empty())
+            scope.check_only(operands_);
         for (cairn_buffer *buffer : extra)
             operands_.push_back(whole_operand(buffer, CAIRN_WRITE));
         cairn_stream *stream = current_stream();

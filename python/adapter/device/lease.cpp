@@ -44,6 +44,14 @@ void Lease::end(const char *name, cairn_host_outcome outcome) noexcept {
 at::Tensor lend(const at::Tensor &tensor) {
     auto lease = std::make_shared<Lease>();
     lease->add(tensor, CAIRN_READ_WRITE);
+    // The consumer may only read.
+    SanitizerScope scope("a DLPack export");
+    if (scope) {
+        OnDevice on(tensor.device());
+        cairn_operand read =
+            operand_of(tensor, CAIRN_READ).value_or(whole_operand(nullptr, CAIRN_READ));
+        scope.check_only({&read, 1});
+    }
     lease->begin();
     return at::from_blob(
         tensor.mutable_data_ptr(), tensor.sizes(), tensor.strides(), [lease](void *) {},

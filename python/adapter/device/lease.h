@@ -23,6 +23,9 @@ public:
     // The tensors' device, or the current one if there are none.
     c10::Device where() const { return tensors_.empty() ? device() : tensors_[0].device(); }
 
+    // Until it begins.
+    std::span<const cairn_operand> operands() const { return operands_; }
+
     // Waits for that device's current stream.
     void begin();
 

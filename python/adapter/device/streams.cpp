@@ -6,6 +6,7 @@
 
 #include <ATen/ThreadLocalPythonObjects.h>
 #include <c10/util/thread_name.h>
+#include <cairn/private_sanitizer.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <array>
@@ -68,6 +69,7 @@ void add_capturing(const c10::Stream &stream,
                    c10::function_ref<cairn_status(cairn_stream *)> enter) {
     cairn_stream *own = nullptr;
     wait_for([&] { return cairn_device_stream_create(stream.device_index(), &own); });
+    cairn_stream_set_id(own, stream.id());
     try {
         wait_for([&] { return enter(own); });
     } catch (...) {
@@ -131,7 +133,9 @@ cairn_stream *stream_of(const c10::Stream &stream) {
         check(cairn_device_default_stream(index, &usual));
         pool[0] = usual;
     }
-    return known_stream(stream_with_id(index, stream.id()));
+    cairn_stream *known = known_stream(stream_with_id(index, stream.id()));
+    cairn_stream_set_id(known, stream.id()); // of the ids that share it, the latest to be named
+    return known;
 }
 
 cairn_stream *current_stream() {

@@ -5,6 +5,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
+#include <cctype>
 
 namespace npu {
 namespace {
@@ -18,12 +19,24 @@ bool is_reached(const std::shared_future<Value> &milestone,
     return milestone.wait_for(patience) == std::future_status::ready;
 }
 
+// Such as "hccl allreduce".
+std::string collective_name(c10d::OpType type) {
+    std::string name = "hccl " + c10d::opTypeToString(type);
+    std::ranges::transform(name, name.begin(), [](unsigned char own) { return std::tolower(own); });
+    return name;
+}
+
 } // namespace
 
 Collective::Collective(CollectiveOwner &owner, const void *group, int rank, c10d::OpType type,
                        int peer)
     : Work(rank, type), owner_(owner), group_(group), peer_(peer),
       was_called_back_(is_collective_thread) {}
+
+Collective::~Collective() {
+    join();
+    cairn_vector_clock_clear(&end_);
+}
 
 Tensors Collective::writes(const Tensors &tensors, cairn_access access) {
     results_.insert(results_.end(), tensors.begin(), tensors.end());
@@ -47,9 +60,21 @@ Tensors Collective::borrow(const Tensors &tensors, cairn_access access) {
     return aliases;
 }
 
-void Collective::take_memory() {
+void Collective::take_memory(cairn_strand *strand) {
     future_ =
         c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors(), std::vector{device_});
+    const std::string name = cairn_sanitizer_is_on() ? collective_name(opType_) : "";
+    SanitizerScope scope(name.c_str());
+    if (scope) {
+        OnDevice on(device_);
+        cairn_stream *stream = current_stream();
+        std::span<const cairn_operand> operands = lease_.operands();
+        wait_for([&] {
+            return cairn_sanitizer_check_collective(strand, stream, operands.data(),
+                                                    static_cast<int>(operands.size()), &end_);
+        });
+        scope->is_async = scope->is_checked = true;
+    }
     lease_.begin();
 }
 
@@ -58,7 +83,7 @@ bool Collective::is_receive() const {
 }
 
 bool Collective::is_collective() const {
-    return !is_receive() && opType_ != c10d::OpType::SEND && opType_ != c10d::OpType::COALESCED;
+    return !is_point_to_point() && opType_ != c10d::OpType::COALESCED;
 }
 
 bool Collective::conflicts_with(const Collective &other) const {
@@ -140,6 +165,10 @@ void Collective::settle(const Outcome &outcome) {
                                                            : CAIRN_HOST_FAILED);
     finish(outcome.failure);
     on_done_.set_value(outcome);
+    // The future records events, which its waits and callbacks follow.
+    SanitizerScope scope;
+    if (scope)
+        scope->after = &end_;
     try {
         if (outcome.failure)
             future_->setError(outcome.failure);
@@ -219,11 +248,24 @@ void Collective::give_up_receiving() {
 bool Collective::wait(std::chrono::milliseconds timeout) {
     TORCH_CHECK(timeout == kNoTimeout ? await() : await(std::chrono::steady_clock::now() + timeout),
                 "Operation timed out!");
+    // On a card only the current stream waits, unless this is a barrier or has a time-out.
+    if (cairn_sanitizer_is_on()) {
+        OnDevice on(device_);
+        bool blocks = opType_ == c10d::OpType::BARRIER || timeout != kNoTimeout;
+        cairn_sanitizer_wait(blocks ? nullptr : current_stream(), &end_);
+    }
     if (failure())
         owner_.note_reported(group_);
     if (!is_collective_thread)
         owner_.drop_ended();
     return Work::wait(kNoTimeout);
+}
+
+bool Collective::isCompleted() {
+    bool is_completed = Work::isCompleted();
+    if (is_completed)
+        cairn_sanitizer_wait(nullptr, &end_);
+    return is_completed;
 }
 
 } // namespace npu

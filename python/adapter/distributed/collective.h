@@ -44,14 +44,15 @@ public:
                int peer = -1);
     Collective(const Collective &) = delete;
     Collective &operator=(const Collective &) = delete;
-    ~Collective() override { join(); }
+    ~Collective() override;
 
     // These give CPU aliases. The tensors of `writes` are the work's result.
     Tensors reads(const Tensors &tensors) { return borrow(tensors, CAIRN_READ); }
     Tensors writes(const Tensors &tensors, cairn_access access = CAIRN_WRITE);
 
-    // Waits for the current stream. From then on the aliases' memory stays in RAM.
-    void take_memory();
+    // Waits for the current stream. From then on the aliases' memory stays in RAM. To the
+    // sanitizer, it is queued on `strand` instead, behind the stream's work.
+    void take_memory(cairn_strand *strand);
 
     // Makes this wait for work that was called earlier, where their order matters.
     void keep_order_with(const Collective &earlier);
@@ -71,6 +72,7 @@ public:
     const void *group() const { return group_; }
     c10::Device where() const { return device_; }
     bool is_receive() const;
+    bool is_point_to_point() const { return is_receive() || opType_ == c10d::OpType::SEND; }
     bool was_called_back() const { return was_called_back_; }
 
     // It has ended once its future's callbacks have run too.
@@ -89,6 +91,7 @@ public:
     void give_up_receiving();
 
     bool wait(std::chrono::milliseconds timeout) override;
+    bool isCompleted() override;
     int sourceRank() const override {
         return is_receive() ? inner_->sourceRank() : Work::sourceRank();
     }
@@ -123,6 +126,7 @@ private:
     Lease lease_;
     std::vector<Bytes> touched_;
     Tensors results_;
+    cairn_vector_clock end_ = {}; // the sanitizer's
 
     Milestone predecessor_; // the end of the group's previous collective, if that was in flight
     std::vector<Milestone> before_launch_, before_steps_;

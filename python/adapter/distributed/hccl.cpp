@@ -18,6 +18,7 @@ namespace npu {
 namespace {
 
 using TensorLists = std::vector<Tensors>;
+using Strand = std::unique_ptr<cairn_strand, decltype(&cairn_strand_destroy)>;
 
 template <class Item, class Change>
 auto each_of(const std::vector<Item> &items, const Change &change) {
@@ -96,7 +97,12 @@ public:
     const std::string getBackendName() const override { return "hccl"; }
     uint64_t getSequenceNumberForGroup() override { return gloo_->getSequenceNumberForGroup(); }
     void setTimeout(std::chrono::milliseconds timeout) override { gloo_->setTimeout(timeout); }
-    void shutdown() override { Pending::all().close(gloo_.get(), true); }
+
+    void shutdown() override {
+        Pending::all().close(gloo_.get(), true);
+        collectives_.reset();
+        transfers_.reset();
+    }
 
     WorkPointer broadcast(Tensors &tensors, const c10d::BroadcastOptions &options) override {
         auto work = make(c10d::OpType::BROADCAST);
@@ -344,11 +350,17 @@ private:
         return c10::make_intrusive<Collective>(Pending::all(), gloo_.get(), rank_, type, peer);
     }
 
+    // On a card, sends and receives have a stream of their own, unless they are in a batch.
+    cairn_strand *strand_for(const Collective &work) {
+        std::lock_guard<std::mutex> guard(batch_lock_);
+        return (work.is_point_to_point() && !batch_ ? transfers_ : collectives_).get();
+    }
+
     WorkPointer start(const CollectivePointer &work,
                       std::function<WorkPointer(Backend &, Collective &)> launch) {
         Collective::Launch bound = [gloo = gloo_.get(), launch = std::move(launch)](
                                        Collective &self) { return launch(*gloo, self); };
-        work->take_memory();
+        work->take_memory(strand_for(*work));
         Pending::all().add(gloo_, work);
         work->start(std::move(bound));
         std::lock_guard<std::mutex> guard(batch_lock_);
@@ -358,6 +370,8 @@ private:
     }
 
     c10::intrusive_ptr<c10d::Backend> gloo_;
+    Strand collectives_{cairn_strand_create(), cairn_strand_destroy};
+    Strand transfers_{cairn_strand_create(), cairn_strand_destroy};
     std::mutex batch_lock_;
     CollectivePointer batch_;
 };

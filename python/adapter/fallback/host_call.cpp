@@ -1,6 +1,7 @@
 #include "fallback/host_call.h"
 
 #include "device/device.h"
+#include "device/sanitizer.h"
 #include "device/storage.h"
 #include "fallback/batch_slices.h"
 #include "fallback/cpu_kernels.h"
@@ -29,6 +30,16 @@ bool returns_a_view(const c10::OperatorHandle &op) {
     return std::ranges::any_of(op.schema().returns(), [](const c10::Argument &result) {
         return result.alias_info() && !result.alias_info()->isWrite();
     });
+}
+
+// A card queues one of PyTorch's ops like any other, unless the host needs something from it.
+bool would_wait_on_a_card(const c10::OperatorHandle &op, c10::ArrayRef<c10::IValue> arguments) {
+    auto is_on_host = [](const c10::IValue &argument) {
+        return argument.isTensor() && argument.toTensor().defined() &&
+               argument.toTensor().is_cpu() && argument.toTensor().dim() > 0;
+    };
+    return !is_pytorchs(op) || op.hasTag(at::Tag::dynamic_output_shape) ||
+           op.hasTag(at::Tag::data_dependent_output) || std::ranges::any_of(arguments, is_on_host);
 }
 
 void run_under_budget(const c10::OperatorHandle &op, torch::jit::Stack &stack) {
@@ -70,6 +81,9 @@ void copy_in_halves(const at::Tensor &to, const at::Tensor &from) {
 void host_call(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
     c10::ArrayRef<c10::IValue> arguments = torch::jit::last(*stack, op.schema().arguments().size());
     OnDevice on(device_among(arguments));
+    SanitizerScope scope(op.schema().name().c_str());
+    if (scope)
+        scope->is_async |= !would_wait_on_a_card(op, arguments);
     if (has_budget() && is_pytorchs(op) && !returns_a_view(op) && is_large(op, arguments))
         run_under_budget(op, *stack);
     else
@@ -79,6 +93,9 @@ void host_call(const c10::OperatorHandle &op, torch::jit::Stack *stack) {
 void copy_on_host(const at::Tensor &to, const at::Tensor &from) {
     bool is_expressible = to_cairn(to.scalar_type()) && to_cairn(from.scalar_type());
     HostCallReason reason(is_expressible ? "layout" : "dtype");
+    SanitizerScope scope;
+    if (scope)
+        scope->is_async |= !to.is_cpu() && !from.is_cpu();
     if (!has_budget() || fits_budget({to, from}))
         return copy_whole(to, from);
     c10::impl::ExcludeDispatchKeyGuard unwatched(kWatchers);

@@ -277,6 +277,7 @@ at::Tensor copy_from(const at::Tensor &from, const at::Tensor &to, bool non_bloc
     for (const at::Tensor *side : {&from, &to})
         TORCH_CHECK(side->is_cpu() || side->is_privateuseone(), "Cannot copy between npu and ",
                     side->device(), " directly; go through the CPU");
+    SanitizerScope scope("aten::copy_");
     OnDevice on_target(to.device());
     if (from.is_cpu() || from.device() == to.device())
         return copy_here(from, to, non_blocking);
@@ -300,6 +301,7 @@ at::Scalar item(const at::Tensor &self) {
         refuse_under_capture(
             "Cannot read a tensor's value with item() during NPU graph capture: the stream is "
             "capturing, and its work runs only when the graph is replayed");
+    SanitizerScope scope("aten::item");
     std::optional<cairn_operand> operand = operand_of(self, CAIRN_READ);
     HostAccess access(operand ? std::vector{*operand} : std::vector<cairn_operand>());
     return at::native::_local_scalar_dense_cpu(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch_cairn.npu import amp, graphs, memory, placement, random, streams
+from torch_cairn.npu import _sanitizer, amp, graphs, memory, placement, random, streams
 from torch_cairn.npu._device import (
     _is_in_bad_fork,
     _lazy_init,
@@ -89,6 +89,7 @@ __all__ = [
     "Stream",
     "_is_in_bad_fork",
     "_lazy_init",
+    "_sanitizer",
     "amp",
     "config",
     "current_device",
