@@ -5,6 +5,7 @@ from enum import IntEnum
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from torch_npu._missing import refuse_given
 from torch_npu._ops.library import operator
@@ -69,7 +70,7 @@ def _is_traced() -> bool:
 
 
 @operator("(Tensor self) -> int")
-@torch._disable_dynamo
+@_disable_dynamo
 def get_npu_format(self: Tensor) -> Format:
     """What the tensor's storage was cast to, or else the format for its rank."""
     whole = self if self._base is None else self._base

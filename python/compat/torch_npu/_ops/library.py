@@ -17,7 +17,9 @@ def operator(schema: str) -> Callable[[Function], Function]:
 
     def define(function: Function) -> Function:
         _library.define(function.__name__ + schema)
-        _library.impl(function.__name__ + schema.partition("(")[0], function, "CompositeImplicitAutograd")
+        _library.impl(
+            function.__name__ + schema.partition("(")[0], function, "CompositeImplicitAutograd"
+        )
         functions[function.__name__] = function
         return function
 
