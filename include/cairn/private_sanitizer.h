@@ -43,7 +43,8 @@ CAIRN_API cairn_sanitizer_scope *cairn_sanitizer_thread_scope(void);
 
 /* The calls below do nothing while the sanitizer is off. */
 
-/* Checks and records an op that runs on the stream without being submitted to it. */
+/* Checks and records an op that runs on the stream without being submitted to it. Under
+ * capture, where no such op may run, it does nothing. */
 CAIRN_API cairn_status cairn_sanitizer_check(cairn_stream *stream, const cairn_operand *operands,
                                              int count);
 

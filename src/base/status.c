@@ -4,14 +4,13 @@
 #include <stdio.h>
 #include <string.h>
 
-/* The sanitizer's reports quote two stacks. A copy that is kept is cut to CAIRN_MESSAGE_SIZE. */
-enum { LONGEST_MESSAGE = 4096 };
+#include "base/message.h"
 
-static _Thread_local char message[LONGEST_MESSAGE];
+static _Thread_local char message[CAIRN_LONGEST_MESSAGE];
 static _Thread_local cairn_reason reason;
 
 void cairn_set_error(const char *format, ...) {
-    char text[LONGEST_MESSAGE];
+    char text[CAIRN_LONGEST_MESSAGE];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);

@@ -261,6 +261,8 @@ static cairn_status check_captured(const cairn_graph *graph, const char *call) {
 
 static cairn_status replay_in_steps(cairn_graph *graph, cairn_stream *stream) {
     CAIRN_TRY(cairn_steps_replay(&graph->replayer, stream));
+    if (cairn_is_sanitizing())
+        CAIRN_TRY(cairn_take_error(&stream->client.errors));
     if (cairn_runtime_queue_mode() != 0 || cairn_backlog_holds(&stream->backlog))
         return CAIRN_OK;
     CAIRN_TRY(cairn_queue_drain_locked(stream->queue));
@@ -276,11 +278,11 @@ static cairn_status replay(cairn_graph *graph, cairn_stream *stream, const cairn
     for (int i = 0; i < count; i++)
         CAIRN_TRY(cairn_note_unrecorded_use(arguments[i].buffer));
     CAIRN_TRY(cairn_take_error(&stream->client.errors));
-    if (cairn_is_sanitizing())
-        CAIRN_TRY(cairn_sanitize_replay(stream, graph->replayer.capture, arguments));
     if (graph->replayer.capture->steps.count > 0 ||
         (!graph->is_traced && cairn_backlog_holds(&stream->backlog)))
         return replay_in_steps(graph, stream);
+    if (cairn_is_sanitizing())
+        CAIRN_TRY(cairn_sanitize_replay(stream, graph->replayer.capture, arguments, NULL));
     CAIRN_TRY(cairn_stream_catch_up(stream));
     return cairn_queue_replay(&graph->replayer, stream, arguments, cairn_runtime_queue_mode());
 }

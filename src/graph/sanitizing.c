@@ -1,5 +1,7 @@
 #include "graph/sanitizing.h"
 
+#include <stdio.h>
+
 #include "graph/recorder.h"
 #include "ir/view.h"
 
@@ -17,9 +19,58 @@ static int own_operand_count(const cairn_op *op) {
     return op->opcode == CAIRN_OP_DISPATCH ? op->dispatch.routine_operands : op->operand_count;
 }
 
+cairn_status cairn_sanitize_on(cairn_stream *stream, const cairn_submission *call) {
+    CAIRN_TRY(cairn_backlog_await(&stream->backlog));
+    return cairn_sanitize(&stream->strand, call);
+}
+
+typedef struct deferred_check {
+    cairn_deferred work;
+    cairn_stream *stream;
+    cairn_call_site *site;
+    char name[CAIRN_USE_NAME_SIZE];
+    int count;
+    cairn_operand operands[];
+} deferred_check;
+
+static bool advance(cairn_deferred *work) {
+    deferred_check *self = (deferred_check *)work;
+    const cairn_submission call = {self->name, self->operands, self->count, NULL};
+    if (cairn_is_sanitizing())
+        cairn_keep_any_error(&self->stream->client.errors,
+                             cairn_sanitize_deferred(&self->stream->strand, &call, self->site));
+    cairn_call_site_drop(self->site);
+    for (int i = 0; i < self->count; i++)
+        if (self->operands[i].tensor.buffer)
+            cairn_buffer_let_go(self->operands[i].tensor.buffer);
+    return true;
+}
+
+static cairn_status defer_check(cairn_stream *stream, const cairn_submission *call) {
+    deferred_check *self = malloc(sizeof *self + (size_t)call->count * sizeof *self->operands);
+    cairn_call_site *site = self ? cairn_call_site_create(&stream->strand, false) : NULL;
+    if (!site) {
+        free(self);
+        return CAIRN_NO_HEAP("the sanitizer's record of an op");
+    }
+    *self = (deferred_check){{advance, NULL}, stream, site, "", call->count};
+    const char *scoped = cairn_sanitizer_thread_scope()->name;
+    snprintf(self->name, sizeof self->name, "%s", scoped ? scoped : call->name);
+    for (int i = 0; i < call->count; i++) {
+        self->operands[i] = call->operands[i];
+        if (call->operands[i].tensor.buffer)
+            cairn_buffer_keep(call->operands[i].tensor.buffer);
+    }
+    cairn_backlog_add(&stream->backlog, &self->work);
+    return CAIRN_OK;
+}
+
 cairn_status cairn_sanitize_op(cairn_stream *stream, const cairn_op *op) {
-    return cairn_sanitize(cairn_strand_of(stream),
-                          &(cairn_submission){op->name, op->operands, own_operand_count(op), NULL});
+    const cairn_submission call = {op->name, op->operands, own_operand_count(op), NULL};
+    cairn_strand *strand = cairn_strand_of(stream);
+    if (strand != &stream->strand || !cairn_backlog_holds(&stream->backlog))
+        return cairn_sanitize(strand, &call);
+    return cairn_blocks_host(&call) ? cairn_sanitize_on(stream, &call) : defer_check(stream, &call);
 }
 
 /* The operand has no buffer if the replay's own memory stands behind it. */
@@ -46,7 +97,7 @@ static cairn_operand bind_operand(const cairn_capture *capture, const cairn_trac
 }
 
 cairn_status cairn_sanitize_replay(cairn_stream *stream, const cairn_capture *capture,
-                                   const cairn_binding *bindings) {
+                                   const cairn_binding *bindings, const cairn_call_site *site) {
     const cairn_trace *trace = &capture->trace;
     cairn_operand *operands = calloc((size_t)trace->operand_count + 1, sizeof *operands);
     const char **names = calloc((size_t)trace->operand_count + 1, sizeof *names);
@@ -59,20 +110,21 @@ cairn_status cairn_sanitize_replay(cairn_stream *stream, const cairn_capture *ca
                 bind_operand(capture, &cairn_operands_of(trace, i)[k], bindings);
         }
     }
-    cairn_status status = operands && names ? cairn_sanitize(&stream->strand, &call)
-                                            : CAIRN_NO_HEAP("the sanitizer's record of a replay");
+    cairn_status status = !operands || !names ? CAIRN_NO_HEAP("the sanitizer's record of a replay")
+                          : site ? cairn_sanitize_deferred(&stream->strand, &call, site)
+                                 : cairn_sanitize_on(stream, &call);
     free(operands);
     free(names);
     return status;
 }
 
 cairn_status cairn_sanitizer_check(cairn_stream *stream, const cairn_operand *operands, int count) {
-    if (!cairn_is_sanitizing())
+    if (!cairn_is_sanitizing() || cairn_stream_is_capturing(stream))
         return CAIRN_OK;
     CAIRN_TRY(cairn_stream_check(stream));
     CAIRN_TRY(cairn_check_operands(__func__, operands, count));
-    return cairn_sanitize(cairn_strand_of(stream),
-                          &(cairn_submission){"the host's access", operands, count, NULL});
+    return cairn_sanitize_on(stream,
+                             &(cairn_submission){"the host's access", operands, count, NULL});
 }
 
 cairn_status cairn_sanitizer_check_collective(cairn_strand *strand, cairn_stream *stream,
@@ -82,6 +134,7 @@ cairn_status cairn_sanitizer_check_collective(cairn_strand *strand, cairn_stream
         return CAIRN_OK;
     CAIRN_TRY(cairn_stream_check(stream));
     CAIRN_TRY(cairn_check_operands(__func__, operands, count));
+    CAIRN_TRY(cairn_backlog_await(&stream->backlog));
     cairn_sanitizer_lock();
     strand->device = stream->device;
     cairn_sanitizer_unlock();

@@ -2,6 +2,7 @@
 
 #include "graph/random_keys.h"
 #include "graph/recorder.h"
+#include "graph/sanitizing.h"
 
 /* One replay of a graph, and how far it has been queued. */
 typedef struct deferred_replay {
@@ -10,6 +11,7 @@ typedef struct deferred_replay {
     cairn_replayer *last;
     int next_step;
     cairn_status status;
+    cairn_call_site *site; /* NULL unless the sanitizer checks it */
     cairn_random_key keys[];
 } deferred_replay;
 
@@ -80,6 +82,9 @@ static cairn_status try_queueing(const deferred_replay *self, cairn_replayer *op
 static void queue_ops(deferred_replay *self, cairn_replayer *ops, bool has_own_keys) {
     if (self->status != CAIRN_OK || ops->capture->trace.op_count == 0)
         return;
+    if (self->site)
+        cairn_keep_any_error(&self->stream->client.errors,
+                             cairn_sanitize_replay(self->stream, ops->capture, NULL, self->site));
     self->status = try_queueing(self, ops, has_own_keys);
     cairn_keep_any_error(&self->stream->client.errors, self->status);
 }
@@ -95,6 +100,8 @@ static bool advance(cairn_deferred *work) {
             return false;
     }
     queue_ops(self, self->last, false);
+    if (self->site)
+        cairn_call_site_drop(self->site);
     atomic_fetch_sub(&self->last->held_replays, 1);
     return true;
 }
@@ -112,6 +119,8 @@ cairn_status cairn_steps_replay(cairn_replayer *last, cairn_stream *stream) {
     self->work.advance = advance;
     self->stream = stream;
     self->last = last;
+    if (cairn_is_sanitizing() && !(self->site = cairn_call_site_create(&stream->strand, true)))
+        cairn_sanitizer_out_of_memory();
     atomic_fetch_add(&last->held_replays, 1);
     cairn_backlog_add(&stream->backlog, &self->work);
     return CAIRN_OK;

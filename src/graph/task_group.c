@@ -163,12 +163,16 @@ void cairn_task_update_cancel(void) {
     update.group = NULL;
 }
 
-static cairn_status capture_action(cairn_capture *capture, cairn_event_action action,
-                                   cairn_external_event *event) {
+static cairn_status capture_action(cairn_capture *capture, cairn_stream *stream,
+                                   cairn_event_action action, cairn_external_event *event) {
     if (!cairn_records_streams(capture) || capture->recorder->group_stream)
         return CAIRN_REFUSE(CAIRN_REASON_UNDER_CAPTURE,
                             "Cannot use an ExternalEvent inside a task group, an update or a "
                             "compiled function");
+    if (cairn_is_sanitizing() && action == CAIRN_EVENT_RECORD)
+        cairn_order_record(&event->captured_order, &stream->captured_strand);
+    if (cairn_is_sanitizing() && action == CAIRN_EVENT_WAIT)
+        cairn_order_wait(&stream->captured_strand, &event->captured_order);
     return cairn_steps_add_event(capture, action, event);
 }
 
@@ -178,6 +182,6 @@ cairn_status cairn_external_event_submit(cairn_stream *stream, cairn_event_actio
     CAIRN_REQUIRE_POINTER(event);
     CAIRN_REQUIRE((unsigned)action <= CAIRN_EVENT_RESET, "%d is not an action", (int)action);
     cairn_capture *capture = cairn_recording_lock(stream);
-    return capture ? cairn_captures_unlock(capture_action(capture, action, event))
+    return capture ? cairn_captures_unlock(capture_action(capture, stream, action, event))
                    : cairn_queue_event_action(stream, action, event);
 }

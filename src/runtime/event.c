@@ -79,11 +79,7 @@ static cairn_status record_when_released(cairn_event *event, cairn_stream *strea
     return status;
 }
 
-cairn_status cairn_event_record(cairn_event *event, cairn_stream *stream) {
-    CAIRN_REQUIRE_POINTER(event);
-    CAIRN_TRY(cairn_stream_check(stream));
-    if (cairn_is_sanitizing())
-        cairn_order_record(&event->order, cairn_strand_of(stream));
+static cairn_status record_on(cairn_event *event, cairn_stream *stream) {
     cairn_capture *capture = cairn_recording_lock(stream);
     if (capture) {
         event->clock = *cairn_recording_clock(capture, stream);
@@ -110,6 +106,15 @@ cairn_status cairn_event_record(cairn_event *event, cairn_stream *stream) {
     return CAIRN_OK;
 }
 
+cairn_status cairn_event_record(cairn_event *event, cairn_stream *stream) {
+    CAIRN_REQUIRE_POINTER(event);
+    CAIRN_TRY(cairn_stream_check(stream));
+    CAIRN_TRY(record_on(event, stream));
+    if (cairn_is_sanitizing())
+        cairn_order_record(&event->order, cairn_strand_of(stream));
+    return CAIRN_OK;
+}
+
 static cairn_status latest_record(cairn_event *event, record *out) {
     CAIRN_REQUIRE(event, "the event is NULL");
     CAIRN_TRY(cairn_check_may_wait());
@@ -117,6 +122,8 @@ static cairn_status latest_record(cairn_event *event, record *out) {
     if (event->latest.is_held && event->stand_in.event->stream) {
         event->latest.ticket = event->stand_in.event->ticket;
         event->latest.is_held = false;
+        if (cairn_is_sanitizing())
+            cairn_order_merge(&event->order, &event->stand_in.event->order);
     }
     *out = event->latest;
     pthread_mutex_unlock(&event->lock);

@@ -63,7 +63,7 @@ cairn_status cairn_fill_from_origin(cairn_stream *stream, const cairn_tensor *ou
     cairn_run run = {print.extent.begin, print.run, origin, offset};
     if (cairn_is_sanitizing()) {
         const cairn_operand written = {*out, CAIRN_WRITE};
-        CAIRN_TRY(cairn_sanitize(&stream->strand, &(cairn_submission){name, &written, 1, NULL}));
+        CAIRN_TRY(cairn_sanitize_on(stream, &(cairn_submission){name, &written, 1, NULL}));
         cairn_order_host_after_strand(&stream->strand);
     }
     CAIRN_TRY(cairn_await_overwrite(stream, out->buffer));

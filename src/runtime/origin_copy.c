@@ -137,8 +137,7 @@ cairn_status cairn_try_copying_origins(cairn_stream *stream, const cairn_tensor 
         seems_to_lie_in_files(&self, stream)) {
         const cairn_operand operands[] = {{*out, CAIRN_WRITE}, {*input, CAIRN_READ}};
         if (cairn_is_sanitizing())
-            status =
-                cairn_sanitize(&stream->strand, &(cairn_submission){"copy", operands, 2, NULL});
+            status = cairn_sanitize_on(stream, &(cairn_submission){"copy", operands, 2, NULL});
         if (status == CAIRN_OK)
             status = cairn_await_overwrite(stream, out->buffer);
         cairn_backings_lock();

@@ -96,12 +96,15 @@ void cairn_order_record(cairn_vector_clock *point, cairn_strand *strand) {
     cairn_sanitizer_unlock();
 }
 
-void cairn_order_wait(cairn_strand *strand, const cairn_vector_clock *point) {
-    if (!strand)
-        return;
+void cairn_order_merge(cairn_vector_clock *point, const cairn_vector_clock *other) {
     cairn_sanitizer_lock();
-    join(&strand->clock, point);
+    join(point, other);
     cairn_sanitizer_unlock();
+}
+
+void cairn_order_wait(cairn_strand *strand, const cairn_vector_clock *point) {
+    if (strand)
+        cairn_order_merge(&strand->clock, point);
 }
 
 void cairn_order_host_after(const cairn_vector_clock *point) {

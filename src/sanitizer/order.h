@@ -38,6 +38,7 @@ static inline bool cairn_is_sanitizing(void) {
 /* These take the lock, and do nothing for a strand that is NULL. */
 void cairn_order_record(cairn_vector_clock *point, cairn_strand *strand);
 void cairn_order_wait(cairn_strand *strand, const cairn_vector_clock *point);
+void cairn_order_merge(cairn_vector_clock *point, const cairn_vector_clock *other);
 void cairn_order_host_after(const cairn_vector_clock *point);
 void cairn_order_host_after_strand(cairn_strand *strand);
 void cairn_order_host_after_device(int device);
@@ -46,10 +47,10 @@ void cairn_order_host_after_device(int device);
 void cairn_sanitizer_lock(void);
 void cairn_sanitizer_unlock(void);
 
-/* The rest need the lock. */
-
 /* Turns the sanitizer off, and says why, since incomplete clocks would give false reports. */
 void cairn_sanitizer_out_of_memory(void);
+
+/* The rest need the lock. */
 
 /* Readies the strand for work that the host submits now. False if there is no memory. */
 bool cairn_strand_enter(cairn_strand *strand);

@@ -11,19 +11,25 @@ typedef struct cairn_call_site {
     uint64_t epoch, capture;
     int64_t stream_id;
     bool is_replay;
+    bool is_deferred; /* its call has returned, so it cannot be refused */
     char lines[];
 } cairn_call_site;
+
+enum { CAIRN_USE_NAME_SIZE = 63 };
 
 /* An op's read or write. A replay's ops share one site. */
 typedef struct cairn_op_use {
     cairn_call_site *site;
     bool writes;
-    char name[63];
+    char name[CAIRN_USE_NAME_SIZE];
 } cairn_op_use;
 
 /* With one hold and no epoch yet, or NULL if there is no memory. It runs the locator, so the caller
- * holds neither the sanitizer's lock nor the captures'. */
+ * holds neither the sanitizer's lock, the captures' nor the backlogs'. */
 cairn_call_site *cairn_call_site_create(const cairn_strand *strand, bool is_replay);
+
+/* The same for a later part of that call's work. A site with one hold needs no lock. */
+cairn_call_site *cairn_call_site_defer(const cairn_call_site *site);
 void cairn_call_site_drop(cairn_call_site *site);
 
 static inline bool cairn_precedes(const cairn_call_site *site, const cairn_vector_clock *point) {

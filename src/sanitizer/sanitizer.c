@@ -55,7 +55,7 @@ static bool find_use(const cairn_submission *call, int index, cairn_call_site *s
     out->view = operand->tensor;
     out->history = buffer->home == CAIRN_HOME_CALLER ? find_lent(&out->view) : history_of(buffer);
     out->use = (cairn_op_use){site, operand->access & CAIRN_WRITE, ""};
-    const char *scoped = cairn_sanitizer_thread_scope()->name;
+    const char *scoped = site->is_deferred ? NULL : cairn_sanitizer_thread_scope()->name;
     const char *name = call->replayed ? call->replayed[index] : scoped ? scoped : call->name;
     snprintf(out->use.name, sizeof out->use.name, "%s", name);
     return out->history != NULL;
@@ -94,7 +94,20 @@ static cairn_status check_and_record(cairn_strand *strand, const cairn_submissio
     return visit_uses(call, site, true, record_use);
 }
 
-static bool blocks_host(const cairn_submission *call) {
+/* Takes over the hold on `site`, which is NULL if there was no memory for it. */
+static cairn_status sanitize_at(cairn_strand *strand, const cairn_submission *call,
+                                cairn_call_site *site) {
+    if (!site)
+        return CAIRN_NO_HEAP("the sanitizer's record of an op");
+    cairn_sanitizer_lock();
+    cairn_status status =
+        cairn_strand_enter(strand) ? check_and_record(strand, call, site) : CAIRN_OK;
+    cairn_call_site_drop(site);
+    cairn_sanitizer_unlock();
+    return status;
+}
+
+bool cairn_blocks_host(const cairn_submission *call) {
     for (int i = 0; i < call->count; i++) {
         const cairn_buffer *buffer = call->operands[i].tensor.buffer;
         if (buffer && buffer->home == CAIRN_HOME_CALLER)
@@ -104,21 +117,19 @@ static bool blocks_host(const cairn_submission *call) {
 }
 
 cairn_status cairn_sanitize(cairn_strand *strand, const cairn_submission *call) {
-    const bool blocks = blocks_host(call);
+    const bool blocks = cairn_blocks_host(call);
     /* A capture refuses a call that blocks. */
     if (!strand || (blocks && strand->capture) || cairn_sanitizer_thread_scope()->is_checked)
         return CAIRN_OK;
-    cairn_call_site *site = cairn_call_site_create(strand, call->replayed != NULL);
-    if (!site)
-        return CAIRN_NO_HEAP("the sanitizer's record of an op");
-    cairn_sanitizer_lock();
-    cairn_status status =
-        cairn_strand_enter(strand) ? check_and_record(strand, call, site) : CAIRN_OK;
-    cairn_call_site_drop(site);
-    cairn_sanitizer_unlock();
-    if (status == CAIRN_OK && blocks)
+    CAIRN_TRY(sanitize_at(strand, call, cairn_call_site_create(strand, call->replayed != NULL)));
+    if (blocks)
         cairn_order_host_after_strand(strand);
-    return status;
+    return CAIRN_OK;
+}
+
+cairn_status cairn_sanitize_deferred(cairn_strand *strand, const cairn_submission *call,
+                                     const cairn_call_site *site) {
+    return sanitize_at(strand, call, cairn_call_site_defer(site));
 }
 
 void cairn_sanitize_allocation(cairn_buffer *buffer, const cairn_strand *home) {

@@ -4,7 +4,7 @@
 #define CAIRN_SANITIZER_SANITIZER_H
 
 #include "base/heap.h"
-#include "sanitizer/order.h"
+#include "sanitizer/report.h"
 
 /* What one call does with memory. Its operands are sound, or have no buffer. */
 typedef struct cairn_submission {
@@ -14,9 +14,17 @@ typedef struct cairn_submission {
     const char *const *replayed; /* for a replay, the name of each operand's op */
 } cairn_submission;
 
-/* Records the uses, or fails with CAIRN_BAD_STATE and records none. A call that uses the caller's
- * own memory blocks, so the host then follows the strand. */
+/* Whether it uses the caller's own memory, and so returns only when it has run. */
+bool cairn_blocks_host(const cairn_submission *call);
+
+/* Records the uses, or fails with CAIRN_BAD_STATE and records none. After a call that blocks, the
+ * host follows the strand. */
 cairn_status cairn_sanitize(cairn_strand *strand, const cairn_submission *call);
+
+/* The same for work whose call was at `site`, and which cannot be refused any more. This thread may
+ * be in another call, so its scope does not count. */
+cairn_status cairn_sanitize_deferred(cairn_strand *strand, const cairn_submission *call,
+                                     const cairn_call_site *site);
 
 void cairn_sanitize_allocation(cairn_buffer *buffer, const cairn_strand *home);
 void cairn_sanitize_record_stream(cairn_buffer *buffer, cairn_strand *strand);

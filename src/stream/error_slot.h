@@ -6,6 +6,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
+#include "base/message.h"
 #include "base/status.h"
 
 /* Holds the first error since the last was reported. */
@@ -13,7 +14,7 @@ typedef struct cairn_error_slot {
     _Atomic cairn_status status;
     pthread_mutex_t lock; /* guards the rest */
     bool is_notice;
-    char message[CAIRN_MESSAGE_SIZE];
+    char message[CAIRN_LONGEST_MESSAGE];
 } cairn_error_slot;
 
 /* Keeps `status`, with this thread's message. */

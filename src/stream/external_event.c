@@ -31,8 +31,11 @@ static void end_hopeless_waits(void) {
 void cairn_event_step_drop(cairn_event_step step) {
     if (step.action == CAIRN_EVENT_RECORD && atomic_fetch_sub(&step.event->recorders, 1) == 1)
         end_hopeless_waits();
-    if (atomic_fetch_sub(&step.event->holds, 1) == 1)
+    if (atomic_fetch_sub(&step.event->holds, 1) == 1) {
+        cairn_vector_clock_clear(&step.event->order);
+        cairn_vector_clock_clear(&step.event->captured_order);
         free(step.event);
+    }
 }
 
 cairn_status cairn_external_event_create(cairn_external_event **out) {
@@ -61,6 +64,8 @@ static cairn_status wait_for_record(const cairn_external_event *event, cairn_str
 
 bool cairn_event_step_advance(cairn_event_step step, cairn_stream *stream) {
     cairn_external_event *event = step.event;
+    if (cairn_is_sanitizing() && step.action == CAIRN_EVENT_RECORD)
+        cairn_order_record(&event->order, &stream->strand);
     if (step.action != CAIRN_EVENT_WAIT) {
         event->ticket = atomic_load(&stream->client.last_ticket);
         event->stream = step.action == CAIRN_EVENT_RECORD ? stream : NULL;
@@ -69,6 +74,8 @@ bool cairn_event_step_advance(cairn_event_step step, cairn_stream *stream) {
     }
     if (!event->stream && atomic_load(&event->recorders) > 0)
         return false;
+    if (cairn_is_sanitizing())
+        cairn_order_wait(&stream->strand, &event->order);
     cairn_keep_any_error(&stream->client.errors, wait_for_record(event, stream));
     return true;
 }

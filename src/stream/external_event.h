@@ -14,6 +14,8 @@ struct cairn_external_event {
      * is set last. */
     _Atomic(cairn_stream *) stream;
     uint64_t ticket;
+
+    cairn_vector_clock order, captured_order; /* under the sanitizer's lock */
 };
 
 typedef struct cairn_event_step {

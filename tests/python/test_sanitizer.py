@@ -186,6 +186,44 @@ def test_captures_and_replays_are_checked(main, side):
     assert y.tolist() == [-6] * 4
 
 
+@pytest.mark.parametrize("records_last", [True, False])
+@pytest.mark.parametrize("replays", [True, False])
+def test_held_work_follows_what_its_external_event_does(replays, records_last, main, side):
+    def step():
+        event.wait(torch.npu.current_stream())
+        return x * 2
+
+    x, event = settled(4), torch.npu.ExternalEvent()
+    if replays:
+        graph, y = captured(step)
+        graph.replay()
+    else:
+        y = step()
+    done = main.record_event()
+    with torch.npu.stream(side):
+        if records_last:
+            x.fill_(3)
+        event.record(side)
+        if not records_last:
+            with reports(
+                "aten::fill_ writes", "aten::mul", "graph.replay()" if replays else "x * 2"
+            ):
+                x.fill_(3)
+        side.wait_event(done)
+        assert y.tolist() == [6 if records_last else 2] * 4
+
+
+def test_held_work_reports_a_race_at_its_release(main, side):
+    x, event = settled(4), torch.npu.ExternalEvent()
+    event.wait(main)
+    _, line = x.sum(), this_line()
+    with torch.npu.stream(side):
+        x.neg_()
+    event.record(torch.npu.Stream())
+    with reports("aten::sum reads", line, "aten::neg_", "runs all the same"):
+        main.synchronize()
+
+
 @torch.no_grad()
 def test_a_compiled_call_is_checked(main, side):
     model, x = optimize(torch.nn.Linear(4, 4).npu()), settled(2, 4)
