@@ -29,6 +29,7 @@
 #include "ops/int8.h"
 #include "ops/mixed_matmul.h"
 #include "ops/native_kernel.h"
+#include "ops/paged_attention.h"
 #include "ops/pooling.h"
 #include "ops/quantized.h"
 #include "ops/recurrent.h"
@@ -79,6 +80,7 @@ void register_all() {
     register_fused_ops(*own);
     register_quantized_ops(*own);
     register_int8_ops(*own);
+    register_paged_attention(*own);
     register_recurrent_cells(library);
     register_recurrent_layers(library);
     torch::Library &autograd = lasting_library("aten", c10::DispatchKey::AutogradPrivateUse1);

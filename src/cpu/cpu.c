@@ -153,6 +153,20 @@ void cairn_cpu_run_window(const cairn_job *job, cairn_extent window) {
     end_launch(mode, CAIRN_OK);
 }
 
+size_t cairn_cpu_fit_workspace(const cairn_op *op, size_t bytes) {
+    return executor_of(op)->fit_workspace(op, bytes);
+}
+
+cairn_status cairn_cpu_plan_step(const cairn_op *op, cairn_steps *steps) {
+    return executor_of(op)->plan_step(op, steps);
+}
+
+void cairn_cpu_run_step(const cairn_op *op, cairn_steps *steps) {
+    uint64_t mode = begin_launch(false);
+    executor_of(op)->run_step(steps);
+    end_launch(mode, CAIRN_OK);
+}
+
 typedef struct helping_wait {
     cairn_point point;
     int64_t deadline;

@@ -28,6 +28,9 @@ cairn_status cairn_cpu_run_split(const cairn_job *job, cairn_split_range range, 
                                  void *workspace);
 cairn_status cairn_cpu_find_pages(const cairn_job *job, int64_t base, atomic_bool *picked);
 void cairn_cpu_run_window(const cairn_job *job, cairn_extent window);
+size_t cairn_cpu_fit_workspace(const cairn_op *op, size_t bytes);
+cairn_status cairn_cpu_plan_step(const cairn_op *op, cairn_steps *steps);
+void cairn_cpu_run_step(const cairn_op *op, cairn_steps *steps);
 
 /* Lets a thread that is about to wait for `point` work on the ops that are running. It already has
  * a core, whereas a pool thread that wakes up may not get one for milliseconds. May return

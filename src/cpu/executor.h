@@ -41,6 +41,19 @@ typedef struct cairn_split_range {
     int64_t first, count;
 } cairn_split_range;
 
+/* One run of an op that plans its own steps. Planning reads only the operands that say what is
+ * touched, and keeps its state in the workspace. */
+typedef struct cairn_steps {
+    void *workspace;
+    size_t workspace_size;
+    int64_t taken; /* before this one; the caller counts them */
+    bool is_last;  /* planning sets it */
+    /* Both are NULL if all is in RAM. Planning names each slice that its next piece of work would
+     * touch, and then asks whether the step has room for those. Its first piece always has. */
+    void (*touch)(struct cairn_steps *self, const cairn_operand *slice);
+    bool (*admit)(struct cairn_steps *self);
+} cairn_steps;
+
 typedef struct cairn_executor {
     size_t (*launch_size)(const cairn_op *op);
     size_t (*prepare)(const cairn_op *op, void *launch); /* returns the workspace's size */
@@ -80,6 +93,12 @@ typedef struct cairn_executor {
      * that byte range of the buffer. */
     cairn_status (*find_pages)(const cairn_job *job, int64_t base, atomic_bool *picked);
     void (*run_window)(const cairn_job *job, cairn_extent window);
+
+    /* Only for an op that runs in steps. With fewer threads it needs less workspace: the first
+     * gives the most within `bytes`, or else its least. */
+    size_t (*fit_workspace)(const cairn_op *op, size_t bytes);
+    cairn_status (*plan_step)(const cairn_op *op, cairn_steps *steps);
+    void (*run_step)(cairn_steps *steps);
 } cairn_executor;
 
 #define OPCODE(constant, name, traits, validate, iterate, in_place, draws, same, executor)         \

@@ -139,6 +139,13 @@ typedef struct cairn_attention_attributes {
     uint64_t first_score, score_steps[3];
 } cairn_attention_attributes;
 
+/* Its operands are in ir/paged_attention.h. */
+typedef struct cairn_paged_attention_attributes {
+    float scale;
+    int64_t before, after;
+    bool aligns_ends, packs_queries, packs_keys, scales_follow_sequences, fixed_order;
+} cairn_paged_attention_attributes;
+
 /* Gather copies from the table to the list, and scatter the other way. The list has the shape that
  * the op walks, and the indices broadcast to it. Both have one dtype, except that 16-bit floats may
  * be added into a float32 table. */
@@ -218,6 +225,7 @@ typedef struct cairn_op {
         cairn_convolution_attributes convolution;
         cairn_quantized_attributes quantized;
         cairn_attention_attributes attention;
+        cairn_paged_attention_attributes paged_attention;
         cairn_indexed_attributes indexed;
         cairn_line_attributes line;
         cairn_resample_attributes resample;

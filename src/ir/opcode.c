@@ -79,6 +79,16 @@ static bool cairn_same_attention(const cairn_op *a, const cairn_op *b) {
            x->causal == y->causal && x->diagonal == y->diagonal && x->fixed_order == y->fixed_order;
 }
 
+static bool cairn_same_paged_attention(const cairn_op *a, const cairn_op *b) {
+    const cairn_paged_attention_attributes *x = &a->paged_attention;
+    const cairn_paged_attention_attributes *y = &b->paged_attention;
+    return cairn_same_bits(x->scale, y->scale) && x->before == y->before && x->after == y->after &&
+           x->aligns_ends == y->aligns_ends && x->packs_queries == y->packs_queries &&
+           x->packs_keys == y->packs_keys &&
+           x->scales_follow_sequences == y->scales_follow_sequences &&
+           x->fixed_order == y->fixed_order;
+}
+
 static bool cairn_same_indexed(const cairn_op *a, const cairn_op *b) {
     const cairn_indexed_attributes *x = &a->indexed;
     const cairn_indexed_attributes *y = &b->indexed;

@@ -19,7 +19,9 @@ typedef enum cairn_trait {
      * channels are innermost, which the layout pass arranges. */
     CAIRN_TAKES_IMAGES = 32,
     /* It stands for plain ops, which depend on an operand's values: see ir/groups.h. */
-    CAIRN_HAS_GROUPS = 256
+    CAIRN_HAS_GROUPS = 256,
+    /* Its operands' values say what it touches, so its executor cuts it as it runs: cairn_steps. */
+    CAIRN_RUNS_IN_STEPS = 512
 } cairn_trait;
 
 /* Whether an output may be the very same elements as an input. */

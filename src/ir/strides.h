@@ -20,6 +20,7 @@ static inline bool cairn_op_ignores_strides(const cairn_op *op) {
 /* Any other op's bits depend on no stride. These choose a kernel by which strides are 1. */
 static inline bool cairn_op_needs_unit_strides(const cairn_op *op) {
     return op->opcode == CAIRN_OP_ATTENTION || op->opcode == CAIRN_OP_ATTENTION_BACKWARD ||
+           op->opcode == CAIRN_OP_PAGED_ATTENTION ||
            (cairn_op_is(op, CAIRN_IS_GEMM) && !cairn_op_is(op, CAIRN_TAKES_IMAGES));
 }
 

@@ -2,6 +2,7 @@
 
 #include "memory/pager/holds.h"
 #include "memory/pager/pager.h"
+#include "tiler/admission.h"
 
 enum {
     /* A tile's pages are lost to what could otherwise stay in RAM until the next cycle. Matmuls
@@ -436,6 +437,14 @@ static cairn_status add_launch(tiler *self, cairn_job *jobs, int count) {
         if (cairn_op_is(op, CAIRN_IS_OPAQUE) ||
             self->pages + lent_pages(op) <= usual_target(self, op))
             return add_tile(self);
+    }
+    if (cairn_op_is(op, CAIRN_RUNS_IN_STEPS)) {
+        begin_tile(self, CAIRN_TILE_STEPS);
+        cairn_add_planning_operands(op, &self->tile.parts);
+        self->tile.workspace = cairn_cpu_fit_workspace(
+            op, (size_t)(self->budget / BUDGET_PER_OTHER_TILE) * CAIRN_HUGE_PAGE);
+        CAIRN_TRY(count_pages(self));
+        return add_tile(self);
     }
     if (count > 1 && !are_cut_together(jobs)) {
         for (int i = 0; i < count; i++)

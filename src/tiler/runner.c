@@ -6,6 +6,7 @@
 #include "ir/footprint.h"
 #include "ir/taint.h"
 #include "memory/pager/pager.h"
+#include "tiler/admission.h"
 #include "tiler/members.h"
 #include "tiler/merging.h"
 
@@ -164,11 +165,41 @@ static cairn_status run_merge(cairn_tile_runner *self, cairn_tile *tile) {
     return CAIRN_OK;
 }
 
+static cairn_status take_step(cairn_tile_runner *self, cairn_tile *tile, cairn_admission *step) {
+    CAIRN_TRY(hold(self, &tile->parts));
+    cairn_begin_admission(step, &tile->parts);
+    const cairn_status status = cairn_cpu_plan_step(&tile->jobs->op, &step->steps);
+    cairn_release(&tile->parts);
+    CAIRN_TRY(status);
+    CAIRN_TRY(hold(self, &step->parts));
+    cairn_cpu_run_step(&tile->jobs->op, &step->steps);
+    self->has_written = true;
+    cairn_release(&step->parts);
+    return CAIRN_OK;
+}
+
+/* Each step holds just the pages that it touches, so no other block of a cache is loaded. */
+static cairn_status run_steps(cairn_tile_runner *self, cairn_tile *tile) {
+    cairn_buffer *workspace = NULL;
+    CAIRN_TRY(cairn_allocate_paged(self->scratch, tile->workspace, &workspace));
+    add_buffer(&tile->parts, workspace);
+    cairn_admission step = {
+        .steps = {.workspace = workspace->data, .workspace_size = tile->workspace}};
+    cairn_status status = CAIRN_OK;
+    for (; status == CAIRN_OK && !step.steps.is_last; step.steps.taken++)
+        status = take_step(self, tile, &step);
+    cairn_admission_clear(&step);
+    cairn_buffer_free(workspace);
+    return status;
+}
+
 static cairn_status run_tile(cairn_tile_runner *self, cairn_tile *tile, bool *is_planned) {
     if (tile->kind == CAIRN_TILE_WHOLE)
         return run_direct(self, tile, is_planned);
     if (tile->kind == CAIRN_TILE_MERGE)
         return run_merge(self, tile);
+    if (tile->kind == CAIRN_TILE_STEPS)
+        return run_steps(self, tile);
     cairn_slice(self->slicer, &tile->region);
     if (tile->replaces)
         self->has_written |=
@@ -217,7 +248,7 @@ static cairn_status enter_jobs(cairn_tile_runner *self, const cairn_tile *tile) 
     leave_jobs(self);
     if (tile->staged_for && tile->jobs != tile->staged_for)
         tile->jobs->op.random = tile->staged_for->op.random;
-    return tile->kind == CAIRN_TILE_WHOLE
+    return tile->kind == CAIRN_TILE_WHOLE || tile->kind == CAIRN_TILE_STEPS
                ? CAIRN_OK
                : cairn_slicer_create(tile->jobs, tile->job_count > 1, &self->slicer);
 }

@@ -385,7 +385,8 @@ static cairn_status add_staged(planner *self, cairn_job *job) {
 cairn_status cairn_tile_launch(cairn_tile_list *list, cairn_job *jobs, int count) {
     planner self = {.list = list, .budget = cairn_pager_capacity()};
     if (!list->scratch || self.budget < LEAST_BUDGET || cairn_op_is(&jobs->op, CAIRN_IS_OPAQUE) ||
-        cairn_op_is(&jobs->op, CAIRN_HAS_GROUPS) || pages_of(jobs, count) <= self.budget)
+        cairn_op_is(&jobs->op, CAIRN_HAS_GROUPS) || cairn_op_is(&jobs->op, CAIRN_RUNS_IN_STEPS) ||
+        pages_of(jobs, count) <= self.budget)
         return cairn_halve_launch(list, jobs, count, NULL);
     bool is_kept = false;
     CAIRN_TRY(

@@ -13,6 +13,8 @@ typedef enum cairn_tile_kind {
     CAIRN_TILE_SPLIT, /* a range of a region's reduced axes; its other ranges are beside it */
     /* An op with groups, which is cut only when it runs. Its parts are the bounds'. */
     CAIRN_TILE_GROUPS,
+    /* An op that runs in steps. Its parts are those that planning them reads. */
+    CAIRN_TILE_STEPS,
     /* Only a staged launch has the rest. */
     CAIRN_TILE_CHECK, /* a slice whose indices are checked, and nothing more */
     CAIRN_TILE_COPY,  /* a slice of a copy, which takes turns with other copies' slices */

@@ -18,12 +18,12 @@ function(add_run program suffix label)
 endfunction()
 
 foreach(program IN ITEMS maths functions random kernels matmul microkernels quantized attention index nn fused
-    images)
+    images paged_attention)
   foreach(isa IN ITEMS baseline avx2 avx512)
     add_run(${program} ${isa} kernels CAIRN_ISA=${isa} CAIRN_NUM_THREADS=2)
   endforeach()
 endforeach()
-foreach(program IN ITEMS kernels matmul quantized attention index fused)
+foreach(program IN ITEMS kernels matmul quantized attention paged_attention index fused)
   add_run(${program} five_threads threads CAIRN_NUM_THREADS=5)
 endforeach()
 

@@ -174,6 +174,7 @@ typedef struct cairn_isa {
     const cairn_quantized_kernels *quantized;
     const struct cairn_attention_kernels *attention;
     const struct cairn_decoding_kernels *decoding;
+    const struct cairn_paged_kernels *paged_attention;
     const struct cairn_resampling_kernels *resampling;
     const struct cairn_idiom_kernels *idioms;
     void (*fold)(int fold, float *out, const float *in, int64_t rows,

@@ -23,6 +23,7 @@ extern const cairn_quantized_kernels ISA(quantized);
 extern const cairn_microkernel ISA(quantized_vnni), ISA(quantized_pairs);
 extern const struct cairn_attention_kernels ISA(attention);
 extern const struct cairn_decoding_kernels ISA(decoding);
+extern const struct cairn_paged_kernels ISA(paged_attention);
 
 void ISA(fold)(int fold, float *out, const float *in, int64_t rows, int64_t columns);
 void ISA(philox)(uint32_t *out, uint64_t seed, uint64_t high_words, uint64_t first_group);

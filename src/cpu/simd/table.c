@@ -45,6 +45,7 @@ const cairn_isa ISA(isa) = {
     .quantized = &ISA(quantized),
     .attention = &ISA(attention),
     .decoding = &ISA(decoding),
+    .paged_attention = &ISA(paged_attention),
     .resampling = &ISA(resampling),
     .idioms = &ISA(idioms),
     .fold = ISA(fold),

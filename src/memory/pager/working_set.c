@@ -37,6 +37,13 @@ void cairn_working_set_add_bytes(cairn_working_set *set, const cairn_buffer *buf
                 (cairn_part_use){&record->parts[page - first], access, CAIRN_ALL_CHUNKS};
 }
 
+void cairn_working_set_join(cairn_working_set *set, const cairn_working_set *other) {
+    set->has_failed |= other->has_failed;
+    for (int64_t i = 0; i < other->count; i++)
+        if (set->count < set->capacity || grow(set))
+            set->items[set->count++] = other->items[i];
+}
+
 static void walk_axes(walk *self, int axes, int64_t begin) {
     if (axes > self->solid_axes) {
         for (int64_t i = 0; i < self->print.repeats[axes - 1]; i++)

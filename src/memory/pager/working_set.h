@@ -25,6 +25,7 @@ typedef struct cairn_working_set {
 void cairn_working_set_add(cairn_working_set *set, const cairn_tensor *view, cairn_access access);
 void cairn_working_set_add_bytes(cairn_working_set *set, const cairn_buffer *buffer,
                                  cairn_extent extent, cairn_access access);
+void cairn_working_set_join(cairn_working_set *set, const cairn_working_set *other);
 
 /* Sorts them by address, joins repeats, and counts their pages. More may be added afterwards. */
 cairn_status cairn_working_set_settle(cairn_working_set *set);

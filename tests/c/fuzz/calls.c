@@ -1,6 +1,7 @@
 #include "calls.h"
 
 #include "cairn/private.h"
+#include "cairn/private_attention.h"
 
 static source *from;
 static cairn_stream *stream;
@@ -169,6 +170,33 @@ static cairn_status attention(void) {
     return is_backward
                ? CALL(cairn_attention_backward(stream, d.t[7], d.t[8], d.t[9], d.t[10], &given))
                : CALL(cairn_attention_forward(stream, generator, &given));
+}
+
+static cairn_status paged_attention(void) {
+    const bool is_packed = below(&from->in, 2);
+    const drawn d = draw(is_packed ? "1bcd a1ed a1ef 1bcf F1bc? Ia3? Ia? Ia? B1bce? b?"
+                                   : "abcd abed abef abcf Fabc? Ia3? Ia? Ia2? a1ce? b? abc2? abe2?",
+                         3, 3);
+    const int64_t ends[] = {below(&from->in, 3), integer(from, 4), integer(from, 6)};
+    const int64_t count = below(&from->in, CAIRN_LENGTH(ends) + 1);
+    const cairn_paged_attention given = {
+        .query = d.t[0],
+        .key = {.data = d.t[1]},
+        .value = {.data = d.t[2]},
+        .out = d.t[3],
+        .logsumexp = d.t[4],
+        .table = d.t[5],
+        .queries = {d.t[6], is_packed && !d.t[6] ? ends : NULL, count, is_packed},
+        .keys = {d.t[7], d.t[5] && !d.t[7] ? ends : NULL, count, is_packed && d.flags[0]},
+        .mask = d.t[8],
+        .sinks = d.t[9],
+        .query_rope = d.t[10],
+        .key_rope = d.t[11],
+        .scale = d.r[0],
+        .before = d.n[0],
+        .after = d.n[1],
+        .aligns_ends = d.flags[1]};
+    return CALL(cairn_paged_attention_forward(stream, &given));
 }
 
 static cairn_status norms(void) {
@@ -397,9 +425,11 @@ static cairn_status dispatch(void) {
 
 cairn_status call_some_op(source *given, cairn_stream *on, cairn_generator *drawing) {
     static cairn_status (*const families[])(void) = {
-        map,       map,       map,           layout, views,  along_axes,       along_axes, indexed,
-        matmuls,   attention, norms,         layers, losses, pointwise_losses, optimisers, draws,
-        quantized, cells,     channel_norms, images, images, convolution,      dispatch};
+        map,        map,         map,      layout,           views,
+        along_axes, along_axes,  indexed,  matmuls,          attention,
+        norms,      layers,      losses,   pointwise_losses, optimisers,
+        draws,      quantized,   cells,    channel_norms,    images,
+        images,     convolution, dispatch, paged_attention};
     from = given;
     stream = on;
     generator = drawing;

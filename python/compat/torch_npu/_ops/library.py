@@ -10,6 +10,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 functions: dict[str, Callable[..., Any]] = {}
 
 _library = torch.library.Library("npu", "FRAGMENT")
+_atb_library = torch.library.Library("atb", "FRAGMENT")
 
 
 def operator(schema: str) -> Callable[[Function], Function]:
@@ -22,5 +23,16 @@ def operator(schema: str) -> Callable[[Function], Function]:
         )
         functions[function.__name__] = function
         return function
+
+    return define
+
+
+def atb_operator(schema: str) -> Callable[[Function], Function]:
+    """For an op that a card has in `torch.ops.atb`, which is then its third name."""
+
+    def define(function: Function) -> Function:
+        name = _atb_library.define(function.__name__ + schema)
+        _atb_library.impl(name, function, "CompositeImplicitAutograd")
+        return operator(schema)(function)
 
     return define

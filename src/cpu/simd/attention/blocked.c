@@ -231,16 +231,6 @@ static void weigh(const block *self, float *peaks, float *totals) {
         multiply_row(self->scores + row * self->pitch, dropout_factors(self, row), padded(self));
 }
 
-/* Rounds a row of weights to bfloat16, in its first half. A NaN may be lost, but is in the total.
- */
-static void narrow_row(float *weights, int64_t count) {
-    for (int64_t i = 0; i < count; i += VEC_LANES) {
-        vec_halves halves =
-            __builtin_convertvector(((vec_bits)vec_load(weights + i) + 0x8000) >> 16, vec_halves);
-        memcpy((uint16_t *)weights + i, &halves, sizeof halves);
-    }
-}
-
 /* Adds the current keys' weighted values to the block's sums. */
 static void attend(const block *self, float *peaks, float *totals) {
     /* As in PyTorch's kernels, the weights take the values' dtype where that multiplies faster. */

@@ -1,178 +1,9 @@
 /* One thread's part of attention for a few queries, as in flash decoding. It is bound by memory, so
  * a span of keys and values is read once, in place, for all the query heads that share it. Each
  * span has a softmax of its own, and the spans' results are merged in order. */
-#include "cpu/simd/attention/rows.h"
-
-enum {
-    TILE_ROWS = VEC_REGISTERS == 32 ? 4 : 3, /* queries, of any of the heads */
-    TILE_KEYS = 4,
-    TILE_VECTORS = 4, /* across the values */
-    PAIR = 2 * VEC_LANES,
-    SCORES_PITCH = CAIRN_KEY_SPAN + LINE_FLOATS
-};
+#include "cpu/simd/attention/sweeps.h"
 
 _Static_assert((int)CAIRN_KEY_SPAN <= (int)KEY_BLOCK, "a row holds a span's scores");
-
-/* Rows of keys or values. */
-typedef struct rows_at {
-    const char *data;
-    int64_t step; /* in bytes */
-} rows_at;
-
-/* A register tile's queries, and one sweep of theirs over a span's keys or values. */
-typedef struct sweep {
-    rows_at read, ahead; /* each row that is read prefetches one of `ahead` */
-    int64_t keys, width;
-    float *scores;
-    float *vectors; /* the queries, or the sums of values */
-    int64_t pitch;
-    float scale;
-} sweep;
-
-/* Two vectors' worth of elements. Of bfloat16 they are the even and the odd ones, which takes half
- * the instructions of widening them in order. */
-ALWAYS_INLINE void load_pair(vec pair[2], const char *from, cairn_dtype dtype) {
-    if (dtype == CAIRN_BFLOAT16) {
-        vec_bits both = vec_load_bytes(from, sizeof(vec));
-        pair[0] = (vec)(both << 16);
-        pair[1] = (vec)(both & 0xFFFF0000);
-    } else {
-        pair[0] = vec_load_as(from, dtype);
-        pair[1] = vec_load_as(from + VEC_LANES * float_bytes(dtype), dtype);
-    }
-}
-
-/* Stores what has load_pair's order in the usual one. */
-ALWAYS_INLINE void store_pair(float *to, const vec pair[2], cairn_dtype dtype) {
-    vec_store(to,
-              dtype == CAIRN_BFLOAT16 ? VEC_SHUFFLE(pair[0], pair[1], VEC_LOW_HALVES) : pair[0]);
-    vec_store(to + VEC_LANES,
-              dtype == CAIRN_BFLOAT16 ? VEC_SHUFFLE(pair[0], pair[1], VEC_HIGH_HALVES) : pair[1]);
-}
-
-/* Widens a query in load_pair's order, and pads it with zeros to whole vectors. */
-static void load_query(float *to, cairn_matrix query, int64_t width) {
-    if (width > 0)
-        vec_store(to + (width - 1) / VEC_LANES * VEC_LANES, vec_splat(0));
-    widen_block(to, 0, query, 1, width);
-    for (int64_t k = 0; query.dtype == CAIRN_BFLOAT16 && k + PAIR <= width; k += PAIR) {
-        vec low = vec_load(to + k);
-        vec high = vec_load(to + k + VEC_LANES);
-        vec_store(to + k, VEC_SHUFFLE(low, high, VEC_EVENS));
-        vec_store(to + k + VEC_LANES, VEC_SHUFFLE(low, high, VEC_ODDS));
-    }
-}
-
-ALWAYS_INLINE void prefetch_row(rows_at ahead, int64_t row, int64_t offset, int64_t bytes) {
-    UNROLLED for (int64_t line = 0; line < bytes; line += CAIRN_CACHE_LINE)
-        vec_prefetch(ahead.data, row * ahead.step + offset + line);
-}
-
-/* Leaves each query's products with TILE_KEYS keys as vec_sum_fours does. Keys past the last repeat
- * it. */
-ALWAYS_INLINE void score_tile(vec out[TILE_ROWS][VEC_LANES / 4], int part, const sweep *work,
-                              int64_t first, int rows, cairn_dtype dtype) {
-    const int64_t bytes = float_bytes(dtype);
-    const char *keys[TILE_KEYS];
-    vec sums[TILE_ROWS][TILE_KEYS];
-    UNROLLED for (int j = 0; j < TILE_KEYS; j++) {
-        keys[j] = work->read.data + cairn_min(first + j, work->keys - 1) * work->read.step;
-        UNROLLED for (int i = 0; i < rows; i++) sums[i][j] = vec_splat(0);
-    }
-    int64_t k = 0;
-    for (; k + PAIR <= work->width; k += PAIR) {
-        UNROLLED for (int j = 0; j < TILE_KEYS; j++) {
-            vec key[2];
-            load_pair(key, keys[j] + k * bytes, dtype);
-            prefetch_row(work->ahead, first + j, k * bytes, PAIR * bytes);
-            UNROLLED for (int64_t i = 0; i < 2 * (int64_t)rows; i++) sums[i / 2][j] =
-                vec_fma(vec_load(work->vectors + i / 2 * work->pitch + k + i % 2 * VEC_LANES),
-                        key[i % 2], sums[i / 2][j]);
-        }
-    }
-    for (; k < work->width; k += VEC_LANES) {
-        UNROLLED for (int j = 0; j < TILE_KEYS; j++) {
-            vec key = vec_load_some(keys[j] + k * bytes, work->width - k, dtype);
-            prefetch_row(work->ahead, first + j, k * bytes, 1);
-            UNROLLED for (int i = 0; i < rows; i++) sums[i][j] =
-                vec_fma(vec_load(work->vectors + i * work->pitch + k), key, sums[i][j]);
-        }
-    }
-    UNROLLED for (int i = 0; i < rows; i++) out[i][part] = vec_sum_fours(sums[i]);
-}
-
-ALWAYS_INLINE void score_keys(const sweep *given, int rows, cairn_dtype dtype) {
-    const sweep work = *given;
-    for (int64_t first = 0; first < work.keys; first += VEC_LANES) {
-        vec parts[TILE_ROWS][VEC_LANES / 4];
-        ROLLED for (int part = 0; part < VEC_LANES / 4; part++)
-            score_tile(parts, part, &work, first + (int64_t)part * TILE_KEYS, rows, dtype);
-        UNROLLED for (int64_t i = 0; i < rows; i++) vec_store(
-            work.scores + i * SCORES_PITCH + first, vec_join_fours(parts[i]) * work.scale);
-    }
-}
-
-/* Sums TILE_VECTORS whole vectors of the values from column `left` on, or else at most one. */
-ALWAYS_INLINE void sum_columns(const sweep *work, int64_t left, int rows, int vectors,
-                               cairn_dtype dtype) {
-    const int64_t bytes = float_bytes(dtype);
-    const int together = vectors > 1 ? 2 : 1;
-    vec sums[TILE_ROWS][TILE_VECTORS];
-    UNROLLED for (int i = 0; i < rows * vectors; i++) sums[i / vectors][i % vectors] = vec_splat(0);
-    const char *from = work->read.data + left * bytes;
-    for (int64_t key = 0; key < work->keys; key++, from += work->read.step) {
-        prefetch_row(work->ahead, key, left * bytes, bytes * vectors * VEC_LANES);
-        UNROLLED for (int j = 0; j < vectors; j += together) {
-            vec values[2];
-            if (vectors > 1)
-                load_pair(values, from + bytes * j * VEC_LANES, dtype);
-            else
-                values[0] = vec_load_some(from, work->width - left, dtype);
-            UNROLLED for (int64_t i = 0; i < rows; i++) {
-                vec weight = vec_splat(work->scores[i * SCORES_PITCH + key]);
-                UNROLLED for (int n = 0; n < together; n++) sums[i][j + n] =
-                    vec_fma(weight, values[n], sums[i][j + n]);
-            }
-        }
-    }
-    UNROLLED for (int i = 0; i < rows; i++) {
-        float *to = work->vectors + i * work->pitch + left;
-        if (vectors == 1)
-            vec_store(to, sums[i][0]);
-        UNROLLED for (int64_t j = 0; j + 1 < vectors; j += 2)
-            store_pair(to + j * VEC_LANES, &sums[i][j], dtype);
-    }
-}
-
-ALWAYS_INLINE void sum_values(const sweep *given, int rows, cairn_dtype dtype) {
-    enum { COLUMNS = TILE_VECTORS * VEC_LANES };
-    const sweep work = *given;
-    int64_t left = 0;
-    for (; left + COLUMNS <= work.width; left += COLUMNS)
-        sum_columns(&work, left, rows, TILE_VECTORS, dtype);
-    for (; left < work.width; left += VEC_LANES)
-        sum_columns(&work, left, rows, 1, dtype);
-}
-
-#if VEC_REGISTERS == 32
-#define TILE_HEIGHTS(ROW) ROW(1) ROW(2) ROW(3) ROW(4)
-#else
-#define TILE_HEIGHTS(ROW) ROW(1) ROW(2) ROW(3)
-#endif
-#define DEFINE_SWEEPS(rows)                                                                        \
-    static void score_keys_##rows(const sweep *work, cairn_dtype dtype) {                          \
-        WITH_FLOAT_DTYPE(dtype, score_keys, work, rows);                                           \
-    }                                                                                              \
-    static void sum_values_##rows(const sweep *work, cairn_dtype dtype) {                          \
-        WITH_FLOAT_DTYPE(dtype, sum_values, work, rows);                                           \
-    }
-#define LIST_SWEEPS(rows) {score_keys_##rows, sum_values_##rows},
-
-TILE_HEIGHTS(DEFINE_SWEEPS)
-static const struct {
-    void (*score_keys)(const sweep *work, cairn_dtype dtype);
-    void (*sum_values)(const sweep *work, cairn_dtype dtype);
-} sweeps[TILE_ROWS] = {TILE_HEIGHTS(LIST_SWEEPS)};
 
 /* The sizes of an op. A group's rows are the queries of all the heads that share its keys. */
 typedef struct sizes {
@@ -196,14 +27,24 @@ static query_index index_of(const sizes *size, int64_t group, int64_t row) {
                          row % size->queries};
 }
 
-static rows_at rows_of(const cairn_op *op, int operand, const sizes *size, cairn_key_span span) {
-    cairn_matrix matrix = head_matrix(op, operand, span.group / size->groups,
-                                      span.group % size->groups, span.index * CAIRN_KEY_SPAN);
-    return (rows_at){matrix.data, matrix.row_stride * float_bytes(matrix.dtype)};
+static const char *first_row(const cairn_op *op, int operand, const sizes *size,
+                             cairn_key_span span) {
+    return head_matrix(op, operand, span.group / size->groups, span.group % size->groups,
+                       span.index * CAIRN_KEY_SPAN)
+        .data;
+}
+
+static rows_at rows_of(const cairn_op *op, int operand, const sizes *size, cairn_key_span span,
+                       int64_t in_use, int64_t offsets[CAIRN_KEY_SPAN]) {
+    const cairn_tensor *view = cairn_op_tensor(op, operand);
+    const int64_t count = cairn_min(in_use - span.index * CAIRN_KEY_SPAN, CAIRN_KEY_SPAN);
+    space_evenly(offsets, cairn_round_up(count, VEC_LANES), 0,
+                 cairn_broadcast_stride(view, 4, 2) * float_bytes(view->dtype));
+    return (rows_at){first_row(op, operand, size, span), offsets};
 }
 
 static size_t scratch_size(const cairn_op *op) {
-    return (size_t)(SCORES_PITCH + cairn_round_up(sizes_of(op).width, LINE_FLOATS)) * TILE_ROWS *
+    return (size_t)(SCORES_PITCH + cairn_round_up(sizes_of(op).width, LINE_FLOATS)) * SWEEP_ROWS *
            sizeof(float);
 }
 
@@ -236,26 +77,28 @@ ALWAYS_INLINE void sweep_span(const cairn_op *op, cairn_key_span span, const cai
                               int64_t in_use, float *partial, void *scratch, bool reads_values) {
     const sizes size = sizes_of(op);
     const cairn_dtype dtype = cairn_op_tensor(op, CAIRN_ATTENTION_KEY)->dtype;
-    const rows_at keys = rows_of(op, CAIRN_ATTENTION_KEY, &size, span);
-    const rows_at values = rows_of(op, CAIRN_ATTENTION_VALUE, &size, span);
+    int64_t offsets[2][CAIRN_KEY_SPAN];
+    const rows_at keys = rows_of(op, CAIRN_ATTENTION_KEY, &size, span, in_use, offsets[0]);
+    const rows_at values = rows_of(op, CAIRN_ATTENTION_VALUE, &size, span, in_use, offsets[1]);
     const int64_t left = span.index * CAIRN_KEY_SPAN;
-    const int64_t height = cairn_ceil_div(size.rows, cairn_ceil_div(size.rows, TILE_ROWS));
+    const int64_t height = sweep_height(size.rows);
     const int64_t query_pitch = cairn_round_up(size.width, LINE_FLOATS);
     float *scores = scratch;
-    float *queries = scores + (int64_t)TILE_ROWS * SCORES_PITCH;
+    float *queries = scores + (int64_t)SWEEP_ROWS * SCORES_PITCH;
     for (int64_t top = 0; top < size.rows; top += height, partial += height * size.pitch) {
         int64_t rows = cairn_min(height, size.rows - top);
-        query_index at[TILE_ROWS];
+        query_index at[SWEEP_ROWS];
         int64_t end = left;
         for (int64_t i = 0; i < rows; i++) {
             at[i] = index_of(&size, span.group, top + i);
             end = ISA(end_of_seen)(op, at[i], end, cairn_min(left + CAIRN_KEY_SPAN, in_use));
-            load_query(queries + i * query_pitch, query_row(op, CAIRN_ATTENTION_QUERY, at[i]),
-                       size.width);
+            ISA(load_query)
+            (queries + i * query_pitch, query_row(op, CAIRN_ATTENTION_QUERY, at[i]), size.width,
+             dtype);
         }
-        sweep work = {keys,   values,  end - left,  size.width,
-                      scores, queries, query_pitch, op->attention.scale};
-        sweeps[rows - 1].score_keys(&work, dtype);
+        sweep work = {keys,    values,      end - left,          size.width, scores,
+                      queries, query_pitch, op->attention.scale, dtype,      false};
+        ISA(score_keys)(&work, rows);
         for (int64_t i = 0; i < rows; i++) {
             float *peak = partial + i * size.pitch + size.peak_at;
             peak[0] = -__builtin_inff();
@@ -266,11 +109,13 @@ ALWAYS_INLINE void sweep_span(const cairn_op *op, cairn_key_span span, const cai
         if (!reads_values)
             continue;
         work.read = values;
-        work.ahead = next ? rows_of(op, CAIRN_ATTENTION_KEY, &size, *next) : values;
+        work.ahead = next
+                         ? (rows_at){first_row(op, CAIRN_ATTENTION_KEY, &size, *next), keys.offsets}
+                         : values;
         work.width = size.value_width;
         work.vectors = partial;
         work.pitch = size.pitch;
-        sweeps[rows - 1].sum_values(&work, dtype);
+        ISA(sum_values)(&work, rows);
     }
 }
 

@@ -12,7 +12,7 @@ typedef struct cairn_query_index {
     int64_t batch, head, query;
 } cairn_query_index;
 
-/* The keys [begin, end) that a call goes through. It starts where a block of keys does. */
+/* The keys [begin, end) that a call goes through. The blocked kernel's start where a block does. */
 typedef struct cairn_key_range {
     int64_t begin, end;
 } cairn_key_range;

@@ -48,6 +48,16 @@ static inline void scale_row(float *values, int64_t count, float factor) {
         values[i] *= factor;
 }
 
+/* Rounds a row of weights to bfloat16, in its first half. A NaN may be lost, but is in the total.
+ */
+static inline void narrow_row(float *weights, int64_t count) {
+    for (int64_t i = 0; i < count; i += VEC_LANES) {
+        vec_halves halves =
+            __builtin_convertvector(((vec_bits)vec_load(weights + i) + 0x8000) >> 16, vec_halves);
+        memcpy((uint16_t *)weights + i, &halves, sizeof halves);
+    }
+}
+
 /* One past the last key in [begin, end) that the query sees, or `begin` if it sees none. */
 int64_t ISA(end_of_seen)(const cairn_op *op, query_index at, int64_t begin, int64_t end);
 
