@@ -9,6 +9,7 @@
 #include "device/graph.h"
 #include "device/hooks.h"
 #include "device/lease.h"
+#include "device/memory.h"
 #include "device/placement.h"
 #include "device/profiler.h"
 #include "device/sanitizer.h"
@@ -16,6 +17,7 @@
 #include "device/storage.h"
 #include "device/streams.h"
 #include "device/task_groups.h"
+#include "device/timing.h"
 #include "device/waits.h"
 #include "distributed/hccl.h"
 #include "distributed/pending.h"
@@ -226,6 +228,8 @@ PYBIND11_MODULE(_C, module) {
     npu::define_graphs(module);
     npu::define_task_groups(module);
     npu::define_placement(module);
+    npu::define_memory(module);
+    npu::define_timing(module);
     npu::define_saving(module);
     npu::define_gguf(module);
     npu::define_model_files(module);

@@ -22,6 +22,7 @@ static cairn_status find_or_add(uint64_t number, int device, cairn_graph_memory 
         free(memory);
         return status;
     }
+    cairn_pool_label(memory->blocks, NULL, number);
     pthread_mutex_init(&memory->arena.lock, NULL);
     memory->number = number;
     memory->device = device;

@@ -29,6 +29,8 @@ struct cairn_pool {
     int device;
     size_t size; /* of its segments and slabs */
     bool is_abandoned;
+    const cairn_stream *stream; /* this and the number are only its label */
+    uint64_t number;
     cairn_pool *next;
 };
 
@@ -85,18 +87,43 @@ cairn_status cairn_pool_create_for_graphs(int device, cairn_pool **out) {
     return status;
 }
 
+void cairn_pool_label(cairn_pool *pool, const cairn_stream *stream, uint64_t number) {
+    pool->stream = stream;
+    pool->number = number;
+}
+
+cairn_block_info cairn_block_describe(const cairn_block *block) {
+    const cairn_pool *pool = pool_of(block);
+    cairn_block_state state = CAIRN_BLOCK_CACHED;
+    if (!block->is_free && pool->kind == CAIRN_POOL_TENSORS)
+        state =
+            block->buffer && !block->buffer->is_freed ? CAIRN_BLOCK_ALLOCATED : CAIRN_BLOCK_AWAITED;
+    return (cairn_block_info){.address = block->data,
+                              .size = block->size,
+                              .requested_size = block->buffer ? block->buffer->size : 0,
+                              .state = state,
+                              .is_large = block->heap == &pool->large,
+                              .device = pool->device,
+                              .stream = pool->stream,
+                              .pool = pool->number};
+}
+
 static void count_live(const cairn_block *block, bool is_live) {
     const cairn_pool *pool = pool_of(block);
-    if (pool->kind == CAIRN_POOL_PINNED)
-        cairn_gauge_add(pool->device, CAIRN_PINNED_BYTES,
-                        (is_live ? 1 : -1) * (int64_t)block->size);
+    if (pool->kind == CAIRN_POOL_PINNED) {
+        const int64_t sign = is_live ? 1 : -1;
+        cairn_gauge_add(pool->device, CAIRN_PINNED_BYTES, sign * (int64_t)block->size);
+        cairn_gauge_add(pool->device, CAIRN_PINNED_ALLOCATIONS, sign);
+    }
     if (pool->kind == CAIRN_POOL_TENSORS)
         (is_live ? cairn_count_taken : cairn_count_freed)(pool->device, block->size);
 }
 
 static void count_segment(const cairn_pool *pool, size_t size, int64_t sign) {
-    cairn_gauge_add(pool->device, CAIRN_RESERVED_BYTES, sign * (int64_t)size);
-    cairn_gauge_add(pool->device, CAIRN_SEGMENTS, sign);
+    const bool pinned = pool->kind == CAIRN_POOL_PINNED;
+    cairn_gauge_add(pool->device, pinned ? CAIRN_PINNED_RESERVED_BYTES : CAIRN_RESERVED_BYTES,
+                    sign * (int64_t)size);
+    cairn_gauge_add(pool->device, pinned ? CAIRN_PINNED_SEGMENTS : CAIRN_SEGMENTS, sign);
 }
 
 /* Drops the uses that have ended. If none is left, the block goes back to its heap. */
@@ -139,8 +166,7 @@ static void retire_idle(cairn_pool *pool) {
             continue;
         }
         cairn_segment_remove(segment, pool->kind == CAIRN_POOL_PINNED);
-        if (pool->kind != CAIRN_POOL_PINNED)
-            count_segment(pool, segment->size, -1);
+        count_segment(pool, segment->size, -1);
     }
 }
 
@@ -241,8 +267,7 @@ static bool grow(cairn_pool *pool, cairn_heap *heap, size_t size) {
     if (!may || !cairn_segment_add(heap, size, pinned))
         return false;
     pool->size += size;
-    if (!pinned)
-        count_segment(pool, size, 1);
+    count_segment(pool, size, 1);
     return true;
 }
 
@@ -477,6 +502,17 @@ cairn_status cairn_buffer_note_use(cairn_buffer *buffer, const cairn_pool *own_p
     }
     cairn_memory_unlock();
     return use ? CAIRN_OK : CAIRN_NO_HEAP("a record of a stream's use");
+}
+
+cairn_status cairn_memory_empty_pinned_cache(void) {
+    CAIRN_TRY(cairn_check_may_wait());
+    CAIRN_TRY(cairn_timelines_await());
+    cairn_memory_lock();
+    recycle_waiting();
+    retire_idle(&pinned_pool);
+    unmap_retired();
+    cairn_memory_unlock();
+    return CAIRN_OK;
 }
 
 cairn_status cairn_memory_empty_cache(void) {

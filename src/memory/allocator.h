@@ -6,6 +6,7 @@
 #define CAIRN_MEMORY_ALLOCATOR_H
 
 #include "base/heap.h"
+#include "cairn/private_memory.h"
 #include "ir/buffer.h"
 #include "ir/timeline.h"
 
@@ -26,6 +27,12 @@ cairn_status cairn_pool_create(int device, cairn_pool_kind kind, cairn_pool **ou
 /* A pool of tensors, of which a program may have thousands. Its small blocks lie in slabs, which it
  * takes from segments that all such pools share. */
 cairn_status cairn_pool_create_for_graphs(int device, cairn_pool **out);
+
+/* What cairn_block_describe says of the pool's blocks. Call it before the pool has any. */
+void cairn_pool_label(cairn_pool *pool, const cairn_stream *stream, uint64_t number);
+
+/* All but `starts_segment`. Needs the memory lock. */
+cairn_block_info cairn_block_describe(const cairn_block *block);
 
 /* Gives the pool's idle segments back to the system, which may wait for all queued work. */
 void cairn_pool_trim(cairn_pool *pool);

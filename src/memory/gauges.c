@@ -5,12 +5,13 @@
 #include "base/arith.h"
 #include "base/os.h"
 #include "base/process.h"
+#include "cairn/private_memory.h"
 #include "memory/pager/pager.h"
 
 /* Half of the address space that a process usually has. */
 #define ADDRESS_SPACE ((size_t)1 << 46)
 
-enum { GAUGES = CAIRN_ALLOCATION_FAILURES + 1 };
+enum { GAUGES = CAIRN_PINNED_RESERVED_BYTES + 1 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static int64_t most_active;

@@ -82,6 +82,13 @@ cairn_buffer *cairn_buffer_at(const void *address) {
     return buffer;
 }
 
+cairn_status cairn_segments_visit(cairn_status (*visit)(const cairn_block *lowest, void *context),
+                                  void *context) {
+    for (const segment *own = segments[false]; own; own = own->next)
+        CAIRN_TRY(visit(own->lowest, context));
+    return CAIRN_OK;
+}
+
 static void visit_blocks(const cairn_block *lowest, void (*visit)(cairn_buffer *buffer)) {
     for (const cairn_block *block = lowest; block; block = block->above)
         if (block->buffer)

@@ -13,6 +13,10 @@ bool cairn_segment_add(cairn_heap *heap, size_t size, bool is_pinned);
 void cairn_segment_remove(const cairn_block *whole, bool is_pinned);
 void cairn_segment_unmap(cairn_block *whole);
 
+/* Calls `visit` on each segment of device memory, until one fails. Needs the memory lock. */
+cairn_status cairn_segments_visit(cairn_status (*visit)(const cairn_block *lowest, void *context),
+                                  void *context);
+
 /* Calls `visit` on each buffer that has device memory, with the memory lock held. */
 void cairn_memory_visit_buffers(void (*visit)(struct cairn_buffer *buffer));
 

@@ -1,11 +1,15 @@
 /* Allocating on a stream. Under capture the memory comes from the graph's pool instead. */
 #include "graph/recorder.h"
 #include "graph/sanitizing.h"
+#include "runtime/user_pools.h"
 
 static inline cairn_status allocate(cairn_stream *stream, size_t size, cairn_buffer **out) {
     const cairn_capture *capture = cairn_recording_lock(stream);
-    if (!capture)
-        return cairn_pool_allocate(stream->pool, size, out);
+    if (!capture) {
+        cairn_pool *pool = NULL;
+        CAIRN_TRY(cairn_selected_pool(stream, &pool));
+        return cairn_pool_allocate(pool, size, out);
+    }
     /* Waiting here would keep the captures' lock from every other thread. */
     cairn_status status = cairn_pool_allocate_at_once(capture->recorder->pool, size, out);
     if (status == CAIRN_OK)

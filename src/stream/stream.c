@@ -39,6 +39,7 @@ static cairn_status add_stream(int device, cairn_stream **out) {
         free(stream);
         return status;
     }
+    cairn_pool_label(stream->pool, stream, 0);
     pthread_mutex_init(&stream->client.errors.lock, NULL);
     atomic_store(&streams, stream);
     *out = stream;

@@ -1,4 +1,5 @@
 #include "base/pages.h"
+#include "cairn/private_memory.h"
 #include "stream/queue.h"
 #include "support.h"
 
@@ -162,10 +163,42 @@ TEST(growing_shapes_do_not_fill_the_cache) {
                 (int64_t)(1024 * MIB));
 }
 
+TEST(a_users_pool_keeps_its_blocks_apart_and_may_end_before_them) {
+    OK(cairn_memory_empty_cache());
+    const int64_t reserved = current(CAIRN_RESERVED_BYTES);
+    cairn_user_pool *pool = NULL;
+    OK(cairn_user_pool_create(77, &pool));
+    OK(cairn_user_pool_select(0, pool));
+    cairn_buffer *inside = allocate(stream, 100);
+    OK(cairn_user_pool_select(0, NULL));
+    cairn_buffer *outside = allocate(stream, 100);
+    cairn_user_pool_destroy(pool);
+    cairn_block_info *blocks = NULL;
+    int count = 0;
+    int64_t total = 0;
+    int found = 0;
+    OK(cairn_memory_list_blocks(&blocks, &count));
+    for (int i = 0; i < count; i++) {
+        total += (int64_t)blocks[i].size;
+        if (blocks[i].pool == 77 && blocks[i].state == CAIRN_BLOCK_ALLOCATED) {
+            assert_ptr_equal(blocks[i].address, cairn_buffer_address(inside));
+            found++;
+        }
+    }
+    free(blocks);
+    assert_int_equal(found, 1);
+    assert_int_equal(total, current(CAIRN_RESERVED_BYTES));
+    cairn_buffer_free(inside);
+    cairn_buffer_free(outside);
+    OK(cairn_memory_empty_cache());
+    assert_int_equal(current(CAIRN_RESERVED_BYTES), reserved);
+}
+
 MAIN(CASE(blocks_never_overlap_and_all_go_back), CASE(segments_start_on_huge_pages),
      CASE(a_full_ring_peaks_where_mode_zero_does),
      CASE(a_recorded_block_waits_for_the_other_stream),
      CASE(pinned_memory_outlasts_its_queued_copy),
      CASE(the_limit_empties_the_cache_before_it_refuses),
      CASE(missing_workspace_fails_the_call_or_in_mode_two_the_op),
-     CASE(growing_shapes_do_not_fill_the_cache))
+     CASE(growing_shapes_do_not_fill_the_cache),
+     CASE(a_users_pool_keeps_its_blocks_apart_and_may_end_before_them))

@@ -147,4 +147,4 @@ def test_a_cards_switches_are_taken_or_named():
     with pytest.raises(AttributeError):
         torch.npu.config.allow_everything = True
     with pytest.raises(AttributeError, match="Cairn does not provide"):
-        torch.npu.set_option({})
+        torch.npu.set_aoe("dumps")

@@ -8,6 +8,7 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <cairn/private_memory.h>
 
 #include <algorithm>
 #include <array>
@@ -135,7 +136,7 @@ struct PinnedAllocator final : at::HostAllocator {
     bool record_event(void *data, void *, c10::Stream) override { return cairn_is_pinned(data); }
 
     void empty_cache() override {
-        wait_for([] { return cairn_memory_empty_cache(); });
+        wait_for([] { return cairn_memory_empty_pinned_cache(); });
     }
 
     at::HostStats get_stats() override {

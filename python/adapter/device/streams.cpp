@@ -2,6 +2,7 @@
 
 #include "device/device.h"
 #include "device/errors.h"
+#include "device/stream_handle.h"
 #include "device/waits.h"
 
 #include <ATen/ThreadLocalPythonObjects.h>
@@ -123,7 +124,7 @@ void set_current_stream(c10::Stream stream) {
     current_stream_ids[check_device(stream.device())] = stream.id();
 }
 
-cairn_stream *stream_of(const c10::Stream &stream) {
+cairn_stream *lasting_stream_of(const c10::Stream &stream) {
     c10::DeviceIndex index = check_device(stream.device());
     StreamPool &pool = stream_pools[index];
     TORCH_CHECK(stream.id() >= 0 && stream.id() <= pool.last_id, "There is no npu stream with id ",
@@ -133,7 +134,12 @@ cairn_stream *stream_of(const c10::Stream &stream) {
         check(cairn_device_default_stream(index, &usual));
         pool[0] = usual;
     }
-    cairn_stream *known = known_stream(stream_with_id(index, stream.id()));
+    return pool[stream.id()];
+}
+
+cairn_stream *stream_of(const c10::Stream &stream) {
+    lasting_stream_of(stream);
+    cairn_stream *known = known_stream(stream_with_id(check_device(stream.device()), stream.id()));
     cairn_stream_set_id(known, stream.id()); // of the ids that share it, the latest to be named
     return known;
 }

@@ -1,6 +1,7 @@
 """`torch.profiler`, with the device's timeline added to its trace."""
 
 import enum
+import functools
 import gzip
 import json
 import os
@@ -11,9 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerAction, schedule
+from torch.profiler import ProfilerAction
 
 from torch_cairn import _C, npu
+from torch_cairn._ignored import say_once
+from torch_cairn.npu.mstx import domain_filters
 from torch_npu._missing import missing, refuse_given
 
 __all__ = [
@@ -30,7 +33,7 @@ __all__ = [
 ]
 
 ProfilerActivity = enum.Enum("ProfilerActivity", "CPU NPU")
-ProfilerLevel = enum.Enum("ProfilerLevel", "Level0 Level1 Level2")
+ProfilerLevel = enum.Enum("ProfilerLevel", "Level0 Level1 Level2 Level_none")
 ExportType = enum.Enum("ExportType", "Text Db")
 AiCMetrics = enum.Enum(
     "AiCMetrics",
@@ -43,8 +46,19 @@ def supported_activities() -> set[ProfilerActivity]:
     return set(ProfilerActivity)
 
 
+@functools.wraps(torch.profiler.schedule, assigned=("__module__",))
+def schedule(
+    wait: int, active: int, warmup: int = 0, repeat: int = 0, skip_first: int = 0, **others: int
+) -> Callable[[int], ProfilerAction]:
+    """As PyTorch's, but it takes positional arguments, with `active` before `warmup`."""
+    made: Callable[[int], ProfilerAction] = torch.profiler.schedule(
+        wait=wait, warmup=warmup, active=active, repeat=repeat, skip_first=skip_first, **others
+    )
+    return made
+
+
 class _ExperimentalConfig:
-    """Every level records all that Cairn has. The other options are a card's, and must be off."""
+    """Every level records all that Cairn has, mstx's ranges too. A card's counters must be off."""
 
     def __init__(
         self,
@@ -52,13 +66,23 @@ class _ExperimentalConfig:
         aic_metrics: AiCMetrics = AiCMetrics.AiCoreNone,
         export_type: ExportType | list[ExportType] = ExportType.Text,
         data_simplification: bool = True,
+        *,
+        mstx: bool = False,
+        msprof_tx: bool = False,
+        mstx_domain_include: Iterable[str] | None = None,
+        mstx_domain_exclude: Iterable[str] | None = None,
         **others: object,
     ) -> None:
+        self._included = set(mstx_domain_include or ())
+        self._excluded = set(mstx_domain_exclude or ())
         refuse_given("_ExperimentalConfig", **others)
         if aic_metrics != AiCMetrics.AiCoreNone:
             raise NotImplementedError(f"Cairn has no AI cores, so no aic_metrics={aic_metrics}")
         if export_type not in (ExportType.Text, [ExportType.Text]):
-            raise NotImplementedError(f"Cairn writes text, and not export_type={export_type}")
+            say_once("ExportType.Db", "it writes its traces as text")
+
+    def _records(self, domain: str) -> bool:
+        return domain in self._included if self._included else domain not in self._excluded
 
 
 def tensorboard_trace_handler(
@@ -94,17 +118,20 @@ class profile(torch.profiler.profile):
         self._timeline = Path(self._folder.name, "npu.json")
         self._handle: int | None = None
         self._began = 0
+        self._records = (experimental_config or _ExperimentalConfig())._records
         super().__init__(activities=[torch.profiler.ProfilerActivity.CPU], **options)
 
     def start_trace(self) -> None:
         _finish_queued_work()
         super().start_trace()
+        domain_filters.append(self._records)
         if ProfilerActivity.NPU in self._wanted:
             self._handle = _C.start_profile(os.fsencode(self._timeline))
             self._began = time.time_ns()
 
     def stop_trace(self) -> None:
         handle, self._handle = self._handle, None
+        domain_filters[:] = [own for own in domain_filters if own != self._records]
         try:
             _finish_queued_work()
         finally:

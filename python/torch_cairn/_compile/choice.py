@@ -7,6 +7,7 @@ import warnings
 from typing import Any
 
 from torch_cairn import _C
+from torch_cairn._ignored import variable
 
 CAIRN, TRITON = "cairn", "default"
 
@@ -31,14 +32,10 @@ def add_options() -> None:
         _config()._config[name] = _ConfigEntry(Config(default=None, value_type=str), name)
 
 
-def _variable(name: str) -> str:
-    return os.environ.get(name, "").strip().strip("'\"").strip()
-
-
 def _asked_for() -> str | None:
     name, value = "npu_backend", _config().npu_backend
     if value is None:
-        name, value = _VARIABLE, _variable(_VARIABLE).lower() or None
+        name, value = _VARIABLE, variable(_VARIABLE).lower() or None
     if value is not None and not (isinstance(value, str) and value in _MEANINGS):
         raise ValueError(f"{name} should be one of {', '.join(_MEANINGS)}, not {value!r}")
     return None if value is None else _MEANINGS[value]
@@ -49,7 +46,7 @@ def _what_triton_lacks() -> str | None:
 
     if not triton_cairn.is_supported():
         return f"triton {triton_cairn.TRITON_RELEASE}"
-    compiler = os.path.expanduser(_variable("CAIRN_CC") or "cc")
+    compiler = os.path.expanduser(variable("CAIRN_CC") or "cc")
     return "a C compiler" if compiler.lower() == "none" or not shutil.which(compiler) else None
 
 

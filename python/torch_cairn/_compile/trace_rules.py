@@ -32,7 +32,10 @@ from torch_cairn._compile.capture import outside_capture
 from torch_cairn.npu._device import index_of
 
 # Like `torch.cuda`'s, their functions are not traced into. One without a rule breaks the graph.
-_SKIPPED = ("_device", "_graphed", "_runtime", "graphs", "memory", "placement", "random", "streams")
+_SKIPPED = (
+    *("_device", "_graphed", "_legacy_types", "_pools", "_runtime", "graphs", "memory", "mstx"),
+    *("npu_config", "placement", "random", "streams"),
+)
 
 
 def _bound(function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any]:

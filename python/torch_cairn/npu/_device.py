@@ -1,11 +1,12 @@
 """The device itself."""
 
-import warnings
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from torch_cairn import _C, _serialization
+from torch_cairn import _C, _ignored, _serialization
 
 DeviceLike = torch.device | str | int | None
 
@@ -34,12 +35,18 @@ def init() -> None:
     _C.start()
     if not _started:
         _serialization.follow_budget()
+        _ignored.check_environment()
     _started = True
 
 
 # PyTorch looks these two up by name.
 _lazy_init = init
 _is_in_bad_fork = _C.is_forked_child
+
+
+def _lazy_call(callback: Callable[[], object], **options: object) -> None:
+    """Nothing has to be put off, since the generators are ready from the start."""
+    callback()
 
 
 def is_initialized() -> bool:
@@ -91,6 +98,13 @@ class device:
         set_device(self._previous.pop())
 
 
+class device_of(device):
+    """A context in which a tensor's or a storage's device is current, if that is an npu."""
+
+    def __init__(self, obj: torch.Tensor | torch.UntypedStorage) -> None:
+        super().__init__(obj.device if obj.device.type == "npu" else -1)
+
+
 def synchronize(device: DeviceLike = None) -> None:
     """Wait for all of the device's streams, and raise the error of any op that failed."""
     torch._C._accelerator_synchronizeDevice(index_of(device))
@@ -101,6 +115,8 @@ class DeviceProperties:
     name: str
     total_memory: int
     multi_processor_count: int
+    cube_core_num: int
+    vector_core_num: int
 
 
 def get_device_name(device: DeviceLike = None) -> str:
@@ -109,26 +125,21 @@ def get_device_name(device: DeviceLike = None) -> str:
 
 
 def get_device_properties(device: DeviceLike = None) -> DeviceProperties:
-    return DeviceProperties(get_device_name(device), _C.memory_total(), int(_C.info()["threads"]))
+    """Each of the device's threads counts as a core of every kind."""
+    threads = int(_C.info()["threads"])
+    return DeviceProperties(get_device_name(device), _C.memory_total(), threads, threads, threads)
 
 
-class _Config:
-    """`allow_internal_format` permits private layouts. Cairn has none, so either value holds."""
-
-    __slots__ = ("allow_internal_format",)
-
-    def __init__(self) -> None:
-        self.allow_internal_format = False
-
-
-config = _Config()
+def get_device_capability(device: DeviceLike = None) -> tuple[int, int] | None:
+    """None, unless TORCH_NPU_DEVICE_CAPABILITY names one for code that needs CUDA's."""
+    index_of(device)
+    value = _ignored.variable("TORCH_NPU_DEVICE_CAPABILITY")
+    parts = re.fullmatch(r"(\d+)\.(\d+)", value)
+    if value and not parts:
+        _ignored.say_once(f"TORCH_NPU_DEVICE_CAPABILITY={value!r}", "expected one such as 8.0")
+    return (int(parts[1]), int(parts[2])) if parts else None
 
 
-def set_compile_mode(jit_compile: bool = False) -> None:
-    """Eager ops always run prebuilt kernels, as `jit_compile=False` asks."""
-    if jit_compile:
-        warnings.warn(
-            "Cairn has no jit_compile mode, and runs prebuilt kernels. Graphs and torch.compile "
-            "generate code.",
-            stacklevel=2,
-        )
+def can_device_access_peer(device_id: DeviceLike, peer_device_id: DeviceLike) -> bool:
+    """All devices share the machine's memory. None is its own peer."""
+    return index_of(device_id) != index_of(peer_device_id)

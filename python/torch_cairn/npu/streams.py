@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from typing import Any
 
 import torch
@@ -29,6 +31,15 @@ class Stream(torch.Stream):
         event = Event() if event is None else event
         event.record(self)
         return event
+
+    @property
+    def npu_stream(self) -> int:
+        """The address of its `cairn_stream`, which never changes."""
+        return _C.stream_handle(self)
+
+    @property
+    def _as_parameter_(self) -> ctypes.c_void_p:
+        return ctypes.c_void_p(self.npu_stream)
 
 
 class _NpuEvents(type):
@@ -80,6 +91,26 @@ class ExternalEvent:
         self._event.submit(_checked(stream), _RESET)
 
 
+_elapsed_time_if_done = torch.Event.elapsed_time
+
+
+@functools.wraps(_elapsed_time_if_done)
+def _elapsed_time(self: torch.Event, other: torch.Event) -> float:
+    """As on a card, it waits for npu events."""
+    if isinstance(self, Event) and isinstance(other, Event):
+        self.synchronize()
+        other.synchronize()
+    return _elapsed_time_if_done(self, other)
+
+
+_C.set_event_method("elapsed_time", _elapsed_time)
+
+
+def _sleep(cycles: int) -> None:
+    """Holds up the current stream's queue. A cycle is a nanosecond."""
+    _C.queue_sleep(int(cycles))
+
+
 def _with_id(stream_id: int, like: torch.Stream) -> Stream:
     return Stream(stream_id=stream_id, device_index=like.device_index, device_type=like.device_type)
 
@@ -115,3 +146,6 @@ class stream:
         if self.stream is not None:
             for previous in self._previous.pop():
                 set_stream(previous)
+
+
+StreamContext = stream

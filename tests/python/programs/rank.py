@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import distributed as dist
 
-import torch_npu  # noqa: F401
+import torch_npu
 
 RANK, OTHER = int(os.environ["RANK"]), 1 - int(os.environ["RANK"])
 
@@ -131,11 +131,38 @@ def from_another_tier():
     assert x.min().item() == 2
 
 
+def uneven_shares():
+    sizes, whole = [1, 2], late(0, 0, 0)
+    own = late(*[[1], [2, 3]][RANK])
+    torch_npu.distributed.all_gather_into_tensor_uneven(whole, own, sizes)
+    assert whole.tolist() == [1, 2, 3]
+    torch_npu.distributed.reduce_scatter_tensor_uneven(own, whole, sizes, async_op=True).wait()
+    assert (own.tolist(), whole.tolist()) == ([[2], [4, 6]][RANK], [1, 2, 3])
+    with pytest.raises(RuntimeError, match="Split sizes"):
+        torch_npu.distributed.reduce_scatter_tensor_uneven(own, whole, [1, 1])
+
+
+def with_options():
+    kind = torch_npu._C._distributed_c10d.ProcessGroupHCCL
+    options = kind.Options()
+    options.hccl_config = {"hccl_buffer_size": 200}
+    with pytest.warns(UserWarning, match="ignores hccl_config"):
+        group = dist.new_group(backend="hccl", pg_options=options)
+    assert isinstance(group._get_backend(torch.device("npu")), kind)
+    x = late(RANK + 1)
+    dist.all_reduce(x, group=group)
+    by_hand = kind(dist.FileStore(f"{sys.argv[2]}/by hand", 2), RANK, 2, options)
+    by_hand.allreduce([x]).wait()
+    assert x.item() == 6
+
+
 def work_together():
     for step in (
         reductions,
         exchanges,
         pairs,
+        uneven_shares,
+        with_options,
         refusals,
         data_parallel,
         shared_statistics,

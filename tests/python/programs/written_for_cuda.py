@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
 
 from torch_npu.contrib import transfer_to_npu  # noqa: F401
 
@@ -37,6 +38,10 @@ def under_a_default_device():
         lambda: torch.load(saved(torch.ones(2)), map_location="cuda"),
         lambda: torch.load(saved(torch.ones(2)), map_location=lambda storage, _: storage.cuda(0)),
         under_a_default_device,
+        lambda: torch.cuda.FloatTensor([1, 2]),
+        lambda: torch.ones(2).type(torch.cuda.HalfTensor),
+        lambda: torch.ones(2).type("torch.cuda.LongTensor"),
+        lambda: torch.nn.LazyLinear(2).to("cuda").weight,
     ],
 )
 def test_cuda_means_npu(make):
@@ -60,7 +65,7 @@ def test_submodules_and_saved_names_are_redirected_too():
 
 
 @pytest.mark.parametrize(
-    "call", [lambda: torch.cuda.memory_summary(), lambda: torch.cuda.FloatTensor(2)]
+    "call", [lambda: torch.cuda.list_gpu_processes(), lambda: torch.cuda.current_blas_handle()]
 )
 def test_what_has_no_twin_says_so(call):
     with pytest.raises(NotImplementedError, match="no twin"):
@@ -78,6 +83,17 @@ def test_the_modules_calls_reach_the_npu():
         kept = torch.ones(1000, device="cuda")
     torch.cuda.synchronize("cuda")
     assert torch.cuda.memory_allocated() == torch.npu.memory_allocated() >= kept.nbytes
+
+
+def test_events_and_ranges_reach_the_npu():
+    start, end = torch.Event("cuda", enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda.current_stream().record_event(start)
+    with torch.profiler.profile() as recorded, torch.cuda.nvtx.range("step {}", 1):
+        end.record()
+    assert start.elapsed_time(end) > 0
+    assert isinstance(end, torch.Event)
+    assert torch.Event(device=torch.device("cuda")).device.type == "npu"
+    assert "step 1" in {event.key for event in recorded.key_averages()}
 
 
 def test_a_training_step_with_mixed_precision_and_a_graph():
@@ -124,5 +140,13 @@ def test_nccl_means_hccl(tmp_path, monkeypatch):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).cuda(), [0])
         model(torch.ones(1, 2).cuda()).sum().backward()
         assert model.module.bias.grad.tolist() == [1, 1]
+        assert init_device_mesh("cuda", (1,)).device_type == "npu"
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        sharded = FullyShardedDataParallel(torch.nn.Linear(2, 2), device_id=torch.device("cuda", 0))
+        assert sharded(torch.ones(1, 2).cuda()).is_npu
+        assert torch.npu.amp.sharded_grad_scaler.ShardedGradScaler(4.0).scale(
+            torch.ones(1).cuda()
+        ).tolist() == [4]
     finally:
         torch.distributed.destroy_process_group()

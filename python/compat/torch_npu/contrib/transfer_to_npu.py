@@ -12,8 +12,9 @@ from torch.jit import _builtins
 from torch.utils import _device
 
 from torch_cairn import npu
+from torch_cairn._import_hooks import after_import
 
-_NAMES = re.compile(r"cuda(:\d+)?|(\w+:\w+,)*(cuda:)?nccl(,\w+:\w+)*")
+_NAMES = re.compile(r"cuda(:\d+)?|torch\.cuda\.\w+Tensor|(\w+:\w+,)*(cuda:)?nccl(,\w+:\w+)*")
 
 _MORE_FACTORIES = [
     *(f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")),
@@ -24,7 +25,11 @@ _MORE_FACTORIES = [
     "get_autocast_dtype",
     "is_autocast_enabled",
 ]
-_TENSOR_METHODS = ["to", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor"]
+_TENSOR_METHODS = [
+    "to",
+    "type",
+    *(f"new_{kind}" for kind in ("empty", "empty_strided", "full", "ones", "tensor", "zeros")),
+]
 
 
 def _translated(value: Any) -> Any:
@@ -42,6 +47,8 @@ def _translating(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         named = {name: _translated(value) for name, value in kwargs.items()}
+        if isinstance(named.get("device_ids"), list):
+            named["device_ids"] = list(map(_translated, named["device_ids"]))
         return function(*map(_translated, args), **named)
 
     return call
@@ -70,6 +77,34 @@ class Generator(torch._C.Generator, metaclass=_AnyGenerator):
         return torch._C.Generator(_translated(device))
 
 
+class _AnyEvent(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return cls.__subclasscheck__(type(instance))
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return type.__subclasscheck__(torch._C.Event if cls is Event else cls, kind)
+
+
+class Event(torch._C.Event, metaclass=_AnyEvent):
+    """Makes plain events, because PyTorch's methods refuse a subclass's instances."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        make = _translating(torch._C.Event.__new__)
+        return make(torch._C.Event if cls is Event else cls, *args, **kwargs)
+
+
+def _redirect_distributed() -> None:
+    distributed = torch.distributed
+    _redirect(distributed, "init_process_group", "new_group")
+    _redirect(distributed.distributed_c10d, "_new_group_with_tag")
+    _redirect(distributed.ProcessGroup, "_get_backend")
+    _redirect(distributed.device_mesh.DeviceMesh, "__init__")
+    _redirect(torch.nn.parallel.DistributedDataParallel, "__init__")
+    vars(distributed)["is_nccl_available"] = vars(distributed)["is_hccl_available"]
+    fsdp = "torch.distributed.fsdp.fully_sharded_data_parallel"
+    after_import(fsdp, lambda: _redirect(sys.modules[fsdp].FullyShardedDataParallel, "__init__"))
+
+
 def _redirect_arguments() -> None:
     # `with torch.device(...)` knows the factories as they are now, and keeps that list.
     for factory in _device._device_constructors():
@@ -77,14 +112,15 @@ def _redirect_arguments() -> None:
             for name in [name for name, value in vars(module).items() if value is factory]:
                 _redirect(module, name)
     _redirect(torch, *_MORE_FACTORIES)
-    _redirect(torch.Tensor, *_TENSOR_METHODS, "new_zeros")
+    _redirect(torch.Tensor, *_TENSOR_METHODS)
+    # A lazy module's parameters refuse every other method until they have a shape.
+    vars(torch.nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(torch.Tensor.to)
     _redirect(torch.nn.Module, "to", "to_empty")
-    _redirect(torch.distributed, "init_process_group", "new_group")
     _redirect(torch.random, "fork_rng")
     for kind in (_device.DeviceContext, torch.autocast, torch.amp.GradScaler):
         _redirect(kind, "__init__")
     _redirect(torch.amp, "custom_fwd", "custom_bwd")
-    vars(torch)["Generator"] = Generator
+    vars(torch).update(Generator=Generator, Event=Event)
 
 
 def _is_available() -> bool:
@@ -108,6 +144,15 @@ def _restore_on_npu(storage: Any, location: str) -> Any:
     return storage.npu(torch.device(_translated(location))) if location.startswith("cuda") else None
 
 
+def _with_message(function: Callable[..., Any]) -> Callable[..., Any]:
+    """NVTX's functions call it `msg`."""
+
+    def call(*args: object, **kwargs: object) -> Any:
+        return function(*args, *kwargs.values())
+
+    return call
+
+
 def _redirect_module() -> None:
     twins = {name: getattr(npu, name) for name in npu.__all__ if not name.startswith("_")}
     for module in (torch.cuda, torch.cuda.random, torch.cuda.memory, torch.cuda.streams):
@@ -123,9 +168,12 @@ def _redirect_module() -> None:
         CUDAGraph=npu.NPUGraph,
         default_generators=npu.default_generators,
         is_available=_is_available,
-        get_device_capability=lambda device=None: (0, 0),  # none of CUDA's features
+        # By default, none of CUDA's features.
+        get_device_capability=lambda device=None: npu.get_device_capability() or (0, 0),
         _lazy_init=_refusing(torch.cuda._lazy_init, "This use of CUDA"),
     )
+    for name in ("mark", "range_push", "range_pop", "range_start", "range_end"):
+        setattr(torch.cuda.nvtx, name, _with_message(getattr(npu.mstx, name)))
     for name in ("GradScaler", "autocast", "custom_fwd", "custom_bwd"):
         setattr(torch.cuda.amp, name, getattr(npu.amp, name))
 
@@ -135,9 +183,9 @@ def _redirect_methods() -> None:
         kind.cuda = _translating(kind.npu)  # type: ignore[method-assign, union-attr]
     torch.serialization.register_package(19, lambda storage: None, _restore_on_npu)  # CUDA's is 20
     torch.Tensor.is_cuda = torch.Tensor.is_npu  # type: ignore[attr-defined]
-    vars(torch.distributed)["is_nccl_available"] = vars(torch.distributed)["is_hccl_available"]
 
 
 _redirect_arguments()
+_redirect_distributed()
 _redirect_module()
 _redirect_methods()

@@ -1,0 +1,12 @@
+"""The versions that bug reports and feature checks ask for."""
+
+import torch
+
+from torch_cairn.npu.utils import get_cann_version
+
+__all__ = ["get_cann_version", "get_torch_npu_version"]
+
+
+def get_torch_npu_version() -> str:
+    """torch_npu's releases are numbered after the PyTorch that they work with."""
+    return torch.__version__.partition("+")[0] + "+cairn"
