@@ -303,7 +303,7 @@ def test_attention_with_dropout_is_captured():
         (lambda x: torch_npu.npu_rotary_mul(x, x[:, :2], x), RuntimeError, "should broadcast"),
         (lambda x: torch_npu.npu_rotary_mul(x, x, x, "quarter"), NotImplementedError, "quarter"),
         (lambda x: grouped(x, [x], [], [4], scale=[x]), NotImplementedError, "take scale"),
-        (lambda x: grouped(x, [x], [], [4], act_type=1), NotImplementedError, "take act_type"),
+        (lambda x: grouped(x, [x], [], [4], act_type=3), NotImplementedError, "take act_type"),
         (lambda x: grouped(x, [x], [], x[0].long()), RuntimeError, "4 groups, but there are 1"),
         (
             lambda x: torch_npu.npu_moe_token_permute(x, x[0].int(), 0, True),

@@ -1,356 +1,266 @@
-"""The quantised ops, against the documented layout in plain PyTorch."""
+"""torch_npu's quantised ops against their plain formulas in float64, on npu and on the CPU."""
+
+import struct
 
 import pytest
 import torch
-from torch.nn import functional as F
 
-import quantized_reference as reference
-from quantized_reference import relative_error
-from support import (
-    assert_replay_is_eager,
-    assert_same_bits,
-    captured,
-    no_host_calls,
-    on_npu,
-    to_npu,
-)
+import torch_npu
+from support import assert_same_bits, captured, counting, no_host_calls, on_cpu, on_npu
+from torch_npu_calls import assert_rounds, int8, nibbles, on_both, with_defaults
 
-ops = torch.ops.cairn
-
-FORMATS = {
-    "4 bits in two levels": [4, 4096, 32, 2, 1],
-    "6 bits in two levels": [6, 4096, 32, 2, 0],
-    "4 bits": [4, 32, 0, 2, 0],
-    "6 bits": [6, 32, 0, 2, 0],
-    "8 bits": [8, 32, 0, 2, 0],
-    "Q4_0": [4, 32, 0, 1, 0],
-    "Q5_0": [5, 32, 0, 1, 0],
-    "Q8_0": [8, 32, 0, 1, 0],
-    "Q4_K": [4, 256, 32, 1, 1],
-    "Q5_K": [5, 256, 32, 1, 1],
-    "Q6_K": [6, 256, 16, 1, 0],
-    "4 bits with offsets": [4, 128, 0, 0, 1],
-    "6 bits with offsets": [6, 96, 0, 2, 1],
-    "8 bits with everything": [8, 64, 32, 0, 1],
-    "5 bits with subscales": [5, 64, 32, 2, 0],
-    "a scale a row": [8, 4096, 0, 0, 0],
-}
-ROTATED = {
-    "int4": [4, 4096, 32, 2, 1, 1],
-    "int4's head": [6, 4096, 32, 2, 0, 1],
-    "int8": [8, 32, 0, 2, 0, 1],
-}
-INT4 = FORMATS["4 bits"]
-SHAPES = [(1, 1), (16, 32), (37, 75), (83, 600)]
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-ROUNDING = 0.012  # of the activations to 8 bits, and of the result to 16
-
-each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+FLOATS = [torch.float32, torch.bfloat16, torch.float16]
 
 
-def weight(format, rows, columns):
-    """Its packed form on npu, and its values."""
-    parts = reference.random_parts(format, rows, columns)
-    return reference.pack(parts, format).npu(), reference.values_of(parts, format)
+def assert_near(actual, expected, dtype):
+    assert actual.dtype == dtype
+    tolerance = max(torch.finfo(dtype).eps, 1e-6)
+    torch.testing.assert_close(actual.double(), expected, rtol=tolerance, atol=1e-4)
 
 
-def experts(format, count, rows, columns):
-    pairs = [weight(format, rows, columns) for _ in range(count)]
-    return tuple(map(torch.stack, zip(*pairs, strict=True)))
+def assert_is_dynamic(y, scale, x, most=127):
+    assert_near(scale, x.abs().amax(-1) / most, torch.float32)
+    assert_rounds(y if most == 127 else unpacked(y), (x / scale[..., None]).nan_to_num())
 
 
-def exact_rows(*shape):
-    """Each group of 32 holds 127 among its whole numbers, so quantising it loses nothing."""
-    x = torch.randint(-127, 128, shape).float()
-    x[..., ::32] = 127
-    return x
+def unpacked(words):
+    assert words.dtype == torch.int32
+    values = torch.stack([(words.long() >> shift & 15 ^ 8) - 8 for shift in range(0, 32, 4)], -1)
+    return values.flatten(-2).to(torch.int8)
 
 
-@each_format
-def test_packing_follows_the_layout(format):
-    for rows, columns in SHAPES:
-        parts = reference.random_parts(format, rows, columns)
-        expected = reference.pack(parts, format)
-        assert ops.packed_size(format, rows, columns) == list(expected.shape)
-        assert torch.equal(ops.pack(*parts, format), expected)
-        assert torch.equal(ops.pack(*on_npu(tuple(parts)), format).cpu(), expected)
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_dynamic_quant_scales_each_row_to_the_integers(dtype):
+    x, smooth = torch.randn(2, 40, 3).to(dtype).mT, torch.rand(2, 40).to(dtype)
+    x[1, 1] = 0
+    for y, scale in on_both("npu_dynamic_quant", x):
+        assert_is_dynamic(y, scale, x.double())
+    options = {"smooth_scales": smooth[0], "dst_type": torch.quint4x2}
+    for y, scale in on_both("npu_dynamic_quant", x, **options):
+        assert_is_dynamic(y, scale, x.double() * smooth[0], most=7)
+    options = {"smooth_scales": smooth, "group_index": torch.tensor([2, 6]).int()}
+    for y, scale in on_both("npu_dynamic_quant", x, **options):
+        assert_is_dynamic(y, scale, x.double() * smooth[[0, 0, 1, 1, 1, 1]].view(x.shape))
+    for y, scale in on_both("npu_dynamic_quant", x, quant_mode="pertensor"):
+        assert y.shape == x.shape
+        assert_is_dynamic(y.view(1, -1), scale, x.double().reshape(1, -1))
+    for y, scale in on_both("npu_dynamic_quant", x[0, :0]):
+        assert (y.shape, scale.shape) == ((0, 40), (0,))
 
 
-@each_format
-def test_dequantizing_gives_the_values(format):
-    for rows, columns in SHAPES:
-        packed, values = weight(format, rows, columns)
-        ids = torch.randint(rows, (2, 5))
-        whole = ops.dequantize(packed, format, rows, columns, None, torch.float32)
-        torch.testing.assert_close(whole.cpu(), values, rtol=1e-6, atol=1e-6)
-        for dtype, indices in zip(DTYPES, (ids, ids.int().T, ids[0, 0]), strict=True):
-            picked = ops.dequantize(packed, format, rows, columns, to_npu(indices), dtype)
-            assert_same_bits(picked, whole.cpu()[indices].to(dtype))
+@pytest.mark.parametrize("mode", ["pertoken", "pertensor"])
+def test_asymmetric_quant_spans_the_integers(mode):
+    x = (torch.randn(2, 3, 16) + 2).half()
+    rows = x.double() if mode == "pertoken" else x.double().view(1, -1)
+    for y, scale, offset in on_both("npu_dynamic_quant_asymmetric", x, quant_mode=mode):
+        assert_near(scale, (rows.amax(-1) - rows.amin(-1)) / 255, torch.float32)
+        assert_near(offset, 127 - rows.amax(-1) / scale, torch.float32)
+        assert_rounds(y.view(rows.shape), rows / scale[..., None] + offset[..., None])
+    for y, scale, offset in on_both("npu_dynamic_quant_asymmetric", torch.full((1, 8), 3.0)):
+        torch.testing.assert_close((y - offset) * scale, torch.full((1, 8), 3.0))
 
 
-@pytest.mark.parametrize("name", [name for name, own in FORMATS.items() if own[2] != 16])
-def test_quantizing_is_no_worse_than_rounding(name):
-    format = FORMATS[name]
-    bits, group = format[0], format[2] or format[1]
-    for (rows, columns), dtype in zip(SHAPES[1:], DTYPES, strict=True):
-        values = torch.randn(columns, rows).to(dtype).T
-        values[3] = 0
-        packed = ops.quantize(to_npu(values), format).cpu()
-        assert torch.equal(packed, ops.quantize(values.contiguous(), format))
-        parts = reference.unpack(packed, format, rows, columns)
-        assert torch.equal(packed, reference.pack(parts, format))  # so the padding is 0
-        steps = torch.cat(
-            [own.abs().amax(1, True).expand_as(own) for own in values.float().split(group, 1)], 1
-        ) / (2 ** (bits - 1) - 1)
-        rounded = ((values / steps).round() * steps).nan_to_num()
-        actual = reference.values_of(parts, format)
-        assert relative_error(actual, values) < 1.1 * relative_error(rounded, values)
-        assert not actual[3].any()
-
-
-@pytest.mark.parametrize("name", [*ROTATED, "4 bits", "4 bits in two levels"])
-@pytest.mark.parametrize(("size", "mean"), [(1e-30, 0), (1e30, 0), (1, 50), (1, -50), (0, 3)])
-def test_weights_of_any_size_or_sign_keep_their_precision(name, size, mean):
-    values, format = torch.randn(16, 64) * size + mean, (FORMATS | ROTATED)[name]
-    packed = ops.quantize(values.npu(), format)
-    assert relative_error(reference.dequantize(packed, format, 16, 64), values) < 0.11
-
-
-@pytest.mark.parametrize("format", ROTATED.values(), ids=ROTATED)
-def test_a_rotated_weight_has_the_documented_values_and_survives_outliers(format):
-    for rows, columns in SHAPES:
-        source, x = torch.randn(rows, columns), torch.randn(20, columns)
-        x[:, 7::32] *= 60
-        packed = ops.quantize(source.npu(), format)
-        values = reference.dequantize(packed, format, rows, columns)
-        assert relative_error(values, source) < 1.5 * 2.0 ** -format[0]
-        widened = ops.dequantize(packed, format, rows, columns, None, torch.float32)
-        assert relative_error(widened, values) < 1e-6
-        out = ops.quantized_linear(x.npu(), packed, format, rows)
-        assert relative_error(out, x @ values.T) < 0.004  # 0.011 without the rotation
-        assert_same_bits(ops.quantized_linear(x[:1].npu(), packed, format, rows), out[:1])
-
-
-@each_format
-def test_products_of_exact_rows_are_exact(format):
-    for rows, columns in SHAPES:
-        packed, values = weight(format, rows, columns)
-        x, bias = exact_rows(70, columns), torch.randn(rows)
-        with no_host_calls():
-            many = ops.quantized_linear(x.npu(), packed, format, rows, bias.npu())
-        assert relative_error(many, F.linear(x.double(), values.double(), bias.double())) < 1e-5
-        for count in (1, 2, 3, 5, 9, 17):
-            few = ops.quantized_linear(x[:count].npu(), packed, format, rows, bias.npu())
-            assert_same_bits(few, many[:count])
-        assert_same_bits(ops.quantized_linear(x, packed.cpu(), format, rows, bias), many)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", ["4 bits in two levels", "8 bits", "Q4_K", "Q6_K"])
-def test_products_and_their_gradients_in_each_dtype(name, dtype):
-    def run(function, *leaves):
-        leaves = [own.requires_grad_() for own in leaves]
-        out = function(*leaves)
-        return out, *torch.autograd.grad(out, leaves, pull.to(out))
-
-    format = FORMATS[name]
-    packed, values = weight(format, 37, 300)
-    for count in (1, 40):
-        x, bias = torch.randn(300, count, 2).to(dtype).permute(2, 1, 0), torch.randn(37).to(dtype)
-        pull = torch.randn(2, count, 37).to(dtype)
-        actual = run(
-            lambda x, bias: ops.quantized_linear(x, packed, format, 37, bias), *on_npu((x, bias))
-        )
-        expected = run(lambda x, bias: F.linear(x, values, bias), x.float(), bias.float())
-        assert {own.dtype for own in actual} == {dtype}
-        assert max(map(relative_error, actual, expected)) < ROUNDING
-
-
-def test_an_outlier_costs_only_its_own_group_its_precision():
-    values = torch.randn(16, 128)
-    values[:, :32] = 0
-    x = torch.randn(3, 128)
-    x[:, 5] = 1e4
-    packed = ops.quantize(values.npu(), INT4)
-    expected = x @ reference.dequantize(packed, INT4, 16, 128).T
-    assert relative_error(ops.quantized_linear(x.npu(), packed, INT4, 16), expected) < ROUNDING
-
-
-@pytest.mark.parametrize("special", [torch.nan, torch.inf])
-@pytest.mark.parametrize("count", [3, 40])
-def test_a_row_that_is_not_finite_shows_in_its_own_results(special, count):
-    packed, _ = weight(INT4, 20, 70)
-    x = torch.randn(count, 70)
-    x[1, 66], x[2] = special, 0
-    out = ops.quantized_linear(x.npu(), packed, INT4, 20).cpu()
-    assert not out[1].isfinite().any()
-    assert out[0].isfinite().all()
-    assert not out[2].any()
-
-
-def test_no_rows_give_no_results():
-    packed, _ = weight(INT4, 20, 70)
-    none = torch.zeros(0, dtype=torch.int64, device="npu")
-    assert ops.quantized_linear(torch.ones(2, 0, 70).npu(), packed, INT4, 20).shape == (2, 0, 20)
-    assert ops.dequantize(packed, INT4, 20, 70, none, torch.float32).shape == (0, 70)
-
-
-def test_the_rows_of_a_weight_without_columns_are_not_walked():
-    values = torch.empty(2**40, 0, device="npu")
-    assert ops.quantize(values, INT4).shape == (2**36, 0)
-    assert ops.pack(values.byte(), values.bfloat16(), None, None, None, INT4).shape == (2**36, 0)
-    torch.npu.synchronize()
-
-
-def test_a_slice_of_panels_is_a_weight():
-    packed, values = weight(INT4, 83, 75)
-    x = exact_rows(2, 75)
-    out = ops.quantized_linear(x.npu(), packed[2:4], INT4, 20)
-    assert relative_error(out, x @ values[32:52].T) < 1e-5
-
-
-@pytest.mark.parametrize("name", ["4 bits in two levels", "8 bits", "Q5_K"])
-@pytest.mark.parametrize("ends", [[1, 1, 4, 60], [0, 0, 0, 0], [0, 20, 21, 21]])
-def test_experts_take_their_own_rows(name, ends):
-    format = FORMATS[name]
-    packed, values = experts(format, 4, 37, 75)
-    x, pull = exact_rows(60, 75).requires_grad_(), torch.randn(60, 37)
-    shares = [x[a:z] @ own.T for a, z, own in zip([0, *ends], ends, values, strict=False)]
-    expected = F.pad(torch.cat(shares), (0, 0, 0, 60 - ends[-1]))
-    (gradient,) = torch.autograd.grad(expected, x, pull)
-    for device, dtype in (("npu", torch.int32), ("npu", torch.int64), ("cpu", torch.int32)):
-        own, bounds = x.detach().to(device).requires_grad_(), torch.tensor(ends, dtype=dtype)
-        with no_host_calls():
-            out = ops.quantized_linear(own, packed.to(device), format, 37, None, bounds.to(device))
-            out.backward(pull.to(device))
-        torch.testing.assert_close(out.cpu(), expected, rtol=1e-4, atol=1e-2)
-        torch.testing.assert_close(own.grad.cpu(), gradient, rtol=1e-4, atol=1e-4)
-
-
-def network():
-    """A function of every op that a model runs, with its arguments."""
-
-    def run(ids, bias, ends):
-        x = ops.dequantize(table, INT4, 50, 75, ids, torch.float32)
-        hidden = ops.quantized_linear(x, matrix, FORMATS["Q4_K"], 37, bias).tanh()
-        return ops.quantized_linear(hidden, stack, FORMATS["8 bits"], 20, None, ends) + 1
-
-    table, matrix = weight(INT4, 50, 75)[0], weight(FORMATS["Q4_K"], 37, 75)[0]
-    stack = experts(FORMATS["8 bits"], 3, 20, 37)[0]
-    return run, on_npu((torch.randint(50, (9,)), torch.randn(37), torch.tensor([2, 2, 9])))
-
-
-def test_a_replay_reads_new_indices_and_bounds():
-    run, arguments = network()
-    assert_replay_is_eager(run, *arguments)
-    graph, result = captured(run, *arguments)
-    arguments[0].random_(50)
-    arguments[2].copy_(torch.tensor([0, 5, 8]))
-    graph.replay()
-    assert_same_bits(result, run(*arguments))
-
-
-def test_products_that_differ_only_in_format_are_not_merged():
-    packed, x = weight(INT4, 16, 64)[0], torch.randn(2, 64, device="npu")
-    formats = INT4, FORMATS["Q4_0"]
-    assert_replay_is_eager(lambda: [ops.quantized_linear(x, packed, own, 16) for own in formats])
-
-
-def test_compiled_ops_give_eager_results(fresh_dynamo):
-    def with_gradient(function):
-        out = function(ids, bias.requires_grad_(), ends)
-        return out, *torch.autograd.grad(out.square().sum(), bias)
-
-    run, (ids, bias, ends) = network()
-    compiled = with_gradient(torch.compile(run, fullgraph=True))
-    assert max(map(relative_error, compiled, with_gradient(run))) < 1e-3
-
-
-def test_a_ram_budget_changes_no_bit(placement):
-    def run():
-        packed = ops.quantize(values, format)
-        out = ops.quantized_linear(x, packed, format, 4608)
-        halves = packed.view(2, 144, -1)
-        return [
-            packed,
-            out,
-            torch.autograd.grad(out, x, out)[0],
-            ops.quantized_linear(x.detach(), halves, format, 2304, None, ends),
-            ops.dequantize(packed, format, 4608, 4096, ids, torch.bfloat16),
-        ]
-
-    format = FORMATS["8 bits"]
-    values = torch.randn(72, 4096).bfloat16().npu().repeat(64, 1)
-    values *= torch.rand(4608, 1, device="npu")
-    x = torch.randn(3, 4096, device="npu", requires_grad=True)
-    ids, ends = torch.randint(4608, (40,), device="npu"), torch.tensor([1, 3], device="npu")
-    expected = [own.detach().cpu() for own in run()]
-    placement.configure("16M")
-    assert expected[0].nbytes > 16 << 20
-    assert all(torch.equal(own.cpu(), other) for own, other in zip(run(), expected, strict=True))
+def test_quantize_rounds_to_even_and_saturates():
+    x = torch.tensor([[0.5, 1.5, -2.5, 300, -300, torch.inf, torch.nan, 3e9]])
+    for dtype, stored, expected in [
+        (torch.qint8, torch.int8, [0, 2, -2, 127, -128, 127, 0, 127]),
+        (torch.quint8, torch.uint8, [0, 2, 0, 255, 0, 255, 0, 255]),
+        (torch.qint32, torch.int32, [0, 2, -2, 300, -300, 2**31 - 1, 0, 2**31 - 1]),
+        (torch.quint4x2, torch.int32, nibbles(torch.tensor([0, 2, -2, 7, -8, 7, 0, 7])).tolist()),
+    ]:
+        for y in on_both("npu_quantize", x, torch.ones(1), None, dtype):
+            assert (y.dtype, y.tolist()) == (stored, [expected])
 
 
 @pytest.mark.parametrize(
-    ("format", "cause"),
-    [
-        ([3, 32, 0, 2, 0], "bits"),
-        ([4, 48, 0, 2, 0], "group"),
-        ([4, 0, 0, 2, 0], "group"),
-        ([4, -32, 0, 2, 0], "group"),
-        ([2**32 + 4, 32, 0, 2, 0], "bits|format"),
-        ([4, 256, 16, 1, 0], "subgroup"),
-        ([6, 256, 16, 1, 1], "subgroup"),
-        ([4, 256, 64, 1, 0], "subgroup"),
-        ([4, 32, 0, 3, 0], "scale"),
-        ([4, 32, 0, 2, 2], "offsets|format"),
-        ([4, 32], "format"),
-    ],
+    ("axis", "divides", "along"), [(1, True, 1), (1, False, 2), (-2, False, 1)]
 )
-def test_a_bad_format_is_named(format, cause):
-    with pytest.raises(RuntimeError, match=cause):
-        ops.packed_size(format, 16, 32)
-    with pytest.raises(RuntimeError, match=cause):
-        ops.quantize(torch.ones(16, 32, device="npu"), format)
+def test_quantize_spreads_its_scales_along_an_axis(axis, divides, along):
+    x, scales, zeros = torch.randn(4, 4, 4).half() * 9, torch.rand(4) + 0.1, int8(4).int()
+    shape = [4 if own == along else 1 for own in range(3)]
+    expected = x.double() * scales.double().view(shape) ** (-1 if divides else 1) + zeros.view(
+        shape
+    )
+    for y in on_both("npu_quantize", x, scales, zeros, torch.qint8, axis, divides):
+        assert_rounds(y, expected)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_add_rms_norm_quantises_the_norm_of_the_sum(dtype):
+    x1, x2 = torch.randn(2, 2, 3, 32).to(dtype)
+    gamma, beta, one, two = (torch.rand(4, 32) + 0.01).to(dtype)
+    total, zeros = (x1 + x2).double(), int8(32).int()
+    norm = total * (total.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * gamma
+    for y1, y2, out in on_both("npu_add_rms_norm_quant", x1, x2, gamma, one, zeros):
+        assert_rounds(y1, norm / one + zeros)
+        assert (y2.shape, y2.dtype) == (x1.shape, torch.int8)
+        assert_same_bits(out, x1 + x2)
+    both = (x1, x2, gamma, one, None, beta, two, zeros)
+    for y1, y2, _ in on_both("npu_add_rms_norm_quant", *both, div_mode=False):
+        assert_rounds(y1, (norm + beta) * one)
+        assert_rounds(y2, (norm + beta) * two + zeros)
+
+    name = "npu_add_rms_norm_dynamic_quant"
+    for y1, y2, out, scale1, scale2 in on_both(name, x1, x2, gamma):
+        assert_is_dynamic(y1, scale1, norm)
+        assert y2.numel() == scale2.numel() == 0
+        assert_same_bits(out, x1 + x2)
+    options = {"smooth_scale2": two, "beta": beta, "output_mask": [True, True]}
+    for y1, y2, _, scale1, scale2 in on_both(name, x1, x2, gamma, **options):
+        assert_is_dynamic(y1, scale1, norm + beta)
+        assert_is_dynamic(y2, scale2, (norm + beta) * two)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("left", "right"), [((5,), ()), ((1,), ()), ((2, 5), ()), ((5,), (3,)), ((2, 1, 5), (3,))]
+)
+def test_quant_matmul_scales_an_exact_product(left, right, dtype):
+    x, weight = int8(*left, 70), int8(*right, 19, 70).mT
+    scale, tokens = (torch.rand(19) / 99).to(dtype), torch.rand(left[-1])
+    sums, whole, real = x.double() @ weight.double(), int8(19).int() * 99, torch.randn(19).to(dtype)
+    for options, expected in [
+        ({}, sums * scale),
+        ({"bias": whole, "pertoken_scale": tokens}, (sums + whole) * scale * tokens[:, None]),
+        ({"bias": real, "pertoken_scale": tokens}, sums * scale * tokens[:, None] + real),
+    ]:
+        for y in on_both("npu_quant_matmul", x, weight, scale, output_dtype=dtype, **options):
+            assert_near(y, expected, dtype)
+
+
+def test_quant_matmul_gives_integers():
+    x, weight, bias = int8(3, 5, 40), int8(40, 8), int8(3, 1, 8).int()
+    scale, offset = torch.rand(8) / 99, torch.randn(8) * 9
+    sums = x.double() @ weight.double() + bias
+    for y in on_both("npu_quant_matmul", x, weight, scale, bias=bias, offset=offset):
+        assert_rounds(y, sums * scale + offset)
+    for y in on_both("npu_quant_matmul", x, weight, scale, bias=bias, output_dtype=torch.int32):
+        assert_same_bits(y, sums.int())
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_quant_matmul_of_int4(transposed):
+    x, weight, tokens = int8(2, 3, 32) >> 4, int8(32, 16) >> 4, torch.rand(2, 3)
+    packed = nibbles(weight.t()).t() if transposed else nibbles(weight)
+    options = {"pertoken_scale": tokens, "output_dtype": torch.float16}
+    for y in on_both("npu_quant_matmul", nibbles(x), packed, torch.full((1,), 0.5), **options):
+        assert_near(y, x.double() @ weight.double() * tokens[..., None] / 2, torch.float16)
+
+
+def test_an_int64_scale_holds_19_bits_and_an_offset():
+    scale, offset = torch.tensor([0.0123, -0.0077, 1 + 3 * 2**-11]), torch.tensor([-3.4, 7.6, 999])
+    bits = struct.unpack("3I", struct.pack("3f", *scale.tolist()))
+    words = [
+        own & 0xFFFFE000 | 1 << 46 | low << 37 for own, low in zip(bits, (509, 8, 255), strict=True)
+    ]
+    for encoded in on_both("npu_trans_quant_param", scale, offset):
+        assert encoded.tolist() == words
+    for rounded in on_both("npu_trans_quant_param", scale[2:], None, 1):
+        assert rounded.tolist() == [0x3F804000 | 1 << 46]
+
+    x, weight = int8(4, 16) >> 2, int8(16, 3) >> 2
+    kept = torch.tensor(struct.unpack("3f", struct.pack("3I", *(own % 2**32 for own in words))))
+    product, shift = x.double() @ weight.double() * kept, torch.tensor([-3, 8, 255])
+    for y in on_both("npu_quant_matmul", x, weight, encoded):
+        assert_rounds(y, product + shift)
+    for y in on_both("npu_quant_matmul", x, weight, encoded, output_dtype=torch.float16):
+        assert_near(y, product, torch.float16)
+    for y in on_both(
+        "npu_weight_quant_batchmatmul", x.half(), weight, torch.ones(1), None, encoded
+    ):
+        assert_rounds(y, product + shift, slack=0.1)
+
+
+def test_weight_only_ops_take_cpu_tensors():
+    x, values, scale = torch.randn(3, 64, requires_grad=True), int8(64, 16) >> 4, torch.rand(2, 16)
+    packed = torch_npu.npu_convert_weight_to_int4pack(values.int())
+    assert packed.equal(nibbles(values))
+    y = with_defaults("npu_weight_quant_batchmatmul", x, packed, scale, antiquant_group_size=32)
+    dense = values * scale.double().repeat_interleave(32, 0)
+    assert_near(y.detach(), x.detach().double() @ dense, torch.float32)
+    assert_near(torch.autograd.grad(y.sum(), x)[0], dense.sum(1).expand(3, -1), torch.float32)
+
+
+def linear(x, weight, scale, bias):
+    y, tokens = torch_npu.npu_dynamic_quant(x)
+    return torch_npu.npu_quant_matmul(
+        y, weight, scale, pertoken_scale=tokens, bias=bias, output_dtype=x.dtype
+    )
+
+
+def test_an_int8_linear_layer_is_three_launches_and_two_in_a_graph():
+    x, *rest = on_npu([torch.randn(4, 64), int8(32, 64).t(), torch.rand(32), torch.randn(32)])
+    graph, result = captured(linear, x, *rest)
+    x.normal_()
+    with counting() as eager:
+        expected = linear(x, *rest)
+    with counting() as replayed:
+        graph.replay()
+    assert (eager["launches"], replayed["launches"]) == (3, 2)
+    assert_same_bits(result, expected)
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+def test_quantised_layers_compile():
+    def layers(x, weight, scale, bias):
+        static = torch_npu.npu_quantize(x, x[0].abs(), None, torch.qint8, -1, False)
+        normed, _, _ = torch_npu.npu_add_rms_norm_quant(x, x, x[0], x[1], None)
+        encoded = torch_npu.npu_trans_quant_param(scale / 99, bias)
+        return (
+            linear(x, weight, scale, bias),
+            torch_npu.npu_quant_matmul(static, weight, encoded),
+            normed,
+        )
+
+    compiled = torch.compile(layers, fullgraph=True, dynamic=True)
+    arguments = on_npu([torch.randn(4, 64), int8(64, 32), torch.rand(32), torch.randn(32)])
+    with no_host_calls():
+        assert_same_bits(on_cpu(compiled(*arguments)), layers(*arguments))
 
 
 @pytest.mark.parametrize("device", ["cpu", "npu"])
-def test_operands_that_do_not_fit_are_refused(device):
-    parts = reference.random_parts(INT4, 20, 70)
-    packed, x = reference.pack(parts, INT4).to(device), torch.ones(4, 70, device=device)
-    codes, scales = parts.codes.to(device), parts.scales.to(device)
-    stack, ends = torch.stack([packed, packed]), torch.tensor([1, 4], device=device)
-    calls = [
-        lambda: ops.quantized_linear(x[:, :60], packed, INT4, 20),
-        lambda: ops.quantized_linear(x, packed, INT4, 33),
-        lambda: ops.quantized_linear(x, packed, INT4, -1),
-        lambda: ops.quantized_linear(x, packed, [4, 64, 0, 2, 0], 20),
-        lambda: ops.quantized_linear(x, packed[:, :-1], INT4, 20),
-        lambda: ops.quantized_linear(x, packed.float(), INT4, 20),
-        lambda: ops.quantized_linear(x.long(), packed, INT4, 20),
-        lambda: ops.quantized_linear(x, packed, INT4, 20, x[0, :19]),
-        lambda: ops.quantized_linear(x.cpu(), packed.npu(), INT4, 20),
-        lambda: ops.quantized_linear(x, stack, INT4, 20),
-        lambda: ops.quantized_linear(x, stack, INT4, 20, None, ends[:1]),
-        lambda: ops.quantized_linear(x, stack, INT4, 20, None, ends.float()),
-        lambda: ops.dequantize(packed, INT4, 20, 100, None, torch.float32),
-        lambda: ops.dequantize(packed, INT4, 20, 70, x, torch.float32),
-        lambda: ops.dequantize(packed, INT4, 20, 70, None, torch.int32),
-        lambda: ops.pack(codes, scales[:, :2], None, None, None, INT4),
-        lambda: ops.pack(codes, scales, scales, None, None, INT4),
-        lambda: ops.pack(codes, scales, None, None, None, [4, 32, 0, 2, 1]),
-        lambda: ops.pack(codes + 16, scales, None, None, None, INT4),
-        lambda: ops.quantize(x[0], INT4),
-        lambda: ops.quantize(x, FORMATS["Q6_K"]),
-        lambda: ops.quantize(x * torch.nan, INT4),
-        lambda: ops.quantize(x * torch.inf, INT4),
-        lambda: ops.quantize(x * 1e9, FORMATS["Q4_0"]),  # its scales are float16
-    ]
-    for call in calls:
-        with pytest.raises(RuntimeError):
-            call().cpu()
-    for bounds in ([3, 1], [1, 5], [-1, 4]):
-        with pytest.raises((RuntimeError, IndexError)):
-            ops.quantized_linear(x, stack, INT4, 20, None, ends.new_tensor(bounds)).cpu()
-    for index in (-1, 20):  # the last panel has room for it
-        with pytest.raises(IndexError):
-            ops.dequantize(packed, INT4, 20, 70, ends.new_tensor([index]), torch.float32).cpu()
+def test_bad_arguments_are_named(device):
+    x, ones = torch.ones(4, 8, device=device), torch.ones(8, device=device)
+    a, b = x.char(), x.char().t()
+
+    def product(*factors, **options):
+        return lambda: torch_npu.npu_quant_matmul(*(factors or (a, b, ones[:4])), **options)
+
+    for call, error, words in [
+        (product(a, a, ones), RuntimeError, "rows of 8 values cannot be multiplied"),
+        (product(a, b, ones), RuntimeError, r"scale should have shape \[4\]"),
+        (product(bias=x[:, :4]), RuntimeError, r"bias should have shape \[4\]"),
+        (product(pertoken_scale=ones), RuntimeError, r"pertoken_scale should have shape \[4\]"),
+        (product(bias=ones[:4], output_dtype=torch.int32), RuntimeError, "only an int32 bias"),
+        (product(x, b, ones), NotImplementedError, "two int8 factors"),
+        (product(scale_dtype=torch.float8_e8m0fnu), NotImplementedError, "scale_dtype"),
+        (product(x1_dtype=296), NotImplementedError, "x1_dtype"),
+        (product(group_sizes=[1, 1, 32]), NotImplementedError, "group_sizes"),
+        (lambda: torch_npu.npu_dynamic_quant(a), RuntimeError, "floating"),
+        (lambda: torch_npu.npu_dynamic_quant(x[:, :0]), RuntimeError, "no values"),
+        (lambda: torch_npu.npu_dynamic_quant(x, smooth_scales=x), RuntimeError, r"shape \[8\]"),
+        (lambda: torch_npu.npu_dynamic_quant(x, dst_type=290), NotImplementedError, "dst_type"),
+        (lambda: torch_npu.npu_quantize(x, ones, None, torch.qint8, 0), RuntimeError, r"\[4\]"),
+        (
+            lambda: torch_npu.npu_quantize(x.t(), ones[:1], None, torch.quint4x2),
+            RuntimeError,
+            "of 8",
+        ),
+    ]:
+        with pytest.raises(error, match=words):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        ("npu_dynamic_mx_quant", "microscaling"),
+        ("npu_dual_level_quant_matmul", "microscaling"),
+        ("npu_mm_all_reduce_base", "collective"),
+        ("npu_moe_distribute_dispatch_v2", "collective"),
+        ("npu_gmm_alltoallv", "collective"),
+    ],
+)
+def test_a_missing_family_is_named(name, family):
+    with pytest.raises(AttributeError, match=f"Cairn does not provide .*{family}"):
+        getattr(torch_npu, name)

@@ -56,6 +56,11 @@ def _swiglu_shape(x: Tensor, dim: int) -> Tensor:
     return _like(x.narrow(dim, 0, x.shape[dim] // 2))
 
 
+def _grouped_shape(x: Tensor, weights: Sequence[Tensor], *others: object) -> Tensor:
+    dtype = torch.int32 if x.dtype == torch.int8 else x.dtype
+    return x.new_empty(x.shape[0], weights[0].shape[-1], dtype=dtype)
+
+
 def _attention_shapes(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Any:
     batch, heads, queries, _ = query.shape
     heads_inside = others[-1]
@@ -76,7 +81,7 @@ _SHAPES: dict[str, Callable[..., Any]] = {
     "swiglu_backward": lambda grad, x, dim: _like(x),
     "rotary": _like,
     "attention": _attention_shapes,
-    "grouped_matmul": lambda x, weights, *rest: x.new_empty(x.shape[0], weights[0].shape[-1]),
+    "grouped_matmul": _grouped_shape,
     "grouped_matmul_by_depth": lambda a, b, ends: a.new_empty(ends.numel(), a.shape[0], b.shape[1]),
 }
 

@@ -144,7 +144,7 @@ def npu_trans_quant_param(
 def _add_and_normalize(
     name: str, x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float, **vectors: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    """The norm in float32 with any `beta`, and the sum. Each vector is like `gamma`, or one value."""
+    """The norm in float32 with any `beta`, and the sum. A vector is like `gamma`, or [1]."""
     check_floats(name, x1, x2)
     check_shape(name, "x2", x2, x1.shape)
     for argument, own in vectors.items():
