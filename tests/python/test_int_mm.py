@@ -15,7 +15,9 @@ def assert_is_product(actual, a, b):
     torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("sizes", [(1, 70, 33), (5, 0, 3), (0, 4, 3), (40, 1701, 70)])
+@pytest.mark.parametrize(
+    "sizes", [(1, 70, 33), (5, 0, 3), (0, 4, 3), (40, 1701, 70), (2, 1701, 531)]
+)
 def test_int_mm_is_native_and_exact(sizes):
     rows, depth, columns = sizes
     a = int8(rows, depth).npu()
@@ -27,6 +29,11 @@ def test_int_mm_is_native_and_exact(sizes):
             assert torch._int_mm(a, b, out=out) is out
         assert_is_product(result, a, b)
         assert_is_product(out, a, b)
+
+
+def test_a_row_times_a_row_major_weight_is_exact_beyond_float32():
+    a, b = torch.full((1, 4099), -127).char(), int8(4099, 1030) | -125
+    assert_is_product(torch._int_mm(a.npu(), b.npu()), a, b)
 
 
 def test_int_mm_replays_with_its_scales_as_an_epilogue():

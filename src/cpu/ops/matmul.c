@@ -230,10 +230,15 @@ static const config *config_for(const cairn_op *op, const void *launch) {
     return (const config *)launch + (b && b->is_packed);
 }
 
+static cairn_dtype dtype_of_sums(cairn_dtype out) {
+    return out == CAIRN_INT32 ? CAIRN_INT32 : CAIRN_FLOAT32;
+}
+
 /* The GEMM that writes one K block's partial sums to the workspace, with no alpha or bias. */
 static cairn_gemm k_block_gemm(const job *shared, int64_t k_block) {
     cairn_gemm gemm = gemm_of(shared->op, 0, shared->config->transposed);
-    cairn_matrix sums = {shared->workspace, CAIRN_FLOAT32, partial_pitch(shared->config), 1};
+    cairn_matrix sums = {shared->workspace, dtype_of_sums(gemm.out.dtype),
+                         partial_pitch(shared->config), 1};
     int64_t k = k_block * CAIRN_AXPY_K_BLOCK;
     gemm.k_size = cairn_min(CAIRN_AXPY_K_BLOCK, gemm.k_size - k);
     gemm.a = cairn_matrix_from(gemm.a, 0, k);
@@ -358,7 +363,7 @@ static cairn_op k_block_op(const cairn_op *op, int64_t block, cairn_buffer *sums
     narrow(&operands[CAIRN_MATMUL_B], operands[CAIRN_MATMUL_B].tensor.rank - 2, start, end);
     cairn_tensor *out = &operands[CAIRN_MATMUL_OUT].tensor;
     out->buffer = sums;
-    out->dtype = out->dtype == CAIRN_INT32 ? CAIRN_INT32 : CAIRN_FLOAT32;
+    out->dtype = dtype_of_sums(out->dtype);
     out->offset = 0;
     out->strides[out->rank - (op->matmul.is_transposed ? 1 : 2)] =
         cairn_round_up(gemm.columns, SUMS_PITCH_UNIT);

@@ -43,9 +43,9 @@ static bool finish_if_empty(const cairn_gemm *gemm) {
                                               axpy_rows};
 
 DEFINE_ROW(float32_fma, FLOAT, 0, ONE_FLOAT, VEC_LANES > 8 ? MOST_DOT_ROWS : 12, 10)
-DEFINE_ROW(int8_pairs, INT8, 0, TWO_INT16, 12, 0)
+DEFINE_ROW(int8_pairs, INT8, 0, TWO_INT16, 12, 3)
 #ifdef VEC_VNNI
-DEFINE_ROW(int8_vnni, INT8, VEC_VNNI, FOUR_INT8, VEC_LANES - 1, 0)
+DEFINE_ROW(int8_vnni, INT8, VEC_VNNI, FOUR_INT8, VEC_LANES - 1, 2)
 #endif
 #ifdef CAIRN_FOR_AVX512
 DEFINE_ROW(bfloat16_dot, BFLOAT16, CAIRN_FAST_BF16, TWO_BFLOAT16, MOST_DOT_ROWS, 4)
