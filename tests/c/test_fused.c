@@ -39,6 +39,31 @@ TEST(each_row_takes_its_groups_weights) {
     CLOSE(&out, wanted, 1e-4);
 }
 
+TEST(groups_of_int8_factors_give_exact_sums) {
+    double as[ROWS * K];
+    double ws[GROUPS][K * COLUMNS];
+    double *wanted = zeros((int64_t)ROWS * COLUMNS);
+    cairn_tensor weights[GROUPS];
+    for (int i = 0; i < ROWS * K; i++)
+        as[i] = i * 37 % 256 - 128;
+    for (int g = 0; g < GROUPS; g++) {
+        for (int i = 0; i < K * COLUMNS; i++)
+            ws[g][i] = (i + g) * 91 % 256 - 128;
+        weights[g] = holding(ws[g], CAIRN_INT8, SHAPE(K, COLUMNS));
+        for (int at = 0; at < ROWS * COLUMNS; at++)
+            for (int k = 0; group_of(at / COLUMNS) == g && k < K; k++)
+                wanted[at] += as[at / COLUMNS * K + k] * ws[g][k * COLUMNS + at % COLUMNS];
+    }
+    cairn_tensor a = holding(as, CAIRN_INT8, SHAPE(ROWS, K));
+    cairn_tensor out = holding(zeros((int64_t)ROWS * COLUMNS), CAIRN_INT32, SHAPE(ROWS, COLUMNS));
+    cairn_tensor floats = normal(CAIRN_FLOAT32, SHAPE(ROWS, COLUMNS));
+    cairn_tensor bounds = holding(ends, CAIRN_INT32, SHAPE(GROUPS));
+    OK(cairn_grouped_matmul(stream, &out, &a, weights, NULL, &bounds));
+    CLOSE(&out, wanted, 0);
+    FAILS(cairn_grouped_matmul(stream, &floats, &a, weights, NULL, &bounds), CAIRN_UNSUPPORTED,
+          "int8");
+}
+
 TEST(each_group_along_k_gives_a_matmul) {
     cairn_tensor a = transposed(normal(CAIRN_FLOAT32, SHAPE(ROWS, 20)), 0, 1);
     cairn_tensor b = normal(CAIRN_FLOAT32, SHAPE(ROWS, 3));
@@ -174,6 +199,6 @@ TEST(a_cell_names_the_tensor_that_does_not_fit) {
 
 MAIN(CASE(cells_and_their_gradients_agree_with_plain_ones),
      CASE(a_cell_names_the_tensor_that_does_not_fit), CASE(each_row_takes_its_groups_weights),
-     CASE(each_group_along_k_gives_a_matmul),
+     CASE(groups_of_int8_factors_give_exact_sums), CASE(each_group_along_k_gives_a_matmul),
      CASE(a_rotation_may_be_in_place_and_its_transpose_undoes_it),
      CASE(a_norm_adds_its_residual_and_a_gate_follows))

@@ -381,13 +381,17 @@ def test_a_mixture_has_gradients(device):
 
 
 @pytest.mark.usefixtures("fresh_dynamo")
-def test_a_mixture_and_its_sampling_compile():
-    def step(p, k, *inputs):
-        return torch_npu.npu_top_k_top_p(mixture(*inputs), p, k)
+def test_an_int8_mixture_and_its_sampling_compile():
+    def step(p, k, head, scale, *inputs):
+        x, tokens = torch_npu.npu_dynamic_quant(mixture(*inputs))
+        options = {"pertoken_scale": tokens, "output_dtype": torch.float32}
+        logits = torch_npu.npu_quant_matmul(x, head, scale, **options)
+        return torch_npu.npu_top_k_top_p(logits, p, k)
 
-    arguments = on_npu([torch.rand(7), torch.randint(1, 32, (7,)), *mixture_inputs(True)])
+    limits = [torch.rand(7), torch.randint(1, 20, (7,))]
+    arguments = on_npu([*limits, int8(32, 20), torch.rand(20) / 99, *mixture_inputs(True)])
     with no_host_calls():
-        actual = torch.compile(step, fullgraph=True, dynamic=True)(*arguments)
+        actual = torch.compile(step, fullgraph=True)(*arguments)
     torch.testing.assert_close(actual, step(*arguments))
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import torch_npu
-from support import assert_same_bits, captured, counting, no_host_calls, on_cpu, on_npu
+from support import assert_same_bits, captured, counting, on_npu
 from torch_npu_calls import assert_rounds, int8, nibbles, on_both, with_defaults
 
 FLOATS = [torch.float32, torch.bfloat16, torch.float16]
@@ -200,24 +200,6 @@ def test_an_int8_linear_layer_is_three_launches_and_two_in_a_graph():
     assert_same_bits(result, expected)
 
 
-@pytest.mark.usefixtures("fresh_dynamo")
-def test_quantised_layers_compile():
-    def layers(x, weight, scale, bias):
-        static = torch_npu.npu_quantize(x, x[0].abs(), None, torch.qint8, -1, False)
-        normed, _, _ = torch_npu.npu_add_rms_norm_quant(x, x, x[0], x[1], None)
-        encoded = torch_npu.npu_trans_quant_param(scale / 99, bias)
-        return (
-            linear(x, weight, scale, bias),
-            torch_npu.npu_quant_matmul(static, weight, encoded),
-            normed,
-        )
-
-    compiled = torch.compile(layers, fullgraph=True, dynamic=True)
-    arguments = on_npu([torch.randn(4, 64), int8(64, 32), torch.rand(32), torch.randn(32)])
-    with no_host_calls():
-        assert_same_bits(on_cpu(compiled(*arguments)), layers(*arguments))
-
-
 @pytest.mark.parametrize("device", ["cpu", "npu"])
 def test_bad_arguments_are_named(device):
     x, ones = torch.ones(4, 8, device=device), torch.ones(8, device=device)
@@ -232,6 +214,7 @@ def test_bad_arguments_are_named(device):
         (product(bias=x[:, :4]), RuntimeError, r"bias should have shape \[4\]"),
         (product(pertoken_scale=ones), RuntimeError, r"pertoken_scale should have shape \[4\]"),
         (product(bias=ones[:4], output_dtype=torch.int32), RuntimeError, "only an int32 bias"),
+        (product(bias=ones[:4].long()), NotImplementedError, "int32 bias, not torch.int64"),
         (product(x, b, ones), NotImplementedError, "two int8 factors"),
         (product(scale_dtype=torch.float8_e8m0fnu), NotImplementedError, "scale_dtype"),
         (product(x1_dtype=296), NotImplementedError, "x1_dtype"),

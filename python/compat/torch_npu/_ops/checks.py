@@ -31,9 +31,11 @@ def check_rank(name: str, argument: str, tensor: Tensor, rank: int) -> None:
         )
 
 
-def check_indices(name: str, argument: str, tensor: Tensor) -> None:
+def check_indices(name: str, argument: str, tensor: Tensor, rank: int | None = None) -> None:
     if tensor.dtype not in (torch.int32, torch.int64):
         raise RuntimeError(f"{name}: {argument} should be int32 or int64, not {tensor.dtype}")
+    if rank is not None:
+        check_rank(name, argument, tensor, rank)
 
 
 def check_one_device(name: str, *tensors: Tensor | None) -> None:

@@ -6,9 +6,9 @@ from torch import Tensor
 from torch_cairn._quantization.foreign.encodings import Dtype, dtype_in
 from torch_npu._missing import refuse_given
 from torch_npu._ops.activations import npu_swiglu
-from torch_npu._ops.checks import check_even, check_floats, check_shape
+from torch_npu._ops.checks import check_even, check_floats, check_indices, check_shape
 from torch_npu._ops.grouped_matmul import npu_grouped_matmul
-from torch_npu._ops.groups import RowGroups, check_indices
+from torch_npu._ops.groups import RowGroups
 from torch_npu._ops.integers import quantize_rows, rescale, scale_sums
 from torch_npu._ops.library import operator
 from torch_npu._ops.programs import widened

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from torch_cairn._quantization.foreign.encodings import Dtype, check_stored_as
 from torch_npu._missing import refuse_given
-from torch_npu._ops.checks import check_floats, check_shape
-from torch_npu._ops.groups import check_indices, inverse
+from torch_npu._ops.checks import check_floats, check_indices, check_shape
+from torch_npu._ops.groups import inverse
 from torch_npu._ops.integers import quantize_rows, rescale
 from torch_npu._ops.library import operator
 from torch_npu._ops.programs import widened
@@ -297,7 +297,7 @@ def npu_moe_finalize_routing(
         check_shape(name, "export_for_source_row", export_for_source_row, pairs)
         check_shape(name, "bias", bias, [bias.size(0), width])
         terms = terms + bias.index_select(0, export_for_source_row.flatten())
-    terms = terms.unflatten(0, pairs)
+    terms = terms.view(*pairs, width)
     if scales is not None:
         check_shape(name, "scales", scales, pairs)
         terms = terms * scales[..., None]

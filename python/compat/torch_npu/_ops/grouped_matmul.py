@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch_cairn._quantization.foreign.encodings import Dtype, check_stored_as, dtype_in
 from torch_cairn._quantization.foreign.layouts import from_nibbles
 from torch_npu._missing import refuse_given
-from torch_npu._ops.checks import check_floats, check_shape
+from torch_npu._ops.checks import check_floats, check_indices, check_shape
 from torch_npu._ops.grouped_products import (
     NAME,
     FloatProducts,
@@ -19,7 +19,7 @@ from torch_npu._ops.grouped_products import (
     Products,
     WeightOnlyProducts,
 )
-from torch_npu._ops.groups import RowGroups, check_indices, inverse
+from torch_npu._ops.groups import RowGroups, inverse
 from torch_npu._ops.integers import FLOATS
 from torch_npu._ops.library import operator
 from torch_npu._ops.programs import autocast, is_transformed, ops, widened
@@ -158,6 +158,14 @@ def _check_factors(x: Sequence[Tensor], weight: Sequence[Tensor]) -> None:
 
 
 @operator(
+    ".List"
+    + _ARGUMENTS.format(
+        "int[]",
+        "int? split_item=0, int? group_type=None, int? group_list_type=0, int? act_type=0,"
+        " ScalarType? output_dtype=None",
+    )
+)
+@operator(
     _ARGUMENTS.format(
         "Tensor",
         "int split_item=0, int? group_type=None, int group_list_type=0, int? act_type=0,"
@@ -237,15 +245,3 @@ def npu_grouped_matmul(
     row_scales, joins = _row_scales(x, per_token_scale), split_item in (2, 3)
     parts = _multiply(products, x, row_scales, group_list, group_type, group_list_type or 0, joins)
     return [(_ACTIVATIONS[act_type](widened(own)) if act_type else own).to(dtype) for own in parts]
-
-
-_library = torch.library.Library("npu", "FRAGMENT")
-_library.define(
-    f"{NAME}.List"
-    + _ARGUMENTS.format(
-        "int[]",
-        "int? split_item=0, int? group_type=None, int? group_list_type=0, int? act_type=0,"
-        " ScalarType? output_dtype=None",
-    )
-)
-_library.impl(f"{NAME}.List", npu_grouped_matmul, "CompositeImplicitAutograd")

@@ -117,7 +117,7 @@ class WeightOnlyProducts:
 
     def _group_size(self, group: int, depth: int, width: int) -> int:
         """How many of the weight's rows share a scale."""
-        shape = torch.atleast_2d(self.scale[group]).shape
+        shape: torch.Size = torch.atleast_2d(self.scale[group]).shape
         if len(shape) != 2 or shape[0] == 0 or depth % shape[0] or shape[1] not in (1, width):
             raise RuntimeError(
                 f"{NAME}: an antiquant_scale should be [{width}], or [groups, {width}] with groups "

@@ -4,14 +4,6 @@ import torch
 from torch import Tensor
 
 
-def check_indices(name: str, argument: str, tensor: Tensor, *ranks: int) -> None:
-    if tensor.dtype not in (torch.int32, torch.int64) or tensor.dim() not in ranks:
-        raise RuntimeError(
-            f"{name}: {argument} should be int32 or int64 of rank {' or '.join(map(str, ranks))}, "
-            f"not {tensor.dtype} {list(tensor.shape)}"
-        )
-
-
 class RowGroups:
     """Says which group each of `rows` rows is in. Rows after the last group are in none."""
 

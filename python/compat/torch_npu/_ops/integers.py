@@ -42,7 +42,7 @@ def is_tracked(*tensors: Tensor | None) -> bool:
 def int8_matmul(a: Tensor, b: Tensor) -> Tensor:
     """The exact int32 product. Leading axes broadcast."""
     if b.dim() == 2 and a.dim() > 2:  # so that the weight is read once
-        return int8_matmul(a.flatten(0, -2), b).unflatten(0, a.shape[:-1])
+        return int8_matmul(a.flatten(0, -2), b).view(*a.shape[:-1], b.shape[1])
     if not needs_formula(a, b):
         sums: Tensor = _int8_matmul(a, b)
         return sums
@@ -87,6 +87,9 @@ def scale_sums(
 
     An int32 result is not scaled, and only an int8 one takes the offset in an int64 scale.
     """
+    for name, own, known in (("scale", scale, torch.int64), ("bias", bias, torch.int32)):
+        if own is not None and own.dtype != known and own.dtype not in FLOATS:
+            raise NotImplementedError(f"Cairn takes a float or {known} {name}, not {own.dtype}")
     if dtype == torch.int32:
         if offset is not None or (bias is not None and bias.dtype != torch.int32):
             raise RuntimeError("an int32 product takes no offset, and only an int32 bias")
@@ -96,7 +99,8 @@ def scale_sums(
     if offset is None and dtype == torch.int8 and scale.dtype == torch.int64:
         offset = decode_offset(scale)
     if bias is not None and bias.dtype != torch.int32:
-        bias, offset = None, bias if offset is None else widened(bias) + offset
+        offset = bias if offset is None else widened(bias) + offset
+        bias = None
     scale = decode_scale(scale)
     return rescale(sums, dtype, bias=bias, scale=scale, row_scale=row_scale, shift=offset)
 
@@ -117,18 +121,20 @@ def quantize_rows(
     return y, scales.squeeze(-1).float()
 
 
-@torch.library.register_fake("cairn::int8_matmul")
 def _product_shape(a: Tensor, b: Tensor) -> Tensor:
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     return a.new_empty(*batch, a.shape[-2], b.shape[-1], dtype=torch.int32)
 
 
-@torch.library.register_fake("cairn::rescale")
 def _rescaled_shape(x: Tensor, *others: Any) -> Tensor:
     dtype, _, _ = others[-3:]
     return x.new_empty(x.shape, dtype=dtype)
 
 
-@torch.library.register_fake("cairn::quantize_rows")
 def _quantized_shapes(x: Tensor, *others: object) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[:-1], dtype=torch.float32)
+
+
+torch.library.register_fake("cairn::int8_matmul", _product_shape)
+torch.library.register_fake("cairn::rescale", _rescaled_shape)
+torch.library.register_fake("cairn::quantize_rows", _quantized_shapes)

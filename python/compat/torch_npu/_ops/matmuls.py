@@ -14,8 +14,6 @@ from torch_npu._ops.library import operator
 from torch_npu._ops.programs import widened
 
 _QUANT = "npu_quant_matmul"
-_SCALE_TYPES = (*FLOATS, torch.int64)
-_BIAS_TYPES = (*FLOATS, torch.int32)
 
 
 def _int8_factors(x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,14 +29,10 @@ def _int8_factors(x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
     return x1, unpacked_weight(_QUANT, x2, x1.shape[-1])
 
 
-def _check_columns(
-    argument: str, own: Tensor | None, sums: Tensor, dtypes: Sequence[torch.dtype]
-) -> None:
+def _check_columns(argument: str, own: Tensor | None, sums: Tensor) -> None:
     """It has one value, one for each column, or one for each column of each matrix."""
     if own is None:
         return
-    if own.dtype not in dtypes:
-        raise NotImplementedError(f"Cairn's {_QUANT} does not take a {own.dtype} {argument}")
     shape, width = own.shape, sums.shape[-1]
     if shape != (width,) and shape not in ((), (1,), (1, 1), (1, width)):
         check_shape(
@@ -86,9 +80,9 @@ def npu_quant_matmul(
     check_stored_as(_QUANT, "scale_dtype", scale_dtype, scale)
     dtype = dtype_in(_QUANT, "output_dtype", output_dtype, torch.int8, torch.int32, *FLOATS)
     sums = int8_matmul(*_int8_factors(x1, x2))
-    _check_columns("scale", scale, sums, _SCALE_TYPES)
-    _check_columns("offset", offset, sums, FLOATS)
-    _check_columns("bias", bias, sums, _BIAS_TYPES)
+    _check_columns("scale", scale, sums)
+    _check_columns("offset", offset, sums)
+    _check_columns("bias", bias, sums)
     if pertoken_scale is not None:
         check_stored_as(_QUANT, "pertoken_scale_dtype", pertoken_scale_dtype, pertoken_scale)
         pertoken_scale = _by_token(pertoken_scale, sums)
@@ -122,8 +116,8 @@ def npu_transpose_batchmatmul(
     check_floats(name, input, weight)
     if scale is not None:
         input, weight = widened(input), widened(weight)
-    y = input.permute(perm_x1 or (0, 1, 2)).bmm(weight.permute(perm_x2 or (0, 1, 2)))
-    y = y.permute(perm_y or (1, 0, 2))
+    y = input.permute(*perm_x1 or (0, 1, 2)).bmm(weight.permute(*perm_x2 or (0, 1, 2)))
+    y = y.permute(*perm_y or (1, 0, 2))
     if parts < 1 or y.shape[1] % parts or (scale is not None and parts > 1):
         raise RuntimeError(
             f"{name}: batch_split_factor should divide {y.shape[1]}, and be 1 with a scale, not "
@@ -133,5 +127,5 @@ def npu_transpose_batchmatmul(
         check_shape(name, "scale", scale, [y.shape[1] * y.shape[2]])
         return scale_sums(y, torch.int8, scale.view(y.shape[1:]), None, None).flatten(1)[:, None]
     if parts > 1:
-        return y.unflatten(1, (parts, -1)).transpose(0, 1).contiguous().flatten(2)
+        return torch.stack(y.chunk(parts, 1)).flatten(2).contiguous()
     return y.contiguous()

@@ -22,7 +22,9 @@ def needs_formula(*tensors: Tensor | None) -> bool:
 
     Tensors on two devices go to the native op, which refuses them.
     """
-    return is_transformed() or all(own is None or own.device.type != "npu" for own in tensors)
+    # Not `device.type`, which takes microseconds for npu.
+    elsewhere = (own is None or own.is_cpu or own.is_meta or own.is_cuda for own in tensors)
+    return is_transformed() or all(elsewhere)
 
 
 def widened(x: Tensor) -> Tensor:

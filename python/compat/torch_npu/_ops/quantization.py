@@ -7,8 +7,8 @@ from torch import Tensor
 
 from torch_cairn._quantization.foreign.encodings import INT4, Dtype, dtype_in, encode_scale
 from torch_npu._missing import refuse_given
-from torch_npu._ops.checks import check_floats, check_shape
-from torch_npu._ops.groups import RowGroups, check_indices
+from torch_npu._ops.checks import check_floats, check_indices, check_shape
+from torch_npu._ops.groups import RowGroups
 from torch_npu._ops.integers import integer_range, quantize_rows, rescale
 from torch_npu._ops.library import operator
 from torch_npu._ops.norms import npu_rms_norm

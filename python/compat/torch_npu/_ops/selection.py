@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from torch_npu._ops.checks import check_floats, check_shape
-from torch_npu._ops.groups import check_indices
+from torch_npu._ops.checks import check_floats, check_indices, check_shape
 from torch_npu._ops.library import operator
 from torch_npu._ops.programs import widened
 
@@ -30,7 +29,7 @@ def _within_best_groups(scores: Tensor, count: int, kept: int, mode: int, k: int
         )
     if kept == count:
         return scores
-    groups = scores.unflatten(1, (count, size))
+    groups = scores.reshape(scores.shape[0], count, size)
     merits = groups.topk(min(2, size)).values.sum(-1) if mode else groups.amax(-1)
     is_hidden = torch.ones_like(merits, dtype=torch.bool)
     is_hidden = is_hidden.scatter(1, _best(_GATING, merits, kept), False)
