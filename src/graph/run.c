@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "base/kernel_log.h"
 #include "base/spans.h"
 #include "cpu/weights.h"
 #include "graph/accuracy.h"
@@ -57,6 +58,7 @@ static void run_launch(run *self, int first, int count, int number) {
     char *arena = self->frame->arena;
     void *workspace = arena ? arena + executable->workspace_offset : NULL;
     int64_t began = cairn_span_begin();
+    int64_t logged_from = cairn_kernel_begin();
     cairn_status status = CAIRN_OK;
     if (self->tiles)
         status = cairn_run_tiles(self->tiles, jobs, count);
@@ -64,6 +66,7 @@ static void run_launch(run *self, int first, int count, int number) {
         status = cairn_run_and_check(self->frame, first, number, self->keys, workspace);
     else
         status = cairn_cpu_run(jobs, count, workspace);
+    cairn_kernel_end(logged_from, jobs->op.name, jobs->op.opcode == CAIRN_OP_HOST_CALL);
     cairn_span_end(began, CAIRN_TRACK_QUEUE, jobs->op.name);
     for (int i = 0; status != CAIRN_OK && i < count; i++)
         note_failure(self, &jobs[i], self->tiles ? jobs[i].status : status);

@@ -4,6 +4,7 @@
 
 #include "base/asan.h"
 #include "base/process.h"
+#include "cairn/private_profile.h"
 #include "memory/gauges.h"
 #include "memory/pager/pager.h"
 #include "memory/segments.h"
@@ -468,6 +469,11 @@ void cairn_buffer_free(cairn_buffer *buffer) {
         count_live(buffer->block, false);
     buffer->is_freed = true;
     unlock_and_drop(buffer, false);
+}
+
+int cairn_buffer_device(const cairn_buffer *buffer) {
+    bool has_memory = buffer && buffer->home == CAIRN_HOME_DEVICE && buffer->block;
+    return has_memory ? pool_of(buffer->block)->device : -1;
 }
 
 bool cairn_buffer_keep(cairn_buffer *buffer) {

@@ -1,4 +1,5 @@
 /* Host calls: queued ones, and those that the caller runs itself between begin and end. */
+#include "base/kernel_log.h"
 #include "base/process.h"
 #include "base/spans.h"
 #include "cpu/weights.h"
@@ -10,6 +11,10 @@
 
 /* When this thread last began to touch device memory, if a profile was open. */
 static _Thread_local int64_t host_began;
+
+/* The same for the log of kernels, with the call that it was in. */
+static _Thread_local int64_t host_logged_from;
+static _Thread_local cairn_kernel_site host_site;
 
 static cairn_status check_operands(const char *name, const cairn_operand *operands, int count) {
     CAIRN_REQUIRE(name, "a host call needs a name");
@@ -49,6 +54,9 @@ cairn_status cairn_host_begin(cairn_stream *stream, const cairn_operand *operand
     for (int i = 0; i < count; i++)
         cairn_weight_unpack(operands[i].tensor.buffer);
     host_began = cairn_span_begin();
+    host_logged_from = cairn_kernel_begin();
+    if (host_logged_from)
+        host_site = cairn_queue_site(stream->queue);
     return CAIRN_OK;
 }
 
@@ -63,8 +71,10 @@ cairn_status cairn_host_end(const char *name, const cairn_operand *operands, int
     if (outcome != CAIRN_HOST_ACCESSED) {
         cairn_count_one(CAIRN_COUNT_HOST_CALLS);
         cairn_span_end(host_began, CAIRN_TRACK_CALLER, name);
+        if (host_logged_from)
+            cairn_kernel_log_add(host_logged_from, name, host_site, true);
     }
-    host_began = 0;
+    host_began = host_logged_from = 0;
     for (int i = 0; i < count && outcome != CAIRN_HOST_REFUSED; i++) {
         if (outcome == CAIRN_HOST_FAILED && (operands[i].access & CAIRN_WRITE))
             cairn_mark_invalid(&operands[i].tensor, name);

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/kernel_log.h"
 #include "base/spans.h"
 #include "cpu/interpreter/interpreter.h"
 #include "ir/taint.h"
@@ -94,11 +95,13 @@ static cairn_status run_whole(op_task *self, const cairn_runner *runner, const c
 static cairn_status run(cairn_task *task, const cairn_runner *runner) {
     op_task *self = (op_task *)task;
     cairn_taint taint;
+    int64_t began = cairn_kernel_begin();
     cairn_find_taint(&self->job.op, &taint);
     cairn_status status = taint.skips        ? cairn_apply_taint(&self->job.op, &taint)
                           : self->paged.plan ? run_paged(self, runner, &taint)
                                              : run_whole(self, runner, &taint);
     cairn_paged_work_clear(&self->paged);
+    cairn_kernel_end(began, task->name, self->job.op.opcode == CAIRN_OP_HOST_CALL);
     return status;
 }
 
@@ -181,12 +184,15 @@ bool cairn_try_running_short(cairn_stream *stream, const cairn_op *op, int64_t p
         return false;
     cairn_queue_lock(queue);
     int64_t began = cairn_span_begin();
+    int64_t logged_from = cairn_kernel_begin();
     bool has_run =
         cairn_queue_is_idle(queue) && is_untroubled(stream, op) && cairn_cpu_run_short(op, points);
     if (has_run) {
         cairn_clear_stamps(op->operands, op->operand_count);
         cairn_mark_written(op->operands, op->operand_count);
     }
+    if (has_run && logged_from)
+        cairn_kernel_log_add(logged_from, op->name, cairn_queue_site(queue), false);
     if (has_run && began) {
         cairn_queue_claim_spans(queue);
         cairn_span_end(began, CAIRN_TRACK_QUEUE, op->name);

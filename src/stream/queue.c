@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/kernel_log.h"
 #include "base/os.h"
 #include "base/process.h"
 #include "base/spans.h"
@@ -28,7 +29,7 @@ struct cairn_queue {
     _Alignas(CAIRN_CACHE_LINE) atomic_bool running;
     _Alignas(CAIRN_CACHE_LINE) cairn_signal work;
     cairn_pool *workspace;
-    int number;
+    int device, number;
 
     /* How a task that is in its call ends. Whoever clears the flag decides where that goes: the
      * queue's thread puts it here, and a caller that has stopped waiting leaves it to the stream.
@@ -60,6 +61,7 @@ cairn_status cairn_queue_create(int device, cairn_queue **out) {
         return status;
     }
     pthread_mutex_init(&queue->lock, NULL);
+    queue->device = device;
     queue->number = atomic_fetch_add(&count, 1);
     cairn_timeline_start(&queue->timeline);
     *out = queue;
@@ -86,11 +88,17 @@ void cairn_queue_claim_spans(const cairn_queue *queue) {
     cairn_span_queue = queue->number;
 }
 
+cairn_kernel_site cairn_queue_site(const cairn_queue *queue) {
+    return (cairn_kernel_site){queue->device, queue->number, cairn_correlation()};
+}
+
 static cairn_status run_task(cairn_queue *queue, cairn_task *task, bool is_in_ring) {
     const cairn_runner runner = {queue->workspace, is_in_ring ? &queue->timeline : NULL,
                                  is_in_ring && !task->is_in_call};
     int64_t began = cairn_span_begin();
     cairn_queue_claim_spans(queue);
+    if (cairn_kernel_log_is_on())
+        cairn_running_site = (cairn_kernel_site){queue->device, queue->number, task->correlation};
     cairn_status status = task->type->run(task, &runner);
     cairn_span_end(began, CAIRN_TRACK_QUEUE, task->name);
     return status;
@@ -236,6 +244,7 @@ cairn_status cairn_queue_new_task(cairn_queue *queue, cairn_queue_client *client
         task->capacity = size;
     }
     task->client = client;
+    task->correlation = cairn_correlation();
     task->awaits.timeline = NULL;
     task->may_pause = false;
     *out = task;

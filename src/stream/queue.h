@@ -2,6 +2,7 @@
 #ifndef CAIRN_STREAM_QUEUE_H
 #define CAIRN_STREAM_QUEUE_H
 
+#include "cairn/private_profile.h"
 #include "stream/task.h"
 
 enum { CAIRN_RING_CAPACITY = 4096 };
@@ -29,6 +30,9 @@ cairn_status cairn_queue_add(cairn_queue *queue, cairn_task *task, int mode, cai
 
 /* Makes this thread's spans those of the queue, for work that it runs in the queue's place. */
 void cairn_queue_claim_spans(const cairn_queue *queue);
+
+/* For a kernel that this thread launches, and runs in the queue's place. */
+cairn_kernel_site cairn_queue_site(const cairn_queue *queue);
 
 bool cairn_queue_is_idle(cairn_queue *queue);
 

@@ -29,7 +29,8 @@ struct cairn_task {
     size_t capacity;  /* bytes, with this header */
     cairn_task *next; /* among a queue's spare tasks */
     cairn_queue_client *client;
-    bool is_in_call; /* it is in the ring, but its call waits for it, as in mode 0 */
+    uint64_t correlation; /* for the log of kernels */
+    bool is_in_call;      /* it is in the ring, but its call waits for it, as in mode 0 */
 
     /* Whoever adds the task sets these. */
     const cairn_task_type *type;

@@ -5,6 +5,7 @@
 #include "device/streams.h"
 #include "device/waits.h"
 
+#include <ATen/record_function.h>
 #include <c10/core/Allocator.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
@@ -57,6 +58,7 @@ public:
     }
 
     void replay() {
+        RECORD_FUNCTION("NPUGraph::replay", c10::ArrayRef<const c10::IValue>());
         OnDevice on(device_);
         cairn_stream *stream = current_stream();
         use_captured("replay", [&] { return cairn_graph_replay(graph_, stream); });

@@ -2,9 +2,11 @@
 
 #include "device/device.h"
 #include "device/errors.h"
+#include "device/kineto.h"
 #include "device/streams.h"
 #include "device/waits.h"
 
+#include <c10/core/Allocator.h>
 #include <c10/util/ApproximateClock.h>
 #include <torch/csrc/profiler/stubs/base.h>
 
@@ -62,6 +64,15 @@ struct Stubs final : torch::profiler::impl::ProfilerStubs {
 
 void register_profiler() {
     torch::profiler::impl::registerPrivateUse1Methods(new Stubs());
+    register_kineto_plugin();
+}
+
+void report_memory(void *address, int64_t change, int index) {
+    if (index >= 0)
+        c10::reportMemoryUsageToProfiler(address, change,
+                                         cairn_memory_gauge(index, CAIRN_ALLOCATED_BYTES).current,
+                                         cairn_memory_gauge(index, CAIRN_RESERVED_BYTES).current,
+                                         {kType, static_cast<c10::DeviceIndex>(index)});
 }
 
 } // namespace npu

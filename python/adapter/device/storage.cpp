@@ -2,6 +2,7 @@
 
 #include "device/device.h"
 #include "device/errors.h"
+#include "device/profiler.h"
 #include "device/streams.h"
 #include "device/waits.h"
 
@@ -9,6 +10,7 @@
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <cairn/private_memory.h>
+#include <cairn/private_profile.h>
 
 #include <algorithm>
 #include <array>
@@ -16,12 +18,23 @@
 namespace npu {
 namespace {
 
-void free_buffer(void *buffer) {
-    cairn_buffer_free(static_cast<cairn_buffer *>(buffer));
+void free_buffer(void *context) {
+    auto *buffer = static_cast<cairn_buffer *>(context);
+    if (!c10::memoryProfilingEnabled())
+        return cairn_buffer_free(buffer);
+    void *address = cairn_buffer_address(buffer);
+    auto size = static_cast<int64_t>(cairn_buffer_size(buffer));
+    int index = cairn_buffer_device(buffer);
+    cairn_buffer_free(buffer);
+    report_memory(address, -size, index);
 }
 
 c10::DataPtr own_buffer(cairn_buffer *buffer, c10::Device where) {
-    return {cairn_buffer_address(buffer), buffer, free_buffer, where};
+    void *address = cairn_buffer_address(buffer);
+    if (c10::memoryProfilingEnabled())
+        report_memory(address, static_cast<int64_t>(cairn_buffer_size(buffer)),
+                      cairn_buffer_device(buffer));
+    return {address, buffer, free_buffer, where};
 }
 
 cairn_tensor bytes_of(cairn_buffer *buffer, int64_t offset, int64_t size) {

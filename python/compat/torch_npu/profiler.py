@@ -119,7 +119,10 @@ class profile(torch.profiler.profile):
         self._handle: int | None = None
         self._began = 0
         self._records = (experimental_config or _ExperimentalConfig())._records
-        super().__init__(activities=[torch.profiler.ProfilerActivity.CPU], **options)
+        recorded = [torch.profiler.ProfilerActivity.CPU]
+        if ProfilerActivity.NPU in self._wanted:
+            recorded.append(torch.profiler.ProfilerActivity.PrivateUse1)
+        super().__init__(activities=recorded, **options)
 
     def start_trace(self) -> None:
         _finish_queued_work()
