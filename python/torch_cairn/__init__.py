@@ -17,6 +17,7 @@ from torch_cairn import (  # noqa: E402  (another PyTorch may not even load it)
     _compile,
     _cuda_ops,
     _dlpack,
+    _extensions,
     _hccl,
     _serialization,
     _sharing,
@@ -93,6 +94,7 @@ backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)
 _compile.register()
 _quantizer_hook.register()
 _foreign_hooks.register()
+_extensions.register()
 # A lazy module's parameters refuse every method but these until they have a shape.
 vars(torch.nn.parameter)["UninitializedTensorMixin"]._allowed_methods.append(
     vars(torch.Tensor)["npu"]

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 
+import pytest
 import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, record_function, schedule
@@ -59,13 +60,13 @@ def test_replays_host_calls_and_the_backward_pass_have_device_time():
 
 
 def test_a_triton_kernel_has_its_own_name():
-    triton, language = import_triton()
-    globals()["tl"] = language
+    global tl  # where Triton looks for a kernel's names
+    triton, tl = import_triton()
 
     @triton.jit
     def double(x):
-        places = tl.arange(0, 8)  # noqa: F821
-        tl.store(x + places, tl.load(x + places) * 2)  # noqa: F821
+        places = tl.arange(0, 8)
+        tl.store(x + places, tl.load(x + places) * 2)
 
     x = torch.ones(8, device="npu")
     with profile(activities=BOTH) as recorded, record_function("launch"):
@@ -88,6 +89,7 @@ def test_a_trace_has_the_kernels_on_the_devices_track(tmp_path):
     assert {label["args"]["labels"] for label in labels} == {"NPU 0"}
 
 
+@pytest.mark.filterwarnings("ignore:.*clears events at the end of each cycle")
 def test_only_what_was_asked_for_is_recorded():
     x, cycles = torch.ones(4, device="npu"), []
     with profile(

@@ -15,7 +15,14 @@ from torch._inductor.custom_graph_pass import (
 from torch._inductor.decomposition import select_decomp_table
 from torch.utils._pytree import tree_leaves
 
-from torch_cairn._compile import barriers, choice, decompositions, uncompiled, user_kernels
+from torch_cairn._compile import (
+    barriers,
+    choice,
+    decompositions,
+    flex_attention,
+    uncompiled,
+    user_kernels,
+)
 from torch_cairn._compile.capture import outside_capture
 from torch_cairn._compile.nodes import is_on_npu
 
@@ -91,6 +98,7 @@ def _compile_graph(
     if not isinstance(module, fx.GraphModule):  # compiled autograd's, wrapped to take a list
         return compile_with_settings()
     decompositions.fill_diagonals_through_views(module)
+    flex_attention.expand(module)
     try:
         uncompiled.check(module, examples)
         compiled = compile_with_settings()
