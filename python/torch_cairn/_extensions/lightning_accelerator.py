@@ -10,7 +10,7 @@ from torch_cairn import npu
 
 
 def indices_of(devices: object) -> list[int]:
-    """Reads Lightning's `devices`: a count, -1 or "auto" for all, a list, or any of those as text."""
+    """Reads `devices`: a count, -1 or "auto" for all, a list, or one of those as text."""
     given = devices
     if isinstance(devices, str) and devices != "auto":
         numbers = [int(part) for part in devices.split(",") if part.strip()]
