@@ -39,7 +39,7 @@ def test_each_kernel_belongs_to_the_op_that_launched_it(mode):
     times = {row.key: row.device_time_total for row in recorded.key_averages()}
     assert min(times["aten::mm"], times["aten::tanh"]) > 0
     torch.testing.assert_close(times["step"], times["mm_kernel"] + times["tanh_kernel"])
-    assert "Self NPU time total" in recorded.key_averages().table(sort_by="device_time_total")
+    assert "Self NPU time total" in recorded.key_averages().table(sort_by="self_npu_time_total")
 
 
 def test_replays_host_calls_and_the_backward_pass_have_device_time():
@@ -117,7 +117,9 @@ def test_memory_is_counted_for_the_op_that_takes_it():
             x = torch.empty(64, pin_memory=True), x
     usage = {row.key: row.device_memory_usage for row in recorded.key_averages()}
     assert (usage["aten::repeat"], usage["free"], usage["pin"]) == (16384, -16384, 0)
-    assert "Self NPU Mem" in recorded.key_averages().table()
+    table = recorded.key_averages().table(sort_by="npu_memory_usage", row_limit=1)
+    assert "Self NPU Mem" in table
+    assert "16.00 KB" in table
 
 
 def test_torch_npus_profiler_has_device_time_too():

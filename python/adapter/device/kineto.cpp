@@ -79,10 +79,6 @@ public:
             cairn_kernel_log_enable(false);
     }
 
-    void toggleCollectionDynamic(bool enable) override {
-        cairn_kernel_log_enable(enable && has_started_);
-    }
-
     void pushCorrelationId(uint64_t id) override { ProfiledScopes::of(number_).push(id, false); }
     void popCorrelationId() override { ProfiledScopes::of(number_).pop(false); }
     void pushUserCorrelationId(uint64_t id) override { ProfiledScopes::of(number_).push(id, true); }

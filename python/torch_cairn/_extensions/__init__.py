@@ -2,7 +2,7 @@
 
 import importlib
 
-from torch_cairn._extensions import higher_order_ops
+from torch_cairn._extensions import higher_order_ops, profiler_events
 from torch_cairn._import_hooks import after_import
 
 # Lightning comes whole, and as two packages of their own.
@@ -22,6 +22,7 @@ def _extend(module: str, own: str, function: str) -> None:
 
 def register() -> None:
     higher_order_ops.pass_through_autocast()
+    profiler_events.name_figures()
     _extend("torch.nn.attention.flex_attention", "flex_attention", "extend")
     _extend("torchvision.ops", "torchvision_ops", "extend")
     _extend("transformers.cache_utils", "offloaded_cache", "extend")
