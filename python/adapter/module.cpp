@@ -3,6 +3,7 @@
 #include "compile/plans.h"
 #include "compile/snapshot.h"
 #include "device/autograd.h"
+#include "device/builtin_types.h"
 #include "device/device.h"
 #include "device/errors.h"
 #include "device/generator.h"
@@ -230,6 +231,7 @@ PYBIND11_MODULE(_C, module) {
     npu::define_placement(module);
     npu::define_memory(module);
     npu::define_timing(module);
+    npu::define_builtin_types(module);
     npu::define_saving(module);
     npu::define_gguf(module);
     npu::define_model_files(module);

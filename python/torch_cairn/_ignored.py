@@ -61,4 +61,4 @@ def check_environment() -> None:
             name.startswith(_PREFIXES) and not name.endswith(_LOCATIONS)
         )
         if is_a_cards and name not in _HONOURED and variable(name):
-            say_once(name, "it sets up software for Ascend cards")
+            say_once(name, "only a card's software reads that variable")

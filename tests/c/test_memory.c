@@ -1,3 +1,5 @@
+#include <stdlib.h>
+
 #include "base/pages.h"
 #include "cairn/private_memory.h"
 #include "stream/queue.h"

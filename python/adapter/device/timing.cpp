@@ -7,7 +7,6 @@
 
 #include <cairn/private_ranges.h>
 #include <pybind11/stl.h>
-#include <torch/csrc/Event.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
@@ -45,13 +44,6 @@ void queue_sleep(int64_t nanoseconds) {
     });
 }
 
-// Python cannot assign to the type, and PyTorch's methods refuse a subclass's instances.
-void set_event_method(const char *name, const pybind11::function &method) {
-    if (PyDict_SetItemString(THPEventClass->tp_dict, name, method.ptr()) != 0)
-        throw pybind11::error_already_set();
-    PyType_Modified(THPEventClass);
-}
-
 } // namespace
 
 void define_timing(pybind11::module_ &module) {
@@ -59,7 +51,6 @@ void define_timing(pybind11::module_ &module) {
     module.def("begin_range", torch::wrap_pybind_function(&begin_range));
     module.def("end_range", torch::wrap_pybind_function(&end_range));
     module.def("queue_sleep", torch::wrap_pybind_function(&queue_sleep));
-    module.def("set_event_method", &set_event_method);
 }
 
 } // namespace npu

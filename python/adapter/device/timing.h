@@ -1,4 +1,4 @@
-// What users time their streams with: ranges in the timeline, events and delays.
+// What users time their streams with: ranges in the timeline, and delays.
 #pragma once
 
 #include <pybind11/pybind11.h>

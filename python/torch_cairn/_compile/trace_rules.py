@@ -169,6 +169,7 @@ _RULES: dict[Callable[..., VariableTracker], list[Any]] = {
     _setting: [
         npu.current_device,
         npu.get_deterministic_level,
+        npu.get_device_capability,
         npu.get_task_queue_enable,
         npu.is_current_stream_capturing,
         npu.is_initialized,

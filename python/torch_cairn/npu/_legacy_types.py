@@ -45,9 +45,9 @@ def _tensor_type(name: str, dtype: torch.dtype) -> type:
 
 def _storage_type(name: str, dtype: torch.dtype) -> type:
     # PyTorch reads the device from the name of the module.
-    own = classproperty(lambda cls: dtype)  # type: ignore[no-untyped-call]
+    own = classproperty(lambda cls: dtype)
     members = {"dtype": own, "_dtype": own, "__module__": "torch.npu"}
-    return type(_LegacyStorage)(name, (_LegacyStorage,), members)
+    return type(name, (_LegacyStorage,), members)
 
 
 TYPES = {

@@ -52,8 +52,8 @@ class mstx:
         if all(is_wanted(domain) for is_wanted in domain_filters):
             name = message.encode(errors="replace")
             recorded = None
-            if torch.autograd._profiler_enabled():
-                recorded = torch.profiler.record_function(name.decode()).__enter__()  # type: ignore[no-untyped-call]
+            if torch._C._autograd._profiler_enabled():
+                recorded = torch.profiler.record_function(name.decode()).__enter__()
             _open_ranges[range_id] = _C.begin_range(name, stream), recorded
         return range_id
 

@@ -103,7 +103,7 @@ def _elapsed_time(self: torch.Event, other: torch.Event) -> float:
     return _elapsed_time_if_done(self, other)
 
 
-_C.set_event_method("elapsed_time", _elapsed_time)
+_C.replace_method(torch.Event, "elapsed_time", _elapsed_time)
 
 
 def _sleep(cycles: int) -> None:

@@ -88,11 +88,21 @@ def test_the_modules_calls_reach_the_npu():
 def test_events_and_ranges_reach_the_npu():
     start, end = torch.Event("cuda", enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda.current_stream().record_event(start)
-    with torch.profiler.profile() as recorded, torch.cuda.nvtx.range("step {}", 1):
+    kinds = torch.profiler.ProfilerActivity
+    with (
+        torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA]) as recorded,
+        torch.cuda.nvtx.range("step {}", 1),
+    ):
         end.record()
     assert start.elapsed_time(end) > 0
     assert isinstance(end, torch.Event)
-    assert torch.Event(device=torch.device("cuda")).device.type == "npu"
+    made = (
+        torch.Event(device=torch.device("cuda")),
+        torch.Stream("cuda"),
+        torch.UntypedStorage(4, device="cuda"),
+    )
+    assert {own.device.type for own in made} == {"npu"}
+    assert kinds.PrivateUse1 in recorded.activities
     assert "step 1" in {event.key for event in recorded.key_averages()}
 
 
@@ -118,6 +128,7 @@ def test_a_training_step_with_mixed_precision_and_a_graph():
 @pytest.mark.usefixtures("fresh_dynamo")
 def test_a_compiled_function_may_name_cuda():
     def function(x):
+        x = x + torch.cuda.get_device_capability()[0]
         return (x + torch.ones(3, device="cuda")).to("cuda").sin() * torch.cuda.is_available()
 
     x = torch.randn(3).cuda()

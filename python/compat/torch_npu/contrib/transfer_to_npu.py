@@ -11,7 +11,7 @@ import torch
 from torch.jit import _builtins
 from torch.utils import _device
 
-from torch_cairn import npu
+from torch_cairn import _C, npu
 from torch_cairn._import_hooks import after_import
 
 _NAMES = re.compile(r"cuda(:\d+)?|torch\.cuda\.\w+Tensor|(\w+:\w+,)*(cuda:)?nccl(,\w+:\w+)*")
@@ -77,20 +77,16 @@ class Generator(torch._C.Generator, metaclass=_AnyGenerator):
         return torch._C.Generator(_translated(device))
 
 
-class _AnyEvent(type):
-    def __instancecheck__(cls, instance: object) -> bool:
-        return cls.__subclasscheck__(type(instance))
+def _redirect_profiler() -> None:
+    kinds, original = torch.profiler.ProfilerActivity, torch.profiler.profile.__init__
 
-    def __subclasscheck__(cls, kind: type) -> bool:
-        return type.__subclasscheck__(torch._C.Event if cls is Event else cls, kind)
+    @functools.wraps(original)
+    def start(self: Any, *, activities: Any = None, **options: Any) -> None:
+        if activities is not None:
+            activities = [kinds.PrivateUse1 if own == kinds.CUDA else own for own in activities]
+        original(self, activities=activities, **options)
 
-
-class Event(torch._C.Event, metaclass=_AnyEvent):
-    """Makes plain events, because PyTorch's methods refuse a subclass's instances."""
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        make = _translating(torch._C.Event.__new__)
-        return make(torch._C.Event if cls is Event else cls, *args, **kwargs)
+    torch.profiler.profile.__init__ = start  # type: ignore[method-assign]
 
 
 def _redirect_distributed() -> None:
@@ -120,7 +116,10 @@ def _redirect_arguments() -> None:
     for kind in (_device.DeviceContext, torch.autocast, torch.amp.GradScaler):
         _redirect(kind, "__init__")
     _redirect(torch.amp, "custom_fwd", "custom_bwd")
-    vars(torch).update(Generator=Generator, Event=Event)
+    _redirect(torch.UntypedStorage, "__new__")
+    for builtin in (torch.Event, torch.Stream):
+        _C.filter_constructor(builtin, _translating(lambda *args, **kwargs: (args, kwargs)))
+    vars(torch)["Generator"] = Generator
 
 
 def _is_available() -> bool:
@@ -186,6 +185,7 @@ def _redirect_methods() -> None:
 
 
 _redirect_arguments()
+_redirect_profiler()
 _redirect_distributed()
 _redirect_module()
 _redirect_methods()

@@ -20,7 +20,7 @@ def _shares(
         raise RuntimeError(f"Number of tensor splits not equal to group size: {sizes} for {ranks}")
     if sum(sizes) != len(whole):
         raise RuntimeError(f"Split sizes doesn't match total dim 0 size: {sizes} for {len(whole)}")
-    shares = whole.detach().split(sizes)
+    shares: tuple[torch.Tensor, ...] = whole.detach().split(sizes)
     wanted = shares[distributed.get_rank(group)]
     if (own.numel(), own.dtype) != (wanted.numel(), wanted.dtype):
         raise RuntimeError(

@@ -151,7 +151,8 @@ class TestCase(_Base):
         may be `auto_trans_dtype`, which gives `x` the dtype of `y`.
         """
         if isinstance(message, bool):
-            message, auto_trans_dtype = "", message
+            auto_trans_dtype = message
+            message = ""
         if all(isinstance(v, Sequence) and not isinstance(v, str) for v in (x, y)):
             for own, other in zip(x, y, strict=False):
                 self.assertRtolEqual(own, other, prec, prec16, message, auto_trans_dtype)
@@ -185,7 +186,7 @@ class TestCase(_Base):
             call_fn()
         super().assertEqual([str(warning.message) for warning in caught], [], msg)
 
-    def assertWarns(self, call_fn: Any, *args: Any, **kwargs: Any) -> Any:
+    def assertWarns(self, call_fn: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         """Takes a function that must warn, or else unittest's arguments."""
         if _is_category(call_fn):
             return super().assertWarns(call_fn, *args, **kwargs)

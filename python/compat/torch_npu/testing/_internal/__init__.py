@@ -1,0 +1,1 @@
+"""Bases for tests, over those of `torch.testing._internal`."""
