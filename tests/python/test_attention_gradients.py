@@ -101,3 +101,10 @@ def test_dropout_is_repeated_from_its_seed_and_offset(device, layout):
     state = torch.npu.get_rng_state()
     assert torch.equal(forward(seed=results[4], offset=results[5])[0], results[0])
     assert torch.equal(torch.npu.get_rng_state(), state)
+
+
+def test_autocast_rounds_only_the_inputs_and_the_output(device):
+    tensors = [own.to(device) for own in inputs()[:3]]
+    expected = torch_npu.npu_fusion_attention(*(own.bfloat16() for own in tensors), HEADS, "BNSD")
+    with torch.autocast(device, torch.bfloat16):
+        close(torch_npu.npu_fusion_attention(*tensors, HEADS, "BNSD")[:3], expected[:3])

@@ -2,9 +2,11 @@
 
 from itertools import accumulate
 
+import numpy as np
 import pytest
 import torch
 
+import torch_cairn
 import torch_npu
 from support import captured, no_host_calls, on_npu
 
@@ -32,7 +34,7 @@ def call(request):
     def run(op, *arguments, **options):
         if request.param == "npu":
             arguments, options = on_npu((arguments, options))
-        with no_host_calls():
+        with no_host_calls(), torch.autocast("cpu"):
             results = op(*arguments, **options)
         if results is None:
             return options["out"].cpu()
@@ -98,7 +100,11 @@ def test_padded_batches_in_each_layout(call, layout):
     for i, (m, n) in enumerate(zip(queries, keys, strict=True)):
         expected[i, :m], logs[i, :m] = plain(query[i, :m], key[i, :n], value[i, :n], outside(m, n))
     names = layout.split("_")
-    options = {"actual_seq_lengths": queries, "actual_seq_lengths_kv": [*keys, 4], "sparse_mode": 3}
+    options = {
+        "actual_seq_lengths": queries,
+        "actual_seq_lengths_kv": np.array([*keys, 4]),
+        "sparse_mode": 3,
+    }
     out, lse = call(
         score,
         *map(ARRANGE[names[0]], (query, key, value)),
@@ -386,6 +392,15 @@ def test_compiled_calls_follow_their_lengths():
             result = step(used, torch.tensor(used), out)
         close(result[:, 0].cpu(), expected(query, used))
         close(out.cpu(), expected(query, used))
+
+
+def test_export_refuses_it(tmp_path):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return score(x, x, x, actual_seq_lengths_kv=[2])[0]
+
+    with pytest.raises(RuntimeError, match="cannot hold paged attention"):
+        torch_cairn.export(Model(), torch.ones(1, 3, WIDTH), tmp_path / "model.safetensors")
 
 
 @pytest.mark.parametrize(

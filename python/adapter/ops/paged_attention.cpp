@@ -3,6 +3,7 @@
 #include "device/device.h"
 #include "device/errors.h"
 #include "device/streams.h"
+#include "fallback/host_capture.h"
 #include "ops/fused.h"
 
 #include <cairn/private_attention.h>
@@ -47,6 +48,9 @@ void attend_paged(const at::Tensor &out, MaybeTensor logsumexp, const at::Tensor
                   MaybeTensor key_scales, MaybeTensor key_offsets, MaybeTensor value_scales,
                   MaybeTensor value_offsets, bool scales_follow_sequences) {
     OnDevice on(query.is_privateuseone() ? query.device() : device());
+    if (is_exporting())
+        refuse_under_capture("a model file cannot hold paged attention; use "
+                             "scaled_dot_product_attention");
     PagedViews view;
     const cairn_paged_attention attention = {
         .query = view(query),

@@ -1,5 +1,6 @@
 """Attention for training over one batch, [batch, heads, positions, width], and its gradients."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -63,6 +64,11 @@ def _bias(query: Tensor, keys: int, settings: Settings) -> tuple[Tensor | None, 
     return bias, causal
 
 
+def _exactly(query: Tensor) -> AbstractContextManager[Any]:
+    """Keeps autocast from rounding a formula's scores."""
+    return nullcontext() if query.is_meta else torch.autocast(query.device.type, enabled=False)
+
+
 def _for_each_head(tensor: Tensor, query: Tensor) -> Tensor:
     if tensor.shape[1] == 0 or query.shape[1] % tensor.shape[1]:
         raise RuntimeError(f"{query.shape[1]} query heads cannot share {tensor.shape[1]} key heads")
@@ -83,7 +89,7 @@ def _scores(query: Tensor, key: Tensor, settings: Settings) -> Tensor:
 def _dropout_factors(weights: Tensor, settings: Settings) -> Tensor | float:
     if settings.dropout == 0:
         return 1.0
-    if settings.draw is None or weights.is_meta:
+    if settings.draw is None or not weights.is_cpu:
         drawn = torch.rand_like(weights)
     else:
         generator = torch.Generator().manual_seed(sum(settings.draw) % 2**64)
@@ -128,7 +134,8 @@ def gradients(
     """
     query, key, value, out, grad = tensors
     if query.device.type != "npu":
-        return _formula_gradients(tensors, logsumexp, settings)
+        with _exactly(query):
+            return _formula_gradients(tensors, logsumexp, settings)
     if settings.dropout > 0 and random_key is None and settings.draw is not None:
         words = [(word + 2**63) % 2**64 - 2**63 for word in settings.draw]
         random_key = torch.stack([query.new_full((), word, dtype=torch.int64) for word in words])
@@ -180,9 +187,8 @@ class _WithSink(torch.autograd.Function):
 def attend(query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> list[Tensor]:
     """The output, and for each row its largest score and its sum of exp(score - largest)."""
     if query.device.type != "npu" or (settings.sink is not None and is_transformed()):
-        return _formula(
-            query, key, value, settings if query.is_cpu else replace(settings, draw=None)
-        )
+        with _exactly(query):
+            return _formula(query, key, value, settings)
     if settings.sink is not None:
         return list(_WithSink.apply(query, key, value, settings.sink, settings))  # type: ignore[no-untyped-call]
     if not is_transformed():

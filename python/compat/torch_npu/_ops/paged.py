@@ -3,6 +3,7 @@
 include/cairn/private_attention.h says what its arguments mean.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch_npu._ops.programs import ops, widened
 
 Lengths = Tensor | list[int]
 
+_INTEGERS = (int, torch.SymInt)
 _attend_into = ops.paged_attention_into.default
 
 
@@ -53,7 +55,7 @@ def _is_real(tensor: Tensor) -> bool:
 def read_lengths(name: str, given: Tensor | Sequence[int], query: Tensor) -> Lengths:
     """Lengths on the host become numbers, which a graph keeps. The device's stay where they are."""
     if not isinstance(given, Tensor):
-        return list(given)
+        return [own if isinstance(own, _INTEGERS) else operator.index(own) for own in given]
     if given.dim() != 1 or given.dtype not in (torch.int32, torch.int64):
         raise RuntimeError(
             f"{name} should be a vector of int32 or int64, "
@@ -78,7 +80,7 @@ def token_workspace(query: Tensor) -> Tensor:
 
 def attend(out: Tensor, logsumexp: Tensor | None, attention: Attention) -> None:
     """Fills `out`, [batch, heads, queries, value width], and float32 [batch, heads, queries]."""
-    if _is_real(out) and out.is_npu:  # type: ignore[attr-defined]
+    if _is_real(out) and not (out.is_cpu or out.is_meta):
         _attend_into(out, logsumexp, *attention)
         return
     results = ops.paged_attention(out.dtype, *attention)
@@ -187,6 +189,7 @@ def _masked(own: Attention, index: int, scores: Tensor, rows: Tensor, columns: T
     return scores + mask if mask.is_floating_point() else scores.masked_fill(mask != 0, -torch.inf)
 
 
+@torch.autocast("cpu", enabled=False)
 def _formula(dtype: torch.dtype, *arguments: Any) -> tuple[Tensor, Tensor]:
     own = Attention(*arguments)
     out, logsumexp = _empty_results(dtype, *arguments)

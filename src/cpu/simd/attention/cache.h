@@ -2,8 +2,8 @@
 #ifndef CAIRN_CPU_SIMD_ATTENTION_CACHE_H
 #define CAIRN_CPU_SIMD_ATTENTION_CACHE_H
 
-#include "cpu/simd/attention/paged.h"
 #include "cpu/simd/attention/sweeps.h"
+#include "ir/paged_attention.h"
 
 /* At least one key, and at most a span's. */
 typedef struct cached_rows {
@@ -17,6 +17,12 @@ typedef struct cached_rows {
 static inline bool has_plain_rows(const cairn_op *op, int cache) {
     const cairn_tensor *view = cairn_op_tensor(op, cache);
     return view->rank == 4 && view->strides[3] == 1 && view->dtype != CAIRN_INT8;
+}
+
+static inline void space_evenly(int64_t *offsets, int64_t count, int64_t first, int64_t step) {
+    SIMD
+    for (int64_t i = 0; i < count; i++)
+        offsets[i] = first + i * step;
 }
 
 /* The rows of a plain cache, where they lie. It fills in `count` offsets, or more if there are more

@@ -27,20 +27,10 @@ static query_index index_of(const sizes *size, int64_t group, int64_t row) {
                          row % size->queries};
 }
 
-static const char *first_row(const cairn_op *op, int operand, const sizes *size,
-                             cairn_key_span span) {
-    return head_matrix(op, operand, span.group / size->groups, span.group % size->groups,
-                       span.index * CAIRN_KEY_SPAN)
-        .data;
-}
-
-static rows_at rows_of(const cairn_op *op, int operand, const sizes *size, cairn_key_span span,
-                       int64_t in_use, int64_t offsets[CAIRN_KEY_SPAN]) {
-    const cairn_tensor *view = cairn_op_tensor(op, operand);
-    const int64_t count = cairn_min(in_use - span.index * CAIRN_KEY_SPAN, CAIRN_KEY_SPAN);
-    space_evenly(offsets, cairn_round_up(count, VEC_LANES), 0,
-                 cairn_broadcast_stride(view, 4, 2) * float_bytes(view->dtype));
-    return (rows_at){first_row(op, operand, size, span), offsets};
+static rows_at rows_of(const cairn_op *op, int operand, const sizes *size, cairn_key_span span) {
+    cairn_matrix matrix = head_matrix(op, operand, span.group / size->groups,
+                                      span.group % size->groups, span.index * CAIRN_KEY_SPAN);
+    return (rows_at){matrix.data, matrix.row_stride * float_bytes(matrix.dtype), NULL};
 }
 
 static size_t scratch_size(const cairn_op *op) {
@@ -77,9 +67,8 @@ ALWAYS_INLINE void sweep_span(const cairn_op *op, cairn_key_span span, const cai
                               int64_t in_use, float *partial, void *scratch, bool reads_values) {
     const sizes size = sizes_of(op);
     const cairn_dtype dtype = cairn_op_tensor(op, CAIRN_ATTENTION_KEY)->dtype;
-    int64_t offsets[2][CAIRN_KEY_SPAN];
-    const rows_at keys = rows_of(op, CAIRN_ATTENTION_KEY, &size, span, in_use, offsets[0]);
-    const rows_at values = rows_of(op, CAIRN_ATTENTION_VALUE, &size, span, in_use, offsets[1]);
+    const rows_at keys = rows_of(op, CAIRN_ATTENTION_KEY, &size, span);
+    const rows_at values = rows_of(op, CAIRN_ATTENTION_VALUE, &size, span);
     const int64_t left = span.index * CAIRN_KEY_SPAN;
     const int64_t height = sweep_height(size.rows);
     const int64_t query_pitch = cairn_round_up(size.width, LINE_FLOATS);
@@ -109,9 +98,7 @@ ALWAYS_INLINE void sweep_span(const cairn_op *op, cairn_key_span span, const cai
         if (!reads_values)
             continue;
         work.read = values;
-        work.ahead = next
-                         ? (rows_at){first_row(op, CAIRN_ATTENTION_KEY, &size, *next), keys.offsets}
-                         : values;
+        work.ahead = next ? rows_of(op, CAIRN_ATTENTION_KEY, &size, *next) : values;
         work.width = size.value_width;
         work.vectors = partial;
         work.pitch = size.pitch;

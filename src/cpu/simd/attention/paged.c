@@ -1,5 +1,7 @@
 /* A sequence with few rows sweeps its blocks where they lie, as decoding does. One with many runs
  * the packed path over them, a span at a time. */
+#include "cpu/simd/attention/paged.h"
+
 #include "cpu/simd/attention/cache.h"
 
 /* From here on, a sequence's rows repay packing its keys. */
@@ -77,7 +79,7 @@ static sweep sweep_of(const span_work *self, int cache, int64_t offsets[2][CAIRN
     } else {
         const cairn_matrix staged = ISA(stage_rows)(&self->cached, cache, self->staged);
         work.dtype = staged.dtype;
-        work.read = (rows_at){staged.data, offsets[0]};
+        work.read = (rows_at){staged.data, 0, offsets[0]};
         space_evenly(offsets[0], padded, 0, staged.row_stride * (int64_t)sizeof(float));
     }
     const cached_rows *ahead = cache == CAIRN_PAGED_VALUE ? &self->next : &self->cached;

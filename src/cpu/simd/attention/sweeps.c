@@ -39,20 +39,27 @@ void ISA(load_query)(float *to, cairn_matrix query, int64_t width, cairn_dtype k
     }
 }
 
-ALWAYS_INLINE void prefetch_row(rows_at ahead, int64_t row, int64_t offset, int64_t bytes) {
+/* Looking each row up costs a tenth more, so `is_listed` is a constant of each loop. */
+ALWAYS_INLINE int64_t row_offset(rows_at rows, int64_t row, bool is_listed) {
+    return is_listed ? rows.offsets[row] : row * rows.step;
+}
+
+ALWAYS_INLINE void prefetch_row(rows_at ahead, int64_t row, int64_t offset, int64_t bytes,
+                                bool is_listed) {
     UNROLLED for (int64_t line = 0; line < bytes; line += CAIRN_CACHE_LINE)
-        vec_prefetch(ahead.data, ahead.offsets[row] + offset + line);
+        vec_prefetch(ahead.data, row_offset(ahead, row, is_listed) + offset + line);
 }
 
 /* Leaves each query's products with TILE_KEYS keys as vec_sum_fours does. Keys past the last repeat
  * it. */
 ALWAYS_INLINE void score_tile(vec out[SWEEP_ROWS][VEC_LANES / 4], int part, const sweep *work,
-                              int64_t first, int rows, cairn_dtype dtype) {
+                              int64_t first, int rows, bool is_listed, cairn_dtype dtype) {
     const int64_t bytes = float_bytes(dtype);
     const char *keys[TILE_KEYS];
     vec sums[SWEEP_ROWS][TILE_KEYS];
     UNROLLED for (int j = 0; j < TILE_KEYS; j++) {
-        keys[j] = work->read.data + work->read.offsets[cairn_min(first + j, work->keys - 1)];
+        keys[j] = work->read.data +
+                  row_offset(work->read, cairn_min(first + j, work->keys - 1), is_listed);
         UNROLLED for (int i = 0; i < rows; i++) sums[i][j] = vec_splat(0);
     }
     int64_t k = 0;
@@ -60,7 +67,7 @@ ALWAYS_INLINE void score_tile(vec out[SWEEP_ROWS][VEC_LANES / 4], int part, cons
         UNROLLED for (int j = 0; j < TILE_KEYS; j++) {
             vec key[2];
             load_pair(key, keys[j] + k * bytes, dtype);
-            prefetch_row(work->ahead, first + j, k * bytes, PAIR * bytes);
+            prefetch_row(work->ahead, first + j, k * bytes, PAIR * bytes, is_listed);
             UNROLLED for (int64_t i = 0; i < 2 * (int64_t)rows; i++) sums[i / 2][j] =
                 vec_fma(vec_load(work->vectors + i / 2 * work->pitch + k + i % 2 * VEC_LANES),
                         key[i % 2], sums[i / 2][j]);
@@ -69,7 +76,7 @@ ALWAYS_INLINE void score_tile(vec out[SWEEP_ROWS][VEC_LANES / 4], int part, cons
     for (; k < work->width; k += VEC_LANES) {
         UNROLLED for (int j = 0; j < TILE_KEYS; j++) {
             vec key = vec_load_some(keys[j] + k * bytes, work->width - k, dtype);
-            prefetch_row(work->ahead, first + j, k * bytes, 1);
+            prefetch_row(work->ahead, first + j, k * bytes, 1, is_listed);
             UNROLLED for (int i = 0; i < rows; i++) sums[i][j] =
                 vec_fma(vec_load(work->vectors + i * work->pitch + k), key, sums[i][j]);
         }
@@ -77,12 +84,12 @@ ALWAYS_INLINE void score_tile(vec out[SWEEP_ROWS][VEC_LANES / 4], int part, cons
     UNROLLED for (int i = 0; i < rows; i++) out[i][part] = vec_sum_fours(sums[i]);
 }
 
-ALWAYS_INLINE void score_keys(const sweep *given, int rows, cairn_dtype dtype) {
+ALWAYS_INLINE void score_keys(const sweep *given, int rows, bool is_listed, cairn_dtype dtype) {
     const sweep work = *given;
     for (int64_t first = 0; first < work.keys; first += VEC_LANES) {
         vec parts[SWEEP_ROWS][VEC_LANES / 4];
-        ROLLED for (int part = 0; part < VEC_LANES / 4; part++)
-            score_tile(parts, part, &work, first + (int64_t)part * TILE_KEYS, rows, dtype);
+        ROLLED for (int part = 0; part < VEC_LANES / 4; part++) score_tile(
+            parts, part, &work, first + (int64_t)part * TILE_KEYS, rows, is_listed, dtype);
         UNROLLED for (int64_t i = 0; i < rows; i++) {
             float *to = work.scores + i * SCORES_PITCH + first;
             const vec scores = vec_join_fours(parts[i]) * work.scale;
@@ -93,14 +100,14 @@ ALWAYS_INLINE void score_keys(const sweep *given, int rows, cairn_dtype dtype) {
 
 /* Sums TILE_VECTORS whole vectors of the values from column `left` on, or else at most one. */
 ALWAYS_INLINE void sum_columns(const sweep *work, int64_t left, int rows, int vectors,
-                               cairn_dtype dtype) {
+                               bool is_listed, cairn_dtype dtype) {
     const int64_t bytes = float_bytes(dtype);
     const int together = vectors > 1 ? 2 : 1;
     vec sums[SWEEP_ROWS][TILE_VECTORS];
     UNROLLED for (int i = 0; i < rows * vectors; i++) sums[i / vectors][i % vectors] = vec_splat(0);
     for (int64_t key = 0; key < work->keys; key++) {
-        const char *from = work->read.data + work->read.offsets[key] + left * bytes;
-        prefetch_row(work->ahead, key, left * bytes, bytes * vectors * VEC_LANES);
+        const char *from = work->read.data + row_offset(work->read, key, is_listed) + left * bytes;
+        prefetch_row(work->ahead, key, left * bytes, bytes * vectors * VEC_LANES, is_listed);
         UNROLLED for (int j = 0; j < vectors; j += together) {
             vec values[2];
             if (vectors > 1)
@@ -123,14 +130,14 @@ ALWAYS_INLINE void sum_columns(const sweep *work, int64_t left, int rows, int ve
     }
 }
 
-ALWAYS_INLINE void sum_values(const sweep *given, int rows, cairn_dtype dtype) {
+ALWAYS_INLINE void sum_values(const sweep *given, int rows, bool is_listed, cairn_dtype dtype) {
     enum { COLUMNS = TILE_VECTORS * VEC_LANES };
     const sweep work = *given;
     int64_t left = 0;
     for (; left + COLUMNS <= work.width; left += COLUMNS)
-        sum_columns(&work, left, rows, TILE_VECTORS, dtype);
+        sum_columns(&work, left, rows, TILE_VECTORS, is_listed, dtype);
     for (; left < work.width; left += VEC_LANES)
-        sum_columns(&work, left, rows, 1, dtype);
+        sum_columns(&work, left, rows, 1, is_listed, dtype);
 }
 
 #if VEC_REGISTERS == 32
@@ -138,12 +145,15 @@ ALWAYS_INLINE void sum_values(const sweep *given, int rows, cairn_dtype dtype) {
 #else
 #define TILE_HEIGHTS(ROW) ROW(1) ROW(2) ROW(3)
 #endif
+#define WITH_KIND_OF_ROWS(function, work, rows)                                                    \
+    ((work)->read.offsets ? WITH_FLOAT_DTYPE((work)->dtype, function, work, rows, true)            \
+                          : WITH_FLOAT_DTYPE((work)->dtype, function, work, rows, false))
 #define DEFINE_SWEEPS(rows)                                                                        \
     static void score_keys_##rows(const sweep *work) {                                             \
-        WITH_FLOAT_DTYPE(work->dtype, score_keys, work, rows);                                     \
+        WITH_KIND_OF_ROWS(score_keys, work, rows);                                                 \
     }                                                                                              \
     static void sum_values_##rows(const sweep *work) {                                             \
-        WITH_FLOAT_DTYPE(work->dtype, sum_values, work, rows);                                     \
+        WITH_KIND_OF_ROWS(sum_values, work, rows);                                                 \
     }
 #define LIST_SWEEPS(rows) {score_keys_##rows, sum_values_##rows},
 
@@ -153,26 +163,25 @@ static const struct {
     void (*sum_values)(const sweep *work);
 } sweeps[SWEEP_ROWS] = {TILE_HEIGHTS(LIST_SWEEPS)};
 
-/* Moves on to the next register tile. */
-static void skip_rows(sweep *work, int64_t rows) {
-    work->scores += rows * SCORES_PITCH;
-    work->vectors += rows * work->pitch;
+/* Most sweeps have one register tile, and go to it with no copy of their description. */
+ALWAYS_INLINE void sweep_tiles(const sweep *work, int64_t rows, bool of_values) {
+    sweep rest;
+    for (const int64_t height = rows > SWEEP_ROWS ? sweep_height(rows) : rows;; rows -= height) {
+        const int64_t row = cairn_min(rows, height) - 1;
+        (of_values ? sweeps[row].sum_values : sweeps[row].score_keys)(work);
+        if (rows <= height)
+            return;
+        rest = *work;
+        rest.scores += height * SCORES_PITCH;
+        rest.vectors += height * rest.pitch;
+        work = &rest;
+    }
 }
 
 void ISA(score_keys)(const sweep *work, int64_t rows) {
-    sweep tile = *work;
-    for (const int64_t height = sweep_height(rows); rows > height; rows -= height) {
-        sweeps[height - 1].score_keys(&tile);
-        skip_rows(&tile, height);
-    }
-    sweeps[rows - 1].score_keys(&tile);
+    sweep_tiles(work, rows, false);
 }
 
 void ISA(sum_values)(const sweep *work, int64_t rows) {
-    sweep tile = *work;
-    for (const int64_t height = sweep_height(rows); rows > height; rows -= height) {
-        sweeps[height - 1].sum_values(&tile);
-        skip_rows(&tile, height);
-    }
-    sweeps[rows - 1].sum_values(&tile);
+    sweep_tiles(work, rows, true);
 }

@@ -10,21 +10,17 @@ enum {
     SCORES_PITCH = CAIRN_KEY_SPAN + LINE_FLOATS
 };
 
-/* Rows of keys or values. */
+/* Rows of keys or values. Distances are in bytes. */
 typedef struct rows_at {
     const char *data;
-    const int64_t *offsets; /* in bytes; for as many rows as fill whole vectors of scores */
+    int64_t step;
+    /* If not NULL, this lists them instead, for as many rows as fill whole vectors of scores. */
+    const int64_t *offsets;
 } rows_at;
-
-static inline void space_evenly(int64_t *offsets, int64_t count, int64_t first, int64_t step) {
-    SIMD
-    for (int64_t i = 0; i < count; i++)
-        offsets[i] = first + i * step;
-}
 
 /* Some queries, and one sweep of theirs over a span's keys or values. */
 typedef struct sweep {
-    rows_at read, ahead; /* each row that is read prefetches one of `ahead` */
+    rows_at read, ahead; /* each row read prefetches one of `ahead`; both are listed or neither */
     int64_t keys, width;
     float *scores;
     float *vectors; /* the queries, or the sums of values */
