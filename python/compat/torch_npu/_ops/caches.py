@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torch_npu._missing import refuse_given
 from torch_npu._ops.checks import check_indices, check_one_device, check_rank, check_shape
-from torch_npu._ops.library import operator
+from torch_npu._ops.library import atb_operator, operator
 from torch_npu._ops.scatter import RowWriter, check_same_dtype, movable
 
 _NZ_RUN_BYTES = 32
@@ -80,7 +80,7 @@ def write_slots(
         writer.write(cache.tensor, cache.index(blocks, offsets), tokens)
 
 
-@operator(
+@atb_operator(
     "(Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, "
     "Tensor slot_indices) -> ()"
 )
@@ -93,7 +93,7 @@ def _npu_reshape_and_cache(
     write_slots(name, caches, (key, value), slot_indices)
 
 
-@operator("(Tensor key, Tensor(a!) key_cache, Tensor slot_indices) -> ()")
+@atb_operator("(Tensor key, Tensor(a!) key_cache, Tensor slot_indices) -> ()")
 def _npu_reshape_and_cache_siso(key: Tensor, key_cache: Tensor, slot_indices: Tensor) -> None:
     """`_npu_reshape_and_cache` for one cache."""
     name = "_npu_reshape_and_cache_siso"

@@ -14,7 +14,7 @@ from torch_npu._ops.checks import (
     check_rank,
     check_shape,
 )
-from torch_npu._ops.library import operator
+from torch_npu._ops.library import atb_operator, operator
 from torch_npu._ops.programs import needs_formula, ops, widened
 
 # Older releases call BSND "BSH".
@@ -155,7 +155,7 @@ def _rotate_heads(
     return results
 
 
-@operator(
+@atb_operator(
     "(Tensor positions, Tensor(a!) query, Tensor(b!) key, int head_size, Tensor cos_sin_cache, "
     "bool is_neox_style) -> ()"
 )
