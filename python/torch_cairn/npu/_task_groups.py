@@ -42,18 +42,16 @@ def graph_task_update_end(stream: torch.Stream) -> None:
 @dataclass
 class _GroupedCall:
     function: Callable[..., Any]
-    arguments: inspect.BoundArguments
+    arguments: dict[str, Any]
     results: Any
     handle: _C.TaskGroup
     event: streams.ExternalEvent
 
     def update(self, stream: torch.Stream, changes: Mapping[str, Any]) -> None:
-        old = self.arguments
-        new = old.signature.bind(*old.args, **old.kwargs)
-        new.arguments.update({key: changes[key] for key in changes if key in old.arguments})
+        new = self.arguments | {key: changes[key] for key in changes if key in self.arguments}
         graph_task_update_begin(stream, self.handle)
         try:
-            results = self.function(*new.args, **new.kwargs)
+            results = self.function(**new)
             for kept, own in zip(tree_leaves(self.results), tree_leaves(results), strict=True):
                 if isinstance(kept, torch.Tensor) and kept is not own:
                     kept.copy_(own)
@@ -87,7 +85,7 @@ class GroupedCalls:
         finally:
             self._is_in_call = False
             handle = graph_task_group_end(stream)
-        self._calls.append(_GroupedCall(function, arguments, results, handle, event))
+        self._calls.append(_GroupedCall(function, arguments.arguments, results, handle, event))
         return results
 
     def update(self, changes: Sequence[Mapping[str, Any]]) -> None:
@@ -98,7 +96,7 @@ class GroupedCalls:
                 "cpu_update_input list"
             )
         names = {name for own in changes for name in own}
-        known = {name for call in self._calls for name in call.arguments.arguments}
+        known = {name for call in self._calls for name in call.arguments}
         if names and known and not names & known:
             raise RuntimeError(f"No captured op has an argument named {min(names)!r}")
         stream = _update_stream(_C.current_device())
