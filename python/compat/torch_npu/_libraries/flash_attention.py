@@ -57,7 +57,7 @@ def _formula(inputs: Sequence[Tensor], bias: Tensor, settings: _Settings) -> Ten
             sinks = settings.sinks.to(scores.dtype)[:, None, None]
         scores = torch.cat([scores + bias, sinks.expand(*scores.shape[:-1], 1)], -1)
         weights = functional.dropout(scores.softmax(-1)[..., :-1], settings.dropout)
-        return (weights.unflatten(1, groups) @ value[:, :, None]).flatten(1, 2).to(dtype)
+        return torch.matmul(weights.unflatten(1, groups), value[:, :, None]).flatten(1, 2).to(dtype)
 
 
 def _attend(
