@@ -1,4 +1,9 @@
+import os
+import subprocess
+import sys
+
 import accelerate
+import pytest
 import torch
 from torch import nn
 
@@ -66,3 +71,36 @@ def test_layers_offloaded_to_the_cpu_and_to_disk(device, folder):
     model = accelerate.dispatch_model(network(), places, offload_dir=folder)
     assert model[0].weight.device.type == device
     return model(torch.randn(4, 8))
+
+
+RANK = """
+import os, sys, accelerate, torch
+device, store = sys.argv[1:]
+backend = "hccl" if device == "npu" else "gloo"
+torch.distributed.init_process_group(backend, store, rank=int(os.environ["RANK"]), world_size=2)
+accelerator = accelerate.Accelerator(cpu=device == "cpu")
+rows = torch.arange(8.0).view(4, 2)
+model, loader = accelerator.prepare(torch.nn.Linear(2, 1), torch.utils.data.DataLoader(rows, 2))
+(batch,) = loader
+accelerator.backward(model(batch).mean())
+assert batch.device.type == device and len(batch) == 2
+assert model.module.weight.grad.tolist() == [[3, 4]]
+assert accelerator.gather(batch).tolist() == rows.tolist()
+accelerator.end_training()
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+def test_two_processes_share_a_batch(device, tmp_path):
+    shared = {"WORLD_SIZE": "2", "ASCEND_RT_VISIBLE_DEVICES": "0,1", "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "LOCAL_WORLD_SIZE": "2"}
+    command = [sys.executable, "-c", RANK, device, f"file://{tmp_path}/store"]
+    ranks = [
+        subprocess.Popen(command, env=os.environ | shared | {"RANK": rank, "LOCAL_RANK": rank})
+        for rank in "01"
+    ]
+    try:
+        assert [rank.wait(200) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()

@@ -96,6 +96,7 @@ WINDOWED = {
     "llama": {},
     "mistral": {"sliding_window": 4},
     "gemma2": {"sliding_window": 4, "head_dim": 8, "attn_logit_softcapping": 0.5},
+    "gpt_oss": {"sliding_window": 4, "head_dim": 8, "num_local_experts": 4},  # it has sinks
 }
 
 

@@ -38,7 +38,7 @@ def mode(request):
 
 @pytest.fixture(scope="session")
 def transformers():
-    """As it is without torch_npu, which would change the CPU's attention too."""
+    """As it is without torch_npu, which would make npu its default device."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "torch_npu", None)
         import transformers

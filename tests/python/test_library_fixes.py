@@ -109,6 +109,25 @@ def test_flash_attention_refuses_what_it_would_get_wrong():
         top_left.batched(x[None, :2], x[None], x[None], causal=True)
 
 
+def test_a_group_with_no_backend_named_takes_cpu_tensors_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group(None, f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        for device in ("cpu", "npu"):
+            layer, x = torch.nn.Linear(2, 1, device=device), torch.rand(2, device=device)
+            torch.nn.parallel.DistributedDataParallel(layer)(x).backward()
+            torch.distributed.all_reduce(layer.weight.grad)
+            assert torch.equal(layer.weight.grad[0], x)
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("device", ["cpu", "npu"])
+def test_data_parallel_runs_its_module_where_it_is(device):
+    layer, x = torch.nn.Linear(2, 1, device=device), torch.rand(4, 2, device=device)
+    assert torch.equal(torch.nn.DataParallel(layer)(x), layer(x))
+
+
 def test_a_hook_waits_for_the_module_that_adds_it(tmp_path, monkeypatch):
     seen = []
     host = type(sys)("host")

@@ -11,7 +11,7 @@ import torch_cairn
 
 
 def import_transformers() -> Any:
-    # transformers changes its attention, on the CPU too, wherever it can import torch_npu.
+    # transformers takes the paths for Ascend cards wherever it can import torch_npu.
     sys.modules.setdefault("torch_npu", None)  # type: ignore[arg-type]
     # transformers imports torchao if it is there, which PyTorch then warns about.
     logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)

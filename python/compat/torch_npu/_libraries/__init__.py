@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from torch_cairn._import_hooks import after_import
-from torch_npu._libraries import diffusers_fixes, transformers_fixes
+from torch_npu._libraries import diffusers_fixes, pytorch_fixes, transformers_fixes
 
 
 def _apply(name: str, needed: str, fix: Callable[[Any], None]) -> None:
@@ -20,5 +20,9 @@ def _apply(name: str, needed: str, fix: Callable[[Any], None]) -> None:
 
 
 def register() -> None:
-    for name, needed, fix in (*transformers_fixes.FIXES, *diffusers_fixes.FIXES):
+    for name, needed, fix in (
+        *pytorch_fixes.FIXES,
+        *transformers_fixes.FIXES,
+        *diffusers_fixes.FIXES,
+    ):
         after_import(name, partial(_apply, name, needed, fix))
