@@ -49,6 +49,8 @@ static cairn_status copy_staged(cairn_stream *stream, const cairn_tensor *out,
     cairn_status status =
         cairn_copy_value(stream, "copy", out, cairn_tensor_value(&staged), launch);
     cairn_buffer_free(staged.buffer);
+    if (cairn_is_sanitizing() && status == CAIRN_OK) /* a card does wait */
+        cairn_order_host_after_strand(&stream->strand);
     return status;
 }
 

@@ -16,9 +16,18 @@ static bool uses_callers_memory(const cairn_op *op) {
     return false;
 }
 
+static inline bool run_if_short(cairn_stream *stream, const cairn_op *op) {
+    int64_t points = cairn_op_is(op, CAIRN_HAS_PROGRAM) ? cairn_op_short_points(op) : 0;
+    return points > 0 && !cairn_stream_is_capturing(stream) &&
+           cairn_try_running_short(stream, op, points);
+}
+
 cairn_status cairn_stream_submit(cairn_stream *stream, cairn_op *op, cairn_generator *generator) {
-    if (cairn_is_sanitizing())
+    if (cairn_is_sanitizing()) {
         CAIRN_TRY(cairn_sanitize_op(stream, op));
+        if (run_if_short(stream, op))
+            return CAIRN_OK;
+    }
     cairn_clear_stamps(op->operands, op->operand_count);
     cairn_capture *capture = cairn_recording_lock(stream);
     if (capture)
@@ -47,7 +56,5 @@ cairn_status cairn_stream_submit(cairn_stream *stream, cairn_op *op, cairn_gener
 }
 
 bool cairn_run_if_short(cairn_stream *stream, const cairn_op *op) {
-    int64_t points = cairn_op_is(op, CAIRN_HAS_PROGRAM) ? cairn_op_short_points(op) : 0;
-    return points > 0 && !cairn_is_sanitizing() && !cairn_stream_is_capturing(stream) &&
-           cairn_try_running_short(stream, op, points);
+    return !cairn_is_sanitizing() && run_if_short(stream, op);
 }

@@ -13,7 +13,7 @@
 cairn_status cairn_stream_submit(cairn_stream *stream, cairn_op *op, cairn_generator *generator);
 
 /* Runs the op here if it is a short kernel, which needs no validation, and nothing comes before it.
- * False leaves it to be submitted. */
+ * False leaves it to be submitted, as the sanitizer needs every op to be. */
 bool cairn_run_if_short(cairn_stream *stream, const cairn_op *op);
 
 #endif

@@ -118,6 +118,7 @@ TEST(the_mode_says_which_threads_may_synchronize) {
 
 TEST(side_streams_must_lead_back_to_the_first) {
     cairn_tensor x = holding((const double[]){1}, CAIRN_FLOAT32, SHAPE(1));
+    cairn_tensor late = holding((const double[]){1}, CAIRN_FLOAT32, SHAPE(1));
     cairn_stream *others[2];
     OK(cairn_stream_create(&others[0]));
     OK(cairn_stream_create(&others[1]));
@@ -129,7 +130,7 @@ TEST(side_streams_must_lead_back_to_the_first) {
         OK(add(others[1], &x, &x, 10));
         follow(side, others[1]);
         if (late_work)
-            OK(add(others[0], &x, &x, 100));
+            OK(add(others[0], &late, &late, 100));
         FAILS(cairn_graph_end(graph, side), late_work ? CAIRN_BAD_STATE : CAIRN_OK,
               late_work ? "not joined back" : "");
         assert_false(cairn_stream_is_capturing(side) || cairn_stream_is_capturing(others[0]));

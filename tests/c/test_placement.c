@@ -448,6 +448,7 @@ TEST(streams_moves_and_budgets_may_all_change_at_once) {
         tensors[i] = empty(CAIRN_FLOAT32, SHAPE(2, COUNTERS));
         OK(cairn_fill(stream, &tensors[i], cairn_integer_value(i)));
     }
+    OK(cairn_stream_synchronize(stream));
     for (int i = 0; i < WORKERS; i++)
         assert_int_equal(pthread_create(&threads[i], NULL, count_up, &tensors[i]), 0);
     for (int round = 0; round < ROUNDS; round++) {

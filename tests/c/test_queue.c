@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <time.h>
 
+#include "cairn/private_sanitizer.h"
 #include "stream/queue.h"
 #include "support.h"
 
@@ -174,7 +175,10 @@ TEST(a_streams_first_op_waits_for_the_device) {
     OK(cairn_stream_create(&side));
     gate_close(&held, stream);
     OK(add_to(stream, &x, cairn_integer_value(5)));
+    const bool was_sanitizing = cairn_sanitizer_is_on();
+    cairn_sanitizer_switch(false); /* on a card this is a race */
     OK(add_to(side, &seen, cairn_tensor_value(&x)));
+    cairn_sanitizer_switch(was_sanitizing);
     pause_briefly();
     bool ran_early = is_idle(side);
     gate_open(&held);

@@ -92,7 +92,9 @@ TEST(queries_and_blocking_calls_order_the_host) {
         OK(cairn_stream_query(stream, &is_done));
     OK(fill(side, x, 3));
     OK(cairn_tensor_read(side, &other, values, sizeof values));
-    CLOSE(&x, ((double[]){3, 3}), 0);
+    OK(fill(third, x, 4));
+    OK(cairn_tensor_write(third, &other, values, sizeof values));
+    CLOSE(&x, ((double[]){4, 4}), 0);
 }
 
 TEST(pinned_memory_is_followed_even_when_it_is_lent) {
