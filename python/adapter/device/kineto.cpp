@@ -96,8 +96,9 @@ public:
             cairn_kernel_log_drain([](const cairn_kernel_record *record,
                                       void *to) { (*static_cast<decltype(add) *>(to))(*record); },
                                    &add);
-        if (status != CAIRN_OK)
+        if (status != CAIRN_OK) {
             TORCH_WARN(cairn_last_error());
+        }
         for (auto [device, queue] : queues_) {
             logger.handleDeviceInfo(track_of(device), start);
             logger.handleResourceInfo({queue, queue, device, c10::str("queue ", queue)}, start);

@@ -96,7 +96,7 @@ def _formula(
 
 def _laid_like(output: Tensor, query: Tensor) -> Tensor:
     """Dynamo has traced what follows with the first three axes in the query's order."""
-    order = [*sorted(range(3), key=lambda axis: -query.stride(axis)), 3]
+    order = [*sorted(range(3), key=lambda axis: -query.stride()[axis]), 3]
     return output.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
 
 

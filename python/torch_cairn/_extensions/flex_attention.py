@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops.flex_attention import flex_attention
 
-_AUTOCAST = torch._C.DispatchKey.AutocastPrivateUse1
+from torch_cairn._extensions.higher_order_ops import AUTOCAST
 
 
 def autocast(x: Tensor) -> Tensor:
@@ -16,9 +16,9 @@ def autocast(x: Tensor) -> Tensor:
 
 
 def _under_autocast(query: Tensor, key: Tensor, value: Tensor, *others: Any) -> Any:
-    factors = [autocast(x) for x in (query, key, value)]
-    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(_AUTOCAST)):
-        return flex_attention(*factors, *others)
+    query, key, value = map(autocast, (query, key, value))
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(AUTOCAST)):
+        return flex_attention(query, key, value, *others)
 
 
 def extend(module: ModuleType) -> None:
@@ -29,4 +29,4 @@ def extend(module: ModuleType) -> None:
             stock(query, key, value)
 
     vars(module)["_validate_device"] = validate_device
-    flex_attention.py_impl(_AUTOCAST)(_under_autocast)
+    flex_attention.py_impl(AUTOCAST)(_under_autocast)

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from torch_cairn._extensions.higher_order_ops import AUTOCAST
+
 _POOLS = ("roi_align", "roi_pool", "ps_roi_align", "ps_roi_pool")
 _DIFFERENTIABLE = (*_POOLS, "deform_conv2d")
 _FORWARD = ("nms", "box_iou_rotated", *_DIFFERENTIABLE)
 _NARROW = (torch.float16, torch.bfloat16)
-_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastPrivateUse1)
 
 _library = torch.library.Library("torchvision", "IMPL")
 
@@ -30,7 +31,7 @@ def _in_float32(run: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def _under_autocast(op: Callable[..., Any], *arguments: Any) -> Any:
-    with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
+    with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(AUTOCAST)):
         return _in_float32(op, *arguments)
 
 
