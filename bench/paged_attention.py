@@ -21,9 +21,10 @@ def contenders(sequences: int, queries: int, keys: int) -> list[Callable[[], obj
         return torch.randn(shape, dtype=torch.bfloat16, device="npu")
 
     query = normal(sequences, queries, HEADS, WIDTH)
-    whole = query.transpose(1, 2), *normal(2, sequences, GROUPS, keys, WIDTH)
+    key, value = normal(2, sequences, GROUPS, keys, WIDTH)
+    whole = query.transpose(1, 2), key, value
     caches = normal(2, sequences * keys, GROUPS * WIDTH)
-    calls = [
+    calls: list[Callable[[], object]] = [
         partial(F.scaled_dot_product_attention, *whole, is_causal=queries > 1, enable_gqa=True)
     ]
     return calls + [

@@ -13,7 +13,7 @@
 namespace npu {
 namespace {
 
-using MaybeTensor = const std::optional<at::Tensor> &;
+using IfGiven = const std::optional<at::Tensor> &;
 
 // Keeps the views that a description points to.
 class PagedViews {
@@ -22,11 +22,11 @@ public:
         return &(views_.at(count_++) = need(tensor));
     }
 
-    const cairn_tensor *operator()(MaybeTensor tensor) {
+    const cairn_tensor *operator()(IfGiven tensor) {
         return tensor && tensor->defined() ? (*this)(*tensor) : nullptr;
     }
 
-    cairn_lengths lengths(MaybeTensor tensor, at::OptionalIntArrayRef ends, bool is_packed) {
+    cairn_lengths lengths(IfGiven tensor, at::OptionalIntArrayRef ends, bool is_packed) {
         static const int64_t none = 0;
         if (!ends)
             return {(*this)(tensor), nullptr, 0, is_packed};
@@ -35,18 +35,17 @@ public:
     }
 
 private:
-    std::array<cairn_tensor, 16> views_;
+    std::array<cairn_tensor, 16> views_ = {};
     size_t count_ = 0;
 };
 
-void attend_paged(const at::Tensor &out, MaybeTensor logsumexp, const at::Tensor &query,
-                  const at::Tensor &key, const at::Tensor &value, double scale, MaybeTensor table,
-                  MaybeTensor query_ends, at::OptionalIntArrayRef query_list, bool packs_queries,
-                  MaybeTensor key_ends, at::OptionalIntArrayRef key_list, bool packs_keys,
-                  int64_t before, int64_t after, bool aligns_ends, MaybeTensor mask,
-                  MaybeTensor sinks, MaybeTensor query_rope, MaybeTensor key_rope,
-                  MaybeTensor key_scales, MaybeTensor key_offsets, MaybeTensor value_scales,
-                  MaybeTensor value_offsets, bool scales_follow_sequences) {
+void attend_paged(const at::Tensor &out, IfGiven logsumexp, const at::Tensor &query,
+                  const at::Tensor &key, const at::Tensor &value, double scale, IfGiven table,
+                  IfGiven query_ends, at::OptionalIntArrayRef query_list, bool packs_queries,
+                  IfGiven key_ends, at::OptionalIntArrayRef key_list, bool packs_keys,
+                  int64_t before, int64_t after, bool aligns_ends, IfGiven mask, IfGiven sinks,
+                  IfGiven query_rope, IfGiven key_rope, IfGiven key_scales, IfGiven key_offsets,
+                  IfGiven value_scales, IfGiven value_offsets, bool scales_follow_sequences) {
     OnDevice on(query.is_privateuseone() ? query.device() : device());
     if (is_exporting())
         refuse_under_capture("a model file cannot hold paged attention; use "

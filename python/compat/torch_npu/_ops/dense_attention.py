@@ -190,7 +190,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, settings: Settings) -> lis
         with _exactly(query):
             return _formula(query, key, value, settings)
     if settings.sink is not None:
-        return list(_WithSink.apply(query, key, value, settings.sink, settings))  # type: ignore[no-untyped-call]
+        return list(_WithSink.apply(query, key, value, settings.sink, settings))
     if not is_transformed():
         out, _, statistics, _ = _native(query, key, value, settings)
         return [out, statistics]

@@ -341,8 +341,9 @@ def npu_fusion_attention_grad(
         )
     layout, by_token = input_layout.upper(), softmax_layout == "TND"
     window = sparse_mode, pre_tockens, next_tockens
-    options = scale_value, 1 - keep_prob, (seed, offset), layout != "BNSD"
-    settings = Settings(atten_mask, pse, sink, *window, *options)
+    settings = Settings(
+        atten_mask, pse, sink, *window, scale_value, 1 - keep_prob, (seed, offset), layout != "BNSD"
+    )
     _check_settings(settings, layout, head_num, softmax_layout)
     tensors = _views(autocast((query, key, value)), layout, head_num)
     spans = _spans(tensors, layout, actual_seq_qlen, actual_seq_kvlen)

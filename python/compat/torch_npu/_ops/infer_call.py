@@ -245,6 +245,7 @@ def _describe(call: InferCall, layout: str) -> Attention:
         keys = _padded_left(keys, call.key_padding, caches[0].shape[2])
     key, value = caches
     packs_keys = is_packed and not is_paged
+    before, after, aligns_ends = _pattern(call, is_step)
     query_rope, key_rope = call.query_rope, call.key_rope
     return Attention(
         query,
@@ -256,7 +257,9 @@ def _describe(call: InferCall, layout: str) -> Attention:
         is_packed,
         *ends(keys),
         packs_keys,
-        *_pattern(call, is_step),
+        before,
+        after,
+        aligns_ends,
         _mask(call, is_step),
         call.sinks,
         None if query_rope is None else heads_first("query_rope", query_rope, layout, call.heads),

@@ -189,7 +189,6 @@ def _masked(own: Attention, index: int, scores: Tensor, rows: Tensor, columns: T
     return scores + mask if mask.is_floating_point() else scores.masked_fill(mask != 0, -torch.inf)
 
 
-@torch.autocast("cpu", enabled=False)
 def _formula(dtype: torch.dtype, *arguments: Any) -> tuple[Tensor, Tensor]:
     own = Attention(*arguments)
     out, logsumexp = _empty_results(dtype, *arguments)
@@ -224,6 +223,6 @@ _inputs = str(_attend_into._schema).partition("logsumexp, ")[2].rpartition(" ->"
 _library = torch.library.Library("cairn", "FRAGMENT")
 _library.define(f"paged_attention(ScalarType dtype, {_inputs} -> (Tensor, Tensor)")
 _library.impl("paged_attention", _on_device, "PrivateUse1")
-_library.impl("paged_attention", _formula, "CPU")
+_library.impl("paged_attention", torch.autocast("cpu", enabled=False)(_formula), "CPU")
 _library.impl("paged_attention", torch.library.fallthrough_kernel, "Autograd")
 torch.library.register_fake("cairn::paged_attention", _empty_results, lib=_library)

@@ -31,8 +31,10 @@ rows_at ISA(locate_rows)(const cached_rows *rows, int cache, int64_t count,
 static cairn_matrix matrix_of(const cairn_tensor *cache, int64_t group, cairn_key_run run,
                               int64_t piece) {
     const int64_t offset = offset_of(cache, group, run) + piece * cache->strides[3];
-    return (cairn_matrix){cairn_view_data(cache) + offset * cairn_dtype_bytes(cache->dtype),
-                          cache->dtype, cache->strides[2], cache->strides[cache->rank - 1]};
+    cairn_matrix rows = cairn_matrix_in(cache, cache->rank, offset);
+    rows.row_stride = cache->strides[2];
+    rows.column_stride = cache->strides[cache->rank - 1];
+    return rows;
 }
 
 static void dequantize_row(float *to, cairn_matrix codes, const float *scales, const float *offsets,
