@@ -108,3 +108,13 @@ def test_autocast_rounds_only_the_inputs_and_the_output(device):
     expected = torch_npu.npu_fusion_attention(*(own.bfloat16() for own in tensors), HEADS, "BNSD")
     with torch.autocast(device, torch.bfloat16):
         close(torch_npu.npu_fusion_attention(*tensors, HEADS, "BNSD")[:3], expected[:3])
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+def test_pytorchs_attention_trains_under_aot_eager(device):
+    attend = torch.compile(torch.nn.functional.scaled_dot_product_attention, backend="aot_eager")
+    *tensors, sink, grad = inputs()
+    leaves = [own.to(device).requires_grad_() for own in tensors]
+    out = attend(*leaves, scale=SCALE, enable_gqa=True)
+    expected = by_formula(*tensors, sink - torch.inf, grad, torch.tensor(False))
+    close([out, *torch.autograd.grad(out, leaves, grad.to(device))], expected[:4])

@@ -82,16 +82,17 @@ struct AttentionInputs {
 };
 
 void attend(Call &call) {
-    enum Result { kOut, kLogSumExp, kQueries = 4, kKeys, kRandomKey };
+    enum Result { kOut, kLogSumExp, kQueries = 4, kKeys, kRandomKey, kUnusedOffset };
     AttentionInputs in(call, 0, 4);
     cairn_tensor out = heads_output(call, kOut, in.query, call.tensor(2).size(-1));
     cairn_tensor logsumexp = call.output(kLogSumExp, sizes_of(out).slice(0, 3), at::kFloat);
-    OptionalView random_key;
-    if (in.attention.dropout > 0)
-        random_key = OptionalView(call.output(kRandomKey, {2}, at::kLong));
+    // AOTAutograd saves these two for the backward pass, so they are tensors even when unused.
+    const bool draws = in.attention.dropout > 0;
+    cairn_tensor random_key = call.output(kRandomKey, {draws ? 2 : 0}, at::kLong);
+    call.output(kUnusedOffset, {0}, at::kLong);
     in.attention.out = &out;
     in.attention.logsumexp = &logsumexp;
-    in.attention.random_key = random_key.get();
+    in.attention.random_key = draws ? &random_key : nullptr;
     check(cairn_attention_forward(call.stream(), state_of({}).get(), &in.attention));
     call.set_result(kQueries, in.query.shape[2]);
     call.set_result(kKeys, in.key.shape[2]);

@@ -76,12 +76,6 @@ def unchanged(input_: Any) -> Any:
     return input_
 
 
-def result_or_empty(results: Sequence[Tensor | None], index: int) -> Tensor:
-    """Attention leaves out the results that it has no use for, but autograd saves them all."""
-    result = results[index]
-    return torch.empty(0, dtype=torch.int64, device="npu") if result is None else result
-
-
 def laid_out(x: Tensor, order: list[int]) -> Tensor:
     """`x`, dense, with its axes in this order from the outermost in."""
     return x if x.permute(order).is_contiguous() else copy(x, order)

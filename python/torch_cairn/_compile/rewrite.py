@@ -98,8 +98,6 @@ def _unpack(node: fx.Node, maker: fx.Node, index: int) -> None:
     if name.startswith("_foreach_") and name.endswith("_"):
         # Once it is in place, it returns nothing.
         node.target, node.args = helpers.unchanged, (maker.args[0][index],)  # type: ignore[index]
-    elif name.endswith("attention_overrideable") and isinstance(value_of(node), torch.Tensor):
-        node.target = helpers.result_or_empty
 
 
 def prepare(module: fx.GraphModule) -> None:
