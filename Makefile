@@ -160,6 +160,7 @@ bench: setup .venv/bench-ready
 	@$(BIN)/python bench/models.py build/bench $(ROWS)
 	@$(BIN)/python bench/shipping.py build/bench $(ROWS)
 	@$(BIN)/python bench/run.py $(ROWS)
+	@$(BIN)/python bench/steps.py $(ROWS)
 	@$(BIN)/python bench/triton_rows.py $(ROWS)
 	@$(BIN)/python bench/quantized.py build/bench $(ROWS) $(if $(SIZES),--sizes $(SIZES))
 	@$(if $(ROWS),,$(BIN)/python bench/scaling.py)

@@ -64,6 +64,7 @@ def _tiny_adds(device: str) -> Work:
 
 
 TOKENS = 32
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _decode(name: str, device: str) -> Work:
@@ -91,7 +92,7 @@ def _stepper(model: nn.Module, loss_of: Work, device: str, captured: bool) -> Wo
     return work
 
 
-def _small_gpt(device: str, batch: int = 8, layers: int = 4) -> tuple[nn.Module, Tensor]:
+def small_gpt(device: str, batch: int = 8, layers: int = 4) -> tuple[nn.Module, Tensor]:
     from transformers import GPT2Config, GPT2LMHeadModel
     from transformers.utils import logging
 
@@ -109,14 +110,24 @@ def gpt_step(
     backend: str | None = None,
     **sizes: int,
 ) -> Work:
-    model, tokens = _small_gpt(device, **sizes)
+    model, tokens = small_gpt(device, **sizes)
     options: Any = {"npu_backend": backend} if backend else None
     run = torch.compile(model, options=options) if compiled else model
     return _stepper(model, lambda: run(tokens, labels=tokens).loss, device, captured)
 
 
+def _lora_step(device: str) -> Work:
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    base = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    model = get_peft_model(base, LoraConfig(target_modules="all-linear")).to(device)
+    tokens = torch.randint(1000, 30000, (2, 128)).to(device)
+    return _stepper(model, lambda: model(tokens, labels=tokens).loss, device, captured=False)
+
+
 def compiled_gpt_inference(device: str) -> Work:
-    model, tokens = _small_gpt(device)
+    model, tokens = small_gpt(device)
     run = torch.compile(model.eval())
     return torch.no_grad()(lambda: run(tokens).logits)
 
@@ -214,13 +225,14 @@ CASES = [
     Case("GPT-2 decoding", partial(_decode, "openai-community/gpt2"), "tokens/s", TOKENS, 1.3, 0),
     Case(
         "SmolLM2 decoding",
-        partial(_decode, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+        partial(_decode, SMOL),
         "tokens/s",
         TOKENS,
         tolerance=0,
     ),
     # Dropout's masks differ, which moves the first loss a little.
     Case("small GPT-2 training", gpt_step, "steps/s", 1, tolerance=1e-2),
+    Case("SmolLM2 LoRA", _lora_step, "steps/s", 1, 1.8),
     Case("tiny add", _tiny_adds, "k ops/s", 1, 1),
     Case("MLP, replay", partial(_replayed, _mlp_inference), "k calls/s", 1e-3, 5),
     Case("MLP step, replay", partial(_replayed, mlp_step), "k steps/s", 1e-3, 5),
@@ -234,5 +246,5 @@ CASES = [
     ),
     Case("small GPT-2, compile", partial(gpt_step, compiled=True), "steps/s", 1, 1.5, 1e-2),
     Case("MiniLM, compile", _compiled_minilm, "calls/s", 1, 1.5),
-    Case("outer sum, compile", _compiled_sum, "GB/s", ROTATED_BYTES / 1e9, bandwidth_share=0.8),
+    Case("outer sum, compile", _compiled_sum, "GB/s", ROTATED_BYTES / 1e9, bandwidth_share=0.85),
 ]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 import cases
 import exported
-from cases import Work
+from cases import SMOL, Work
 
 EAGER, INDUCTOR, FROZEN, ONNX = "cpu eager", "Inductor", "Inductor, frozen", "ONNX Runtime"
 MKL, ONEDNN = "MKL", "oneDNN"
@@ -84,7 +84,7 @@ def _minilm(batch: int, length: int) -> tuple[nn.Module, Tensor]:
     return FirstResult(model), torch.randint(1000, 30000, (batch, length))
 
 
-GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
 TOKENS = 16
 PROMPT_TARGET = None if torch.cpu._is_avx512_bf16_supported() else 5
 

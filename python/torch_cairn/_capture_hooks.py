@@ -3,11 +3,17 @@
 import functools
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torch_cairn import _C
+
+# Set by a trace that follows the optimisers' numbers by itself.
+optimizer_check: ContextVar[Callable[[torch.optim.Optimizer], None] | None] = ContextVar(
+    "optimizer_check", default=None
+)
 
 
 def _is_capturing() -> bool:
@@ -32,7 +38,9 @@ def _tell_transformers() -> None:
 
 def _check_optimizer(optimizer: torch.optim.Optimizer, *arguments: object) -> None:
     """Any other optimiser counts its steps on the CPU, so every replay would be the same step."""
-    if _is_capturing() and not all(
+    if check := optimizer_check.get():
+        check(optimizer)
+    elif _is_capturing() and not all(
         group.get("capturable", True) or group.get("fused") for group in optimizer.param_groups
     ):
         raise RuntimeError(

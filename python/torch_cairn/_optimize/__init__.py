@@ -7,7 +7,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -17,8 +17,9 @@ from torch_cairn import _C
 from torch_cairn._optimize import effects
 from torch_cairn._optimize.graphs import Call, Graphs, graphs_of
 from torch_cairn._optimize.snapshot import GRAPHS
+from torch_cairn._optimize.training import optimize_function
 
-Model = TypeVar("Model", bound=nn.Module)
+Model = TypeVar("Model", bound=Callable[..., Any])
 
 _subclasses: "weakref.WeakValueDictionary[type, type]" = weakref.WeakValueDictionary()
 
@@ -27,10 +28,15 @@ def optimize(model: Model) -> Model:
     """Make the model's calls, and transformers' `generate()`, run as graph replays.
 
     It changes the model in place and returns it, before or after `.to("npu")`. A call that cannot
-    be captured runs eagerly, and a warning gives the reason once.
+    be captured runs eagerly, and a warning gives the reason once. Given a function, such as a whole
+    training step, it returns one whose calls are replays and whose results are detached.
     """
+    if not callable(model) or isinstance(model, type):
+        raise TypeError(
+            f"optimize takes a torch.nn.Module or a function, not {type(model).__name__}"
+        )
     if not isinstance(model, nn.Module):
-        raise TypeError(f"optimize takes a torch.nn.Module, not {type(model).__name__}")
+        return cast(Model, optimize_function(model))
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError("optimize cannot take a TorchScript module; give it the original one")
     parts: list[nn.Module] = [model, *_called_by_generate(model)]

@@ -63,7 +63,7 @@ Repeat = Callable[[bool], tuple[Any] | None]
 
 
 @dataclasses.dataclass
-class _Graph:
+class Graph:
     plans: _C.PlanCache
     results: Spec
     written: list[int]  # which of the call's tensors it changes in place
@@ -80,7 +80,7 @@ class _Note:
     calls_to_wait: int = 0
 
 
-class _Attempt:
+class Attempt:
     """A call, with the state of the model that it meets."""
 
     def __init__(
@@ -91,9 +91,21 @@ class _Attempt:
         self.is_unsure = False
         self.inputs = Tree(call.inputs)
         origins, self.copies = _packed_copies.copies_of(weights)
-        self.tensors = (*self.inputs.tensors, *call.tensors, *weights, *self.copies)
+        self.tensors: tuple[Tensor, ...] = (
+            *self.inputs.tensors,
+            *call.tensors,
+            *weights,
+            *self.copies,
+        )
         self.modes, layouts = effects.modes(), self.inputs.layouts()
-        self.key = (snapshot, call.key, self.inputs.spec, layouts, origins, self.modes)
+        self.key: tuple[Any, ...] = (
+            snapshot,
+            call.key,
+            self.inputs.spec,
+            layouts,
+            origins,
+            self.modes,
+        )
 
     def records_gradients(self) -> bool:
         return torch.is_grad_enabled() and any(map(_needs_grad, self.tensors))
@@ -103,8 +115,13 @@ class _Attempt:
             raise Uncapturable(self.snapshot.obstacle)
         if has_global_hooks():
             raise Uncapturable("there is a global forward hook")
+        self.check_gradients()
+
+    def check_gradients(self) -> None:
         if self.records_gradients():
-            raise Uncapturable("it records gradients; for inference, use torch.no_grad()")
+            raise Uncapturable(
+                "it records gradients; use torch.no_grad(), or to train, optimize the whole step"
+            )
 
     def check_devices(self) -> None:
         devices = {own.device for own in self.tensors}
@@ -112,7 +129,7 @@ class _Attempt:
             found = " and ".join(sorted(map(str, devices))) or "no device"
             raise Uncapturable(f"a graph needs all tensors on one npu, and they are on {found}")
 
-    def replay(self, graph: _Graph) -> tuple[Any] | None:
+    def replay(self, graph: Graph) -> tuple[Any] | None:
         results = graph.plans.replay(self.tensors)
         if results is None:
             return None
@@ -120,7 +137,7 @@ class _Attempt:
             torch.autograd.graph.increment_version([self.tensors[i] for i in graph.written])
         return (rebuild(graph.results, iter(results), list(self.inputs.objects)),)
 
-    def repeat(self, graph: _Graph, checks: bool) -> tuple[Any] | None:
+    def repeat(self, graph: Graph, checks: bool) -> tuple[Any] | None:
         if checks and (
             self.snapshot.read(self.model) is None
             or has_global_hooks()
@@ -144,13 +161,18 @@ class _Attempt:
         if not self.inputs.describes(self.call.inputs):
             self.effect = "it changes a container that it is given, such as a cache that grows"
 
-    def trace(self, plans: _C.PlanCache, written: list[int]) -> _Graph:
-        graph = _Graph(plans, (), written)
+    def run_in_trace(self) -> Any:
+        return self.call.function()
+
+    def trace(self, known: Graph | None, written: list[int]) -> Graph:
+        """It adds to the plans of a `known` graph."""
+        plans = known.plans if known else _C.PlanCache(False, self.tensors[0].device.index)
+        graph = Graph(plans, (), written)
         made: list[StorageWeakRef] = []
 
         def record(*tensors: Tensor) -> tuple[Tensor, ...]:
             refusals = _C.capture_refusal_count()
-            results = Tree(self.call.function(), self.inputs)
+            results = Tree(self.run_in_trace(), self.inputs)
             if _C.capture_refusal_count() != refusals:  # it took a path that eager calls never do
                 raise RuntimeError("it catches the error of an op that graph capture refuses")
             graph.results = results.spec
@@ -199,10 +221,13 @@ def tracing() -> Iterator[None]:
 class Graphs:
     """Safe from any thread. It holds no weights: each replay is given those that the model has."""
 
+    snapshot_kind: type[Snapshot] = Snapshot
+    attempt_kind: type[Attempt] = Attempt
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._snapshots: list[Snapshot] = []  # the most recently used first
-        self._graphs: OrderedDict[Hashable, _Graph] = OrderedDict()
+        self._graphs: OrderedDict[Hashable, Graph] = OrderedDict()
         self._notes: OrderedDict[Hashable, _Note | str] = OrderedDict()  # or why it has no graph
         self._reasons: set[str] = set()
         self._changes = self._misses = 0
@@ -231,7 +256,7 @@ class Graphs:
             self._calls_unwatched -= 1
             return eager(), None
         try:
-            attempt = _Attempt(model, call, *self._read(model))
+            attempt = self.attempt_kind(model, call, *self._read(model))
             graph = self._find(attempt.key)
             self._calls += 1
             is_due = graph is None or self._calls % _REPLAYS_UNMARKED == 0
@@ -252,7 +277,7 @@ class Graphs:
         self.explain(model, reason)
         return eager(), None
 
-    def _trace_if_due(self, attempt: _Attempt, graph: _Graph | None) -> tuple[Any] | None:
+    def _trace_if_due(self, attempt: Attempt, graph: Graph | None) -> tuple[Any] | None:
         """`graph` is one that lacks a plan for this aliasing, or these layouts of the weights."""
         note = self._notes.get(attempt.key)
         if isinstance(note, str):
@@ -283,7 +308,7 @@ class Graphs:
             if self._misses >= _MOST_MISSES:
                 self._misses, self._calls_unwatched = 0, _CALLS_UNWATCHED
                 raise Uncapturable(_KEEPS_CHANGING)
-            snapshot = Snapshot(model)
+            snapshot = self.snapshot_kind(model)
             if (weights := snapshot.read(model)) is None:
                 raise Uncapturable("another thread was changing it")
         if not known or snapshot is not known[0]:
@@ -302,15 +327,15 @@ class Graphs:
             ]
         del dropped  # outside the lock, since freeing a graph waits for its replays
 
-    def _find(self, key: Hashable) -> _Graph | None:
+    def _find(self, key: Hashable) -> Graph | None:
         with self._lock:
             graph = self._graphs.get(key)
             if graph:
                 self._graphs.move_to_end(key)
         return graph
 
-    def _remember(self, key: Hashable, entry: _Graph | _Note | str) -> None:
-        is_graph = isinstance(entry, _Graph)
+    def _remember(self, key: Hashable, entry: Graph | _Note | str) -> None:
+        is_graph = isinstance(entry, Graph)
         table: Any = self._graphs if is_graph else self._notes
         most = _MOST_GRAPHS if is_graph else _MOST_NOTES
         with self._lock:
@@ -329,7 +354,7 @@ class Graphs:
         self._forget(key)
         self._remember(key, reason)
 
-    def _has_changed(self, attempt: _Attempt) -> bool:
+    def _has_changed(self, attempt: Attempt) -> bool:
         if attempt.snapshot.read(attempt.model) is not None:
             attempt.snapshot.is_settled, self._changes = True, 0
             return False
@@ -339,7 +364,7 @@ class Graphs:
             self.explain(attempt.model, _KEEPS_CHANGING)
         return True
 
-    def _run_and_watch(self, attempt: _Attempt, eager: Callable[[], Any]) -> Any:
+    def _run_and_watch(self, attempt: Attempt, eager: Callable[[], Any]) -> Any:
         before = effects.versions(attempt.tensors)
         with attempt.watch():
             result = eager()
@@ -355,12 +380,11 @@ class Graphs:
         return result
 
     def _trace_and_replay(
-        self, attempt: _Attempt, written: list[int], known: _Graph | None
+        self, attempt: Attempt, written: list[int], known: Graph | None
     ) -> tuple[Any] | None:
-        plans = known.plans if known else _C.PlanCache(False, attempt.tensors[0].device.index)
         try:
             with attempt.watch():
-                graph = attempt.trace(plans, known.written if known else written)
+                graph = attempt.trace(known, known.written if known else written)
         except Uncapturable as error:
             self._refuse(attempt.key, str(error))
             raise

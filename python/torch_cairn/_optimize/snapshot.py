@@ -47,7 +47,12 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _IGNORED = (set(vars(nn.Module())) | {GRAPHS, "generation_config"}) - {"training"}
 # transformers installs these for good, and they only collect the outputs that a call asks for.
 # A lazy module's is gone after the first call, which is always eager.
-_PURE_HOOKS = ("transformers.utils.output_capturing", "torch.nn.modules.lazy")
+# Its checkpointing has one that only makes the embeddings require gradients.
+_PURE_HOOKS = (
+    "transformers.utils.output_capturing",
+    "torch.nn.modules.lazy",
+    "transformers.modeling_utils",
+)
 
 
 def _package(code: object) -> str:
@@ -316,8 +321,8 @@ class Walk:
 class Snapshot:
     """It keeps neither the model's modules nor its tensors alive."""
 
-    def __init__(self, model: nn.Module) -> None:
-        walk = Walk(model)
+    def __init__(self, model: nn.Module, walk: Walk | None = None) -> None:
+        walk = walk or Walk(model)
         self.obstacle = walk.obstacle  # to any graph
         self.may_seed = walk.may_seed  # a trace would ignore that, so an eager call must come first
         self.follows_draws = walk.may_seed  # see effects.Draws

@@ -1,0 +1,228 @@
+"""What a training step keeps on the host: hyperparameters, counts of steps and schedulers."""
+
+import contextlib
+import dataclasses
+import numbers
+from collections.abc import Hashable, Iterator, MutableMapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from torch_cairn import _capture_hooks
+from torch_cairn._optimize.scalars import Counter, Formulas, Scalar
+from torch_cairn._optimize.snapshot import Walk
+from torch_cairn._optimize.trees import Tree, Uncapturable
+
+_PLAIN = frozenset({bool, int, str, type(None)})
+_PARAMETER_LISTS = ("params", "param_names")
+
+
+@dataclasses.dataclass
+class Trainers:
+    """The optimisers and schedulers that a step leads to."""
+
+    optimizers: list[Optimizer]
+    schedulers: list[LRScheduler]
+    counted: list[dict[str, Any]]  # parameters' states that have a count on the CPU
+    _addresses: list[int] = dataclasses.field(default_factory=list)
+    _arrays: list[Any] = dataclasses.field(default_factory=list)
+
+    def count_arrays(self) -> list[Any]:
+        """The counts as NumPy's arrays, through which they are far quicker to change."""
+        addresses = [state["step"].data_ptr() for state in self.counted]
+        if addresses != self._addresses:
+            if not all(state["step"].is_cpu for state in self.counted):
+                raise Uncapturable("its optimiser's counts of steps have left the CPU")
+            self._arrays = [state["step"].numpy() for state in self.counted]
+            self._addresses = addresses
+        return self._arrays
+
+
+class TrainingWalk(Walk):
+    """Leaves out of the snapshot what `HostState` reads at each call."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.found = Trainers([], [], [])
+        super().__init__(model)
+
+    def _visit(self, own: Any, depth: int) -> None:
+        is_optimizer = isinstance(own, Optimizer) and "param_groups" in vars(own)
+        if id(own) in self._seen or not (is_optimizer or isinstance(own, LRScheduler)):
+            super()._visit(own, depth)
+        elif is_optimizer:
+            self._visit_optimizer(own)
+        else:
+            self._leave_closed(own)
+            self.found.schedulers.append(own)
+            self._watch(vars(own), ["optimizer"])
+
+    def _leave_closed(self, own: object) -> None:
+        self._seen[id(own)] = own
+        self.kept.append(own)
+
+    def _visit_optimizer(self, optimizer: Optimizer) -> None:
+        self._seen[id(optimizer)] = optimizer
+        self.found.optimizers.append(optimizer)
+        for group in optimizer.param_groups:
+            self._leave_closed(group)
+            self.variables.append((group, "params"))
+            self._follow([group["params"]], -1)
+        for state in optimizer.state.values():
+            count = state.get("step") if isinstance(state, dict) else None
+            if isinstance(count, Tensor) and count.is_cpu and count.dim() == 0:
+                self._leave_closed(count)
+                self.found.counted.append(state)
+        self._open(optimizer, vars(optimizer), -2)
+        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+            self.obstacle = f"its {type(optimizer).__name__} has a step hook"
+
+    def _visit_module(self, module: nn.Module) -> None:
+        super()._visit_module(module)
+        for hooks in (module._backward_hooks, module._backward_pre_hooks):
+            self.containers.append(hooks)
+            if hooks:
+                self.obstacle = f"its {type(module).__name__} has a backward hook"
+
+
+def _is_number(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_cpu and value.numel() == 1
+    return isinstance(value, numbers.Real) and not isinstance(value, int)
+
+
+@dataclasses.dataclass
+class HostEffects:
+    """What a replay must do on the host, as the trace found it."""
+
+    formulas: Formulas
+    first_equal: list[int]  # for each count, the first that has its value; they share a Scalar
+    added: list[int] = dataclasses.field(default_factory=list)
+    schedules: list[tuple[LRScheduler, Any, Any]] = dataclasses.field(default_factory=list)
+
+
+class HostState:
+    """The optimisers' numbers as one call meets them."""
+
+    def __init__(self, trainers: Trainers) -> None:
+        self._trainers = trainers
+        self.numbers: list[float] = []
+        self.tensors: list[Tensor] = []
+        self.key = tuple(
+            [
+                (name, value if type(value) in _PLAIN else self._read(value))
+                for optimizer in trainers.optimizers
+                for group in optimizer.param_groups
+                for name, value in group.items()
+                if name not in _PARAMETER_LISTS
+            ]
+        )
+        self._arrays = trainers.count_arrays()
+        self._counts = [own.item() for own in self._arrays]
+
+    def _read(self, value: Any) -> Hashable:
+        if type(value) is float or _is_number(value):
+            self.numbers.append(float(value))
+            return float
+        if isinstance(value, tuple | list):
+            return tuple([self._read(own) for own in value])
+        tree = Tree(value)
+        self.tensors += tree.tensors
+        return tree.spec
+
+    def prepare(self, effects: HostEffects) -> bool:
+        """Gives the graph today's numbers, unless it does not hold for them."""
+        counts = self._counts
+        holds = counts == [counts[first] for first in effects.first_equal]
+        if holds := holds and effects.formulas.evaluate(self.numbers + counts):
+            effects.formulas.fill_tensors()
+        return holds
+
+    def finish(self, effects: HostEffects) -> None:
+        for array, count, added in zip(self._arrays, self._counts, effects.added, strict=True):
+            array[()] = count + added
+        for scheduler, args, kwargs in effects.schedules:
+            scheduler.step(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def tracing(self, known: HostEffects | None) -> Iterator[HostEffects]:
+        """Meanwhile the numbers are Scalars, and schedulers only note their calls."""
+        formulas = known.formulas if known else Formulas(self.numbers + self._counts)
+        first_equal = known.first_equal if known else list(map(self._counts.index, self._counts))
+        effects = HostEffects(formulas, first_equal)
+        scalars = (Scalar(formulas, number) for number in range(len(self.numbers)))
+        counters = [
+            Counter.starting_at(Scalar(formulas, len(self.numbers) + first))
+            for first in effects.first_equal
+        ]
+        with contextlib.ExitStack() as stack:
+            for optimizer in self._trainers.optimizers:
+                for group in optimizer.param_groups:
+                    stack.enter_context(_replaced(group, _with_scalars(group, scalars)))
+            for state, counter in zip(self._trainers.counted, counters, strict=True):
+                stack.enter_context(_replaced(state, {**state, "step": counter}))
+            stack.enter_context(_checking_optimizers(self._trainers, effects))
+            for scheduler in self._trainers.schedulers:
+                stack.enter_context(_replaced(vars(scheduler), _noting(scheduler, effects)))
+            try:
+                yield effects
+            except AttributeError as error:
+                if isinstance(error.obj, LRScheduler):
+                    raise Uncapturable("it reads its scheduler; do that outside the step") from None
+                raise
+        effects.added = [own.added for own in counters]
+
+
+def _with_scalars(group: dict[str, Any], scalars: Iterator[Scalar]) -> dict[str, Any]:
+    def replace(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return tuple(map(replace, value))
+        return next(scalars) if _is_number(value) else value
+
+    items = {key: own if key in _PARAMETER_LISTS else replace(own) for key, own in group.items()}
+    # The compiler joins the parameters' kernels by itself.
+    return {**items, "foreach": False} if "foreach" in group else items
+
+
+def _noting(scheduler: LRScheduler, effects: HostEffects) -> dict[str, Any]:
+    """With no other attribute, so that the step cannot read what changes between replays."""
+
+    def step(*args: Any, **kwargs: Any) -> None:
+        if Tree((args, kwargs)).tensors:
+            raise Uncapturable("it gives its scheduler a tensor")
+        effects.schedules.append((scheduler, args, kwargs))
+
+    return {"step": step}
+
+
+@contextlib.contextmanager
+def _replaced(items: MutableMapping[str, Any], others: dict[str, Any]) -> Iterator[None]:
+    before = dict(items)
+    items.clear()
+    items.update(others)
+    try:
+        yield
+        changed = [key for key in {*items, *others} if items.get(key) is not others.get(key)]
+        if changed:
+            raise Uncapturable(f"it sets its optimiser's {min(changed)}; do that outside the step")
+    finally:
+        items.clear()
+        items.update(before)
+
+
+@contextlib.contextmanager
+def _checking_optimizers(trainers: Trainers, effects: HostEffects) -> Iterator[None]:
+    scheduled = {id(own): own.optimizer for own in trainers.schedulers}
+
+    def check(optimizer: Optimizer) -> None:
+        if optimizer not in trainers.optimizers:
+            raise Uncapturable("its optimiser cannot be found; pass that as an argument")
+        if any(scheduled[id(own)] is optimizer for own, *_ in effects.schedules):
+            raise Uncapturable("its scheduler steps before its optimiser")
+
+    token = _capture_hooks.optimizer_check.set(check)
+    try:
+        yield
+    finally:
+        _capture_hooks.optimizer_check.reset(token)

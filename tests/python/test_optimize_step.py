@@ -1,0 +1,227 @@
+"""`optimize` on a whole training step, against the same function run eagerly."""
+
+import copy
+import math
+import warnings
+from functools import partial
+
+import pytest
+import torch
+from torch import nn, optim
+from torch.nn import functional
+from torch.optim import lr_scheduler
+
+import torch_cairn
+from support import small_transformer
+
+STEPS = 12
+
+
+class Run:
+    def __init__(self, make_optimizer=optim.AdamW, make_scheduler=None, dtype=torch.float32):
+        torch.manual_seed(0)
+        layers = (
+            nn.Linear(8, 16, bias=False),
+            nn.BatchNorm1d(16),
+            nn.Dropout(0.1),
+            nn.GELU(),
+            nn.Linear(16, 4),
+        )
+        self.model = nn.Sequential(*layers).to("npu", dtype)
+        first, *others = self.model.parameters()
+        self.optimizer = make_optimizer(
+            [{"params": [first], "lr": 0.02}, {"params": others}], lr=0.01
+        )
+        self.scheduler = make_scheduler and make_scheduler(self.optimizer)
+
+    def loss(self, x):
+        return functional.mse_loss(self.model(x), x[:, :4])
+
+    def step(self, x):
+        self.optimizer.zero_grad()
+        loss = self.loss(x)
+        loss.backward()
+        norm = nn.utils.clip_grad_norm_(self.model.parameters(), 0.5)
+        self.optimizer.step()
+        if self.scheduler:
+            self.scheduler.step()
+        return {"loss": loss, "norm": norm}
+
+    def state(self):
+        grads = [own.grad for own in self.model.parameters()]
+        rates = [group["lr"] for group in self.optimizer.param_groups]
+        return self.model.state_dict(), self.optimizer.state_dict()["state"], grads, rates
+
+
+def batches(dtype=torch.float32):
+    return torch.randn(STEPS, 16, 8, generator=torch.Generator().manual_seed(1)).to("npu", dtype)
+
+
+def assert_same_training(make_run, train, reason=None, **tolerances):
+    """`train` takes a run, and a function to put round its step."""
+    outcomes = []
+    for wrap in (lambda step: step, torch_cairn.optimize):
+        run = make_run()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            outcomes.append((train(run, wrap), run.state()))
+    messages = [str(own.message) for own in caught if "runs eagerly" in str(own.message)]
+    assert [reason in own for own in messages] == [True] if reason else not messages, messages
+    torch.testing.assert_close(
+        outcomes[1], outcomes[0], **tolerances or {"rtol": 1e-4, "atol": 1e-5}
+    )
+
+
+def plainly(run, wrap):
+    step = wrap(run.step)
+    return [step(x) for x in batches(run.model[0].weight.dtype)]
+
+
+def one_cycle(optimizer):
+    return lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=STEPS + 1)
+
+
+def warm_up_then_cosine(optimizer):
+    parts = [
+        lr_scheduler.LinearLR(optimizer, total_iters=6),
+        lr_scheduler.CosineAnnealingLR(optimizer, 6),
+    ]
+    return lr_scheduler.SequentialLR(optimizer, parts, [6])
+
+
+@pytest.mark.parametrize(
+    ("make_optimizer", "make_scheduler"),
+    [
+        (optim.AdamW, one_cycle),
+        (partial(optim.Adam, amsgrad=True, weight_decay=0.1), warm_up_then_cosine),
+        (partial(optim.AdamW, fused=True), warm_up_then_cosine),
+        (partial(optim.AdamW, capturable=True), one_cycle),
+        (partial(optim.SGD, momentum=0.9, nesterov=True, foreach=False), one_cycle),
+        (optim.RAdam, None),
+        (optim.RMSprop, warm_up_then_cosine),
+        (optim.Adagrad, None),
+    ],
+)
+def test_a_step_is_one_replay_and_follows_its_schedule(make_optimizer, make_scheduler, monkeypatch):
+    assert_same_training(partial(Run, make_optimizer, make_scheduler), plainly)
+    calls = []
+    monkeypatch.setattr(functional, "gelu", lambda x, **_: calls.append(1) or x.relu())
+    plainly(Run(make_optimizer, make_scheduler), torch_cairn.optimize)
+    assert len(calls) == (4 if make_optimizer is optim.RAdam else 3)  # it branches at step 6
+
+
+def test_small_numbers_are_not_rounded_to_bfloat16():
+    make = partial(Run, partial(optim.SGD, momentum=0.999), dtype=torch.bfloat16)
+    assert_same_training(make, plainly, rtol=0.02, atol=0.02)
+
+
+def test_gradients_accumulate_over_calls_with_the_objects_as_arguments():
+    def step(model, x, *, optimizer, is_last):
+        model(x).square().mean().backward()
+        if is_last:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def train(run, wrap):
+        own = wrap(step)
+        for number, x in enumerate([*batches(), *batches()[:-1]]):
+            own(run.model, x, optimizer=run.optimizer, is_last=number % 3 == 2)
+
+    assert_same_training(Run, train)
+
+
+def test_changes_between_steps_are_seen():
+    def train(run, wrap):
+        step, results = wrap(run.step), []
+        for number, x in enumerate([*batches(), *batches(), *batches()]):
+            results.append(step(x))
+            run.optimizer.param_groups[0]["lr"] *= 0.9
+            if number == 5:
+                saved = copy.deepcopy(run.optimizer.state_dict())
+                run.optimizer.param_groups[1]["weight_decay"] = 0.0
+            if number == 9:
+                run.optimizer.state[run.model[0].weight]["step"].fill_(2)
+            if number == 13:
+                run.model[0].weight.requires_grad_(False)
+            if number == 19:
+                run.optimizer.load_state_dict(saved)
+            if number == 25:
+                run.model.eval()
+            if number == 30:
+                run.step(x)
+        return results
+
+    assert_same_training(Run, train)
+
+
+class ReadsItsCount(optim.SGD):
+    @torch.no_grad()
+    def step(self):
+        for own in self.param_groups[0]["params"]:
+            count = self.state[own].setdefault("step", torch.tensor(0.0))
+            count += 1
+            own.sub_(own.grad, alpha=0.1 / math.sqrt(count.item()))
+
+
+def reads_the_loss(run, x):
+    return run.step(x)["loss"].item()
+
+
+def reads_the_schedule(run, x):
+    return run.step(x), run.scheduler.get_last_lr()
+
+
+def returns_the_rate(run, x):
+    return run.optimizer.param_groups[0]["lr"], run.step(x)
+
+
+def sets_the_rate(run, x):
+    run.optimizer.param_groups[1]["eps"] *= 2
+    return run.step(x)
+
+
+def schedules_first(run, x):
+    run.scheduler.step()
+    run.optimizer.zero_grad()
+    run.loss(x).backward()
+    run.optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("step", "make_optimizer", "reason"),
+    [
+        (reads_the_loss, optim.AdamW, "capture"),
+        (reads_the_schedule, optim.AdamW, "reads its scheduler"),
+        (returns_the_rate, optim.AdamW, "returns a Scalar"),
+        (sets_the_rate, optim.AdamW, "sets its optimiser's eps"),
+        (schedules_first, optim.AdamW, "before its optimiser"),
+        (Run.step, ReadsItsCount, "keeps changing"),
+        (Run.step, optim.NAdam, "changes at every call"),
+    ],
+)
+def test_what_a_replay_would_get_wrong_runs_eagerly_and_says_why(step, make_optimizer, reason):
+    def train(run, wrap):
+        own = wrap(partial(step, run))
+        return [own(x) for x in batches()]
+
+    assert_same_training(partial(Run, make_optimizer, warm_up_then_cosine), train, reason)
+
+
+def test_a_checkpointed_transformer_under_autocast(transformers):
+    class Transformer(Run):
+        def __init__(self):
+            torch.manual_seed(0)
+            self.model = small_transformer(transformers, "gpt2").npu().train()
+            self.model.gradient_checkpointing_enable()
+            self.optimizer = optim.SGD(self.model.parameters(), 0.1)
+            self.scheduler = transformers.get_cosine_schedule_with_warmup(self.optimizer, 3, STEPS)
+
+        def loss(self, x):
+            with torch.autocast("npu", torch.bfloat16):
+                return self.model(x, labels=x).loss
+
+    def train(run, wrap):
+        step = wrap(run.step)
+        return [step(x) for x in batches()[:6].abs().mul(9).long()]
+
+    assert_same_training(Transformer, train, rtol=0.02, atol=2e-3)
