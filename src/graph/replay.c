@@ -169,7 +169,7 @@ static void set_up(replay_task *self, cairn_replayer *replayer, const cairn_bind
     }
 }
 
-static void clear_written_stamps(const cairn_replayer *replayer, const cairn_binding *bindings) {
+void cairn_clear_written_stamps(const cairn_replayer *replayer, const cairn_binding *bindings) {
     const cairn_executable *executable = replayer->executable;
     for (int i = 0; i < executable->shared_slot_count; i++) {
         int slot = executable->shared_slots[i];
@@ -211,7 +211,7 @@ static cairn_status add_replay(cairn_replayer *replayer, cairn_stream *stream,
     cairn_task *task = NULL;
     cairn_block *block = NULL;
     int64_t began = cairn_span_begin();
-    clear_written_stamps(replayer, bindings);
+    cairn_clear_written_stamps(replayer, bindings);
     cairn_queue_lock(stream->queue);
     cairn_status status = cairn_queue_new_task(stream->queue, &stream->client, size, mode, &task);
     if (status == CAIRN_OK) {

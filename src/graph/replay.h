@@ -32,6 +32,9 @@ cairn_status cairn_queue_replay(cairn_replayer *replayer, cairn_stream *stream,
 cairn_status cairn_queue_replay_with_keys(cairn_replayer *replayer, cairn_stream *stream,
                                           const cairn_random_key *keys, int key_count);
 
+/* Queueing a replay does this too. One that is held needs it at its call. */
+void cairn_clear_written_stamps(const cairn_replayer *replayer, const cairn_binding *bindings);
+
 /* With no replay queued. It leaves the capture alone. */
 void cairn_replayer_clear(cairn_replayer *replayer);
 

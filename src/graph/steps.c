@@ -106,6 +106,18 @@ static bool advance(cairn_deferred *work) {
     return true;
 }
 
+static void clear_stamps(const cairn_replayer *last) {
+    const cairn_list *steps = &last->capture->steps;
+    cairn_backlogs_lock();
+    for (int i = 0; i < steps->count; i++) {
+        const cairn_step *step = steps->items[i];
+        if (step->subgraph)
+            cairn_clear_written_stamps(step->subgraph->ops, NULL);
+    }
+    cairn_backlogs_unlock();
+    cairn_clear_written_stamps(last, NULL);
+}
+
 cairn_status cairn_steps_replay(cairn_replayer *last, cairn_stream *stream) {
     cairn_capture *capture = last->capture;
     deferred_replay *self =
@@ -123,6 +135,8 @@ cairn_status cairn_steps_replay(cairn_replayer *last, cairn_stream *stream) {
         cairn_sanitizer_out_of_memory();
     atomic_fetch_add(&last->held_replays, 1);
     cairn_backlog_add(&stream->backlog, &self->work);
+    if (cairn_backlog_holds(&stream->backlog))
+        clear_stamps(last);
     return CAIRN_OK;
 }
 

@@ -7,6 +7,7 @@
 #include "base/process.h"
 #include "graph/recorder.h"
 #include "graph/sanitizing.h"
+#include "stream/deferred_op.h"
 #include "stream/external_event.h"
 #include "stream/markers.h"
 #include "stream/startup.h"
@@ -64,12 +65,16 @@ static void set_latest(cairn_event *event, record latest, cairn_stamp *stamp) {
     pthread_mutex_unlock(&event->lock);
 }
 
-static cairn_status record_when_released(cairn_event *event, cairn_stream *stream) {
+static cairn_status record_when_released(cairn_event *event, cairn_stream *stream,
+                                         cairn_stamp *stamp) {
+    CAIRN_TRY(stamp ? cairn_defer_stamp(stream, stamp) : CAIRN_OK);
     cairn_external_event *stand_in = NULL;
     CAIRN_TRY(cairn_external_event_create(&stand_in));
     cairn_status status = cairn_queue_event_action(stream, CAIRN_EVENT_RECORD, stand_in);
     if (status == CAIRN_OK) {
         pthread_mutex_lock(&event->lock);
+        cairn_stamp_drop(event->stamp);
+        event->stamp = stamp;
         drop_stand_in(event);
         event->stand_in = cairn_event_step_hold(stand_in, CAIRN_EVENT_WAIT);
         event->latest = (record){.stream = stream, .is_held = true};
@@ -79,6 +84,19 @@ static cairn_status record_when_released(cairn_event *event, cairn_stream *strea
     return status;
 }
 
+/* After success the event has the stamp, which is NULL unless it is timed. */
+static cairn_status record_with(cairn_event *event, cairn_stream *stream, cairn_stamp *stamp) {
+    if (cairn_backlog_holds(&stream->backlog))
+        return record_when_released(event, stream, stamp);
+    if (stamp) {
+        CAIRN_TRY(cairn_stream_catch_up(stream));
+        CAIRN_TRY(
+            cairn_queue_stamp(stream->queue, &stream->client, stamp, cairn_runtime_queue_mode()));
+    }
+    set_latest(event, (record){stream, atomic_load(&stream->client.last_ticket), 0, false}, stamp);
+    return CAIRN_OK;
+}
+
 static cairn_status record_on(cairn_event *event, cairn_stream *stream) {
     cairn_capture *capture = cairn_recording_lock(stream);
     if (capture) {
@@ -86,24 +104,17 @@ static cairn_status record_on(cairn_event *event, cairn_stream *stream) {
         set_latest(event, (record){.capture = capture->number}, NULL);
         return cairn_captures_unlock(CAIRN_OK);
     }
-    if (!event->timed && cairn_backlog_holds(&stream->backlog))
-        return record_when_released(event, stream);
     cairn_stamp *stamp = NULL;
     if (event->timed) {
-        CAIRN_TRY(cairn_stream_catch_up(stream));
         stamp = malloc(sizeof *stamp);
         if (!stamp)
             return CAIRN_NO_HEAP("an event's time");
         *stamp = (cairn_stamp){.holds = 1};
-        cairn_status status =
-            cairn_queue_stamp(stream->queue, &stream->client, stamp, cairn_runtime_queue_mode());
-        if (status != CAIRN_OK) {
-            cairn_stamp_drop(stamp);
-            return status;
-        }
     }
-    set_latest(event, (record){stream, atomic_load(&stream->client.last_ticket), 0, false}, stamp);
-    return CAIRN_OK;
+    const cairn_status status = record_with(event, stream, stamp);
+    if (status != CAIRN_OK)
+        cairn_stamp_drop(stamp);
+    return status;
 }
 
 cairn_status cairn_event_record(cairn_event *event, cairn_stream *stream) {
@@ -115,9 +126,8 @@ cairn_status cairn_event_record(cairn_event *event, cairn_stream *stream) {
     return CAIRN_OK;
 }
 
-static cairn_status latest_record(cairn_event *event, record *out) {
-    CAIRN_REQUIRE(event, "the event is NULL");
-    CAIRN_TRY(cairn_check_may_wait());
+/* Takes the event's lock, and gives a held record its ticket if it now has one. */
+static void lock_latest(cairn_event *event) {
     pthread_mutex_lock(&event->lock);
     if (event->latest.is_held && event->stand_in.event->stream) {
         event->latest.ticket = event->stand_in.event->ticket;
@@ -125,6 +135,12 @@ static cairn_status latest_record(cairn_event *event, record *out) {
         if (cairn_is_sanitizing())
             cairn_order_merge(&event->order, &event->stand_in.event->order);
     }
+}
+
+static cairn_status latest_record(cairn_event *event, record *out) {
+    CAIRN_REQUIRE(event, "the event is NULL");
+    CAIRN_TRY(cairn_check_may_wait());
+    lock_latest(event);
     *out = event->latest;
     pthread_mutex_unlock(&event->lock);
     return CAIRN_OK;
@@ -232,7 +248,7 @@ static cairn_status time_of(cairn_event *event, int64_t *nanoseconds) {
     CAIRN_REQUIRE(event, "the event is NULL");
     CAIRN_REQUIRE(event->timed, "both events must be created with timing enabled");
     CAIRN_TRY(cairn_refuse_forked_child());
-    pthread_mutex_lock(&event->lock);
+    lock_latest(event);
     bool known = event->stamp && is_done(event->latest);
     bool captured = event->latest.capture != 0;
     *nanoseconds = known ? event->stamp->nanoseconds : 0;

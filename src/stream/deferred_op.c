@@ -53,3 +53,30 @@ cairn_status cairn_defer_op(cairn_stream *stream, const cairn_op *op) {
     cairn_backlog_add(&stream->backlog, &self->work);
     return CAIRN_OK;
 }
+
+typedef struct deferred_stamp {
+    cairn_deferred work;
+    cairn_stream *stream;
+    cairn_stamp *stamp;
+} deferred_stamp;
+
+static bool advance_stamp(cairn_deferred *work) {
+    const deferred_stamp *self = (deferred_stamp *)work;
+    cairn_stream *stream = self->stream;
+    cairn_status status = cairn_stream_catch_up(stream);
+    if (status == CAIRN_OK)
+        status = cairn_queue_stamp(stream->queue, &stream->client, self->stamp, CAIRN_BACKLOG_MODE);
+    cairn_keep_any_error(&stream->client.errors, status);
+    cairn_stamp_drop(self->stamp);
+    return true;
+}
+
+cairn_status cairn_defer_stamp(cairn_stream *stream, cairn_stamp *stamp) {
+    deferred_stamp *self = malloc(sizeof *self);
+    if (!self)
+        return CAIRN_NO_HEAP("an event's time");
+    *self = (deferred_stamp){{advance_stamp, NULL}, stream, stamp};
+    atomic_fetch_add(&stamp->holds, 1);
+    cairn_backlog_add(&stream->backlog, &self->work);
+    return CAIRN_OK;
+}

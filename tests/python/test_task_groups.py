@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from support import assert_same_bits
+from torch_cairn import _C
 
 
 def capture_with_group(before, inside, after):
@@ -122,6 +123,30 @@ def test_a_replay_with_no_update_raises_and_can_still_be_finished(tmp_path):
     graph.debug_dump(tmp_path / "graph.json")
     parts = json.loads((tmp_path / "graph.json").read_text())
     assert ["neg" in part["before"][0]["name"] for part in parts] == [False, True, False]
+
+
+def test_a_timed_event_is_held_with_its_stream():
+    gate, side = torch.npu.ExternalEvent(), torch.npu.Stream()
+    start, end = torch.npu.Event(enable_timing=True), torch.npu.Event(enable_timing=True)
+    start.record()
+    gate.wait()
+    torch.npu._sleep(2_000_000)
+    end.record()
+    assert not end.query()
+    gate.record(side)
+    assert start.elapsed_time(end) >= 2
+
+
+def test_what_a_held_replay_writes_counts_as_changed_from_its_call():
+    """Packed copies of weights are kept for as long as the weights' stamps stay."""
+    x, out = torch.ones(2, device="npu"), torch.empty(2, device="npu")
+    graph, update, _ = capture_with_group(lambda: x + 1, out.copy_, x.neg_)
+    before = [_C.stamp(own.untyped_storage()) for own in (x, out)]
+    graph.replay()
+    after = [_C.stamp(own.untyped_storage()) for own in (x, out)]
+    update(out.copy_)
+    assert before[0] != after[0]
+    assert before[1] != after[1]
 
 
 def test_wrong_arguments():
