@@ -107,3 +107,41 @@ def test_auto_dispatch_capture_gives_each_attention_new_lengths():
     graph.update([{"actual_seq_lengths_kv": [1]}])
     graph.replay()
     torch.testing.assert_close(out[0].cpu(), cache[:, :, :1])
+
+
+@pytest.mark.usefixtures("fresh_dynamo")
+@pytest.mark.parametrize("how", ["on a side stream", "compiled"])
+def test_auto_dispatch_capture_finds_an_attention_anywhere(how):
+    query, cache = torch.randn(1, 2, 1, 16), torch.randn(1, 2, 24, 16)
+    own_query, own_cache = query.npu(), cache.npu()
+    options = {"num_heads": 2, "input_layout": "BNSD", "scale": 0.25, "actual_seq_lengths_kv": [1]}
+    graph, side = torch.npu.NPUGraph(), torch.npu.Stream()
+
+    def attend():
+        score = torch_npu.npu_fused_infer_attention_score
+        return score(own_query * 2, own_cache, own_cache, **options)[0] + 1
+
+    def forked():
+        origin = torch.npu.current_stream()
+        side.wait_stream(origin)
+        with torch.npu.stream(side):
+            result = attend()
+        origin.wait_stream(side)
+        return result
+
+    step = torch.compile(attend, backend="eager") if how == "compiled" else forked
+    step()
+    with torch.npu.graph(graph, auto_dispatch_capture=True):
+        out = step()
+    graph.replay()
+    graph.update([{"actual_seq_lengths_kv": [7]}])
+    keys = cache[:, :, :7]
+    torch.testing.assert_close(out.cpu(), scaled_dot_product_attention(query * 2, keys, keys) + 1)
+
+
+def test_an_update_that_finds_no_op_says_so():
+    x, graph = torch.ones(2, device="npu"), torch.npu.NPUGraph()
+    with torch.npu.graph(graph, auto_dispatch_capture=True):
+        x += 1
+    with pytest.warns(UserWarning, match="changes nothing"):
+        graph.update([{"context_lens": [1]}])

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
@@ -69,9 +71,10 @@ class GroupedCalls:
     def __init__(self) -> None:
         self._calls: list[_GroupedCall] = []
         self._is_in_call = False
+        self._device = _C.current_device()  # an updating thread may have another current
 
     def call(self, function: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
-        if self._is_in_call:
+        if self._is_in_call or not _C.is_capturing():
             return function(*args, **kwargs)
         arguments = inspect.signature(function).bind(*args, **kwargs)
         arguments.apply_defaults()
@@ -97,9 +100,15 @@ class GroupedCalls:
             )
         names = {name for own in changes for name in own}
         known = {name for call in self._calls for name in call.arguments}
-        if names and known and not names & known:
+        if names and not known:
+            warnings.warn(
+                "NPUGraph.update changes nothing: the capture met no attention op that it can "
+                "update. One that torch.compile calls by its name in torch.ops keeps its lengths",
+                stacklevel=3,
+            )
+        elif names and not names & known:
             raise RuntimeError(f"No captured op has an argument named {min(names)!r}")
-        stream = _update_stream(_C.current_device())
+        stream = _update_stream(self._device)
         with streams.stream(stream), torch.inference_mode():
             for number, call in enumerate(self._calls):
                 call.update(stream, changes[number % len(changes)])
@@ -110,8 +119,14 @@ def _update_stream(device: int) -> torch.Stream:
     return streams.Stream(device)
 
 
-# Of each capture that has `auto_dispatch_capture`, by the stream that it began on.
-grouping: dict[torch.Stream, GroupedCalls] = {}
+# Of each capture that has `auto_dispatch_capture`, by its thread, which may use several streams.
+grouping: dict[int, GroupedCalls] = {}
+
+
+@torch._disable_dynamo
+def _call_grouped(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    calls = None if torch.compiler.is_compiling() else grouping.get(threading.get_ident())
+    return calls.call(function, *args, **kwargs) if calls else function(*args, **kwargs)
 
 
 def updatable(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -119,9 +134,10 @@ def updatable(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
 
     @functools.wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if torch.compiler.is_compiling() or not grouping:
+        # torch.compile guards on this, and so leaves the op out of its graph for such a capture.
+        if not grouping:
             return function(*args, **kwargs)
-        calls = grouping.get(streams.current_stream())
-        return calls.call(function, *args, **kwargs) if calls else function(*args, **kwargs)
+        result: Result = _call_grouped(function, *args, **kwargs)
+        return result
 
     return call

@@ -55,7 +55,9 @@ class NPUGraph:
         for stream, own in list(_captures.items()):
             if own is self:
                 _captures.pop(stream, None)
-                _task_groups.grouping.pop(stream, None)
+        for thread, calls in list(_task_groups.grouping.items()):
+            if calls is self._grouped_calls:
+                del _task_groups.grouping[thread]
 
     def replay(self) -> None:
         """Queue the captured work on the current stream."""
@@ -143,7 +145,7 @@ class graph:
             raise
         if self.auto_dispatch_capture:
             calls = self.npu_graph._grouped_calls = _task_groups.GroupedCalls()
-            _task_groups.grouping[self.capture_stream] = calls
+            _task_groups.grouping[threading.get_ident()] = calls
 
     def __exit__(self, kind: type[BaseException] | None, *details: Any) -> None:
         try:
