@@ -29,6 +29,7 @@ def test_every_query_traces():
 
     x, compiled = torch.ones(2, device="npu"), whole(ask)
     assert compiled(x)[1] == ask(x)[1]
+    npu.synchronize()
     with npu.stream(npu.Stream()):
         npu.set_task_queue_enable(0)
         torch.manual_seed(5)

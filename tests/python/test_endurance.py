@@ -103,7 +103,9 @@ def test_one_core_is_enough(threads):
         for mode in range(3):
             torch.npu.set_task_queue_enable(mode)
             graph.replay()
-            with torch.npu.stream(torch.npu.Stream()):
+            side = torch.npu.Stream()
+            side.wait_stream(torch.npu.current_stream())
+            with torch.npu.stream(side):
                 print((y + x).sum().item())
         print(torch_cairn._C.info()["threads"])
     """

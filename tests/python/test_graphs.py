@@ -148,8 +148,9 @@ def test_a_side_stream_must_be_joined_back(joined):
         side.wait_stream(torch.npu.current_stream())
         with torch.npu.stream(side):
             y = x + 1
-        if joined:
-            torch.npu.current_stream().wait_stream(side)
+        if not joined:
+            return x * 2
+        torch.npu.current_stream().wait_stream(side)
         return y * 2
 
     if joined:

@@ -433,6 +433,7 @@ def test_it_joins_a_capture():
 
 def test_threads_on_their_own_streams_share_the_graphs():
     plain, fast = pair(Net())
+    torch.npu.synchronize()
 
     def work(seed):
         with torch.no_grad(), torch.npu.stream(torch.npu.Stream()):

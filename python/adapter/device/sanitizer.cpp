@@ -14,8 +14,9 @@
 namespace npu {
 namespace {
 
-// Enough to reach the user's own line from within a library's model.
-constexpr int kQuotedFrames = 8;
+// Past the first few, frames of installed code are left out, to make room for the user's own.
+constexpr int kQuotedFrames = 6;
+constexpr int kInstalledFrames = 3;
 constexpr size_t kQuotedSourceLength = 160;
 
 // The packages between the user's line and the device.
@@ -45,6 +46,11 @@ bool is_quoted(const pybind11::object &frame) {
     const char *text = module && PyUnicode_Check(module) ? PyUnicode_AsUTF8(module) : nullptr;
     std::string_view name = text ? text : "";
     return std::ranges::count(kUnquotedPackages, name.substr(0, name.find('.'))) == 0;
+}
+
+// The standard library's, or a package's.
+bool is_installed(const std::string &path) {
+    return path.find("/lib/python3") != std::string::npos || path.starts_with("<frozen ");
 }
 
 // It runs no Python, which Dynamo might try to compile. The GIL guards the cache.
@@ -84,12 +90,13 @@ std::string python_lines(size_t room) {
         if (!is_quoted(frame))
             continue;
         std::string path = code_text(frame, "co_filename");
+        if (count >= kInstalledFrames && is_installed(path))
+            continue;
         int number = PyFrame_GetLineNumber(as_frame(frame));
         std::string entry = "  File \"" + path + "\", line " + std::to_string(number) + ", in " +
                             code_text(frame, "co_name") + "\n";
-        if (count++ == 0)
-            entry += quoted_source(path, number);
-        else if (lines.size() + entry.size() >= room)
+        entry += quoted_source(path, number);
+        if (count++ > 0 && lines.size() + entry.size() >= room)
             break;
         lines.insert(0, entry);
     }

@@ -14,7 +14,8 @@ import torch
 from torch import distributed as dist
 from torch.distributed import _functional_collectives as functional
 
-import torch_cairn  # noqa: F401
+sys.path.append(str(Path(__file__).parents[1]))
+from support import sanitizer
 
 RANK, OTHER = int(os.environ["RANK"]), 1 - int(os.environ["RANK"])
 FOLDER = Path(sys.argv[2])
@@ -65,10 +66,11 @@ def a_chain_of_different_collectives():
 def synchronize_waits():
     for synchronize in (torch.npu.synchronize, torch.accelerator.synchronize):
         x, y = full(1), full(0)
-        dist.all_reduce(x, async_op=True)
-        dist.isend(x, OTHER)
-        dist.irecv(y, OTHER)
-        synchronize()
+        with sanitizer(False):  # on a card, the send would not follow the collective
+            dist.all_reduce(x, async_op=True)
+            dist.isend(x, OTHER)
+            dist.irecv(y, OTHER)
+            synchronize()
         assert (only_value(x), only_value(y)) == (2, 2)
 
 
