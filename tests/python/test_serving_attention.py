@@ -394,6 +394,33 @@ def test_compiled_calls_follow_their_lengths():
         close(out.cpu(), expected(query, used))
 
 
+@pytest.mark.parametrize(("layout", "seen"), [("BSH", 5), ("BSND", 20)])
+def test_a_paged_step_in_bsh_sees_its_last_pre_tokens_keys(call, layout, seen):
+    lengths = [20, 5, 3]
+    query, keys, values = randn(3, 1, HEADS, WIDTH), histories(lengths), histories(lengths)
+    (key_cache, table), (value_cache, _) = paged(keys), paged(values)
+    tensors = ARRANGE[layout](query), key_cache.flatten(2), value_cache.flatten(2)
+    options = {"block_table": table, "actual_seq_lengths_kv": lengths, "pre_tokens": 5}
+    out, _ = call(score, *tensors, input_layout=layout, **COMMON, **options)
+    rows = zip(query, keys, values, strict=True)
+    close(out.view_as(query), torch.stack([plain(q, k[-seen:], v[-seen:])[0] for q, k, v in rows]))
+
+
+def test_a_steps_mask_is_read_when_the_batch_is_as_long_as_the_keys(call):
+    query, key, value = randn(3, 1, HEADS, WIDTH), *randn(2, 3, 3, GROUPS, WIDTH)
+    mask = torch.eye(3, dtype=torch.bool)[:, None]
+    options = {"input_layout": "BSND", "atten_mask": mask, "sparse_mode": 3}
+    rows = zip(query, key, value, mask, strict=True)
+    expected = torch.stack([plain(*row)[0] for row in rows])
+    close(call(score, query, key, value, **COMMON, **options)[0], expected)
+
+
+def test_a_paged_batch_may_be_empty(call):
+    query, cache = randn(0, 1, HEADS * WIDTH), randn(2, BLOCK, GROUPS * WIDTH)
+    options = {"block_table": torch.zeros(0, 2, dtype=torch.int32), "actual_seq_lengths_kv": []}
+    assert call(score, query, cache, cache, **COMMON, **options)[0].shape == query.shape
+
+
 def test_export_refuses_it(tmp_path):
     class Model(torch.nn.Module):
         def forward(self, x):

@@ -126,7 +126,7 @@ def _scales_follow_sequences(call: InferCall, packs_keys: bool) -> bool:
 
 def _lengths(name: str, given: GivenLengths, count: int | None, query: Tensor) -> Lengths | None:
     """One length may stand for all `count`, and any after those are left out."""
-    if given is None or len(given) == 0:
+    if given is None or (len(given) == 0 and count != 0):
         return None
     lengths = read_lengths(name, given, query)
     if count is None or len(lengths) == count:
@@ -185,9 +185,13 @@ def _with_prefix(
 
 
 def _pattern(call: InferCall, is_step: bool) -> tuple[int, int, bool]:
-    """For one query of each sequence, a card applies a window only in the band mode."""
+    """For one query of each sequence, a card applies a window only in the band mode, or in BSH
+    over a paged cache of floats. The second window counts the query's own key."""
     layouts.check_sparse_mode(call.sparse_mode)
     is_open = is_step and call.sparse_mode != layouts.BAND_FROM_END
+    is_paged_bsh = call.layout == "BSH" and call.table is not None and call.value.dim() == 3
+    if is_open and is_paged_bsh and call.value.is_floating_point() and call.before > 0:
+        return call.before - 1, UNBOUNDED, True
     if is_open or (call.sparse_mode == layouts.MASK_AS_GIVEN and call.mask is None):
         return UNBOUNDED, UNBOUNDED, False
     return layouts.window_of(call.sparse_mode, call.before, call.after)
@@ -203,7 +207,7 @@ def _mask(call: InferCall, is_step: bool) -> Tensor | None:
     if mask is None:
         return bias
     if call.sparse_mode > layouts.MASK_ONLY:
-        if mask.dim() >= 2 and mask.numel() == mask.shape[-1] ** 2:
+        if mask.dim() >= 2 and mask.shape[-2] == mask.shape[-1] and mask.shape[:-2].numel() == 1:
             return bias  # it is only a token for the pattern that the mode names
         if not is_step:
             raise RuntimeError(
