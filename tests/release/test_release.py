@@ -1,6 +1,7 @@
 """What was written or stored with a release still works. Each folder here pins one release."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -14,8 +15,16 @@ RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/python_a
 pytestmark = pytest.mark.parametrize("release", RELEASES or [None], ids=lambda path: path.name)
 
 
+def as_before(parameter, old):
+    """An op's argument may come to take None as well."""
+    name, *rest = parameter
+    narrow = [re.sub(r"^Optional\[(.*)\] ", r"\1 ", name), *rest]
+    return narrow if narrow in old else parameter
+
+
 def takes_the_same_calls(old, new):
     """Parameters may be added, with defaults, after the positional ones that there were."""
+    new = [as_before(p, old) for p in new]
     positional = [p for p in old if "POSITIONAL" in p[1]]
     added = [p for p in new if p not in old]
     return (

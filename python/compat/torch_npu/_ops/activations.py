@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torch_npu._ops.checks import check_even, check_floats, check_shape
-from torch_npu._ops.library import operator
+from torch_npu._ops.library import operator, self_operator
 from torch_npu._ops.programs import needs_formula, ops, widened
 
 
@@ -16,7 +16,7 @@ def _halves(name: str, x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     return left, right
 
 
-@operator("(Tensor input, int dim=-1) -> Tensor")
+@self_operator("(Tensor input, int dim=-1) -> Tensor")
 def npu_swiglu(input: Tensor, dim: int = -1) -> Tensor:
     """`silu` of the first half along `dim`, times the second half."""
     if needs_formula(input):
@@ -51,19 +51,23 @@ def npu_geglu(
     left, right = _halves("npu_geglu", self, dim)
     gate, value = (left, right) if activate_left else (right, left)
     gelu = functional.gelu(widened(gate), approximate="tanh" if approximate else "none")
-    return (gelu * value).to(self.dtype), gelu.detach().to(self.dtype)
+    return (gelu * value).to(self.dtype).contiguous(), gelu.detach().to(self.dtype).contiguous()
 
 
 @operator("(Tensor input, *, str approximate='none') -> Tensor")
 def npu_gelu_mul(input: Tensor, *, approximate: str = "none") -> Tensor:
     """`gelu` of the last axis's first half, times its second half."""
     gate, value = _halves("npu_gelu_mul", input, -1)
-    return (functional.gelu(widened(gate), approximate=approximate) * value).to(input.dtype)
+    return (
+        (functional.gelu(widened(gate), approximate=approximate) * value)
+        .to(input.dtype)
+        .contiguous()
+    )
 
 
 @operator("(Tensor self, *, str approximate='none') -> Tensor")
 def npu_gelu(self: Tensor, *, approximate: str = "none") -> Tensor:
-    return functional.gelu(self, approximate=approximate)
+    return functional.gelu(self, approximate=approximate).contiguous()
 
 
 @operator("(Tensor self) -> Tensor")
@@ -71,9 +75,9 @@ def npu_fast_gelu(self: Tensor) -> Tensor:
     """`x * sigmoid(1.702 * x)`."""
     check_floats("npu_fast_gelu", self)
     wide = widened(self)
-    return (wide * (1.702 * wide).sigmoid()).to(self.dtype)
+    return (wide * (1.702 * wide).sigmoid()).to(self.dtype).contiguous()
 
 
 @operator("(Tensor self) -> Tensor")
 def npu_silu(self: Tensor) -> Tensor:
-    return functional.silu(self)
+    return functional.silu(self).contiguous()

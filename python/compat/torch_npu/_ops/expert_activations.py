@@ -52,7 +52,7 @@ def npu_clipped_swiglu(
     y = (gate * (alpha * gate).sigmoid() * (value + bias)).to(x.dtype)
     if group_index is not None:
         y = _groups(name, group_index, y.shape[0]).fill_rest(y)
-    return y.reshape(*x.shape[:dim], x.shape[dim] // 2, *x.shape[dim + 1 :])
+    return y.reshape(*x.shape[:dim], x.shape[dim] // 2, *x.shape[dim + 1 :]).contiguous()
 
 
 def _by_row(

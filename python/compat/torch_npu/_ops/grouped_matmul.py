@@ -168,7 +168,7 @@ def _check_factors(x: Sequence[Tensor], weight: Sequence[Tensor]) -> None:
 @operator(
     _ARGUMENTS.format(
         "Tensor",
-        "int split_item=0, int? group_type=None, int group_list_type=0, int? act_type=0,"
+        "int? split_item=0, int? group_type=None, int? group_list_type=0, int? act_type=0,"
         " int[]? tuning_config=None, int? output_dtype=None, int? x_dtype=None,"
         " int? weight_dtype=None, int? scale_dtype=None, int? per_token_scale_dtype=None",
     )

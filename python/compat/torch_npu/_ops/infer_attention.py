@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_cairn._quantization.foreign.encodings import Dtype, check_stored_as, dtype_in
 from torch_cairn.npu._task_groups import updatable
 from torch_npu._missing import refuse_given
 from torch_npu._ops.attention_layouts import UNBOUNDED
@@ -166,11 +167,6 @@ def npu_fused_infer_attention_score(
     return _results(call, softmax_lse_flag, out)
 
 
-def _unless_own(dtype: torch.dtype | int | None, tensor: Tensor | None) -> bool:
-    """Whether a dtype argument asks to read a tensor as what it is not."""
-    return dtype is not None and tensor is not None and dtype != tensor.dtype
-
-
 @_with_out_form(_ARGUMENTS_V2)
 @updatable
 def npu_fused_infer_attention_score_v2(
@@ -208,36 +204,41 @@ def npu_fused_infer_attention_score_v2(
     value_quant_mode: int = 0,
     inner_precise: int = 0,
     return_softmax_lse: bool = False,
-    query_dtype: torch.dtype | int | None = None,
-    key_dtype: torch.dtype | int | None = None,
-    value_dtype: torch.dtype | int | None = None,
-    query_rope_dtype: torch.dtype | int | None = None,
-    key_rope_dtype: torch.dtype | int | None = None,
-    key_shared_prefix_dtype: torch.dtype | int | None = None,
-    value_shared_prefix_dtype: torch.dtype | int | None = None,
-    dequant_scale_query_dtype: torch.dtype | int | None = None,
-    dequant_scale_key_dtype: torch.dtype | int | None = None,
-    dequant_scale_value_dtype: torch.dtype | int | None = None,
-    dequant_scale_key_rope_dtype: torch.dtype | int | None = None,
-    out_dtype: torch.dtype | int | None = None,
+    query_dtype: Dtype | None = None,
+    key_dtype: Dtype | None = None,
+    value_dtype: Dtype | None = None,
+    query_rope_dtype: Dtype | None = None,
+    key_rope_dtype: Dtype | None = None,
+    key_shared_prefix_dtype: Dtype | None = None,
+    value_shared_prefix_dtype: Dtype | None = None,
+    dequant_scale_query_dtype: Dtype | None = None,
+    dequant_scale_key_dtype: Dtype | None = None,
+    dequant_scale_value_dtype: Dtype | None = None,
+    dequant_scale_key_rope_dtype: Dtype | None = None,
+    out_dtype: Dtype | None = None,
     workspace: Tensor | None = None,
     out: Sequence[Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The same under other names, with `learnable_sink`: a score for each head's extra key."""
+    name = "npu_fused_infer_attention_score_v2"
     refuse_given(
-        "npu_fused_infer_attention_score_v2",
+        name,
         dequant_scale_query=dequant_scale_query,
         dequant_scale_key_rope=dequant_scale_key_rope,
         quant_scale_p=quant_scale_p,
-        query_dtype=_unless_own(query_dtype, query),
-        key_dtype=_unless_own(key_dtype, key),
-        value_dtype=_unless_own(value_dtype, value),
-        query_rope_dtype=_unless_own(query_rope_dtype, query_rope),
-        key_rope_dtype=_unless_own(key_rope_dtype, key_rope),
-        dequant_scale_key_dtype=_unless_own(dequant_scale_key_dtype, dequant_scale_key),
-        dequant_scale_value_dtype=_unless_own(dequant_scale_value_dtype, dequant_scale_value),
-        out_dtype=out_dtype not in (None, query.dtype if quant_scale_out is None else torch.int8),
     )
+    for argument, given, tensor in (
+        ("query_dtype", query_dtype, query),
+        ("key_dtype", key_dtype, key),
+        ("value_dtype", value_dtype, value),
+        ("query_rope_dtype", query_rope_dtype, query_rope),
+        ("key_rope_dtype", key_rope_dtype, key_rope),
+        ("dequant_scale_key_dtype", dequant_scale_key_dtype, dequant_scale_key),
+        ("dequant_scale_value_dtype", dequant_scale_value_dtype, dequant_scale_value),
+    ):
+        if tensor is not None:
+            check_stored_as(name, argument, given, tensor)
+    dtype_in(name, "out_dtype", out_dtype, query.dtype if quant_scale_out is None else torch.int8)
     call = InferCall(
         query,
         key,

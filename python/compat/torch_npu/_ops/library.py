@@ -1,5 +1,6 @@
 """Gives an op its two names: one in `torch_npu`, and one in `torch.ops.npu`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -22,6 +23,23 @@ def operator(schema: str) -> Callable[[Function], Function]:
             function.__name__ + schema.partition("(")[0], function, "CompositeImplicitAutograd"
         )
         functions[function.__name__] = function
+        return function
+
+    return define
+
+
+def self_operator(schema: str) -> Callable[[Function], Function]:
+    """For an op whose first argument is `input` in a card's manual, and `self` in its schema."""
+
+    def define(function: Function) -> Function:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if "self" in kwargs:
+                return function(*args, input=kwargs.pop("self"), **kwargs)
+            return function(*args, **kwargs)
+
+        operator(schema)(function)
+        operator(".self" + schema.replace("Tensor input", "Tensor self", 1))(call)
         return function
 
     return define

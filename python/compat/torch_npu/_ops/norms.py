@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torch_npu._ops.checks import check_floats, check_shape
-from torch_npu._ops.library import operator
+from torch_npu._ops.library import operator, self_operator
 from torch_npu._ops.programs import needs_formula, ops, widened
 
 
@@ -24,7 +24,7 @@ def _check_terms(name: str, x1: Tensor, x2: Tensor) -> None:
     check_shape(name, "x2", x2, x1.shape)
 
 
-@operator("(Tensor input, Tensor gamma, float epsilon=1e-6) -> (Tensor, Tensor)")
+@self_operator("(Tensor input, Tensor gamma, float epsilon=1e-6) -> (Tensor, Tensor)")
 def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
     """Normalises the last axes, as many as `gamma` has. Also gives the reciprocal of their RMS."""
     if needs_formula(input, gamma):

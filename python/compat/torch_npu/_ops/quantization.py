@@ -10,7 +10,7 @@ from torch_npu._missing import refuse_given
 from torch_npu._ops.checks import check_floats, check_indices, check_shape
 from torch_npu._ops.groups import RowGroups
 from torch_npu._ops.integers import integer_range, quantize_rows, rescale
-from torch_npu._ops.library import operator
+from torch_npu._ops.library import operator, self_operator
 from torch_npu._ops.norms import npu_rms_norm
 from torch_npu._ops.programs import widened
 
@@ -106,7 +106,7 @@ def _along(name: str, argument: str, factor: Tensor, x: Tensor, axis: int) -> Te
     return factor
 
 
-@operator(
+@self_operator(
     "(Tensor input, Tensor scales, Tensor? zero_points, int dtype, int axis=1, bool div_mode=True)"
     " -> Tensor"
 )
@@ -150,7 +150,7 @@ def _add_and_normalize(
     for argument, own in vectors.items():
         if own is not None and own.shape != (1,):
             check_shape(name, argument, own, gamma.shape)
-    total = (x1 + x2).to(x1.dtype)
+    total = (x1 + x2).to(x1.dtype).contiguous()
     y, beta = npu_rms_norm(widened(total.detach()), gamma.detach(), epsilon)[0], vectors["beta"]
     return y if beta is None else y + beta, total
 

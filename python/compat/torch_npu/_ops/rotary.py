@@ -14,7 +14,7 @@ from torch_npu._ops.checks import (
     check_rank,
     check_shape,
 )
-from torch_npu._ops.library import atb_operator, operator
+from torch_npu._ops.library import atb_operator, operator, self_operator
 from torch_npu._ops.programs import needs_formula, ops, widened
 
 # Older releases call BSND "BSH".
@@ -46,7 +46,7 @@ def _check_tables(name: str, x: Tensor, *tables: Tensor) -> None:
             )
 
 
-@operator(
+@self_operator(
     "(Tensor input, Tensor r1, Tensor r2, str rotary_mode='half', Tensor? rotate=None) -> Tensor"
 )
 def npu_rotary_mul(

@@ -16,7 +16,7 @@ def _best(name: str, scores: Tensor, k: int) -> Tensor:
     """The indices of the largest. Of equal scores a card takes the first, and `topk` takes any."""
     if not 1 <= k <= scores.shape[-1]:
         raise RuntimeError(f"{name}: cannot choose {k} of {scores.shape[-1]}")
-    return scores.detach().argsort(dim=-1, descending=True, stable=True)[..., :k]
+    return scores.detach().argsort(dim=-1, descending=True, stable=True)[..., :k].contiguous()
 
 
 def _within_best_groups(scores: Tensor, count: int, kept: int, mode: int, k: int) -> Tensor:
@@ -93,7 +93,7 @@ def npu_moe_gating_top_k(
     weights = scores.gather(1, experts)
     if renorm or norm_type != _SOFTMAX:
         weights = weights / (weights.sum(-1, keepdim=True) + eps)
-    return (weights * routed_scaling_factor).to(x.dtype), experts.int(), scores.float()
+    return (weights * routed_scaling_factor).to(x.dtype), experts.int(), scores.float().contiguous()
 
 
 @operator("(Tensor x, Tensor? finished=None, int k=1) -> (Tensor, Tensor, Tensor)")
