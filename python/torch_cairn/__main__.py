@@ -1,15 +1,21 @@
 """The commands of `python -m torch_cairn`: demo, chat and export."""
 
 import argparse
+import codecs
+import contextlib
 import functools
-import re
+import io
 import sys
 from pathlib import Path
 
-_DEMO = "Train a small GPT, or generate with a real model, on the cpu and npu devices."
+_DEMO = "Answer a question, continue a text or train a small GPT, on the cpu and npu devices."
 _CHAT = "Talk with a model on the npu device. Each line of input is a message."
 _EXPORT = "Save an encoder, an image classifier or a decoder as one file, which runs from C."
 _MODEL = "a model's name on the Hugging Face Hub, its folder, or a .gguf file"
+
+_QUESTION, _ANSWER_TOKENS = "What is gravity?", 56
+_START, _TOKENS = "A cairn is a pile of stones that", 32
+_STEPS = 300
 
 
 def _positive(text: str) -> int:
@@ -21,13 +27,34 @@ def _positive(text: str) -> int:
 def _text_of(paths: list[Path] | None) -> bytes:
     if paths:
         return b"\n".join(path.read_bytes() for path in paths)
-    from pydoc_data.topics import topics
+    with contextlib.redirect_stdout(io.StringIO()):
+        import this
 
-    return re.sub(r"[^A-Za-z.,]+", " ", " ".join(topics.values())).encode()
+    return codecs.decode(this.s, "rot13").encode()
+
+
+def _train(options: argparse.Namespace) -> None:
+    from torch_cairn.demo.train import train
+
+    train(_text_of(options.text), options.steps or _STEPS)
+
+
+def _answer(options: argparse.Namespace) -> None:
+    from torch_cairn.demo import answer
+
+    try:
+        folder = answer.fetch()
+    except answer.UnavailableError as error:
+        print(f"The demo would ask {answer.MODEL} a question, but {error}.")
+        print("It trains a small model instead.\n", flush=True)
+        _train(options)
+    else:
+        answer.answer(folder, options.prompt or _QUESTION, options.tokens or _ANSWER_TOKENS)
 
 
 def _demo(options: argparse.Namespace) -> None:
-    job = options.model, options.prompt, options.tokens
+    tokens = options.tokens or _TOKENS
+    job = options.model, _START if options.prompt is None else options.prompt, tokens
     if options.budget:
         from torch_cairn.demo.budget import generate_within
 
@@ -40,10 +67,10 @@ def _demo(options: argparse.Namespace) -> None:
         from torch_cairn.demo.generate import generate
 
         generate(*job)
+    elif options.text or options.steps:
+        _train(options)
     else:
-        from torch_cairn.demo.train import train
-
-        train(_text_of(options.text), options.steps)
+        _answer(options)
 
 
 def _chat(options: argparse.Namespace) -> None:
@@ -71,12 +98,12 @@ def _parse() -> argparse.Namespace:
         nargs="+",
         type=Path,
         metavar="FILE",
-        help="to train on, in place of Python's help",
+        help="train a small GPT on these, in place of the Zen of Python",
     )
     job.add_argument("--model", help=_MODEL)
-    demo.add_argument("--steps", type=_positive, default=1000, help="training steps")
-    demo.add_argument("--tokens", type=_positive, default=32, help="tokens to generate")
-    demo.add_argument("--prompt", default="A cairn is a pile of stones that")
+    demo.add_argument("--steps", type=_positive, help=f"train a small GPT (default: {_STEPS})")
+    demo.add_argument("--tokens", type=_positive, help="tokens to generate")
+    demo.add_argument("--prompt", help="the question, or with --model the text to continue")
     demo.add_argument("--budget", help="run --model within this much RAM, such as 256M")
 
     chat = commands.add_parser("chat", help=_CHAT, description=_CHAT)

@@ -2,6 +2,7 @@
 
 import io
 import re
+import shutil
 import signal
 import sys
 
@@ -270,6 +271,38 @@ def test_the_demo_sets_a_quantized_model_beside_the_cpus(command, saved):
     assert re.search(r"cpu +npu int8\ntokens/s( +[\d.]+){2}\nspeed-up +1.00x", out)
     values = model.num_parameters() / 2**20
     assert out.endswith(f"weights, MiB  {4 * values:10.1f}{values * 8.5 / 8:10.1f}\n")
+
+
+@pytest.fixture
+def hub_cache(transformers, monkeypatch, tmp_path):
+    """The demo's model's folder in an empty cache, with the hub out of reach."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    yield tmp_path / "models--HuggingFaceTB--SmolLM2-135M-Instruct"
+    transformers.logging.enable_progress_bar()
+
+
+def test_the_demo_answers_with_a_cached_model_and_no_network(command, saved, hub_cache):
+    folder, model = saved
+    shutil.copytree(folder, hub_cache / "snapshots" / ("0" * 40))
+    (hub_cache / "refs").mkdir()
+    (hub_cache / "refs/main").write_text("0" * 40)
+    out = command("demo", "--prompt", "why", "--tokens", 6).out
+    expected = answer_to(model, prompt_of("why"), 6)
+    assert f"CPU device ---\n{expected}\n\n--- Cairn ---\n{expected}\n" in out
+    assert re.search(
+        r"in 4 bits ---\n[a-z]{6}\n\n +cpu +npu +npu int4\ntokens/s( +[\d.]+){3}\n", out
+    )
+    values = model.num_parameters() / 2**20
+    assert "weights, MiB  " + f"{4 * values:10.1f}" * 2 + f"{values * 5.5 / 8:10.1f}\n" in out
+
+
+@pytest.mark.parametrize("reason", ["it cannot be downloaded", "it needs transformers"])
+def test_without_its_model_the_demo_says_why_and_trains(command, hub_cache, monkeypatch, reason):
+    monkeypatch.setattr("torch_cairn.demo.train.train", lambda text, _: print(text.decode()))
+    if "transformers" in reason:
+        monkeypatch.setitem(sys.modules, "transformers", None)
+    assert re.search(f"but {reason}.*instead.\n\nThe Zen of Python", command("demo").out, re.DOTALL)
 
 
 def test_the_demo_quantizes_only_a_given_model(command, capsys):

@@ -28,6 +28,7 @@ def test_the_demo_learns_and_compares():
     assert re.search(r"Sample:\n +The ", result.stdout)
     assert re.search(r"cpu +npu +graph +compile\nms a step( +[\d.]+){4}\n", result.stdout)
     assert " 0 host calls" in result.stdout
+    assert "torch_cairn.optimize" not in result.stderr  # its warning that the step runs eagerly
 
 
 def test_the_demo_names_a_missing_file(tmp_path):

@@ -9,11 +9,10 @@ import torch
 
 import torch_cairn
 from torch_cairn._hub.loading import load_model, load_tokenizer
-from torch_cairn.demo.decoding import encode, greedy, weight_bytes
+from torch_cairn.demo.decoding import WARM_UP_TOKENS, encode, greedy, weight_bytes
 from torch_cairn.npu import placement
 
 MIB = 2**20
-WARM_UP_TOKENS = 4  # enough for a step to be captured
 
 
 def _measure(run: Callable[[], list[int]], tokens: int) -> tuple[list[int], float, float]:

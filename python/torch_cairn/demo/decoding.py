@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+WARM_UP_TOKENS = 4  # enough for a step to be captured
+
 
 def weight_bytes(model: torch.nn.Module) -> int:
     """A quantised weight has the shape and dtype of its values, and its bytes in `packed`."""

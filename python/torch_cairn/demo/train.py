@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 from tqdm import tqdm
 
+import torch_cairn
 from torch_cairn import npu
 from torch_cairn.demo.gpt import GPT
 from torch_cairn.demo.table import print_comparison
@@ -23,15 +24,9 @@ class Trainer:
         self.model = copy.deepcopy(model).to(device)
         self.forward = torch.compile(self.model) if way == "compile" else self.model
         self.text = torch.tensor(list(text), device=device)
-        self.optimizer = torch.optim.AdamW(
-            self.model.parameters(), lr=2e-3, fused=True, capturable=way == "graph"
-        )
-        self.graph = None
-        self.first_loss = self._launch()  # makes the optimiser's state, which a capture must not
-        if way == "graph":
-            self.graph = npu.NPUGraph()
-            with npu.graph(self.graph):
-                self.loss = self._launch()
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=2e-3, fused=True)
+        self.launch = torch_cairn.optimize(self._launch) if way == "graph" else self._launch
+        self.first_loss = self.step()
 
     def _launch(self) -> torch.Tensor:
         device = self.text.device
@@ -45,11 +40,7 @@ class Trainer:
         return loss.detach()
 
     def step(self) -> float:
-        if self.graph:
-            self.graph.replay()
-        else:
-            self.loss = self._launch()
-        return self.loss.item()
+        return self.launch().item()
 
 
 def step_times(model: GPT, text: bytes, rounds: int = 4, steps: int = 6) -> dict[str, float]:
