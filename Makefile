@@ -14,16 +14,19 @@ PIP_INSTALL := $(BIN)/pip install --quiet --no-build-isolation --no-deps
 COMPILED := $(shell find include src cli python/adapter -type f -not -name '*.pyc')
 C_FILES := $(shell find include src cli examples bench tests python -name '*.[ch]' -o -name '*.cpp')
 
-.PHONY: run setup packages test test-c test-asan test-tsan test-arm test-gpu test-python test-manual \
-	test-libraries soak fuzz conformance lint format bench wheels install clean
+.PHONY: run setup setup-run packages test test-c test-asan test-tsan test-arm test-gpu test-python \
+	test-manual test-libraries soak fuzz conformance lint format bench wheels install clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
-run: setup
+run: setup-run
 	@$(BIN)/python -m torch_cairn demo $(if $(MODEL),--model "$(MODEL)") \
+		$(if $(STEPS),--steps "$(STEPS)") \
 		$(if $(QUANTIZE),--quantize "$(QUANTIZE)") $(if $(BUDGET),--budget "$(BUDGET)")
 
-setup: packages .venv/installed .venv/compat-installed
+setup-run: packages .venv/installed .venv/compat-installed
+
+setup: setup-run .venv/dev-ready
 
 packages:
 	@scripts/install-packages $(PACKAGES)
@@ -31,8 +34,12 @@ packages:
 ifneq ($(PYTHON),$(shell cat .venv/made-from 2>/dev/null))
 .PHONY: .venv/ready
 endif
-.venv/ready: requirements-dev.txt scripts/make-venv
+.venv/ready: requirements.txt scripts/make-venv
 	@scripts/make-venv "$(PYTHON)" $(TORCH_VERSION)
+	@touch $@
+
+.venv/dev-ready: .venv/ready requirements-dev.txt scripts/add-dev-tools
+	@scripts/add-dev-tools $(TORCH_VERSION)
 	@touch $@
 
 .venv/installed: .venv/ready $(COMPILED) CMakeLists.txt pyproject.toml
@@ -60,7 +67,7 @@ test: export WERROR := ON
 test: export CMAKE_C_COMPILER_LAUNCHER := env;CCACHE_DIR=$(CURDIR)/build/ccache;CCACHE_DEPEND=1;ccache
 test: packages
 	@scripts/install-packages ccache redis-server
-	@$(MAKE) .venv/ready & $(MAKE) test-c test-asan; failed=$$?; wait $$! && exit $$failed
+	@$(MAKE) .venv/dev-ready & $(MAKE) test-c test-asan; failed=$$?; wait $$! && exit $$failed
 	@$(MAKE) test-tsan test-python
 
 # The fault sweeps are left to test-asan, which also sees their leaks.
@@ -117,10 +124,8 @@ test-python: setup
 test-manual: setup
 	$(BIN)/python -m pytest tests/manual
 
-# pip may not replace the PyTorch that Cairn was built for.
 .venv/libraries-ready: .venv/ready requirements-libraries.txt
-	@$(BIN)/pip install --quiet -r requirements-libraries.txt \
-		"torch==$$($(BIN)/python -c 'from importlib.metadata import version; print(version("torch"))')"
+	@scripts/add-requirements -r requirements-libraries.txt
 	@touch $@
 
 test-libraries: setup .venv/libraries-ready
@@ -129,7 +134,7 @@ test-libraries: setup .venv/libraries-ready
 conformance: setup
 	$(BIN)/python -m pytest tests/conformance --numprocesses auto --maxprocesses 8
 
-wheels: setup
+wheels: setup-run
 	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist . \
 		-Cbuild-dir=build/python
 	$(BIN)/pip wheel --quiet --no-build-isolation --no-deps --wheel-dir dist python/compat
