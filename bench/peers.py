@@ -1,7 +1,7 @@
 """Time Cairn against every peer: `python bench/peers.py FOLDER [WORD...]`.
 
 Each contender has a process of its own, on the same cores. Their results are compared, and they
-then take turns. The figures go to peers.json in the folder, and a chart to peers.svg.
+then take turns. The figures go to peers.json in the folder.
 """
 
 import json
@@ -118,23 +118,6 @@ def measure_products(rows: list[Row]) -> list[Figures]:
     return table
 
 
-def draw(bars: dict[str, float], path: Path) -> None:
-    from matplotlib import figure, rcParams
-
-    rcParams["svg.fonttype"] = "none"
-    chart = figure.Figure((7.5, 0.3 * len(bars) + 0.9), layout="constrained")
-    axes = chart.subplots()
-    colours = ["#2b7a78" if ratio >= 1 else "#b3472f" for ratio in bars.values()]
-    axes.bar_label(
-        axes.barh(list(bars), list(bars.values()), color=colours), fmt="%.2fx", padding=3
-    )
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.invert_yaxis()
-    axes.margins(x=0.12)
-    axes.set_xlabel("Cairn's speed over the peer's")
-    chart.savefig(path, metadata={"Date": None, "Creator": None})
-
-
 def main(folder: Path, words: list[str]) -> None:
     def chosen(rows: list[Row]) -> list[Row]:
         return [row for row in rows if not words or any(word in row.name for word in words)]
@@ -148,16 +131,13 @@ def main(folder: Path, words: list[str]) -> None:
         f"{machine['gigaflops']:.0f} GFLOP/s and {machine['gigabytes_a_second']:.0f} GB/s"
     )
     models, products = measure_models(chosen(ROWS)), measure_products(chosen(PRODUCTS))
-    bars = {f"{row['name']} ({row['peer']})": row["ratio"]["median"] for row in models}
     if products:
         mean = statistics.geometric_mean(row["ratio"]["median"] for row in products)
-        bars[f"matmul, {len(products)} shapes (MKL or oneDNN)"] = mean
         print(f"matmul's geometric mean: {mean:.2f}x; 1.1x {'met' if mean >= 1.1 else 'missed'}")
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "peers.json").write_text(
         json.dumps({"machine": machine, "rows": models + products}, indent=1)
     )
-    draw(bars, folder / "peers.svg")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,14 @@
 """Each page's shell examples, as they are written, in a fresh clone of the last commit."""
 
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from pages import ACTIVATED, ROOT, blocks, loopback_ranks, shell
+
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))
+    if "```sh" in page.read_text() and page.name != "recipes.md"  # which has its own tests
+]
 
 # What the examples call train.py.
 TRAIN = """
@@ -25,33 +24,15 @@ assert x.sum().item() == 4 * int(os.environ.get("WORLD_SIZE", 1))
 """
 
 
-@pytest.fixture(scope="module")
-def clone(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("manual") / "cairn"
-    subprocess.run(["git", "clone", "--quiet", ROOT, folder], check=True)
-    return folder
-
-
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```sh" in page.read_text()], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page, clone, tmp_path):
-    script = "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL))
-    settings = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
-    folder = clone
+    script, folder, settings = blocks("sh", page.read_text()), clone, {}
     if "train.py" in script:
-        folder = tmp_path
+        folder, settings = tmp_path, ACTIVATED | loopback_ranks(tmp_path)
         (folder / "train.py").write_text(TRAIN)
-        settings["PATH"] = f"{Path(sys.executable).parent}:{settings['PATH']}"
-        # torchrun meets through a file, so that nothing listens beyond loopback.
-        settings |= {
-            "GLOO_SOCKET_IFNAME": "lo",
-            "PET_RDZV_BACKEND": "c10d",
-            "PET_RDZV_CONF": "store_type=file",
-            "PET_RDZV_ENDPOINT": str(tmp_path / "agents"),
-            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-        }
     elif "pip install" in script:
         script = f"python3 -m venv {tmp_path}/venv; . {tmp_path}/venv/bin/activate\n{script}"
+    elif "python -m torch_cairn" in script:
+        folder, settings = tmp_path, ACTIVATED
     script = script.replace("/path/to/cairn", str(clone)).replace("$HOME", str(tmp_path))
-    assert subprocess.run(["bash", "-ec", script], cwd=folder, env=settings).returncode == 0
+    shell(script, folder, **settings)
