@@ -87,7 +87,7 @@ torch._register_device_module("npu", npu)
 for _name, _module in list(sys.modules.items()):
     if _name.startswith(f"{npu.__name__}."):
         sys.modules[_name.replace(__name__, "torch", 1)] = _module
-vars(torch.version)["cann"] = f"{npu.utils.CANN_VERSION}+cairn"
+vars(torch.version)["cann"] = "9.0.0+cairn"
 for _part in (_cuda_ops, _dlpack, _hccl, _serialization, _sharing, _storages, _sync_batch_norm):
     _part.register()
 backend_registration.generate_methods_for_privateuse1_backend(for_storage=True)

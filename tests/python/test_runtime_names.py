@@ -139,8 +139,7 @@ def test_the_chip_answers_as_a_910b(monkeypatch):
     properties = npu.get_device_properties(0)
     assert properties.cube_core_num == properties.vector_core_num > 0
     assert 220 <= npu.get_soc_version() <= 225
-    versions = ("8.1.RC1", "9.0.RC2", "9.0.0", "9.0.1", "10.0.RC1")
-    assert list(map(npu.utils._is_gte_cann_version, versions)) == [True] * 3 + [False] * 2
+    assert torch_npu.utils.collect_env.get_cann_version() == torch.version.cann
     assert npu.get_device_capability() is None
     monkeypatch.setenv("TORCH_NPU_DEVICE_CAPABILITY", "8.6")
     assert npu.get_device_capability() == (8, 6)

@@ -129,10 +129,6 @@ def test_a_marked_method_becomes_a_test_for_each_choice():
         def test_two_devices(self):
             self.fail()
 
-        @common_utils.SkipIfNotGteCANNVersion("99.0.RC1")
-        def test_a_later_toolkit(self):
-            self.fail()
-
         @common_utils.SkipIfNoLapack()
         @common_distributed.skipIfUnsupportMultiNPU(1)
         def test_sleep(self):
@@ -140,7 +136,7 @@ def test_a_marked_method_becomes_a_test_for_each_choice():
 
     suite = unittest.defaultTestLoader.loadTestsFromTestCase(Tests)
     result = unittest.TextTestRunner(io.StringIO()).run(suite)
-    assert (result.wasSuccessful(), len(result.skipped)) == (True, 2)
+    assert (result.wasSuccessful(), len(result.skipped)) == (True, 1)
     assert seen == [
         ("test_op_float16_0", "npu", torch.half, 0),
         ("test_op_float16_29", "npu", torch.half, 29),

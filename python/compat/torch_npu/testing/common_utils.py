@@ -37,15 +37,6 @@ class SupportedDevices:
         return unittest.skipUnless(_CHIP in self.supported_devices, reason)(test)
 
 
-class SkipIfNotGteCANNVersion:
-    def __init__(self, base_version: str, module: str = "CANN") -> None:
-        self.base_version, self.module = base_version, module
-
-    def __call__(self, test: Test) -> Test:
-        is_met = npu.utils._is_gte_cann_version(self.base_version, self.module)
-        return unittest.skipUnless(is_met, f"Needs {self.module} {self.base_version}")(test)
-
-
 class SkipIfNoLapack:
     def __call__(self, test: Test) -> Test:
         return unittest.skipUnless(torch._C.has_lapack, "This PyTorch has no LAPACK")(test)

@@ -1,7 +1,6 @@
 """torch_npu's odds and ends."""
 
 from torch_cairn._ignored import say_once
-from torch_cairn.npu.utils import get_cann_version
 from torch_npu._missing import missing
 from torch_npu.utils import collect_env
 from torch_npu.utils.combine_tensors import (
@@ -12,7 +11,6 @@ from torch_npu.utils.combine_tensors import (
 
 __all__ = [
     "collect_env",
-    "get_cann_version",
     "get_part_combined_tensor",
     "is_combined_tensor_valid",
     "npu_combine_tensors",

@@ -2,9 +2,11 @@
 
 import torch
 
-from torch_cairn.npu.utils import get_cann_version
-
 __all__ = ["get_cann_version", "get_torch_npu_version"]
+
+
+def get_cann_version() -> str:
+    return str(vars(torch.version)["cann"])
 
 
 def get_torch_npu_version() -> str:
