@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.utils._pytree import tree_leaves
 
 from torch_cairn import _C
@@ -123,7 +124,7 @@ def _update_stream(device: int) -> torch.Stream:
 grouping: dict[int, GroupedCalls] = {}
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def _call_grouped(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     calls = None if torch.compiler.is_compiling() else grouping.get(threading.get_ident())
     return calls.call(function, *args, **kwargs) if calls else function(*args, **kwargs)
