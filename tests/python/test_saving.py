@@ -198,9 +198,10 @@ def test_a_failed_save_raises_and_leaves_no_file_that_loads(placement, tmp_path,
         with files_limited_to(3 * MIB), pytest.raises(error, match="File too large"):
             save(state, folder / "x")
     else:
-        state["c"][-1:] = state["a"][torch.tensor([MIB], device="npu")]
+        invalid = state["a"][torch.tensor([MIB], device="npu")]
         with pytest.raises(IndexError):
             torch.npu.synchronize()
+        state["c"][-1:] = invalid
         with pytest.raises(RuntimeError, match="invalid until it is overwritten"):
             save(state, folder / "x")
     assert state["a"].untyped_storage().cpu().device.type == "cpu"
