@@ -47,6 +47,13 @@ def transformers():
         yield transformers
 
 
+@pytest.fixture(autouse=True)
+def visible_torch_npu(request, monkeypatch):
+    """`transformers` hides it for the rest of the session, and its own tests import its parts."""
+    if hasattr(request.module, "torch_npu") and "transformers" not in request.fixturenames:
+        monkeypatch.setitem(sys.modules, "torch_npu", request.module.torch_npu)
+
+
 @pytest.fixture
 def fresh_dynamo():
     """Dynamo remembers shapes by code object, and gives up on code that it has seen too often."""
