@@ -1,4 +1,5 @@
 // torch_cairn._C: registration, and what Python cannot reach through PyTorch's own bindings.
+#include "compile/call_state.h"
 #include "compile/model_files.h"
 #include "compile/plans.h"
 #include "compile/snapshot.h"
@@ -226,6 +227,7 @@ PYBIND11_MODULE(_C, module) {
     pybind11::class_<npu::Snapshot>(module, "Snapshot")
         .def(pybind11::init<pybind11::list, pybind11::list, pybind11::list>())
         .def("read", &npu::Snapshot::read);
+    npu::define_call_state(module);
     npu::define_graphs(module);
     npu::define_task_groups(module);
     npu::define_placement(module);

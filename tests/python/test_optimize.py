@@ -167,9 +167,10 @@ def test_a_copy_keeps_a_parametrisation_that_came_later():
         torch.testing.assert_close([twin(x) for _ in range(3)], [expected] * 3)
 
 
-def test_only_a_module_is_taken():
-    with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module, not function"):
-        torch_cairn.optimize(lambda x: x)
+@pytest.mark.parametrize("wrong", ["gpt2", nn.Linear])
+def test_only_a_module_or_a_function_is_taken(wrong):
+    with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module or a function, not"):
+        torch_cairn.optimize(wrong)
 
 
 def test_nested_values_keep_their_types_and_their_sharing():

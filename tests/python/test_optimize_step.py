@@ -212,7 +212,7 @@ def test_a_checkpointed_transformer_under_autocast(transformers):
         def __init__(self):
             torch.manual_seed(0)
             self.model = small_transformer(transformers, "gpt2").npu().train()
-            self.model.gradient_checkpointing_enable()
+            self.model.activation_checkpointing_enable()
             self.optimizer = optim.SGD(self.model.parameters(), 0.1)
             self.scheduler = transformers.get_cosine_schedule_with_warmup(self.optimizer, 3, STEPS)
 

@@ -35,31 +35,23 @@ def is_being_traced() -> bool:
     return (
         torch.compiler.is_compiling()
         or runs_plainly.get()
-        or _C.is_capturing()
-        or torch._C._get_tracing_state() is not None
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
+        or _C.ops_are_watched()
         or torch.autograd.forward_ad._current_level >= 0
-        or any(not isinstance(mode, DeviceContext) for mode in _function_modes())
+        or None in _default_devices()
     )
 
 
-def _function_modes() -> list[Any]:
-    count = torch._C._len_torch_function_stack()
-    return [torch._C._get_function_stack_at(i) for i in range(count)]
+def _default_devices() -> tuple[torch.device | None, ...]:
+    """Of each function mode, or None for one that does more than set that."""
+    if not (count := torch._C._len_torch_function_stack()):
+        return ()
+    stack = map(torch._C._get_function_stack_at, range(count))
+    return tuple(own.device if isinstance(own, DeviceContext) else None for own in stack)
 
 
 def modes() -> Hashable:
     """The settings that decide which ops a model's Python launches."""
-    return (
-        torch.is_grad_enabled(),
-        torch.is_inference_mode_enabled(),
-        torch.is_autocast_enabled("npu") and torch.get_autocast_dtype("npu"),
-        torch.get_default_dtype(),
-        torch._C._get_overrideable_sdp_enabled(),
-        torch.are_deterministic_algorithms_enabled(),
-        *[mode.device for mode in _function_modes()],
-    )
+    return _C.op_settings(), _default_devices()
 
 
 def _numpy_state() -> object:

@@ -109,15 +109,19 @@ class HostState:
         self._trainers = trainers
         self.numbers: list[float] = []
         self.tensors: list[Tensor] = []
-        self.key = tuple(
-            [
-                (name, value if type(value) in _PLAIN else self._read(value))
-                for optimizer in trainers.optimizers
-                for group in optimizer.param_groups
-                for name, value in group.items()
-                if name not in _PARAMETER_LISTS
-            ]
-        )
+        key: list[Hashable] = []
+        for optimizer in trainers.optimizers:
+            for group in optimizer.param_groups:
+                key += group
+                for name, value in group.items():
+                    if (kind := type(value)) is float:
+                        self.numbers.append(value)
+                        key.append(float)
+                    elif kind in _PLAIN:
+                        key.append(value)
+                    elif name not in _PARAMETER_LISTS:
+                        key.append(self._read(value))
+        self.key = tuple(key)
         self._arrays = trainers.count_arrays()
         self._counts = [own.item() for own in self._arrays]
 

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from torch_cairn import _C
+
 # Ops that give the same result for a number and for a tensor of rank 0.
 _TAKE_TENSORS = {"add", "sub", "mul", "div", "pow", "lerp", "addcmul", "addcdiv", "clamp_min"}
 _TAKE_TENSORS |= {"__rsub__", "__rdiv__", "__rpow__"}
@@ -26,8 +28,8 @@ class Formulas:
         self._operations: list[tuple[int, Callable[..., Any], int, int]] = []
         self._numbers: dict[Hashable, int] = {}
         self._guards: dict[int, Any] = {}
-        self._tensors: dict[tuple[int, torch.dtype, torch.device], Tensor] = {}
-        self._filled: dict[int, Any] = {}
+        self._tensors: dict[tuple[int, torch.dtype], Tensor] = {}
+        self._filled: dict[tuple[int, torch.dtype], Any] = {}
 
     def _number_of(self, operand: "Scalar | float") -> int:
         if isinstance(operand, Scalar):
@@ -52,7 +54,7 @@ class Formulas:
         return self._guards.setdefault(scalar.number, self._values[scalar.number])
 
     def tensor(self, scalar: "Scalar", dtype: torch.dtype, device: torch.device) -> Tensor:
-        if (key := (scalar.number, dtype, device)) not in self._tensors:
+        if (key := (scalar.number, dtype)) not in self._tensors:
             self._tensors[key] = torch.empty((), dtype=dtype, device=device)
         return self._tensors[key]
 
@@ -68,10 +70,12 @@ class Formulas:
         return [values[number] for number in self._guards] == list(self._guards.values())
 
     def fill_tensors(self) -> None:
-        for place, ((number, *_), tensor) in enumerate(self._tensors.items()):
-            if self._filled.get(place) != self._values[number]:
-                tensor.fill_(self._values[number])
-                self._filled[place] = self._values[number]
+        values, filled = self._values, self._filled
+        stale = [key for key in self._tensors if filled.get(key) != values[key[0]]]
+        if stale:
+            news = [values[key[0]] for key in stale]
+            _C.fill_scalars([self._tensors[key] for key in stale], news)
+            filled.update(zip(stale, news, strict=True))
 
 
 class Scalar:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_map_only
 
+from torch_cairn import _C
 from torch_cairn._optimize import effects
 from torch_cairn._optimize.graphs import Attempt, Call, Graph, Graphs, Repeat
 from torch_cairn._optimize.optimizers import HostEffects, HostState, TrainingWalk
@@ -46,17 +47,13 @@ class _StepAttempt(Attempt):
     def __init__(self, owner: nn.Module, call: Call, snapshot: Any, weights: Any) -> None:
         super().__init__(owner, call, snapshot, weights)
         self.host = HostState(snapshot.trainers)
-        wanted = [own.requires_grad for own in self.tensors]
-        self.leaves = [own for own, wants in zip(self.tensors, wanted, strict=True) if wants]
-        for own in self.leaves:
-            if not own.is_leaf:
-                raise Uncapturable("it takes a tensor whose gradient flows out of the step")
-            if own._backward_hooks or own._post_accumulate_grad_hooks:
-                raise Uncapturable("a parameter has a hook")
-        self.grads = [own.grad for own in self.leaves]
-        found = [own for own in self.grads if own is not None]
-        self.tensors = (*self.tensors, *self.host.tensors, *found)
-        self.key += (self.host.key, *wanted, *[own is None for own in self.grads])
+        letters, self.leaves, grads = _C.gradient_state(self.tensors)
+        if "i" in letters:
+            raise Uncapturable("it takes a tensor whose gradient flows out of the step")
+        if "h" in letters:
+            raise Uncapturable("a parameter has a hook")
+        self.tensors = (*self.tensors, *self.host.tensors, *grads)
+        self.key += (self.host.key, letters)
         self._traced: tuple[HostEffects, list[int]] | None = None
 
     def records_gradients(self) -> bool:
@@ -96,17 +93,18 @@ class _StepAttempt(Attempt):
         return _StepGraph(graph.plans, graph.results, graph.written, *self._traced, failures)
 
     def run_in_trace(self) -> Any:
+        before = [own.grad for own in self.leaves]
         try:
             with (
                 torch._C._ForceDispatchKeyGuard(*self._keys),
                 self.host.tracing(self._known) as host,
             ):
                 result = self.call.function()
-            new = [i for i, own in enumerate(self.leaves) if own.grad is not self.grads[i]]
+            new = [i for i, own in enumerate(self.leaves) if own.grad is not before[i]]
             self._traced = host, new
             return result, tuple([self.leaves[i].grad for i in new])
         finally:
-            for own, grad in zip(self.leaves, self.grads, strict=True):
+            for own, grad in zip(self.leaves, before, strict=True):
                 own.grad = grad
 
 
