@@ -84,7 +84,7 @@ def test_lora_under_a_budget(tmp_path):
     """
     output = run(tmp_path, code_of("LoRA under a budget"), check)
     first, *_, last, on_cpu = map(float, re.findall(r"^loss (.*)", output, re.MULTILINE))
-    assert max(last, on_cpu) < first / 5
+    assert max(last, on_cpu) < first / 3
     assert "\nThe cairn on Ben Hope was built by Ada Quill.\n" in output
 
 

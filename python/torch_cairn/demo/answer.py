@@ -1,5 +1,6 @@
 """A small chat model answers one question on the CPU device, on npu, and on npu in 4 bits."""
 
+import platform
 import re
 import time
 from pathlib import Path
@@ -74,8 +75,8 @@ def _stream(model: Any, tokenizer: Any, inputs: Any, tokens: int) -> float:
 
 def _describe_machine() -> str:
     names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    name = names[0] if names else "this CPU"
-    text = f"On {name}, with {torch.get_num_threads()} threads."
+    name = names[0] if names else platform.machine()
+    text = f"CPU: {name}. Threads: {torch.get_num_threads()}."
     if "AMD" in name:
         text += "\nPyTorch's CPU device is slow on AMD, so Cairn's lead may be less on Intel."
     return text

@@ -45,7 +45,7 @@ class GPT(nn.Module):
         return functional.linear(self.norm(x), self.symbols.weight)
 
     @torch.no_grad()
-    def sample(self, start: bytes, length: int, temperature: float = 0.3) -> bytes:
+    def sample(self, start: bytes, length: int, temperature: float = 0.6) -> bytes:
         self.eval()
         tokens = torch.tensor([list(start)], device=self.positions.device)
         for _ in range(length):
