@@ -45,6 +45,12 @@ else()
     target_link_libraries(example_${example} PRIVATE cairn)
   endforeach()
   include(cmake/install.cmake)
+
+  # For bench/splits.py.
+  add_library(cairn_splits MODULE EXCLUDE_FROM_ALL bench/splits.c)
+  target_link_libraries(cairn_splits PRIVATE -Wl,--whole-archive cairn_testable -Wl,--no-whole-archive)
+  target_link_options(cairn_splits PRIVATE -Wl,-z,nodelete
+    LINKER:--wrap=cairn_cpu_run,--wrap=cairn_thread_pool_run)
 endif()
 
 if(CAIRN_TESTS OR CAIRN_GPU_TEST)

@@ -15,7 +15,7 @@ COMPILED := $(shell find include src cli python/adapter -type f -not -name '*.py
 C_FILES := $(shell find include src cli examples bench tests python -name '*.[ch]' -o -name '*.cpp')
 
 .PHONY: run setup setup-run packages test test-c test-asan test-tsan test-arm test-gpu test-python \
-	test-manual test-libraries soak fuzz conformance lint format bench wheels install clean
+	test-manual test-libraries soak fuzz conformance lint format bench bench-splits wheels install clean
 .NOTPARALLEL:
 MAKEFLAGS += --no-print-directory
 
@@ -171,6 +171,11 @@ bench: setup .venv/bench-ready
 	@$(if $(ROWS),,$(BIN)/python bench/scaling.py)
 	@$(if $(ROWS),,$(BIN)/python bench/compiling.py)
 	@$(BIN)/python bench/paging.py build/bench $(ROWS)
+
+bench-splits: setup .venv/bench-ready
+	@cmake -S . -B build/release -G Ninja --log-level=WARNING
+	@cmake --build build/release --target cairn_splits
+	@$(BIN)/python bench/splits.py build/release/libcairn_splits.so $(ROWS) $(if $(OPS),--ops $(OPS))
 
 install: packages
 	cmake -S . -B build/release -G Ninja
