@@ -2,6 +2,7 @@
 
 #include "base/arith.h"
 #include "base/os.h"
+#include "base/settings.h"
 #include "base/signal.h"
 #include "base/spans.h"
 
@@ -13,18 +14,20 @@ enum {
     /* Below this, moving a task's data to another core costs as much as running it. */
     LEAST_TASK_NS = 6000,
     /* Enough that a slow or late thread leaves little for the others to wait on. */
-    TASKS_PER_THREAD = 8
+    TASKS_PER_THREAD = 8,
+    /* So many threads are woken by one system call, and poll one cache line. */
+    TEAM_SIZE = 8
 };
 
 /* The caller takes tasks from the front and helpers from the back, so that with two threads each
  * keeps to its own half of the data, op after op. A helper reads the job only after it has claimed
  * a task, and the job cannot end before that task does. */
 static struct {
-    _Alignas(CAIRN_CACHE_LINE) _Atomic uint64_t unclaimed; /* front << 32 | back */
+    _Alignas(CAIRN_CACHE_LINE) _Atomic uint64_t unclaimed; /* back << 32 | front */
     cairn_signal work;
     cairn_thread_pool_task task;
     void *context;
-    uint64_t job;
+    int workers; /* that the job has tasks for */
     atomic_int next_worker;
     atomic_int helping; /* threads that are helping now; at most pool_size - 1 */
 
@@ -34,6 +37,14 @@ static struct {
     _Alignas(CAIRN_CACHE_LINE) atomic_bool busy;
     bool started;
 } pool;
+
+/* The caller's team, which is team 0, watches the pool itself. Worker n of a job calls team n, if
+ * there are tasks for it. So a small job disturbs few threads, and the caller wakes only one team.
+ */
+static struct team {
+    _Alignas(CAIRN_CACHE_LINE) atomic_uint calls;
+    cairn_signal called;
+} teams[CAIRN_MAX_THREADS / TEAM_SIZE];
 
 static int pool_size = 1;
 
@@ -54,20 +65,22 @@ int64_t cairn_thread_pool_task_count(int64_t units, double nanoseconds) {
     return cairn_max(count > pool_size ? count - count % pool_size : count, 1);
 }
 
+static int64_t front_of(uint64_t unclaimed) {
+    return (uint32_t)unclaimed;
+}
+static int64_t back_of(uint64_t unclaimed) {
+    return (int32_t)(unclaimed >> 32);
+}
 static bool any_left(uint64_t unclaimed) {
-    return unclaimed >> 32 < (uint32_t)unclaimed;
+    return front_of(unclaimed) < back_of(unclaimed);
 }
 
+/* An addition never has to be retried, however many threads contend. One that comes too late moves
+ * the ends past each other, which each thread does at most once for a job. */
 static bool claim(bool from_front, int64_t *task) {
-    uint64_t seen = atomic_load(&pool.unclaimed);
-    while (any_left(seen)) {
-        uint64_t after = from_front ? seen + (UINT64_C(1) << 32) : seen - 1;
-        if (atomic_compare_exchange_weak(&pool.unclaimed, &seen, after)) {
-            *task = from_front ? (int64_t)(seen >> 32) : (int64_t)(uint32_t)after;
-            return true;
-        }
-    }
-    return false;
+    uint64_t seen = atomic_fetch_add(&pool.unclaimed, from_front ? 1 : -(UINT64_C(1) << 32));
+    *task = from_front ? front_of(seen) : back_of(seen) - 1;
+    return any_left(seen);
 }
 
 static bool has_tasks(void) {
@@ -78,39 +91,56 @@ static bool may_help(void) {
 }
 
 static bool start_helping(void) {
-    for (int seen = atomic_load(&pool.helping); seen < pool_size - 1;)
-        if (atomic_compare_exchange_weak(&pool.helping, &seen, seen + 1))
-            return true;
+    if (atomic_fetch_add(&pool.helping, 1) < pool_size - 1)
+        return true;
+    atomic_fetch_sub(&pool.helping, 1);
     return false;
 }
 
 /* This returns only when no task is left. So a thread that starts helping after this one stops
- * finds nothing in the same job, and worker numbers stay below the pool's size. */
+ * finds nothing in the same job, and worker numbers stay below the pool's size. The job lasts until
+ * its tasks are reported. */
 static void run_tasks(void) {
-    uint64_t job = 0;
-    int worker = 0;
-    for (int64_t task = 0; claim(false, &task);) {
-        if (job != pool.job)
-            worker = atomic_fetch_add(&pool.next_worker, 1);
-        job = pool.job;
+    int64_t task = 0;
+    if (!claim(false, &task))
+        return;
+    const int worker = atomic_fetch_add(&pool.next_worker, 1);
+    if (worker * TEAM_SIZE < pool.workers) {
+        atomic_fetch_add(&teams[worker].calls, 1);
+        cairn_signal_notify(&teams[worker].called);
+    }
+    int64_t done = 0;
+    do {
         int64_t began = cairn_span_begin();
         pool.task(pool.context, task, worker);
         cairn_span_end(began, CAIRN_TRACK_WORKER, "share of an op");
-        atomic_fetch_add(&pool.helped, 1);
-        cairn_signal_notify(&pool.finished);
-    }
+        done++;
+    } while (claim(false, &task));
+    atomic_fetch_add(&pool.helped, done);
+    cairn_signal_notify(&pool.finished);
 }
 
-static bool is_needed(void *unused) {
-    (void)unused;
-    return has_tasks() && may_help();
+typedef struct helper {
+    struct team *team;
+    unsigned calls; /* that it has answered */
+} helper;
+
+static bool is_needed(void *context) {
+    const helper *self = context;
+    if (self->team == teams)
+        return has_tasks() && may_help();
+    return atomic_load(&self->team->calls) != self->calls;
 }
 
-static void *help(void *unused) {
+/* A called helper that wakes too late for its job still spins, and so is in time for the next. */
+static void *help(void *team) {
+    helper self = {team, 0};
     cairn_os_enter_default_float_mode();
     for (;;) {
-        cairn_signal_await(&pool.work, is_needed, unused, HELPER_SPIN_NS);
-        if (start_helping()) {
+        cairn_signal_await(team == teams ? &pool.work : &self.team->called, is_needed, &self,
+                           HELPER_SPIN_NS);
+        self.calls = atomic_load(&self.team->calls);
+        if (has_tasks() && start_helping()) {
             run_tasks();
             atomic_fetch_sub(&pool.helping, 1);
         }
@@ -145,7 +175,7 @@ void cairn_thread_pool_help_until(bool (*done)(void *), void *context) {
 static void start_helpers(void) {
     pool.started = true;
     for (int i = 1; i < pool_size; i++)
-        if (cairn_os_start_thread("cairn-team", help, NULL) != CAIRN_OK)
+        if (cairn_os_start_thread("cairn-team", help, &teams[i / TEAM_SIZE]) != CAIRN_OK)
             return;
 }
 
@@ -163,11 +193,11 @@ void cairn_thread_pool_run(int64_t count, cairn_thread_pool_task task, void *con
         start_helpers();
     pool.task = task;
     pool.context = context;
-    pool.job++;
+    pool.workers = cairn_thread_pool_workers(count);
     atomic_store_explicit(&pool.next_worker, 1, memory_order_relaxed);
     atomic_store_explicit(&pool.helped, 0, memory_order_relaxed);
     /* The caller keeps task 0, so that worker numbers go only to threads that have a task. */
-    atomic_store(&pool.unclaimed, UINT64_C(1) << 32 | (uint64_t)count);
+    atomic_store(&pool.unclaimed, (uint64_t)count << 32 | 1);
     if (may_help())
         cairn_signal_notify(&pool.work);
     int64_t index = 0;

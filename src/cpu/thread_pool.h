@@ -11,7 +11,7 @@
  * time. */
 typedef void (*cairn_thread_pool_task)(void *context, int64_t task, int worker);
 
-/* Only before the first run. The size counts the calling thread. */
+/* Only before the first run that is shared. The size counts the calling thread. */
 void cairn_thread_pool_resize(int threads);
 int cairn_thread_pool_size(void);
 
