@@ -3,10 +3,13 @@
  * gradient and adds to it in a fixed order.
  *
  * Where one key head is too large for the RAM budget, the backward op is divided in two. Each part
- * computes the scores for itself, and has the blocks of its own gradients as units. */
+ * computes the scores for itself, and has the blocks of its own gradients as units.
+ *
+ * Where there are too few units for the threads, attention_parts.c runs the op instead. */
 #include <string.h>
 
 #include "cpu/executor.h"
+#include "cpu/ops/attention_parts.h"
 #include "cpu/ops/decoding.h"
 #include "cpu/simd/attention/kernels.h"
 #include "cpu/thread_pool.h"
@@ -21,6 +24,7 @@ typedef struct config {
     int64_t units, tasks;
     size_t scratch;   /* for each worker */
     size_t sums_size; /* of a split */
+    cairn_attention_parts parts;
 } config;
 
 typedef struct job {
@@ -90,10 +94,14 @@ static size_t prepare(const cairn_op *op, void *launch) {
                   (double)(query[3] + value[3] + 64) * (which == FORWARD ? 0.4 : 1.0) /
                   cairn_cpu_isa->lanes;
     chosen->tasks = cairn_min(cairn_thread_pool_task_count(chosen->units, cost), chosen->units);
-    chosen->scratch = cairn_cpu_isa->attention->scratch_size(op);
+    chosen->scratch = cairn_cpu_isa->attention->scratch_size(op, which == BACKWARD);
     const int64_t floats = which == TO_KEYS ? value[2] * (query[3] + value[3])
                                             : chosen->units * block_floats(op, which);
     chosen->sums_size = (size_t)cairn_round_up(floats * (int64_t)sizeof(float), CAIRN_CACHE_LINE);
+    chosen->parts = is_divided(chosen) ? (cairn_attention_parts){0}
+                                       : cairn_plan_attention_parts(op, chosen->units, cost);
+    if (chosen->parts.tasks > 0)
+        return chosen->parts.scratch * (size_t)cairn_thread_pool_workers(chosen->parts.tasks);
     return scratch_size(chosen) + (is_divided(chosen) ? chosen->sums_size : 0);
 }
 
@@ -142,14 +150,15 @@ static void sum_into_keys(const job *shared, int64_t block, void *scratch) {
     const int64_t rows = cairn_min(all - left, CAIRN_KEY_BLOCK);
     const int operands[] = {CAIRN_ATTENTION_GRAD_KEY, CAIRN_ATTENTION_GRAD_VALUE};
     const int64_t widths[] = {query_shape(op)[3], value_shape(op)[3]};
-    float *const sums[] = {shared->sums, shared->sums + all * widths[0]};
+    float *const sums[] = {shared->sums + left * widths[0],
+                           shared->sums + all * widths[0] + left * widths[1]};
     const cairn_split_range range = shared->range;
     for (int i = 0; i < CAIRN_LENGTH(sums); i++) {
-        float *own = sums[i] + left * widths[i];
         if (range.sweep == FINISHING)
-            kernels->store_gradient(op, operands[i], (cairn_query_index){0, 0, left}, rows, own);
+            kernels->store_gradient(op, operands[i], (cairn_query_index){0, 0, left}, rows,
+                                    sums[i]);
         else if (range.first == 0)
-            memset(own, 0, (size_t)(rows * widths[i]) * sizeof(float));
+            memset(sums[i], 0, (size_t)(rows * widths[i]) * sizeof(float));
     }
     for (int64_t i = range.first; range.sweep == ADDING && i < range.first + range.count; i++)
         kernels->add_gradients(op, shared->key, first_query_of(op, i),
@@ -173,7 +182,8 @@ static void run_task(void *context, int64_t task, int worker) {
         } else if (chosen->pass == FORWARD) {
             count =
                 cairn_min(cairn_min(end - unit, blocks - unit % blocks), CAIRN_MOST_QUERY_BLOCKS);
-            kernels->forward(op, shared->key, first_query_of(op, unit), count, keys_of(shared),
+            kernels->forward(op, shared->key, first_query_of(op, unit), count * CAIRN_QUERY_BLOCK,
+                             keys_of(shared),
                              shared->sums ? shared->sums + unit * cairn_carried_floats(op) : NULL,
                              scratch);
         } else {
@@ -204,6 +214,10 @@ static cairn_status run(const cairn_op *op, const void *launch, void *workspace)
     job all = {op, chosen, workspace, exchange_key(op), NULL, {ADDING, 0, key_blocks(op)}};
     if (cairn_is_decoding(op)) {
         cairn_decode(op, workspace);
+        return CAIRN_OK;
+    }
+    if (chosen->parts.tasks > 0) {
+        cairn_run_attention_parts(op, &chosen->parts, all.key, workspace);
         return CAIRN_OK;
     }
     if (is_divided(chosen)) {

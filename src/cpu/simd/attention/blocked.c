@@ -3,13 +3,20 @@
  * scores. */
 #include "cpu/simd/attention/rows.h"
 #include "cpu/simd/gemm/pack.h"
+#include "ir/strides.h"
+
+_Static_assert((int)CAIRN_LEAST_QUERY_PART >= (int)CAIRN_MOST_UNPACKED_ROWS &&
+                   (int)CAIRN_LEAST_KEY_PART >= (int)CAIRN_MOST_UNPACKED_ROWS,
+               "a block that has several parts must take the packed path");
 
 /* One block of queries of one head, and the scratch for it. */
 typedef struct block {
     const cairn_op *op;
     cairn_random_key key;
     int64_t batch, head, group;
-    int64_t top, rows;     /* the queries */
+    int64_t top, rows;             /* the queries */
+    int64_t whole_top, whole_rows; /* the block that those are part of */
+    bool is_cut;           /* the next GEMM has only some rows of one that takes the packed path */
     int64_t left, columns; /* the current block of keys */
     int64_t end;           /* of the keys that a causal block may see */
     int64_t keys, width, value_width;
@@ -61,11 +68,9 @@ static block lay_out(const cairn_op *op, bool backward, bool has_key_sums, float
     return self;
 }
 
-static size_t scratch_size(const cairn_op *op) {
+static size_t scratch_size(const cairn_op *op, bool is_for_backward) {
     const bool backward = op->opcode == CAIRN_OP_ATTENTION_BACKWARD;
-    const bool has_key_sums = backward && cairn_op_has(op, CAIRN_ATTENTION_GRAD_QUERY) &&
-                              cairn_op_has(op, CAIRN_ATTENTION_GRAD_KEY);
-    block self = lay_out(op, backward, has_key_sums, NULL);
+    block self = lay_out(op, backward, is_for_backward, NULL);
     int64_t side = cairn_max(cairn_max(self.width, self.value_width), self.rows);
     size_t most = 0;
     /* In each GEMM, the block of keys is one of the three dimensions. */
@@ -103,7 +108,7 @@ static cairn_gemm gemm_of(cairn_matrix out, bool add, float alpha, cairn_matrix 
 }
 
 static cairn_gemm_path path_for(const block *self, const cairn_gemm *gemm) {
-    return ISA(gemm).choose_path(gemm, self->op->attention.fixed_order);
+    return ISA(gemm).choose_path(gemm, self->op->attention.fixed_order || self->is_cut);
 }
 
 static void multiply(const block *self, cairn_matrix out, bool add, float alpha, cairn_matrix a,
@@ -122,9 +127,12 @@ static void read_strips(cairn_gemm *gemm, float *strips, int64_t k_size) {
 static int64_t end_of_seen(const block *self, int64_t begin, int64_t end) {
     if (!cairn_op_has(self->op, CAIRN_ATTENTION_MASK))
         return end;
-    int64_t first_row = queries_of(self, CAIRN_ATTENTION_MASK).row_stride ? 0 : self->rows - 1;
-    for (int64_t row = self->rows - 1; row >= first_row && begin < end; row--)
-        begin = ISA(end_of_seen)(self->op, index_of(self, row), begin, end);
+    const int64_t last = self->whole_top + self->whole_rows - 1;
+    const int64_t first =
+        queries_of(self, CAIRN_ATTENTION_MASK).row_stride ? self->whole_top : last;
+    for (int64_t query = last; query >= first && begin < end; query--)
+        begin =
+            ISA(end_of_seen)(self->op, (query_index){self->batch, self->head, query}, begin, end);
     return begin;
 }
 
@@ -195,9 +203,17 @@ static void enter_queries(block *self, int64_t head, int64_t top) {
     const int64_t *query = cairn_op_tensor(self->op, CAIRN_ATTENTION_QUERY)->shape;
     self->head = head;
     self->group = head / (query[1] / cairn_op_tensor(self->op, CAIRN_ATTENTION_KEY)->shape[1]);
-    self->top = top;
-    self->rows = cairn_min(CAIRN_QUERY_BLOCK, query[2] - top);
+    self->top = self->whole_top = top;
+    self->rows = self->whole_rows = cairn_min(CAIRN_QUERY_BLOCK, query[2] - top);
     self->end = keys_seen(self->op, top + self->rows - 1);
+}
+
+/* Takes the queries from `top` up to `end`, or to the end of their block. */
+static void enter_part(block *self, int64_t head, int64_t top, int64_t end) {
+    enter_queries(self, head, top - top % CAIRN_QUERY_BLOCK);
+    self->rows = cairn_min(self->top + self->rows, end) - top;
+    self->top = top;
+    self->is_cut = self->rows < self->whole_rows;
 }
 
 /* Moves to the block of keys at `left`, and says whether the queries see any. The mask may hide
@@ -282,12 +298,13 @@ static void carry(const block *self, float *peaks, float *totals, float *carried
 }
 
 __attribute__((nonnull(1, 7))) static void forward(const cairn_op *op, cairn_random_key key,
-                                                   query_index first, int64_t count,
+                                                   query_index first, int64_t queries,
                                                    cairn_key_range keys, float *carried,
                                                    void *scratch) {
     block blocks[CAIRN_MOST_QUERY_BLOCKS];
     float peaks[CAIRN_MOST_QUERY_BLOCKS][CAIRN_QUERY_BLOCK];
     float totals[CAIRN_MOST_QUERY_BLOCKS][CAIRN_QUERY_BLOCK];
+    const int64_t count = cairn_ceil_div(queries, CAIRN_QUERY_BLOCK);
     int64_t end = 0;
     for (int64_t i = 0; i < count; i++) {
         block *self = &blocks[i];
@@ -295,7 +312,7 @@ __attribute__((nonnull(1, 7))) static void forward(const cairn_op *op, cairn_ran
         self->key = key;
         self->batch = first.batch;
         self->sums += i * CAIRN_QUERY_BLOCK * self->value_width;
-        enter_queries(self, first.head, first.query + i * CAIRN_QUERY_BLOCK);
+        enter_part(self, first.head, first.query + i * CAIRN_QUERY_BLOCK, first.query + queries);
         end = cairn_max(end, self->end);
         for (int row = 0; row < CAIRN_QUERY_BLOCK; row++) {
             peaks[i][row] = -__builtin_inff();
@@ -359,8 +376,13 @@ static void backward_queries(block *self, cairn_key_range keys) {
     float weighted[CAIRN_QUERY_BLOCK] = {0};
     for (int64_t row = 0; row < self->rows; row++)
         weighted[row] = weighted_gradient(self, row);
-    for (int64_t left = keys.begin; left < cairn_min(self->end, keys.end); left += KEY_BLOCK) {
-        if (!enter_keys(self, left))
+    for (int64_t left = keys.begin - keys.begin % KEY_BLOCK; left < cairn_min(self->end, keys.end);
+         left += KEY_BLOCK) {
+        enter_keys(self, left);
+        const int64_t whole_columns = self->columns;
+        self->left = cairn_max(left, keys.begin);
+        self->columns = cairn_min(left + whole_columns, keys.end) - self->left;
+        if (self->columns <= 0)
             continue;
         score(self);
         multiply(self, gradients, false, 1.0F, grad_out,
@@ -369,12 +391,15 @@ static void backward_queries(block *self, cairn_key_range keys) {
         for (int64_t row = 0; row < self->rows; row++)
             differentiate_row(self, row, weighted[row]);
         if (self->key_sums) {
-            multiply(self, floats(self->value_sums + left * self->value_width, self->value_width),
+            const int64_t top = self->left - keys.begin;
+            self->is_cut = self->columns < whole_columns;
+            multiply(self, floats(self->value_sums + top * self->value_width, self->value_width),
                      true, 1.0F, cairn_transposed(floats(self->scores, self->pitch)), grad_out,
                      (const int64_t[]){self->columns, self->value_width, self->rows});
-            multiply(self, floats(self->key_sums + left * self->width, self->width), true, scale,
+            multiply(self, floats(self->key_sums + top * self->width, self->width), true, scale,
                      cairn_transposed(gradients), queries_of(self, CAIRN_ATTENTION_QUERY),
                      (const int64_t[]){self->columns, self->width, self->rows});
+            self->is_cut = false;
         }
         if (self->sums)
             multiply(self, floats(self->sums, self->width), true, scale, gradients,

@@ -8,16 +8,21 @@
 /* Forward, up to so many blocks of one head share the packing of its keys and values. */
 enum { CAIRN_MOST_QUERY_BLOCKS = 6 };
 
+/* A call may take only a part of a block, with the bits of the whole. It starts at a multiple of
+ * so many queries forward, or keys backward. */
+enum { CAIRN_LEAST_QUERY_PART = 24, CAIRN_LEAST_KEY_PART = 32 };
+
 typedef struct cairn_query_index {
     int64_t batch, head, query;
 } cairn_query_index;
 
-/* The keys [begin, end) that a call goes through. The blocked kernel's start where a block does. */
+/* The keys [begin, end) that a call goes through. Forward, the blocked kernel's start where a block
+ * does. */
 typedef struct cairn_key_range {
     int64_t begin, end;
 } cairn_key_range;
 
-/* Float32 rows that a backward call adds to: for its queries, or for all of their head's keys.
+/* Float32 rows that a backward call adds to: for its queries, or for its range of keys.
  * Either `queries` or the other two may be NULL. */
 typedef struct cairn_gradient_sums {
     float *queries, *keys, *values;
@@ -31,11 +36,12 @@ static inline int64_t cairn_carried_floats(const cairn_op *op) {
 }
 
 typedef struct cairn_attention_kernels {
-    size_t (*scratch_size)(const cairn_op *op);
+    /* `backward` needs more than `add_gradients`. */
+    size_t (*scratch_size)(const cairn_op *op, bool is_for_backward);
     /* With `carried` NULL, it takes all the keys and writes the results. Otherwise it takes the
      * range, and an empty range at the keys' end writes the results. */
     void (*forward)(const cairn_op *op, cairn_random_key key, cairn_query_index first,
-                    int64_t blocks, cairn_key_range keys, float *carried, void *scratch);
+                    int64_t queries, cairn_key_range keys, float *carried, void *scratch);
     void (*backward)(const cairn_op *op, cairn_random_key key, int64_t batch, int64_t group,
                      void *scratch);
     /* One step of `backward`, for one block of queries. */
