@@ -2,6 +2,7 @@
 #ifndef CAIRN_CPU_OPS_LINE_H
 #define CAIRN_CPU_OPS_LINE_H
 
+#include "cpu/axes.h"
 #include "cpu/simd/isa.h"
 
 enum { STRIP = 256 };
@@ -11,6 +12,16 @@ typedef struct line {
     cairn_dtype dtype;
     int64_t length, stride;
 } line;
+
+static inline line line_of(const cairn_op *op, int operand, int64_t number) {
+    const cairn_tensor *view = cairn_op_tensor(op, operand);
+    if (!cairn_op_has(op, operand) || cairn_view_count(view) == 0)
+        return (line){0};
+    int last = view->rank - 1;
+    int64_t offset = cairn_batch_offset(view, view, last, number);
+    return (line){cairn_view_data(view) + offset * cairn_dtype_bytes(view->dtype), view->dtype,
+                  view->shape[last], view->strides[last]};
+}
 
 static inline char *element(const line *of, int64_t position) {
     return of->data + position * of->stride * cairn_dtype_bytes(of->dtype);

@@ -1,15 +1,16 @@
 /* Scan, sort and search: ops that take each line along the last axis by itself. */
 #include <string.h>
 
-#include "cpu/axes.h"
 #include "cpu/executor.h"
 #include "cpu/ops/line.h"
+#include "cpu/ops/long_sort.h"
 #include "cpu/ops/sort.h"
 #include "cpu/thread_pool.h"
 
 typedef struct config {
     int64_t lines, tasks;
     int64_t capacity; /* the items that a sort holds at once */
+    cairn_long_sort ranges;
 } config;
 
 typedef struct job {
@@ -22,16 +23,6 @@ typedef struct job {
     cairn_word *totals;
     char *selections;
 } job;
-
-static line line_of(const cairn_op *op, int operand, int64_t number) {
-    const cairn_tensor *view = cairn_op_tensor(op, operand);
-    if (!cairn_op_has(op, operand) || cairn_view_count(view) == 0)
-        return (line){0};
-    int last = view->rank - 1;
-    int64_t offset = cairn_batch_offset(view, view, last, number);
-    return (line){cairn_view_data(view) + offset * cairn_dtype_bytes(view->dtype), view->dtype,
-                  view->shape[last], view->strides[last]};
-}
 
 static void write_wide(const line *to, int64_t start, int64_t count, const cairn_word *values) {
     cairn_type type = cairn_dtype_type(to->dtype);
@@ -71,56 +62,6 @@ static void scan_line(const job *shared, int64_t number, int worker) {
     if (shared->totals)
         shared->totals[number] =
             is_float ? (cairn_word){.real = real} : (cairn_word){.integer = (int64_t)integer};
-}
-
-/* The best items of a line so far. Whenever their array fills up, only the wanted ones are kept,
- * and from then on an item is added only if it beats the worst of those. */
-typedef struct selection {
-    int64_t held;
-    bool is_bounded;
-    uint64_t bound;
-} selection;
-
-/* Takes in the job's range of the line, and after its last element sorts the items. */
-static selection select_items(const job *shared, const line *input, int64_t wanted,
-                              cairn_sort_item *items, selection best) {
-    const int64_t capacity = shared->config->capacity;
-    const int64_t end = shared->end;
-    const bool descending = shared->op->line.descending;
-    for (int64_t start = shared->begin; start < end; start += STRIP) {
-        cairn_word words[STRIP];
-        int64_t count = cairn_min(STRIP, end - start);
-        read_wide(input, start, count, words);
-        if (best.held + count > capacity) {
-            cairn_sort_items(items, items + capacity, best.held);
-            best = (selection){wanted, true, items[wanted - 1].key};
-        }
-        for (int64_t i = 0; i < count; i++) {
-            uint64_t key = key_of(words[i], cairn_dtype_is_float(input->dtype));
-            key = descending ? ~key : key;
-            if (!best.is_bounded || key < best.bound)
-                items[best.held++] = (cairn_sort_item){key, start + i};
-        }
-    }
-    if (end == input->length)
-        cairn_sort_items(items, items + capacity, best.held);
-    return best;
-}
-
-static void write_indices(const line *indices, const cairn_sort_item *items) {
-    for (int64_t i = 0; i < indices->length; i++)
-        *(int64_t *)element(indices, i) = items[i].position;
-}
-
-static void write_values(const line *input, const line *values, const cairn_sort_item *items) {
-    for (int64_t start = 0; start < values->length; start += STRIP) {
-        int64_t offsets[STRIP];
-        int64_t count = cairn_min(STRIP, values->length - start);
-        for (int64_t i = 0; i < count; i++)
-            offsets[i] = items[start + i].position * input->stride;
-        cairn_cpu_isa->transfers->gather[input->dtype](input->data, offsets, element(values, start),
-                                                       values->stride, count);
-    }
 }
 
 /* Appends the positions of the elements that have this truth, until `indices` is full. Each is
@@ -168,23 +109,30 @@ static void order_truths(const job *shared, int64_t number, int worker) {
     list_truths(&input, !first, &indices, list_truths(&input, first, &indices, 0));
 }
 
+static cairn_sort_order order_of(const job *shared, int64_t wanted) {
+    return (cairn_sort_order){shared->op->line.descending, wanted, shared->config->capacity};
+}
+
 static void sort_line(const job *shared, int64_t number, int worker) {
     line input = line_of(shared->op, CAIRN_LINE_INPUT, number);
     line values = line_of(shared->op, CAIRN_LINE_VALUES, number);
     line indices = line_of(shared->op, CAIRN_LINE_INDICES, number);
     cairn_sort_item *items = shared->workspace + 2 * shared->config->capacity * worker;
-    select_items(shared, &input, cairn_max(values.length, indices.length), items, (selection){0});
-    write_indices(&indices, items);
-    write_values(&input, &values, items);
+    const int64_t wanted = cairn_max(values.length, indices.length);
+    cairn_select_items(&input, 0, input.length, order_of(shared, wanted), items,
+                       (cairn_selection){0});
+    cairn_write_indices(&indices, items);
+    cairn_write_values(&input, &values, items);
 }
 
 /* A split keeps each line's selection, with its items after it. */
 static size_t selection_size(const config *chosen) {
-    return sizeof(selection) + 2 * (size_t)chosen->capacity * sizeof(cairn_sort_item);
+    return sizeof(cairn_selection) + 2 * (size_t)chosen->capacity * sizeof(cairn_sort_item);
 }
 
-static selection *selection_of(const job *shared, int64_t number) {
-    return (selection *)(shared->selections + (size_t)number * selection_size(shared->config));
+static cairn_selection *selection_of(const job *shared, int64_t number) {
+    return (cairn_selection *)(shared->selections +
+                               (size_t)number * selection_size(shared->config));
 }
 
 static void select_from_range(const job *shared, int64_t number, int worker) {
@@ -192,9 +140,10 @@ static void select_from_range(const job *shared, int64_t number, int worker) {
     const line input = line_of(shared->op, CAIRN_LINE_INPUT, number);
     const int64_t wanted = cairn_max(line_of(shared->op, CAIRN_LINE_VALUES, number).length,
                                      line_of(shared->op, CAIRN_LINE_INDICES, number).length);
-    selection *best = selection_of(shared, number);
-    *best = select_items(shared, &input, wanted, (cairn_sort_item *)(best + 1),
-                         shared->begin > 0 ? *best : (selection){0});
+    cairn_selection *best = selection_of(shared, number);
+    *best = cairn_select_items(&input, shared->begin, shared->end, order_of(shared, wanted),
+                               (cairn_sort_item *)(best + 1),
+                               shared->begin > 0 ? *best : (cairn_selection){0});
 }
 
 /* A key has lost a zero's sign and a NaN's bits, so the values come from the input again. */
@@ -205,7 +154,7 @@ static void write_from_range(const job *shared, int64_t number, int worker) {
     const line indices = line_of(shared->op, CAIRN_LINE_INDICES, number);
     const cairn_sort_item *items = (const cairn_sort_item *)(selection_of(shared, number) + 1);
     if (shared->begin == 0)
-        write_indices(&indices, items);
+        cairn_write_indices(&indices, items);
     for (int64_t i = 0; i < values.length; i++)
         if (items[i].position >= shared->begin && items[i].position < shared->end)
             memcpy(element(&values, i), element(&input, items[i].position),
@@ -250,7 +199,7 @@ static config share_lines(const cairn_op *op, double nanoseconds_per_output) {
     int64_t outputs = cairn_view_count(output_of(op));
     int64_t lines = cairn_shape_count(input->rank - 1, input->shape);
     double cost = 2.0 * (double)cairn_view_count(input) + nanoseconds_per_output * (double)outputs;
-    return (config){lines, outputs > 0 ? cairn_thread_pool_task_count(lines, cost) : 0, 0};
+    return (config){lines, outputs > 0 ? cairn_thread_pool_task_count(lines, cost) : 0, 0, {0}};
 }
 
 static size_t prepare_scan(const cairn_op *op, void *launch) {
@@ -268,8 +217,12 @@ static size_t prepare_sort(const cairn_op *op, void *launch) {
     *chosen = share_lines(op, 20);
     if (chosen->tasks == 0 || only_orders_truths(op))
         return 0;
-    chosen->capacity = cairn_min(line_length(cairn_op_tensor(op, CAIRN_LINE_INPUT)),
-                                 2 * (line_length(output_of(op)) + STRIP));
+    const int64_t length = line_length(cairn_op_tensor(op, CAIRN_LINE_INPUT));
+    const int64_t wanted = line_length(output_of(op));
+    chosen->capacity = cairn_selection_capacity(length, wanted);
+    chosen->ranges = cairn_plan_long_sort(chosen->lines, length, wanted);
+    if (chosen->ranges.count > 0)
+        return cairn_long_sort_workspace(&chosen->ranges);
     return 2 * (size_t)chosen->capacity * sizeof(cairn_sort_item) *
            (size_t)cairn_thread_pool_workers(chosen->tasks);
 }
@@ -293,9 +246,13 @@ static cairn_status run_scan(const cairn_op *op, const void *launch, void *works
 }
 
 static cairn_status run_sort(const cairn_op *op, const void *launch, void *workspace) {
+    const config *chosen = launch;
+    if (chosen->ranges.count > 0) {
+        cairn_run_long_sort(op, &chosen->ranges, workspace);
+        return CAIRN_OK;
+    }
     return run_lines((job){op, launch, only_orders_truths(op) ? order_truths : sort_line,
-                           .workspace = workspace,
-                           .end = line_length(cairn_op_tensor(op, CAIRN_LINE_INPUT))});
+                           .workspace = workspace});
 }
 
 static cairn_status run_search(const cairn_op *op, const void *launch, void *workspace) {

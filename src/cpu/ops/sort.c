@@ -48,3 +48,43 @@ void cairn_sort_items(cairn_sort_item *items, cairn_sort_item *spare, int64_t co
     if (from != items)
         memcpy(items, from, (size_t)count * sizeof *items);
 }
+
+cairn_selection cairn_select_items(const line *input, int64_t begin, int64_t end,
+                                   cairn_sort_order order, cairn_sort_item *items,
+                                   cairn_selection best) {
+    const int64_t capacity = order.capacity;
+    for (int64_t start = begin; start < end; start += STRIP) {
+        cairn_word words[STRIP];
+        int64_t count = cairn_min(STRIP, end - start);
+        read_wide(input, start, count, words);
+        if (best.held + count > capacity) {
+            cairn_sort_items(items, items + capacity, best.held);
+            best = (cairn_selection){order.wanted, true, items[order.wanted - 1].key};
+        }
+        for (int64_t i = 0; i < count; i++) {
+            uint64_t key = key_of(words[i], cairn_dtype_is_float(input->dtype));
+            key = order.descending ? ~key : key;
+            if (!best.is_bounded || key < best.bound)
+                items[best.held++] = (cairn_sort_item){key, start + i};
+        }
+    }
+    if (end == input->length)
+        cairn_sort_items(items, items + capacity, best.held);
+    return best;
+}
+
+void cairn_write_indices(const line *indices, const cairn_sort_item *items) {
+    for (int64_t i = 0; i < indices->length; i++)
+        *(int64_t *)element(indices, i) = items[i].position;
+}
+
+void cairn_write_values(const line *input, const line *values, const cairn_sort_item *items) {
+    for (int64_t start = 0; start < values->length; start += STRIP) {
+        int64_t offsets[STRIP];
+        int64_t count = cairn_min(STRIP, values->length - start);
+        for (int64_t i = 0; i < count; i++)
+            offsets[i] = items[start + i].position * input->stride;
+        cairn_cpu_isa->transfers->gather[input->dtype](input->data, offsets, element(values, start),
+                                                       values->stride, count);
+    }
+}
