@@ -27,6 +27,9 @@ foreach(program IN ITEMS kernels matmul quantized attention paged_attention inde
   add_run(${program} five_threads threads CAIRN_NUM_THREADS=5)
 endforeach()
 
+add_run(many_threads default threads CAIRN_NUM_THREADS=1)
+target_link_options(test_many_threads PRIVATE LINKER:--wrap=cairn_thread_pool_run)
+
 # The kernels for instructions that this CPU may lack, over an emulation of them.
 if(TARGET cairn_emulated_avx2 AND NOT CAIRN_SANITIZE)
   foreach(program IN ITEMS microkernels quantized)

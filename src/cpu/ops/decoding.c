@@ -108,6 +108,8 @@ static void run_turn(turn *self) {
     int64_t threads = cairn_thread_pool_size();
     int64_t each = cairn_max((int64_t)(cost / LEAST_TASK_NS) / threads, 1);
     self->tasks = cairn_thread_pool_task_count(cairn_min(units, each * threads), cost);
+    if (self->tasks > 1 && 2 * self->tasks > units && units <= threads)
+        self->tasks = units; /* or else a few tasks would be twice as long as the rest */
     cairn_thread_pool_run(self->tasks, attend, self);
     if (self->spans == 1)
         return;

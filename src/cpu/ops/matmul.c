@@ -16,16 +16,20 @@ enum {
     /* A wider block loses less to one partly filled tile than to an uneven share of the columns. */
     WIDE_DOT_COLUMNS = 192,
     WIDE_DOT_COLUMN_UNIT = 16,
+    /* The narrowest blocks that fill the dot path's tiles, for one row and for more. */
+    ONE_ROW_COLUMN_UNIT = 8,
+    NARROW_DOT_COLUMN_UNIT = 24,
     /* Each block starts new sequential reads of b, and short ones never reach full memory speed. */
     LEAST_DOT_BYTES = 384 << 10,
     /* Shorter parts of b's rows stream badly. Below this, threads take whole rows and split K. */
     LEAST_AXPY_COLUMNS = 4096,
+    AXPY_START_COLUMNS = 256, /* starting on a part of each row costs as much as these */
     MOST_PARTIAL_SUMS = 1 << 20,
     /* A packed block packs its own part of a and b, so it should be at least this large. */
     LEAST_PACKED_ROWS = 192,
     LEAST_PACKED_COLUMNS = 128,
-    /* A quicker packed GEMM loses more by moving its matrices between cores than it gains. */
-    LEAST_SHARED_PACKED_NS = 60000,
+    /* Sharing a packed GEMM must save this, which it loses by moving its matrices between cores. */
+    LEAST_SAVED_PACKED_NS = 30000,
     /* With a packed weight, a block costs as much as so many more rows, for streaming its part of
      * the weight, and so many more columns, for reading its rows of `a`. */
     WEIGHT_ROWS = 8,
@@ -88,6 +92,35 @@ static void cut(int64_t length, int64_t parts, int64_t unit, int64_t *size, int6
     *count = cairn_ceil_div(length, *size);
 }
 
+/* How many blocks to cut each slab of K into. The least that gives every thread a block may leave
+ * most of them idle in the last turn. */
+static int64_t axpy_blocks_across(int64_t columns, int64_t k_blocks, int64_t threads) {
+    int64_t best = cairn_ceil_div(threads, k_blocks);
+    if (cairn_round_up(best * k_blocks, threads) - best * k_blocks <= 1)
+        return best;
+    int64_t soonest = INT64_MAX;
+    for (int64_t across = 1; across <= MOST_BLOCKS_A_THREAD * threads / k_blocks; across++) {
+        int64_t width = 0;
+        int64_t count = 0;
+        cut(columns, across, COLUMN_UNIT, &width, &count);
+        int64_t time = cairn_ceil_div(count * k_blocks, threads) * (width + AXPY_START_COLUMNS);
+        best = time < soonest ? across : best;
+        soonest = cairn_min(time, soonest);
+    }
+    return best;
+}
+
+static int64_t dot_column_unit(const cairn_gemm *gemm, int64_t across, int64_t threads) {
+    if (gemm->columns >= across * WIDE_DOT_COLUMNS)
+        return WIDE_DOT_COLUMN_UNIT;
+    int64_t width = 0;
+    int64_t count = 0;
+    cut(gemm->columns, across, DOT_COLUMN_UNIT, &width, &count);
+    if (count + 1 >= threads)
+        return DOT_COLUMN_UNIT;
+    return gemm->rows == 1 ? ONE_ROW_COLUMN_UNIT : NARROW_DOT_COLUMN_UNIT;
+}
+
 /* Aims for `wanted` blocks, but makes them too small to be efficient only to keep every thread
  * busy. */
 static void cut_blocks(config *chosen, const cairn_gemm *gemm, int64_t wanted, bool may_split_k) {
@@ -103,7 +136,9 @@ static void cut_blocks(config *chosen, const cairn_gemm *gemm, int64_t wanted, b
         if (may_split_k && across < threads && chosen->batch == 1 && k_blocks > 1 &&
             k_blocks * gemm->rows * gemm->columns <= MOST_PARTIAL_SUMS)
             chosen->k_blocks = k_blocks;
-        across = cairn_max(across, cairn_ceil_div(threads, chosen->k_blocks));
+        across = chosen->k_blocks > 1
+                     ? cairn_max(across, axpy_blocks_across(gemm->columns, k_blocks, threads))
+                     : cairn_max(across, threads);
     } else {
         /* Dividing by rows is best: threads then share no cache line of the output, and each tends
          * to get the rows that it wrote in the previous op. */
@@ -120,9 +155,8 @@ static void cut_blocks(config *chosen, const cairn_gemm *gemm, int64_t wanted, b
     if (chosen->path != CAIRN_PATH_PACKED && across > threads)
         across -= across % threads;
     cut(gemm->rows, down, ROW_UNIT, &chosen->block_rows, &chosen->row_blocks);
-    int64_t dot_unit =
-        gemm->columns >= across * WIDE_DOT_COLUMNS ? WIDE_DOT_COLUMN_UNIT : DOT_COLUMN_UNIT;
-    cut(gemm->columns, across, chosen->path == CAIRN_PATH_DOT ? dot_unit : COLUMN_UNIT,
+    cut(gemm->columns, across,
+        chosen->path == CAIRN_PATH_DOT ? dot_column_unit(gemm, across, threads) : COLUMN_UNIT,
         &chosen->block_columns, &chosen->column_blocks);
 }
 
@@ -189,7 +223,8 @@ static size_t configure(const cairn_op *op, bool b_is_packed, config *chosen) {
     double cost = (double)chosen->batch * (double)(gemm.rows + 8) * (double)gemm.columns *
                   (double)(gemm.k_size + 8) * 0.35 / cairn_cpu_isa->lanes /
                   (double)cairn_cpu_isa->gemm->depth(gemm.a.dtype);
-    bool is_shared = chosen->path != CAIRN_PATH_PACKED || cost >= LEAST_SHARED_PACKED_NS;
+    bool is_shared = chosen->path != CAIRN_PATH_PACKED ||
+                     cost - cost / cairn_thread_pool_size() >= LEAST_SAVED_PACKED_NS;
     int64_t tasks = is_shared ? cairn_thread_pool_task_count(INT64_MAX, cost) : 1;
     int64_t wanted = cairn_ceil_div(tasks, chosen->batch);
     if (b_is_packed)

@@ -42,7 +42,7 @@ typedef struct plan {
     char *scratch;
     size_t scratch_size;
     atomic_int_fast64_t next_task;
-    int64_t tasks;
+    int64_t tasks, quota; /* the second is the most that one of the pool's tasks takes */
     void (*run_task)(const struct plan *self, const entry *own, int64_t task, float *scratch);
     entry entries[MOST_ENTRIES];
 } plan;
@@ -219,15 +219,28 @@ static void merge(const plan *self, const entry *own, int64_t task, float *scrat
         kernels->finish(self->op, &own->tile, first, rows, sums);
 }
 
+static const entry *entry_with(const plan *self, int64_t task) {
+    int low = 0;
+    for (int high = self->count - 1; low < high;) {
+        const int middle = (low + high + 1) / 2;
+        if (self->entries[middle].first_task <= task)
+            low = middle;
+        else
+            high = middle - 1;
+    }
+    return &self->entries[low];
+}
+
 /* The workers claim tasks here, since there may be scratch for fewer than the pool has. */
 static void work(void *context, int64_t unused, int worker) {
     (void)unused;
     plan *self = context;
     float *scratch = (float *)(self->scratch + (size_t)worker * self->scratch_size);
-    const entry *own = self->entries;
-    for (int64_t task; (task = atomic_fetch_add(&self->next_task, 1)) < self->tasks;) {
-        while (task >= own->first_task + own->tasks)
-            own++;
+    for (int64_t taken = 0; taken < self->quota; taken++) {
+        const int64_t task = atomic_fetch_add(&self->next_task, 1);
+        if (task >= self->tasks)
+            return;
+        const entry *own = entry_with(self, task);
         self->run_task(self, own, task - own->first_task, scratch);
     }
 }
@@ -257,8 +270,11 @@ static void share_tasks(plan *self) {
         self->tasks += own->tasks;
     }
     atomic_store(&self->next_task, 0);
-    cairn_thread_pool_run(cairn_min(cairn_thread_pool_task_count(self->tasks, cost), self->threads),
-                          work, self);
+    const int64_t worth = cairn_thread_pool_task_count(self->tasks, cost);
+    const int64_t count = worth < cairn_thread_pool_size() || worth == 1 ? worth : self->tasks;
+    const bool lacks_scratch = self->threads < cairn_thread_pool_workers(count);
+    self->quota = lacks_scratch ? self->tasks : cairn_ceil_div(self->tasks, count);
+    cairn_thread_pool_run(lacks_scratch ? self->threads : count, work, self);
 }
 
 static void run_step(cairn_steps *steps) {

@@ -14,7 +14,7 @@ enum {
 
 typedef struct config {
     const cairn_microkernel *kernel;
-    int64_t row_blocks, column_blocks;
+    int64_t row_blocks, column_blocks, column_unit;
     size_t scratch; /* for each worker */
 } config;
 
@@ -39,6 +39,19 @@ static cairn_gemm gemm_of(const cairn_op *op) {
                         .format = &op->quantized.format};
 }
 
+/* Whole tiles or pairs of panels, unless they are so few that the blocks would be uneven. That
+ * matters most where many threads have one block each. */
+static int64_t column_unit(const cairn_gemm *gemm, const cairn_microkernel *kernel, int64_t down,
+                           int64_t across) {
+    if (gemm->columns >= 8 * across * kernel->tile_columns)
+        return kernel->tile_columns;
+    const int64_t panels = cairn_ceil_div(gemm->columns, across * CAIRN_PANEL_ROWS);
+    const bool is_uneven =
+        panels % 2 != 0 && across > 2 && down * across <= cairn_thread_pool_size();
+    return gemm->columns >= 2 * across * CAIRN_PANEL_ROWS && !is_uneven ? 2 * CAIRN_PANEL_ROWS
+                                                                        : CAIRN_PANEL_ROWS;
+}
+
 static config cut_blocks(const cairn_gemm *gemm) {
     const cairn_microkernel *kernel = cairn_microkernel_for(CAIRN_FACTORS_QUANTIZED);
     const int64_t panels = cairn_ceil_div(gemm->columns, CAIRN_PANEL_ROWS);
@@ -57,7 +70,7 @@ static config cut_blocks(const cairn_gemm *gemm) {
         across = cairn_clamp(panels, 1, cairn_ceil_div(threads, down));
     if (across * down < threads)
         down = cairn_clamp(gemm->rows / kernel->tile_rows, down, cairn_ceil_div(threads, across));
-    return (config){kernel, down, across,
+    return (config){kernel, down, across, column_unit(gemm, kernel, down, across),
                     kernel->scratch_size(gemm->rows, gemm->columns, gemm->k_size)};
 }
 
@@ -85,11 +98,7 @@ static void run_task(void *context, int64_t task, int worker) {
     cairn_gemm gemm = shared->gemm;
     const int64_t down = task / chosen->column_blocks;
     const int64_t across = task % chosen->column_blocks;
-    /* Whole tiles, unless they are so few that the blocks would be uneven. */
-    const int64_t unit =
-        gemm.columns >= 8 * chosen->column_blocks * kernel->tile_columns ? kernel->tile_columns
-        : gemm.columns >= 2 * chosen->column_blocks * CAIRN_PANEL_ROWS   ? 2 * CAIRN_PANEL_ROWS
-                                                                         : CAIRN_PANEL_ROWS;
+    const int64_t unit = chosen->column_unit;
     cairn_epilogue_corner own = {
         shared->epilogue, block_start(gemm.rows, kernel->tile_rows, down, chosen->row_blocks),
         block_start(gemm.columns, unit, across, chosen->column_blocks), false};

@@ -13,7 +13,11 @@ enum {
     /* A block's sums stay in L2 beside one box's factors. */
     BLOCK_FLOATS = 80 << 10,
     BLOCK_COLUMNS = 256,
-    MOST_KEPT_FLOATS = 1 << 20
+    /* The room for boxes' products: the larger of these two. */
+    KEPT_FLOATS = 1 << 20,
+    KEPT_FLOATS_PER_THREAD = 64 << 10,
+    /* Fewer boxes at a time do not repay keeping their products. */
+    LEAST_KEPT = 4
 };
 
 typedef struct config {
@@ -101,6 +105,14 @@ static int64_t task_count(const config *chosen, int64_t units, int64_t boxes) {
     return cairn_thread_pool_task_count(units, chosen->nanoseconds * (double)boxes);
 }
 
+/* Whether the threads all have work, but for a quarter of them in the last turn. Each further cut
+ * stages the same factors again. */
+static bool is_even(const config *chosen, int64_t threads) {
+    const int64_t units = chosen->blocks * cairn_max(chosen->kept, 1);
+    const int64_t idle = cairn_round_up(units, threads) - units;
+    return 4 * idle <= threads || (chosen->kept && units >= 2 * threads);
+}
+
 static size_t prepare(const cairn_op *op, void *launch) {
     const cairn_convolution_sizes sizes = cairn_convolution_sizes_of(op);
     const int64_t channels = sizes.groups * sizes.outputs;
@@ -115,11 +127,12 @@ static size_t prepare(const cairn_op *op, void *launch) {
     int64_t across = cairn_ceil_div(channels, BLOCK_COLUMNS);
     int64_t down = cairn_ceil_div(rows * cairn_ceil_div(channels, across), BLOCK_FLOATS);
     cut_blocks(chosen, op, down, across);
-    int64_t room = cairn_min(MOST_KEPT_FLOATS / (rows * chosen->pitch), chosen->boxes);
-    if (threads > 1 && chosen->blocks < 2 * threads && room >= 2 * threads)
+    const int64_t floats = cairn_max(KEPT_FLOATS, KEPT_FLOATS_PER_THREAD * threads);
+    const int64_t room = cairn_min(floats / (rows * chosen->pitch), chosen->boxes);
+    if (threads > 1 && chosen->blocks < 2 * threads && room >= LEAST_KEPT &&
+        (room == chosen->boxes || 2 * room >= threads))
         chosen->kept = room;
-    for (int64_t tries = 0; !chosen->kept && chosen->blocks % threads != 0 && tries < 2 * threads;
-         tries++) {
+    for (int64_t tries = 0; !is_even(chosen, threads) && tries < 2 * threads; tries++) {
         bool is_wide = sizes.groups > 1 || chosen->columns > chosen->inputs * sizes.taps;
         *(is_wide && chosen->columns > cairn_column_unit(op) ? &across : &down) += 1;
         cut_blocks(chosen, op, down, across);
@@ -244,6 +257,30 @@ static char *scratch_in(const config *chosen, void *workspace) {
     return (char *)workspace + (chosen->kept ? (size_t)(chosen->kept + 1) * chosen->sums_size : 0);
 }
 
+/* The products of a job's boxes, and the whole weight's sums that they are added to. */
+typedef struct addition {
+    const job *kept;
+    float *sums;
+    int64_t floats, tasks;
+} addition;
+
+static void add_kept(void *context, int64_t index, int worker) {
+    (void)worker;
+    const addition *self = context;
+    const int64_t blocks = self->floats / CAIRN_CHANNEL_BLOCK;
+    const int64_t first = cairn_task_start(blocks, index, self->tasks) * CAIRN_CHANNEL_BLOCK;
+    const int64_t count =
+        cairn_task_start(blocks, index + 1, self->tasks) * CAIRN_CHANNEL_BLOCK - first;
+    float *sums = self->sums + first;
+    for (int64_t i = 0; i < self->kept->boxes; i++) {
+        const float *product = self->kept->sums + i * self->floats + first;
+        if (self->kept->first_box + i == 0)
+            memcpy(sums, product, (size_t)count * sizeof(float));
+        else
+            cairn_cpu_isa->loops->of[CAIRN_P_ADD][CAIRN_F32](sums, sums, product, NULL, count);
+    }
+}
+
 /* Adds some boxes' products to the whole weight's sums, which box 0 starts afresh. */
 static void add_boxes(const cairn_op *op, const config *chosen, void *workspace, float *sums,
                       int64_t first, int64_t count) {
@@ -258,13 +295,11 @@ static void add_boxes(const cairn_op *op, const config *chosen, void *workspace,
     for (; shared.first_box < first + count; shared.first_box += shared.boxes) {
         shared.boxes = cairn_min(chosen->kept, first + count - shared.first_box);
         run_job(shared);
-        for (int64_t i = 0; i < shared.boxes; i++) {
-            if (shared.first_box + i == 0)
-                memcpy(sums, shared.sums, chosen->sums_size);
-            else
-                cairn_cpu_isa->loops->of[CAIRN_P_ADD][CAIRN_F32](
-                    sums, sums, shared.sums + i * floats, NULL, floats);
-        }
+        addition all = {&shared, NULL, floats,
+                        cairn_thread_pool_task_count(floats / CAIRN_CHANNEL_BLOCK,
+                                                     (double)(floats * shared.boxes) * 0.1)};
+        all.sums = sums;
+        cairn_thread_pool_run(all.tasks, add_kept, &all);
     }
 }
 
