@@ -26,6 +26,14 @@ void cairn_cpu_prepare(cairn_job *job) {
     job->workspace = executor_of(&job->op)->prepare(&job->op, job->launch);
 }
 
+void cairn_cpu_prefetch(const cairn_job *job) {
+    /* Of most kernels, this covers the axes in use and the schedule's own program after them. */
+    enum { LAUNCH_BYTES = 1024 };
+    cairn_prefetch_bytes(job->op.operands, (size_t)job->op.operand_count * sizeof(cairn_operand));
+    cairn_prefetch_bytes(job->launch, cairn_op_is(&job->op, CAIRN_HAS_PROGRAM) ? LAUNCH_BYTES
+                                                                               : LAUNCH_BYTES / 4);
+}
+
 static bool is_generated(const cairn_job *job) {
     if (job->op.opcode == CAIRN_OP_DISPATCH)
         return job->op.dispatch.is_generated;

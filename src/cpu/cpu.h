@@ -16,6 +16,14 @@ void cairn_cpu_prepare(cairn_job *job);
  * or independent kernels. */
 cairn_status cairn_cpu_run(const cairn_job *jobs, int count, void *workspace);
 
+static inline void cairn_prefetch_bytes(const void *start, size_t size) {
+    for (size_t done = 0; done < size; done += CAIRN_CACHE_LINE)
+        __builtin_prefetch((const void *)((uintptr_t)start + done));
+}
+
+/* Prefetches what a job points to: its operands and its launch, but not the tensors. */
+void cairn_cpu_prefetch(const cairn_job *job);
+
 /* Prepares and runs an op, and leaves it out of the runtime's counts. */
 cairn_status cairn_cpu_run_uncounted(const cairn_op *op);
 

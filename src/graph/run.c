@@ -4,9 +4,15 @@
 
 #include "base/kernel_log.h"
 #include "base/spans.h"
+#include "cpu/cpu.h"
 #include "cpu/weights.h"
 #include "graph/accuracy.h"
 #include "ir/taint.h"
+
+enum {
+    PREFETCHED_JOBS = 2,   /* a GEMM and its epilogue */
+    MOST_CACHED_JOBS = 128 /* about 2.5 KB each */
+};
 
 typedef struct run {
     cairn_frame *frame;
@@ -72,6 +78,20 @@ static void run_launch(run *self, int first, int count, int number) {
         note_failure(self, &jobs[i], self->tiles ? jobs[i].status : status);
 }
 
+/* A long plan's jobs do not stay in the cache from one run to the next. So each launch first asks
+ * for the next one's operands and configuration, and for the job after that. */
+static void prefetch_ahead(const cairn_frame *frame, int first, int count) {
+    const cairn_trace *code = &frame->executable->plan.code;
+    const int next = first + count;
+    for (int i = next; i < cairn_min(next + PREFETCHED_JOBS, code->op_count); i++)
+        cairn_cpu_prefetch(&frame->jobs[i]);
+    for (int i = next + PREFETCHED_JOBS; i < cairn_min(next + 2 * PREFETCHED_JOBS, code->op_count);
+         i++) {
+        cairn_prefetch_bytes(&frame->jobs[i], sizeof(cairn_job));
+        __builtin_prefetch(&code->ops[i].key);
+    }
+}
+
 /* The accuracy checker reads the slots' memory between launches, so their weights stay plain. */
 static void visit_checked_weights(const cairn_frame *frame, void (*visit)(cairn_buffer *buffer)) {
     const cairn_executable *executable = frame->executable;
@@ -100,8 +120,11 @@ cairn_status cairn_run_frame(cairn_frame *frame, const cairn_random_key *keys,
             atomic_fetch_add_explicit(&buffer->version, 1, memory_order_relaxed);
     }
     visit_checked_weights(frame, cairn_weight_hold_plain);
-    for (int i = 0, number = 0; i < plan->code.op_count; i += plan->ops[i].launch_length)
+    for (int i = 0, number = 0; i < plan->code.op_count; i += plan->ops[i].launch_length) {
+        if (plan->code.op_count > MOST_CACHED_JOBS)
+            prefetch_ahead(frame, i, plan->ops[i].launch_length);
         run_launch(&self, i, plan->ops[i].launch_length, number++);
+    }
     visit_checked_weights(frame, cairn_weight_release);
     frame->has_poison = self.is_careful;
     return self.status == CAIRN_OK ? CAIRN_OK : CAIRN_FAIL(self.status, "%s", self.message);
