@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import runtimes
 from cases import Work
-from runtimes import OPENVINO, library_of, onnx_session
+from runtimes import FILES, OPENVINO, library_of, onnx_session
 
 
 def _open(path: str | Path) -> Any:
@@ -32,6 +33,12 @@ def _session(model: nn.Module, inputs: dict[str, Tensor], **export_options: Any)
 def inference(model: nn.Module, x: Tensor) -> Work:
     session, feed = _session(model, {"x": x}), {"x": x.numpy()}
     return lambda: session.run(None, feed)[0]
+
+
+def openvino_inference(model: nn.Module, x: Tensor) -> Work:
+    with tempfile.TemporaryDirectory() as folder:
+        write_openvino(model, [x], Path(folder, FILES[OPENVINO]))
+        return runtimes.inference(OPENVINO, Path(folder), [x.numpy()], torch.get_num_threads())
 
 
 class _Step(nn.Module):

@@ -21,9 +21,8 @@ import network_files
 import runtimes
 from cases import Work
 from lines import cells, heading, ratios, verdict
-from network_files import OPTIMIZE
 from networks import BATCHED, MAIN, NETWORKS, folder_of, timm_model
-from rows import EAGER, NPU, device_of
+from rows import EAGER, NPU, OPTIMIZE, device_of
 from runtimes import FUSED_ONNX, ONNX, OPENVINO
 from turns import Contender, check_agreement, new_process
 

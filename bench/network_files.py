@@ -13,10 +13,8 @@ from torch import Tensor
 import exported
 from cases import Work
 from networks import NETWORKS, MainResult, folder_of
-from rows import device_of
+from rows import OPTIMIZE, device_of
 from runtimes import FILES, FUSED_ONNX, ONNX, OPENVINO
-
-OPTIMIZE = "npu optimize"
 
 
 @torch.no_grad()

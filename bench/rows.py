@@ -13,13 +13,16 @@ from torch import Tensor, nn
 import cases
 import exported
 from cases import SMOL, Work
+from runtimes import OPENVINO
 
 EAGER, INDUCTOR, FROZEN, ONNX = "cpu eager", "Inductor", "Inductor, frozen", "ONNX Runtime"
 MKL, ONEDNN = "MKL", "oneDNN"
 NPU, REPLAY, COMPILE = "npu eager", "npu replay", "npu compile"
+OPTIMIZE = "npu optimize"
 MODES = tuple(f"npu mode {mode}" for mode in range(3))
 
 INFERENCE = (EAGER, INDUCTOR, FROZEN, ONNX, NPU, REPLAY, COMPILE)
+STATELESS = (*INFERENCE, OPENVINO, OPTIMIZE)
 TRAINING = (EAGER, INDUCTOR, NPU, REPLAY, COMPILE)
 IN_BFLOAT16 = tuple(way for way in INFERENCE if way != ONNX)  # which has no such product
 
@@ -51,7 +54,13 @@ def _infer(make: Callable[[], tuple[nn.Module, Tensor]], way: str) -> Work:
     torch.set_grad_enabled(False)
     model, x = make()
     model, x = model.eval().to(device_of(way)), x.to(device_of(way))
-    return exported.inference(model, x) if way == ONNX else _run_as(way, model, x)
+    if way in (ONNX, OPENVINO):
+        return (exported.inference if way == ONNX else exported.openvino_inference)(model, x)
+    if way == OPTIMIZE:
+        import torch_cairn
+
+        torch_cairn.optimize(model)(x)  # so that the next call, whose result is compared, replays
+    return _run_as(way, model, x)
 
 
 class FirstResult(nn.Module):
@@ -155,11 +164,11 @@ def _busy_host(way: str) -> Work:
 
 
 ROWS = [
-    Row("MLP, batch 1", partial(_infer, _mlp), INFERENCE, 1.5),
+    Row("MLP, batch 1", partial(_infer, _mlp), STATELESS, 1.5),
     Row("MLP step, batch 32", partial(_train, cases.mlp_step), TRAINING, 8, True),
     Row("small GPT-2 step", partial(_train, cases.gpt_step), TRAINING, 2.5, True, 1e-2),
-    Row("MiniLM, 1 by 16", partial(_infer, partial(_minilm, 1, 16)), INFERENCE, 1.4),
-    Row("MiniLM, 16 by 128", partial(_infer, partial(_minilm, 16, 128)), INFERENCE, 1.1),
+    Row("MiniLM, 1 by 16", partial(_infer, partial(_minilm, 1, 16)), STATELESS, 1.4),
+    Row("MiniLM, 16 by 128", partial(_infer, partial(_minilm, 16, 128)), STATELESS, 1.1),
     Row(
         "GPT-2, 16 tokens",
         partial(_decode, GPT2, torch.float32),

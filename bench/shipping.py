@@ -21,8 +21,8 @@ from safetensors.torch import load_file, save_file
 import network_files
 import torch_cairn
 from lines import HEADER, line, ratios, verdict
-from network_files import OPTIMIZE
 from networks import NETWORKS, folder_of
+from rows import OPTIMIZE
 from runtimes import FUSED_ONNX, ONNX, inference
 from turns import REST_SECONDS, Contender, check_agreement, new_process
 
