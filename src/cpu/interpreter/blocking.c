@@ -22,7 +22,11 @@ enum {
     /* Fewer contiguous points than this fill too little of a vector to lie across by themselves. */
     LEAST_LINE = 8,
     /* The rows of accumulators for this many columns stay in L1. */
-    MOST_LANED_COLUMNS = 64
+    MOST_LANED_COLUMNS = 64,
+    /* Generated code that sums down columns reads eight rows side by side. Runs of this many floats
+     * come from memory a tenth faster than those of MAX_BLOCK. */
+    STREAMED_COLUMNS = 2048,
+    STREAMED_ROWS = 8
 };
 
 _Static_assert(POINT_BYTES + ROW_BYTES + CAIRN_MAX_INSTRUCTIONS * (CAIRN_CACHE_LINE + 8) <=
@@ -198,6 +202,14 @@ static int64_t laned_width(const cairn_blocking *blocking) {
                      blocking->line);
 }
 
+/* With no per-point registers, the per-row ones may take their place. */
+static bool streams_columns(const cairn_op *op, const cairn_blocking *blocking, int64_t row_cost) {
+    return blocking->traversal == CAIRN_REDUCE_DOWN && blocking->schedule &&
+           !blocking->lanes_down && op->kernel.program->registers[CAIRN_PER_POINT] == 0 &&
+           row_cost * STREAMED_COLUMNS <= POINT_BYTES && !is_transposed(op, blocking) &&
+           blocking->line >= INT64_C(4) * STREAMED_COLUMNS * cairn_thread_pool_size();
+}
+
 static void size_blocks(const cairn_op *op, cairn_blocking *blocking) {
     const cairn_program *program = op->kernel.program;
     int64_t point_cost = cairn_max(program->registers[CAIRN_PER_POINT], 1) * program->point_bytes;
@@ -228,6 +240,10 @@ static void size_blocks(const cairn_op *op, cairn_blocking *blocking) {
     }
     if (blocking->traversal == CAIRN_REDUCE_DOWN)
         widest = cairn_min(widest, cairn_min(most_rows, MAX_BLOCK));
+    if (streams_columns(op, blocking, row_cost)) {
+        widest = STREAMED_COLUMNS;
+        usual = widest * STREAMED_ROWS;
+    }
     /* A point's lane depends on its position in its row, so rows are cut only at multiples of the
      * lane count. */
     blocking->block_across = blocking->traversal == CAIRN_REDUCE_ACROSS
