@@ -15,8 +15,8 @@ static cairn_status audit_matmul(const cairn_op *op) {
     CAIRN_REQUIRE(own->path == 0 && !own->is_transposed && !own->is_member,
                   "%s: it makes choices that are the executor's", op->name);
     if (op->opcode == CAIRN_OP_GROUP_MATMUL) {
-        CAIRN_REQUIRE(own->alpha == 1 && own->beta == 1,
-                      "%s: groups take an alpha and a beta of 1", op->name);
+        CAIRN_REQUIRE(own->alpha == 1 && own->beta == 1, "%s: groups take an alpha and a beta of 1",
+                      op->name);
         CAIRN_REQUIRE(!is_exact || (!own->bounds_k && !own->fixed_order),
                       "%s: groups of int8 factors divide rows, and take no order", op->name);
         return CAIRN_OK;
