@@ -6,7 +6,11 @@ from collections.abc import Callable
 from contextvars import ContextVar
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+    register_optimizer_step_pre_hook,
+)
 
 from torch_cairn import _C
 
@@ -47,6 +51,12 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, *arguments: object) -> No
             f"Attempting NPU graph capture of step() for an instance of {type(optimizer).__name__} "
             "but param_groups' capturable is False."
         )
+
+
+def has_global_optimizer_hooks() -> bool:
+    """Other than Cairn's own."""
+    hooks = [*_global_optimizer_pre_hooks.values(), *_global_optimizer_post_hooks.values()]
+    return hooks not in ([], [_check_optimizer])
 
 
 @functools.cache

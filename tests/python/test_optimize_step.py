@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+import weakref
 from functools import partial
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 from torch import nn, optim
 from torch.nn import functional
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import torch_cairn
 from support import small_transformer
@@ -154,6 +156,96 @@ def test_changes_between_steps_are_seen():
     assert_same_training(Run, train)
 
 
+def test_tensors_that_require_no_gradient_at_the_start_get_and_give_theirs():
+    def train(run, wrap):
+        copies = [torch.zeros(16, 8, device="npu")]
+        optimizer = optim.Adam(copies)
+        attack, update = wrap(lambda x: run.step(x.requires_grad_())), wrap(optimizer.step)
+        inputs = [own.clone() for own in batches()]
+        for x in inputs:
+            attack(x)
+            copies[0].grad = x.grad
+            update()
+        return copies, [(x.requires_grad, x.grad) for x in inputs]
+
+    assert_same_training(Run, train)
+
+
+def test_a_decorated_method_with_a_scaler_and_an_optimised_model():
+    def train(run, wrap):
+        class Trainer:
+            def __init__(self, run):
+                self.run, self.scaler = run, torch.amp.GradScaler("npu", growth_interval=3)
+                wrap(run.model)
+
+            @wrap
+            def step(self, x):
+                self.run.optimizer.zero_grad()
+                self.scaler.scale(self.run.loss(x)).backward()
+                self.scaler.step(self.run.optimizer)
+                self.scaler.update()
+
+        trainers, inputs = [Trainer(make()), Trainer(run)], batches()
+        inputs[6, 0, 0] = math.inf  # so its step is skipped
+        for x in inputs:
+            for own in trainers:
+                own.step(x)
+        return [(own.scaler.get_scale(), own.run.model.state_dict()) for own in trainers]
+
+    make = partial(Run, partial(optim.SGD, fused=True))
+    assert_same_training(make, train, rtol=1e-4, atol=1e-4, equal_nan=True)
+
+
+def test_a_wrapper_shares_its_optimisers_groups():
+    class Wrapper(optim.Optimizer):
+        def __init__(self, inner):
+            super().__init__(inner.param_groups, {})
+            self.inner, self.param_groups = inner, inner.param_groups
+
+    def train(run, wrap):
+        other = Run(partial(optim.SGD, momentum=0.5))
+        optimizers = [Wrapper(run.optimizer), run.optimizer, other.optimizer]
+
+        def step(x, runs=(run, other)):
+            is_float = isinstance(optimizers[0].param_groups[0]["lr"], float)
+            return [own.step(x) for own in runs], is_float
+
+        return list(map(wrap(step), batches())), other.state()
+
+    assert_same_training(partial(Run, optim.SGD), train)
+
+
+def test_a_function_with_no_backward_pass_keeps_its_gradients():
+    def train(run, wrap):
+        loss = wrap(run.loss)
+        for x in batches():
+            (loss(x) + run.model[0].weight.sum()).backward()
+
+    assert_same_training(Run, train, "runs no backward pass")
+
+
+@pytest.mark.parametrize("reason", [None, "model cannot be found"])
+def test_a_model_that_is_a_default_argument_or_out_of_sight(reason):
+    def train(run, wrap):
+        find = weakref.ref(run) if reason else lambda run=run: run
+        step = wrap(lambda x: find().loss(x).backward())
+        for x in batches():
+            step(x)
+            run.optimizer.step()
+            run.optimizer.zero_grad()
+
+    assert_same_training(Run, train, reason)
+
+
+def test_a_global_optimiser_hook_runs_at_every_step():
+    def train(run, wrap):
+        calls = []
+        with register_optimizer_step_post_hook(lambda *_: calls.append(1)):
+            return plainly(run, wrap), calls
+
+    assert_same_training(Run, train, "global optimiser hook")
+
+
 class ReadsItsCount(optim.SGD):
     @torch.no_grad()
     def step(self):
@@ -180,6 +272,23 @@ def sets_the_rate(run, x):
     return run.step(x)
 
 
+def uses_the_next_rate(run, x):
+    return run.step(x)["loss"] * run.optimizer.param_groups[0]["lr"]
+
+
+def formats_the_rate(run, x):
+    return len(f"{run.optimizer.param_groups[0]['lr']}"), run.step(x)
+
+
+def keeps_a_setting(run, x):
+    run.eps = run.optimizer.param_groups[0]["eps"]
+    return run.step(x)
+
+
+def asks_for_the_epoch(run, x):
+    return getattr(run.scheduler, "last_epoch", 0), run.step(x)
+
+
 def schedules_first(run, x):
     run.scheduler.step()
     run.optimizer.zero_grad()
@@ -194,6 +303,10 @@ def schedules_first(run, x):
         (reads_the_schedule, optim.AdamW, "reads its scheduler"),
         (returns_the_rate, optim.AdamW, "returns a Scalar"),
         (sets_the_rate, optim.AdamW, "sets its optimiser's eps"),
+        (uses_the_next_rate, optim.AdamW, "after its scheduler's step"),
+        (formats_the_rate, optim.AdamW, "keeps changing"),
+        (keeps_a_setting, optim.AdamW, "keeps one of"),
+        (asks_for_the_epoch, optim.AdamW, "reads its scheduler"),
         (schedules_first, optim.AdamW, "before its optimiser"),
         (Run.step, ReadsItsCount, "keeps changing"),
         (Run.step, optim.NAdam, "changes at every call"),

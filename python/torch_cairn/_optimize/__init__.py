@@ -29,7 +29,7 @@ def optimize(model: Model) -> Model:
 
     It changes the model in place and returns it, before or after `.to("npu")`. A call that cannot
     be captured runs eagerly, and a warning gives the reason once. Given a function, such as a whole
-    training step, it returns one whose calls are replays and whose results are detached.
+    training step, it returns one whose calls are replays. A training step's results are detached.
     """
     if not callable(model) or isinstance(model, type):
         raise TypeError(
@@ -80,6 +80,8 @@ def _run(graphs: Graphs, model: nn.Module, forward: Any, args: Any, kwargs: Any)
         finally:
             _C.allow_winograd(previous)
 
+    if effects.is_in_step.get() and _records_gradients(model, (args, kwargs)):
+        return function()
     return graphs.run(model, Call(function, (args, kwargs)))[0]
 
 

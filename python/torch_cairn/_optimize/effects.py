@@ -28,6 +28,8 @@ _DRAWING += ("gamma", "dirichlet", "binomial", "cauchy", "geometric")
 
 # While it is set, an optimised model runs as the plain one does.
 runs_plainly = ContextVar("runs_plainly", default=False)
+# Set in an optimised function's eager calls, where an optimised model may record gradients.
+is_in_step = ContextVar("is_in_step", default=False)
 
 
 def is_being_traced() -> bool:

@@ -7,8 +7,10 @@ from collections.abc import Hashable, Iterator, MutableMapping
 from typing import Any
 
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_leaves
 
 from torch_cairn import _capture_hooks
 from torch_cairn._optimize.scalars import Counter, Formulas, Scalar
@@ -17,17 +19,24 @@ from torch_cairn._optimize.trees import Tree, Uncapturable
 
 _PLAIN = frozenset({bool, int, str, type(None)})
 _PARAMETER_LISTS = ("params", "param_names")
+_SCALER_STATES = "_per_optimizer_states"  # each `update` replaces it with an empty one
 
 
 @dataclasses.dataclass
 class Trainers:
-    """The optimisers and schedulers that a step leads to."""
+    """The optimisers, schedulers and gradient scalers that a step leads to."""
 
     optimizers: list[Optimizer]
+    groups: dict[int, dict[str, Any]]  # by id, since a wrapper such as SAM shares its optimiser's
+    scalers: list[GradScaler]
     schedulers: list[LRScheduler]
     counted: list[dict[str, Any]]  # parameters' states that have a count on the CPU
     _addresses: list[int] = dataclasses.field(default_factory=list)
     _arrays: list[Any] = dataclasses.field(default_factory=list)
+
+    def is_scaling(self) -> bool:
+        """Whether a scaler is between `unscale_` or `step`, and `update`."""
+        return any(own._per_optimizer_states for own in self.scalers)
 
     def count_arrays(self) -> list[Any]:
         """The counts as NumPy's arrays, through which they are far quicker to change."""
@@ -44,19 +53,24 @@ class TrainingWalk(Walk):
     """Leaves out of the snapshot what `HostState` reads at each call."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.found = Trainers([], [], [])
+        self.found = Trainers([], {}, [], [], [])
         super().__init__(model)
 
     def _visit(self, own: Any, depth: int) -> None:
-        is_optimizer = isinstance(own, Optimizer) and "param_groups" in vars(own)
-        if id(own) in self._seen or not (is_optimizer or isinstance(own, LRScheduler)):
-            super()._visit(own, depth)
-        elif is_optimizer:
+        if id(own) in self._seen:
+            return
+        if isinstance(own, Optimizer) and "param_groups" in vars(own):
             self._visit_optimizer(own)
-        else:
+        elif isinstance(own, LRScheduler):
             self._leave_closed(own)
             self.found.schedulers.append(own)
             self._watch(vars(own), ["optimizer"])
+        elif isinstance(own, GradScaler) and _SCALER_STATES in vars(own):
+            self._leave_closed(own)
+            self.found.scalers.append(own)
+            self._watch(vars(own), [name for name in vars(own) if name != _SCALER_STATES])
+        else:
+            super()._visit(own, depth)
 
     def _leave_closed(self, own: object) -> None:
         self._seen[id(own)] = own
@@ -67,6 +81,7 @@ class TrainingWalk(Walk):
         self.found.optimizers.append(optimizer)
         for group in optimizer.param_groups:
             self._leave_closed(group)
+            self.found.groups[id(group)] = group
             self.variables.append((group, "params"))
             self._follow([group["params"]], -1)
         for state in optimizer.state.values():
@@ -110,17 +125,16 @@ class HostState:
         self.numbers: list[float] = []
         self.tensors: list[Tensor] = []
         key: list[Hashable] = []
-        for optimizer in trainers.optimizers:
-            for group in optimizer.param_groups:
-                key += group
-                for name, value in group.items():
-                    if (kind := type(value)) is float:
-                        self.numbers.append(value)
-                        key.append(float)
-                    elif kind in _PLAIN:
-                        key.append(value)
-                    elif name not in _PARAMETER_LISTS:
-                        key.append(self._read(value))
+        for group in trainers.groups.values():
+            key += group
+            for name, value in group.items():
+                if (kind := type(value)) is float:
+                    self.numbers.append(value)
+                    key.append(float)
+                elif kind in _PLAIN:
+                    key.append(value)
+                elif name not in _PARAMETER_LISTS:
+                    key.append(self._read(value))
         self.key = tuple(key)
         self._arrays = trainers.count_arrays()
         self._counts = [own.item() for own in self._arrays]
@@ -156,25 +170,23 @@ class HostState:
         first_equal = known.first_equal if known else list(map(self._counts.index, self._counts))
         effects = HostEffects(formulas, first_equal)
         scalars = (Scalar(formulas, number) for number in range(len(self.numbers)))
-        counters = [
-            Counter.starting_at(Scalar(formulas, len(self.numbers) + first))
-            for first in effects.first_equal
-        ]
+        counts = [id(state["step"]) for state in self._trainers.counted]  # states may share one
+        counter_of = {
+            count: Counter.starting_at(Scalar(formulas, len(self.numbers) + first))
+            for count, first in zip(counts, first_equal, strict=True)
+        }
+        counters = [counter_of[count] for count in counts]
         with contextlib.ExitStack() as stack:
-            for optimizer in self._trainers.optimizers:
-                for group in optimizer.param_groups:
-                    stack.enter_context(_replaced(group, _with_scalars(group, scalars)))
+            for group in self._trainers.groups.values():
+                stack.enter_context(_replaced(group, _with_scalars(group, scalars)))
             for state, counter in zip(self._trainers.counted, counters, strict=True):
                 stack.enter_context(_replaced(state, {**state, "step": counter}))
             stack.enter_context(_checking_optimizers(self._trainers, effects))
             for scheduler in self._trainers.schedulers:
-                stack.enter_context(_replaced(vars(scheduler), _noting(scheduler, effects)))
-            try:
-                yield effects
-            except AttributeError as error:
-                if isinstance(error.obj, LRScheduler):
-                    raise Uncapturable("it reads its scheduler; do that outside the step") from None
-                raise
+                stack.enter_context(_noting(scheduler, effects))
+            for scaler in self._trainers.scalers:  # an eager call follows a trace that fails
+                stack.callback(lambda own: own._per_optimizer_states.clear(), scaler)
+            yield effects
         effects.added = [own.added for own in counters]
 
 
@@ -189,15 +201,29 @@ def _with_scalars(group: dict[str, Any], scalars: Iterator[Scalar]) -> dict[str,
     return {**items, "foreach": False} if "foreach" in group else items
 
 
-def _noting(scheduler: LRScheduler, effects: HostEffects) -> dict[str, Any]:
-    """With no other attribute, so that the step cannot read what changes between replays."""
+@contextlib.contextmanager
+def _noting(scheduler: LRScheduler, effects: HostEffects) -> Iterator[None]:
+    """It has no attribute but `step`, so that the step cannot read what changes between replays."""
+    kind, optimizer = type(scheduler), scheduler.optimizer
 
     def step(*args: Any, **kwargs: Any) -> None:
         if Tree((args, kwargs)).tensors:
             raise Uncapturable("it gives its scheduler a tensor")
         effects.schedules.append((scheduler, args, kwargs))
+        for own in tree_leaves(optimizer.param_groups):
+            if isinstance(own, Scalar):
+                own.is_stale = True
 
-    return {"step": step}
+    def refuse(self: LRScheduler, name: str) -> None:
+        """`getattr` with a default would hide an AttributeError."""
+        raise Uncapturable("it reads its scheduler; do that outside the step")
+
+    scheduler.__class__ = type(kind.__name__, (kind,), {"__getattr__": refuse})
+    try:
+        with _replaced(vars(scheduler), {"step": step}):
+            yield
+    finally:
+        scheduler.__class__ = kind
 
 
 @contextlib.contextmanager

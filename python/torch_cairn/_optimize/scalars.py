@@ -5,7 +5,9 @@ Before a replay the same arithmetic runs on today's numbers, and fills the tenso
 reads. Where Python needed the value itself, as for a branch, a guard says when the graph holds.
 """
 
+import gc
 import operator
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_cairn import _C
+from torch_cairn._optimize.trees import Uncapturable
 
 # Ops that give the same result for a number and for a tensor of rank 0.
 _TAKE_TENSORS = {"add", "sub", "mul", "div", "pow", "lerp", "addcmul", "addcdiv", "clamp_min"}
@@ -30,10 +33,21 @@ class Formulas:
         self._guards: dict[int, Any] = {}
         self._tensors: dict[tuple[int, torch.dtype], Tensor] = {}
         self._filled: dict[tuple[int, torch.dtype], Any] = {}
+        self.scalars: list[weakref.ref[Scalar]] = []
+
+    def is_referenced(self) -> bool:
+        """Whether a Scalar outlives its trace, in a place where the user expects a number."""
+        if any(own() is not None for own in self.scalars):
+            gc.collect()
+        self.scalars = [own for own in self.scalars if own() is not None]
+        return bool(self.scalars)
+
+    def type_of(self, scalar: "Scalar") -> type:
+        return type(self._values[scalar.number])
 
     def _number_of(self, operand: "Scalar | float") -> int:
         if isinstance(operand, Scalar):
-            return operand.number
+            return operand.use()
         if (key := repr(operand)) not in self._numbers:
             self._numbers[key] = len(self._values)
             self._values.append(operand)
@@ -51,10 +65,10 @@ class Formulas:
 
     def guard(self, scalar: "Scalar") -> Any:
         """Its value, which a replay then needs it to have."""
-        return self._guards.setdefault(scalar.number, self._values[scalar.number])
+        return self._guards.setdefault(scalar.use(), self._values[scalar.number])
 
     def tensor(self, scalar: "Scalar", dtype: torch.dtype, device: torch.device) -> Tensor:
-        if (key := (scalar.number, dtype)) not in self._tensors:
+        if (key := (scalar.use(), dtype)) not in self._tensors:
             self._tensors[key] = torch.empty((), dtype=dtype, device=device)
         return self._tensors[key]
 
@@ -83,6 +97,24 @@ class Scalar:
 
     def __init__(self, formulas: Formulas, number: int) -> None:
         self.formulas, self.number = formulas, number
+        self.is_stale = False  # after a scheduler's step, which only runs once the replay is queued
+        formulas.scalars.append(weakref.ref(self))
+
+    def use(self) -> int:
+        if self.is_stale:
+            raise Uncapturable("it reads its optimiser's settings after its scheduler's step")
+        return self.number
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance` takes the branch that it takes in an eager call."""
+        return self.formulas.type_of(self)
+
+    def __repr__(self) -> str:
+        return repr(self.formulas.guard(self))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.formulas.guard(self), spec)
 
     def __neg__(self) -> "Scalar":
         return self.formulas.apply(operator.mul, self, -1)

@@ -316,6 +316,9 @@ class Walk:
                 self._watch(vars(value), names)
         self.cells += function.__closure__ or ()
         self._follow(map(_contents, function.__closure__ or ()), 1)
+        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+        if not _ATOMS.issuperset(map(type, defaults)):
+            self._watch(_Slots(function), ["__defaults__", "__kwdefaults__"])
 
 
 class Snapshot:

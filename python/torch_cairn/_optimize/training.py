@@ -1,22 +1,29 @@
 """A function whose calls are graph replays: a whole training step, with its backward pass."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+import inspect
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.nn.modules import module as every_module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_map_only
 
-from torch_cairn import _C
+from torch_cairn import _C, _capture_hooks
 from torch_cairn._optimize import effects
 from torch_cairn._optimize.graphs import Attempt, Call, Graph, Graphs, Repeat
 from torch_cairn._optimize.optimizers import HostEffects, HostState, TrainingWalk
 from torch_cairn._optimize.snapshot import Snapshot
-from torch_cairn._optimize.trees import Uncapturable
+from torch_cairn._optimize.trees import Tree, Uncapturable
 
 # A number that Python reads may change now and then, as RAdam's branch does once.
 _MOST_GUARD_FAILURES = 4
@@ -24,7 +31,43 @@ _MOST_GUARD_FAILURES = 4
 _MOST_EAGER_CALLS = 200
 
 # Arguments of these kinds are part of the snapshot, like a function's globals.
-_STATEFUL = (nn.Module, Optimizer, LRScheduler)
+_STATEFUL = (nn.Module, Optimizer, LRScheduler, GradScaler)
+_stateful_arguments: ContextVar[list[Any]] = ContextVar("stateful_arguments")
+_probes = itertools.count()
+
+_SPLITS_SCALING = "its GradScaler's step and update are in different calls"
+
+
+def _count_backward_passes() -> int:
+    """Only a hook can read the engine's count, so it runs a tiny pass, which it leaves out."""
+    counts: list[int] = []
+    probe: Any = torch.zeros((), device="cpu", requires_grad=True)
+    probe.register_hook(lambda _: counts.append(torch._C._current_graph_task_id()))
+    probe.backward()
+    return counts[0] - next(_probes)
+
+
+def _records() -> bool:
+    return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def _run_step(function: Callable[[], Any]) -> tuple[Any, bool]:
+    """The result, and whether the backward pass is left to the caller. If not, it is detached."""
+    before = _count_backward_passes() if _records() else None
+    token = effects.is_in_step.set(True)
+    try:
+        result = function()
+    finally:
+        effects.is_in_step.reset(token)
+    if before is not None and _records() and _count_backward_passes() == before:
+        return result, True
+    return tree_map_only(Tensor, Tensor.detach, result), False
+
+
+def _obstacle_in(letters: str) -> str | None:
+    if "i" in letters:
+        return "it takes a tensor whose gradient flows out of the step"
+    return "a parameter has a hook" if "h" in letters else None
 
 
 class _StepSnapshot(Snapshot):
@@ -38,6 +81,7 @@ class _StepSnapshot(Snapshot):
 class _StepGraph(Graph):
     host: HostEffects
     new_grads: list[int]  # the leaves that the step gives another `.grad`
+    toggled: list[int]  # those whose `requires_grad` it leaves changed
     guard_failures: int  # since a replay that needed no trace
 
 
@@ -48,19 +92,35 @@ class _StepAttempt(Attempt):
         super().__init__(owner, call, snapshot, weights)
         self.host = HostState(snapshot.trainers)
         letters, self.leaves, grads = _C.gradient_state(self.tensors)
-        if "i" in letters:
-            raise Uncapturable("it takes a tensor whose gradient flows out of the step")
-        if "h" in letters:
-            raise Uncapturable("a parameter has a hook")
-        self.tensors = (*self.tensors, *self.host.tensors, *grads)
-        self.key += (self.host.key, letters)
-        self._traced: tuple[HostEffects, list[int]] | None = None
+        if obstacle := _obstacle_in(letters):
+            raise Uncapturable(obstacle)
+        # A tensor that requires no gradient may have one, or the step may make it require one.
+        frozen = [own for own, letter in zip(self.tensors, letters, strict=True) if letter == "-"]
+        others = {i: grad for i, own in enumerate(frozen) if (grad := own.grad) is not None}
+        self.leaves += frozen
+        self.tensors = (*self.tensors, *self.host.tensors, *grads, *others.values())
+        self.key += (self.host.key, letters, *others)
+        self._trainers = snapshot.trainers
+        self._traced: tuple[HostEffects, list[int], list[int]] | None = None
 
     def records_gradients(self) -> bool:
         return True
 
     def check_gradients(self) -> None:
-        pass
+        if every_module._global_backward_hooks or every_module._global_backward_pre_hooks:
+            raise Uncapturable("there is a global backward hook")
+        if _capture_hooks.has_global_optimizer_hooks():
+            raise Uncapturable("there is a global optimiser hook")
+        if self._trainers.is_scaling():
+            raise Uncapturable(_SPLITS_SCALING)
+
+    @contextlib.contextmanager
+    def watch(self) -> Iterator[None]:
+        with super().watch():
+            yield
+        if self._trainers.is_scaling():
+            self.effect = _SPLITS_SCALING
+        self.effect = self.effect or _obstacle_in(_C.gradient_state(tuple(self.leaves))[0])
 
     def replay(self, graph: Any) -> tuple[Any] | None:
         if not self.host.prepare(graph.host):
@@ -74,6 +134,8 @@ class _StepAttempt(Attempt):
         result, grads = replayed[0]
         for number, grad in zip(graph.new_grads, grads, strict=True):
             self.leaves[number].grad = grad
+        for number, required in [(i, not self.leaves[i].requires_grad) for i in graph.toggled]:
+            self.leaves[number].requires_grad = required
         self.host.finish(graph.host)
         return (result,)
 
@@ -90,27 +152,45 @@ class _StepAttempt(Attempt):
         self._known = None if failures or not known else known.host
         graph = super().trace(known if self._known else None, written)
         assert self._traced is not None
+        if self._traced[0].formulas.is_referenced():
+            raise Uncapturable("it keeps one of its optimiser's settings; do that outside the step")
         return _StepGraph(graph.plans, graph.results, graph.written, *self._traced, failures)
 
     def run_in_trace(self) -> Any:
         before = [own.grad for own in self.leaves]
+        required = [own.requires_grad for own in self.leaves]
         try:
             with (
                 torch._C._ForceDispatchKeyGuard(*self._keys),
                 self.host.tracing(self._known) as host,
             ):
-                result = self.call.function()
+                result, is_forward_only = _run_step(self.call.function)
+            if is_forward_only and any(own.requires_grad for own in Tree(result).tensors):
+                raise Uncapturable(
+                    "it records gradients and runs no backward pass; use torch.no_grad(), "
+                    "or to train, optimize the whole step"
+                )
+            if _records() and not (is_forward_only or self.weights or any(required)):
+                raise Uncapturable("its model cannot be found; pass that as an argument")
             new = [i for i, own in enumerate(self.leaves) if own.grad is not before[i]]
-            self._traced = host, new
+            toggled = [i for i, own in enumerate(self.leaves) if own.requires_grad != required[i]]
+            self._traced = host, new, toggled
             return result, tuple([self.leaves[i].grad for i in new])
         finally:
-            for own, grad in zip(self.leaves, before, strict=True):
-                own.grad = grad
+            for own, grad, was_required in zip(self.leaves, before, required, strict=True):
+                if own.grad is not grad:
+                    own.grad = grad
+                if own.requires_grad != was_required:
+                    own.requires_grad = was_required
 
 
 class _StepGraphs(Graphs):
     snapshot_kind, attempt_kind = _StepSnapshot, _StepAttempt
-    _eager_calls = 0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._eager_calls = 0
+        self._arguments_lock = threading.RLock()
 
     def run(self, model: nn.Module, call: Call) -> tuple[Any, Repeat | None]:
         result, repeat = super().run(model, call)
@@ -119,23 +199,56 @@ class _StepGraphs(Graphs):
             self.explain(model, "its arguments are new at every call; pass numbers as tensors")
         return result, repeat
 
+    @contextlib.contextmanager
+    def _holding_arguments(self, owner: nn.Module) -> Iterator[None]:
+        """Each thread's call has its own, and all have one owner."""
+        arguments = vars(owner)["arguments"]
+        with self._arguments_lock:
+            arguments[:] = _stateful_arguments.get()
+            try:
+                yield
+            finally:
+                arguments.clear()
+
+    def _read(self, model: nn.Module) -> tuple[Snapshot, tuple[Tensor, ...]]:
+        with self._holding_arguments(model):
+            return super()._read(model)
+
+    def _has_changed(self, attempt: Attempt) -> bool:
+        with self._holding_arguments(attempt.model):
+            return super()._has_changed(attempt)
+
+
+def _is_method(function: Callable[..., Any]) -> bool:
+    if not inspect.isfunction(function):
+        return False
+    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+    return code.co_varnames[:1] == ("self",)
+
 
 def optimize_function(function: Callable[..., Any]) -> Callable[..., Any]:
     name = getattr(function, "__name__", type(function).__name__)
     owner: Any = type(name, (nn.Module,), {})()  # a snapshot starts from a module
-    state = vars(owner)
-    state["function"], state["arguments"], graphs = [function], [], _StepGraphs()
+    vars(owner).update(function=[function], arguments=[])
+    graphs, is_method = _StepGraphs(), _is_method(function)
 
     @functools.wraps(function)
     def step(*args: Any, **kwargs: Any) -> Any:
-        def run() -> Any:
-            return tree_map_only(Tensor, Tensor.detach, function(*args, **kwargs))
-
+        if torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        run = functools.partial(function, *args, **kwargs)
         if effects.is_being_traced():
-            return run()
-        values = [*args, *kwargs.values()]
-        state["arguments"][:] = [own for own in values if isinstance(own, _STATEFUL)]
-        inputs = tuple([... if isinstance(own, _STATEFUL) else own for own in values])
-        return graphs.run(owner, Call(run, inputs, key=(*kwargs,)))[0]
+            return _run_step(run)[0] if _C.is_capturing() else run()
+        inputs, stateful = [*args, *kwargs.values()], []
+        for number, own in enumerate(inputs):
+            if isinstance(own, _STATEFUL) or (is_method and number == 0):
+                stateful.append(own)
+                inputs[number] = ...
+        call = Call(run, tuple(inputs), key=(*kwargs,), eager=lambda: _run_step(run)[0])
+        token = _stateful_arguments.set(stateful)
+        try:
+            return graphs.run(owner, call)[0]
+        finally:
+            _stateful_arguments.reset(token)
 
     return step
