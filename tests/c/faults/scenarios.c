@@ -9,6 +9,7 @@
 
 #include "../samples.h"
 #include "base/table.h"
+#include "cairn/private_attention.h"
 #include "cairn/private_updates.h"
 #include "gguf/blocks.h"
 #include "gguf/origin.h"
@@ -173,6 +174,27 @@ static cairn_status triple_first_column(cairn_tensor x) {
                           &(cairn_operand){x, CAIRN_READ_WRITE}, 1, &(uint64_t){3}, 1);
 }
 
+/* The first weight is the cache, with a row to a block. `picks` is the table. */
+static cairn_status attend_to_pages(cairn_tensor *heads, const cairn_tensor *picks) {
+    cairn_tensor out;
+    MAKE(&out, CAIRN_FLOAT32, 1, 1, ROWS, width);
+    const cairn_tensor cache = {weights[0].buffer,       0, CAIRN_FLOAT32, 4, {width, 1, 1, width},
+                                {width, width, width, 1}};
+    const cairn_tensor table = {picks->buffer, 0, CAIRN_INT64, 2, {1, ROWS}, {ROWS, 1}};
+    const cairn_paged_attention attention = {.query = heads,
+                                             .key.data = &cache,
+                                             .value.data = &cache,
+                                             .table = &table,
+                                             .keys = {.ends = (int64_t[]){ROWS - 1}, .count = 1},
+                                             .scale = 1,
+                                             .before = ROWS,
+                                             .after = ROWS,
+                                             .out = &out};
+    CAIRN_TRY(cairn_paged_attention_forward(stream, &attention));
+    *heads = out;
+    return CAIRN_OK;
+}
+
 /* Has an op of each opcode that a model uses, and frees its temporaries. */
 static cairn_status model(const cairn_tensor *out) {
     const int before = made.count;
@@ -192,6 +214,7 @@ static cairn_status model(const cairn_tensor *out) {
     heads.buffer = x.buffer;
     CAIRN_TRY(cairn_attention_forward(
         stream, NULL, &(cairn_attention){&heads, &heads, &heads, .scale = 1, .out = &mixed}));
+    CAIRN_TRY(attend_to_pages(&mixed, &picks));
     x.buffer = mixed.buffer;
     MAKE(&order, CAIRN_INT64, ROWS, width);
     CAIRN_TRY(cairn_sort(stream, NULL, &order, &x, 1, true));
