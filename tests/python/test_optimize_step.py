@@ -12,6 +12,7 @@ from torch import nn, optim
 from torch.nn import functional
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.checkpoint import checkpoint
 
 import torch_cairn
 from support import small_transformer
@@ -235,6 +236,31 @@ def test_a_model_that_is_a_default_argument_or_out_of_sight(reason):
             run.optimizer.zero_grad()
 
     assert_same_training(Run, train, reason)
+
+
+def test_one_layer_that_is_out_of_sight():
+    def train(run, wrap):
+        find, rest = weakref.ref(run.model[0]), run.model[1:]
+        step = wrap(lambda x: rest(find()(x)).square().mean().backward())
+        for x in batches():
+            step(x)
+            run.optimizer.step()
+            run.optimizer.zero_grad()
+
+    assert_same_training(Run, train, "model cannot be found")
+
+
+def test_leaves_that_the_step_makes_and_drops_are_no_obstacle():
+    def train(run, wrap):
+        def step(x):
+            x = x.clone().requires_grad_()
+            checkpoint(run.loss, x, use_reentrant=True).backward()
+            return x.grad
+
+        own = wrap(step)
+        return [own(x) for x in batches()]
+
+    assert_same_training(Run, train)
 
 
 def test_a_global_optimiser_hook_runs_at_every_step():

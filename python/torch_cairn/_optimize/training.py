@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -19,7 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_map_only
 
 from torch_cairn import _C, _capture_hooks
-from torch_cairn._optimize import effects
+from torch_cairn._optimize import backward_passes, effects
 from torch_cairn._optimize.graphs import Attempt, Call, Graph, Graphs, Repeat
 from torch_cairn._optimize.optimizers import HostEffects, HostState, TrainingWalk
 from torch_cairn._optimize.snapshot import Snapshot
@@ -33,33 +32,20 @@ _MOST_EAGER_CALLS = 200
 # Arguments of these kinds are part of the snapshot, like a function's globals.
 _STATEFUL = (nn.Module, Optimizer, LRScheduler, GradScaler)
 _stateful_arguments: ContextVar[list[Any]] = ContextVar("stateful_arguments")
-_probes = itertools.count()
 
 _SPLITS_SCALING = "its GradScaler's step and update are in different calls"
 
 
-def _count_backward_passes() -> int:
-    """Only a hook can read the engine's count, so it runs a tiny pass, which it leaves out."""
-    counts: list[int] = []
-    probe: Any = torch.zeros((), device="cpu", requires_grad=True)
-    probe.register_hook(lambda _: counts.append(torch._C._current_graph_task_id()))
-    probe.backward()
-    return counts[0] - next(_probes)
-
-
-def _records() -> bool:
-    return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
-
-
 def _run_step(function: Callable[[], Any]) -> tuple[Any, bool]:
     """The result, and whether the backward pass is left to the caller. If not, it is detached."""
-    before = _count_backward_passes() if _records() else None
+    passes: list[None] = []
     token = effects.is_in_step.set(True)
     try:
-        result = function()
+        with backward_passes.observing(lambda *_: passes.append(None)):
+            result = function()
     finally:
         effects.is_in_step.reset(token)
-    if before is not None and _records() and _count_backward_passes() == before:
+    if not passes:
         return result, True
     return tree_map_only(Tensor, Tensor.detach, result), False
 
@@ -159,8 +145,10 @@ class _StepAttempt(Attempt):
     def run_in_trace(self) -> Any:
         before = [own.grad for own in self.leaves]
         required = [own.requires_grad for own in self.leaves]
+        unknown = backward_passes.UnknownLeaves(self.leaves)
         try:
             with (
+                backward_passes.observing(unknown.note),
                 torch._C._ForceDispatchKeyGuard(*self._keys),
                 self.host.tracing(self._known) as host,
             ):
@@ -170,13 +158,14 @@ class _StepAttempt(Attempt):
                     "it records gradients and runs no backward pass; use torch.no_grad(), "
                     "or to train, optimize the whole step"
                 )
-            if _records() and not (is_forward_only or self.weights or any(required)):
+            if unknown.outlive_the_step():
                 raise Uncapturable("its model cannot be found; pass that as an argument")
             new = [i for i, own in enumerate(self.leaves) if own.grad is not before[i]]
             toggled = [i for i, own in enumerate(self.leaves) if own.requires_grad != required[i]]
             self._traced = host, new, toggled
             return result, tuple([self.leaves[i].grad for i in new])
         finally:
+            unknown.restore()
             for own, grad, was_required in zip(self.leaves, before, required, strict=True):
                 if own.grad is not grad:
                     own.grad = grad
