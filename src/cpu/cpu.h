@@ -17,8 +17,10 @@ void cairn_cpu_prepare(cairn_job *job);
 cairn_status cairn_cpu_run(const cairn_job *jobs, int count, void *workspace);
 
 static inline void cairn_prefetch_bytes(const void *start, size_t size) {
-    for (size_t done = 0; done < size; done += CAIRN_CACHE_LINE)
+    for (size_t done = 0; done < size; done += CAIRN_CACHE_LINE) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr): the lines may end outside the object
         __builtin_prefetch((const void *)((uintptr_t)start + done));
+    }
 }
 
 /* Prefetches what a job points to: its operands and its launch, but not the tensors. */

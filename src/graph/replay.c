@@ -164,6 +164,7 @@ static void set_up(replay_task *self, cairn_replayer *replayer, const cairn_bind
     self->binding_count = replayer->capture->parameter_count;
     atomic_fetch_add(&replayer->replays, 1);
     for (int i = 0; i < self->binding_count; i++) {
+        // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a graph with parameters has bindings
         self->bindings[i] = bindings[i];
         cairn_buffer_hold(bindings[i].buffer);
     }
@@ -174,10 +175,12 @@ void cairn_clear_written_stamps(const cairn_replayer *replayer, const cairn_bind
     for (int i = 0; i < executable->shared_slot_count; i++) {
         int slot = executable->shared_slots[i];
         const cairn_slot *own = &executable->source->slots[slot];
-        if (executable->plan.slots[slot].is_written)
-            cairn_buffer_clear_stamp(own->kind == CAIRN_SLOT_PARAMETER
-                                         ? bindings[own->parameter].buffer
-                                         : replayer->capture->buffers.items[slot]);
+        if (!executable->plan.slots[slot].is_written)
+            continue;
+        if (own->kind != CAIRN_SLOT_PARAMETER)
+            cairn_buffer_clear_stamp(replayer->capture->buffers.items[slot]);
+        else // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): as in set_up
+            cairn_buffer_clear_stamp(bindings[own->parameter].buffer);
     }
 }
 

@@ -44,7 +44,7 @@ void add_missing_autograd_threads() {
         return;
     using torch::autograd::Engine;
     auto &queues = EngineProbe::queues();
-    int count = c10::impl::getDeviceGuardImpl(kType)->deviceCount();
+    int count = static_cast<uint8_t>(c10::impl::getDeviceGuardImpl(kType)->deviceCount());
     for (int index = static_cast<int>(queues.size()); index < count; index++) {
         auto queue = std::make_shared<torch::autograd::ReadyQueue>();
         std::thread(&Engine::thread_init, &Engine::get_default_engine(), index, queue, true)
