@@ -1,6 +1,5 @@
 /* Ops that move or make elements, with no arithmetic on tensors. */
 #include "ir/footprint.h"
-#include "memory/pager/pager.h"
 #include "ops/checks.h"
 #include "ops/copy_kernel.h"
 #include "ops/launch.h"
@@ -15,8 +14,7 @@ cairn_status cairn_copy(cairn_stream *stream, const cairn_tensor *out, const cai
                   "copy: the shape %s does not broadcast to %s", CAIRN_SHAPE_OF(input),
                   CAIRN_SHAPE_OF(out));
     bool is_done = false;
-    if (cairn_pager_is_on())
-        CAIRN_TRY(cairn_try_copying_origins(stream, out, input, &is_done));
+    CAIRN_TRY(cairn_try_copying_origins(stream, out, input, &is_done));
     return is_done ? CAIRN_OK : cairn_copy_elements(stream, out, input, cairn_launch);
 }
 

@@ -14,6 +14,9 @@
  * weights, and are spared the search for a file. */
 enum { LEAST_STRETCH = 64 << 10, LEAST_BUFFER = 128 };
 
+/* With no budget, the search for a file should take less time than the copy. */
+enum { LEAST_UNBUDGETED_BYTES = 512 << 10 };
+
 /* A copy, as **stretches** of elements that are contiguous on both sides. */
 typedef struct copy {
     const cairn_tensor *out, *input;
@@ -128,23 +131,43 @@ static cairn_status add_stretches(copy *self, int axis, int64_t to, int64_t from
     return CAIRN_OK;
 }
 
+static bool keep_origins(copy *self) {
+    cairn_backings_lock();
+    const bool is_done =
+        add_stretches(self, 0, self->out->offset, self->input->offset) == CAIRN_OK &&
+        cairn_overwrite_with_runs(self->out, &self->runs) == CAIRN_OK;
+    cairn_backings_unlock();
+    return is_done;
+}
+
+static bool read_file(copy *self, cairn_stream *stream) {
+    return add_stretch(self, self->out->offset, self->input->offset) == CAIRN_OK &&
+           cairn_fill_from_origin(stream, self->out, self->runs.runs->origin,
+                                  self->runs.runs->offset) == CAIRN_OK;
+}
+
+static bool is_large_upload(const cairn_tensor *out, const cairn_tensor *input) {
+    return input->buffer && input->buffer->home == CAIRN_HOME_CALLER &&
+           cairn_view_count(out) * cairn_dtype_bytes(out->dtype) >= LEAST_UNBUDGETED_BYTES;
+}
+
 cairn_status cairn_try_copying_origins(cairn_stream *stream, const cairn_tensor *out,
                                        const cairn_tensor *input, bool *is_done) {
+    const bool has_budget = cairn_pager_has_budget();
+    if (!has_budget && !is_large_upload(out, input))
+        return CAIRN_OK;
     copy self = {.out = out, .input = input};
     CAIRN_TRY(cairn_stream_check(stream));
     cairn_status status = CAIRN_OK;
-    if (cairn_pager_has_budget() && may_keep_origins(&self) && !cairn_stream_is_capturing(stream) &&
-        seems_to_lie_in_files(&self, stream)) {
+    if (may_keep_origins(&self) && (has_budget || self.length == cairn_view_count(out)) &&
+        !cairn_stream_is_capturing(stream) && seems_to_lie_in_files(&self, stream)) {
         const cairn_operand operands[] = {{*out, CAIRN_WRITE}, {*input, CAIRN_READ}};
         if (cairn_is_sanitizing())
             status = cairn_sanitize_on(stream, &(cairn_submission){"copy", operands, 2, NULL});
         if (status == CAIRN_OK)
             status = cairn_await_overwrite(stream, out->buffer);
-        cairn_backings_lock();
         *is_done = status == CAIRN_OK && !atomic_load(&input->buffer->poison) &&
-                   add_stretches(&self, 0, out->offset, input->offset) == CAIRN_OK &&
-                   cairn_overwrite_with_runs(out, &self.runs) == CAIRN_OK;
-        cairn_backings_unlock();
+                   (has_budget ? keep_origins(&self) : read_file(&self, stream));
     }
     cairn_run_list_clear(&self.runs);
     cairn_origin_drop(self.file);

@@ -1,6 +1,7 @@
-/* Copies that move no bytes. Under a RAM budget, a copy of what lies in a file only gives its
+/* Copies from files. Under a RAM budget, a copy of what lies in a file only gives its
  * output that origin. The input is a private mapping of the file, or a tensor that was loaded from
- * one and has not been used yet, which a loader may still stack, join or widen. */
+ * one and has not been used yet, which a loader may still stack, join or widen. With no budget, a
+ * large copy from a mapping reads the file, so that the mapping's pages never become resident. */
 #ifndef CAIRN_RUNTIME_ORIGIN_COPY_H
 #define CAIRN_RUNTIME_ORIGIN_COPY_H
 

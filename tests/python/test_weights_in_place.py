@@ -112,6 +112,30 @@ def test_loading_never_touches_the_mapping(placement, weights, path):
     assert mapped_kib(path) == 0
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_with_no_budget_a_large_tensor_is_read_at_once_and_past_the_mapping(weights, path, dtype):
+    expected = weights["3.weight"].to(dtype)
+    save_file({"weight": expected}, path)
+    mapped = load_file(path)["weight"]
+    tensor = torch.zeros(WIDTH + 2, WIDTH, device="npu")
+    before = mapped_kib(path)  # the loader has read its first byte
+    tensor[2:-3].copy_(mapped[3:])
+    assert mapped_kib(path) == before
+    path.write_bytes(bytes(path.stat().st_size))
+    assert torch.equal(tensor.cpu(), nn.functional.pad(expected[3:].float(), (0, 0, 2, 3)))
+
+
+def test_with_no_budget_a_mapping_is_copied_where_its_file_would_differ(weights, path):
+    mapped = load_file(path)
+    assert torch.equal(mapped["1.weight"].t().npu().cpu(), weights["1.weight"].t())
+    assert torch.equal(mapped["2.weight"][:, 1:].npu().cpu(), weights["2.weight"][:, 1:])
+    mapped["3.weight"][500, 500] = 9
+    assert torch.equal(mapped["3.weight"].npu().cpu(), mapped["3.weight"])
+    path.unlink()
+    save_file({name: -own for name, own in weights.items()}, path)
+    assert torch.equal(mapped["5.weight"].npu().cpu(), weights["5.weight"])
+
+
 def test_a_name_may_hold_a_newline(placement, weights, path):
     path = path.rename(path.with_name("two\nlines"))
     assert_in_place(placement, lambda: load_file(path, device="npu"), weights)
