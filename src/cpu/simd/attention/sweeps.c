@@ -47,7 +47,7 @@ ALWAYS_INLINE int64_t row_offset(rows_at rows, int64_t row, bool is_listed) {
 ALWAYS_INLINE void prefetch_row(rows_at ahead, int64_t row, int64_t offset, int64_t bytes,
                                 bool is_listed) {
     UNROLLED for (int64_t line = 0; line < bytes; line += CAIRN_CACHE_LINE)
-        vec_prefetch(ahead.data, row_offset(ahead, row, is_listed) + offset + line);
+        vec_prefetch_near(ahead.data, row_offset(ahead, row, is_listed) + offset + line);
 }
 
 /* Leaves each query's products with TILE_KEYS keys as vec_sum_fours does. Keys past the last repeat

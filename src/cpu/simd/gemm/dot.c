@@ -6,8 +6,10 @@
 
 enum {
     TILE_ROWS = 4,
-    /* A register tile's columns are far apart, so each is its own stream through b. Eight streams
-     * get a third more bandwidth than one; with more rows there are registers for fewer. */
+    /* With one or two rows a register tile's columns are far apart, so each is its own stream
+     * through b. Eight streams get a third more bandwidth than one. With more rows the arithmetic
+     * hides prefetches, and the columns are neighbours. */
+    MOST_STREAMING_ROWS = 2,
     WIDE = 8,
     WIDE_ROWS = VEC_REGISTERS == 32 ? 2 : 1,
     NARROW = VEC_REGISTERS == 32 ? 6 : 3,
@@ -51,7 +53,7 @@ ALWAYS_INLINE void multiply_tile(const dots *tile, int rows, int columns, word_f
     int64_t k = 0;
     for (int64_t ahead = tile->ahead; k + line <= tile->k_size; k += line, ahead += tile->pace) {
         if (tile->ahead) {
-            UNROLLED for (int j = 0; j < columns; j++) vec_prefetch(tile->columns[j], ahead);
+            UNROLLED for (int j = 0; j < columns; j++) vec_prefetch_near(tile->columns[j], ahead);
         }
         UNROLLED for (int64_t step = 0; step < line; step += whole)
             add_vectors(sums, tile, k + step, whole, rows, columns, format, dtype);
@@ -149,19 +151,21 @@ static void add_strip(const cairn_gemm *gemm, cairn_matrix b, int64_t columns, i
     int64_t step = b.column_stride * bytes;
     int64_t sweeps = cairn_ceil_div(gemm->rows, TILE_ROWS);
     int64_t share = k_size * bytes / sweeps;
+    const bool lie_apart = gemm->rows <= MOST_STREAMING_ROWS;
+    const int64_t advance = lie_apart ? 1 : streams;
     dots tile = {.a_pitch = a_pitch(gemm->k_size),
                  .pace = cairn_ceil_div(CAIRN_CACHE_LINE, sweeps),
                  .k_size = k_size,
                  .sums_pitch = sums_pitch(gemm->columns),
-                 .spacing = cairn_ceil_div(columns, streams)};
-    for (int64_t first = 0; first < tile.spacing; first++) {
+                 .spacing = lie_apart ? cairn_ceil_div(columns, streams) : 1};
+    for (int64_t first = 0; first < (lie_apart ? tile.spacing : columns); first += advance) {
         for (int j = 0; j < streams; j++)
             tile.columns[j] = b.data + cairn_min(first + j * tile.spacing, columns - 1) * step;
         for (int64_t top = 0; top < gemm->rows; top += TILE_ROWS) {
             /* Each sweep over these columns prefetches a part of the next ones, so that memory
              * stays busy for as long as the arithmetic lasts. */
-            tile.ahead = sweeps > 1 ? step + top / TILE_ROWS * share
-                                    : prefetch_distance(step, k_size * bytes);
+            tile.ahead = lie_apart ? prefetch_distance(step, k_size * bytes)
+                                   : advance * step + top / TILE_ROWS * share;
             tile.a = a + top * tile.a_pitch;
             tile.sums = sums + top * tile.sums_pitch + first;
             tile.starts = starts + top;

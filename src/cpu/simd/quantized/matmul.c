@@ -31,7 +31,7 @@ enum {
     BLOCK_PITCH = BLOCK_COLUMNS + LINE_FLOATS,
     STREAMED_COLUMNS = 2048,
     STREAMED_PITCH = STREAMED_COLUMNS + STREAMS * CAIRN_PANEL_ROWS + LINE_FLOATS,
-    PREFETCH_BYTES = 1024
+    PREFETCH_BYTES = 6 << 10 /* that are on their way, over all streams */
 };
 
 /* What multiplies a chunk's dot products and its activations' sum. With 6 bits, each half of the
@@ -195,7 +195,7 @@ ALWAYS_INLINE void prefetch_ahead(const tile *self, int64_t chunk, chunk_place p
     }
     UNROLLED for (int j = 0; j < kind.vectors / PANEL_VECTORS; j++) {
         UNROLLED for (int64_t line = 0; line <= kind.bits; line++)
-            vec_prefetch(self->panels[j] + place.chunk, self->ahead + line * CAIRN_CACHE_LINE);
+            vec_prefetch_near(self->panels[j] + place.chunk, self->ahead + line * CAIRN_CACHE_LINE);
     }
 }
 
@@ -272,7 +272,7 @@ static void multiply_streaming(const cairn_gemm *gemm, const tiles *own, float *
                 set_rows(&work, gemm, top, 0);
                 work.sums = sums + top * work.pitch + first;
                 /* A second pass over these panels fetches the next ones. */
-                work.ahead = gemm->rows <= FEW_ROWS ? PREFETCH_BYTES
+                work.ahead = gemm->rows <= FEW_ROWS ? PREFETCH_BYTES / streams
                              : top == FEW_ROWS      ? gemm->b.row_stride
                                                     : 0;
                 (gemm->rows == 1         ? own->one_row
