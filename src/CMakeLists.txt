@@ -95,7 +95,7 @@ target_link_libraries(cairn_testable PUBLIC cairn_internal)
 # The kernels that use VNNI or bf16 instructions, over an emulation of those. A test that links
 # these objects gets them in the place of the library's own.
 set(dot_sources cpu/simd/quantized/matmul.c cpu/simd/gemm/dot.c cpu/simd/gemm/microkernel.c
-  cpu/simd/gemm/packed.c)
+  cpu/simd/gemm/packed.c cpu/simd/gemm/streamed_columns.c cpu/simd/gemm/streamed_strips.c)
 list(REMOVE_ITEM isas baseline)
 add_library(cairn_emulated INTERFACE)
 target_compile_definitions(cairn_emulated INTERFACE CAIRN_EMULATED_DOTS)

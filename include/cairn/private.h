@@ -13,6 +13,11 @@ CAIRN_BEGIN_DECLS
  * names; NULL ends that. The text must outlive those ops. Returns the previous label. */
 CAIRN_API const char *cairn_set_op_label(const char *label);
 
+/* While this is on, this thread's ops belong to a model whose weights may be packed, and which may
+ * round otherwise to be faster. Returns the previous setting. */
+CAIRN_API bool cairn_set_optimizing(bool is_on);
+CAIRN_API bool cairn_is_optimizing(void);
+
 /* Why this thread's latest failure was CAIRN_BAD_STATE, where the adapter acts on that or words it
  * in PyTorch's terms. */
 typedef enum cairn_reason {

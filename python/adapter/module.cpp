@@ -3,6 +3,7 @@
 #include "compile/model_files.h"
 #include "compile/plans.h"
 #include "compile/snapshot.h"
+#include "compile/step_numbers.h"
 #include "device/autograd.h"
 #include "device/builtin_types.h"
 #include "device/device.h"
@@ -27,7 +28,6 @@
 #include "fallback/statistics.h"
 #include "fallback/widening.h"
 #include "ops/autocast.h"
-#include "ops/convolution.h"
 #include "ops/fused.h"
 #include "ops/gguf.h"
 #include "ops/int8.h"
@@ -213,7 +213,7 @@ PYBIND11_MODULE(_C, module) {
     define("memory_limit", &cairn_memory_limit);
     define("set_memory_limit", &cairn_memory_set_limit);
     define("is_capturing", &npu::is_capturing);
-    define("allow_winograd", &npu::allow_winograd);
+    define("set_optimizing", &cairn_set_optimizing);
     define("capture_refusal_count", &npu::capture_refusal_count);
     define("new_graph_pool", &cairn_graph_new_pool);
     define("accuracy_tolerances", &npu::accuracy_tolerances);
@@ -228,6 +228,7 @@ PYBIND11_MODULE(_C, module) {
         .def(pybind11::init<pybind11::list, pybind11::list, pybind11::list>())
         .def("read", &npu::Snapshot::read);
     npu::define_call_state(module);
+    npu::define_step_numbers(module);
     npu::define_graphs(module);
     npu::define_task_groups(module);
     npu::define_placement(module);

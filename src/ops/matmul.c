@@ -1,4 +1,7 @@
 #include "cairn/matmul.h"
+#include "cairn/private.h"
+#include "cpu/simd/microkernels.h"
+#include "ir/strides.h"
 #include "ops/checks.h"
 #include "ops/launch.h"
 #include "ops/recipe.h"
@@ -59,6 +62,20 @@ static cairn_status multiply_then_add(cairn_stream *stream, cairn_scratch *scrat
     return cairn_kernel_launch(&kernel, stream, NULL);
 }
 
+/* With few rows, a packed weight is read faster than the dot path reads a plain one. That path
+ * keeps weights that are small enough to stay in a cache. It also keeps the fewest rows, except on
+ * AMD's recent cores: Intel's read its far-apart streams a third faster than one. */
+static bool should_stream(const cairn_tensor *a, const cairn_tensor *b) {
+    enum { LEAST_ROWS = 4, LEAST_COLUMNS = 128, LEAST_ELEMENTS = 1 << 17 };
+    if (!cairn_is_optimizing() || a->rank < 2 || b->rank != 2)
+        return false;
+    const int64_t rows = a->shape[a->rank - 2];
+    return rows >= (cairn_cpu_features & CAIRN_FAST_BF16 ? 1 : LEAST_ROWS) &&
+           rows <= CAIRN_MOST_UNPACKED_ROWS && b->shape[1] >= LEAST_COLUMNS &&
+           cairn_view_count(b) >= LEAST_ELEMENTS && b->strides[0] == 1 &&
+           b->strides[1] == b->shape[0] && b->shape[0] % 2 == 0;
+}
+
 cairn_status cairn_matmul(cairn_stream *stream, const cairn_tensor *out, const cairn_tensor *a,
                           const cairn_tensor *b, const cairn_tensor *bias, double alpha,
                           double beta) {
@@ -95,6 +112,7 @@ cairn_status cairn_matmul(cairn_stream *stream, const cairn_tensor *out, const c
                    .operand_count = CAIRN_MATMUL_OPERANDS,
                    .matmul = {.alpha = (float)alpha,
                               .beta = (float)beta,
-                              .fixed_order = !is_exact && !cairn_strides_may_matter()}};
+                              .fixed_order = !is_exact &&
+                                             (!cairn_strides_may_matter() || should_stream(a, b))}};
     return cairn_launch(stream, &op, NULL);
 }

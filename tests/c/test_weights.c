@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "cairn/private.h"
 #include "cpu/weights.h"
 #include "support.h"
 
@@ -92,6 +93,48 @@ TEST(a_packed_weight_gives_the_same_bits_and_comes_back_whole) {
     layer odd = layer_of(CAIRN_BFLOAT16, 30, 70, 21); /* its rows end in half a word */
     multiply(&odd, 3);
     assert_true(have_same_bits(stream, &odd.weight, &odd.twin));
+}
+
+/* The rows are the first of a product that is too tall to be streamed. */
+static void check_first_rows(const layer *self, int64_t rows) {
+    const cairn_tensor input = sliced(self->input, 0, 0, rows);
+    const cairn_tensor out = sliced(self->out, 0, 0, rows);
+    const cairn_tensor expected = sliced(self->expected, 0, 0, rows);
+    const cairn_tensor weights[] = {self->twin, self->weight};
+    for (int i = 0; i < 2; i++) {
+        OK(cairn_fill(stream, &out, cairn_real_value(0)));
+        OK(linear(stream, &out, &input, weights[i]));
+        assert_true(have_same_bits(stream, &out, &expected));
+    }
+}
+
+TEST(few_rows_stream_a_weight_in_either_form_with_the_same_bits) {
+    const int64_t sizes[][2] = {{64, 2}, {70, 50}, {300, 384}, {131, 1606}, {17, 902}};
+    const int64_t rows[] = {1, 2, 3, 4, 5, 6, 7, 8, 11, 13, 16, 19, 24, 25, 47, 48};
+    const cairn_dtype dtypes[] = {CAIRN_FLOAT32, CAIRN_BFLOAT16, CAIRN_FLOAT16};
+    OK(cairn_set_deterministic_level(2));
+    for (size_t i = 0; i < 3 * sizeof sizes / sizeof *sizes; i++) {
+        layer self = layer_of(dtypes[i % 3], 50, sizes[i / 3][0], sizes[i / 3][1]);
+        multiply(&self, 2);
+        for (size_t j = 0; j < sizeof rows / sizeof *rows; j++)
+            check_first_rows(&self, rows[j]);
+        assert_true(is_packed(&self));
+        free_tensors();
+    }
+    OK(cairn_set_deterministic_level(0));
+}
+
+TEST(an_optimised_model_packs_its_large_weights_for_few_rows) {
+    cairn_set_optimizing(true);
+    layer large = layer_of(CAIRN_FLOAT32, 8, 400, 400);
+    layer small = layer_of(CAIRN_FLOAT32, 8, 200, 200);
+    multiply(&large, 3);
+    multiply(&small, 3);
+    cairn_set_optimizing(false);
+    assert_true(is_packed(&large));
+    assert_false(is_packed(&small));
+    OK(linear(stream, &large.out, &large.input, large.weight));
+    assert_false(is_packed(&large));
 }
 
 static const char *compare_on_host(const cairn_operand *operands, int count, void *context) {
@@ -239,6 +282,8 @@ TEST(only_device_memory_may_be_packed) {
 
 MAIN(CASE(a_matrix_is_transposed_in_place_with_or_without_scratch),
      CASE(a_packed_weight_gives_the_same_bits_and_comes_back_whole),
+     CASE(few_rows_stream_a_weight_in_either_form_with_the_same_bits),
+     CASE(an_optimised_model_packs_its_large_weights_for_few_rows),
      CASE(every_other_use_sees_the_plain_weight),
      PLACED(a_weight_stays_plain_while_the_host_has_it_or_the_pager_is_on),
      CASE(a_weight_that_is_wanted_in_both_forms_rarely_changes),

@@ -132,9 +132,9 @@ def test_jit_trace_records_a_convolution():
 
 @pytest.fixture
 def winograd():
-    before = _C.allow_winograd(True)
+    before = _C.set_optimizing(True)
     yield
-    _C.allow_winograd(before)
+    _C.set_optimizing(before)
 
 
 def block(image, first, second, third):

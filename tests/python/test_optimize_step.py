@@ -6,6 +6,7 @@ import warnings
 import weakref
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, optim
@@ -155,6 +156,32 @@ def test_changes_between_steps_are_seen():
         return results
 
     assert_same_training(Run, train)
+
+
+def hook_a_parameter(run):
+    run.model[0].weight.register_hook(lambda grad: grad * 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda run: run.optimizer.param_groups[0].update(maximize=True), None),
+        (lambda run: run.optimizer.param_groups[1].update(betas=(0.5, 0.6)), None),
+        (lambda run: run.optimizer.param_groups[1].update(lr=np.float64(0.1)), None),
+        (lambda run: setattr(run.model[2], "p", 0.5), None),
+        (lambda run: torch.set_autocast_enabled("npu", True), None),
+        (hook_a_parameter, "has a hook"),
+    ],
+)
+def test_a_change_after_a_run_of_like_calls_is_seen(change, reason):
+    def train(run, wrap):
+        step = wrap(run.step)
+        with torch.autocast("npu", enabled=False, cache_enabled=False):
+            results = [step(x) for x in batches()[:7]]
+            change(run)
+            return results, step(batches()[7]), step(batches()[8, :5])
+
+    assert_same_training(Run, train, reason, rtol=1e-3, atol=1e-4)
 
 
 def test_tensors_that_require_no_gradient_at_the_start_get_and_give_theirs():

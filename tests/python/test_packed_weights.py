@@ -102,6 +102,16 @@ def test_training_after_inference_takes_the_same_steps():
     assert torch.equal(fast.weight.cpu(), plain.weight.cpu())
 
 
+def test_few_rows_pack_a_large_weight_and_give_the_same_bits_at_every_call():
+    plain, fast = pair(nn.Linear(500, 300))
+    x = torch.randn(5, 500, device="npu")
+    with torch.no_grad():
+        first, *others = (fast(x) for _ in range(4))
+        torch.testing.assert_close(first, plain(x))
+    assert all(torch.equal(own, first) for own in others)
+    assert is_packed(fast.weight, plain.weight)
+
+
 def test_a_tied_embedding_is_left_alone():
     model = nn.Sequential(nn.Embedding(100, 40), nn.Linear(40, 40), nn.Linear(40, 100))
     model[2].weight = model[0].weight
@@ -125,7 +135,7 @@ def test_convolutions_give_the_same_bits_at_every_call(memory_format):
     assert all(torch.equal(result, results[0]) for result in results)
     torch.testing.assert_close(results[0].double(), expected, rtol=1e-4, atol=1e-5)
     assert all(map(torch.equal, fast.parameters(), plain.parameters()))
-    assert not torch_cairn._C.allow_winograd(False)
+    assert not torch_cairn._C.set_optimizing(False)
 
 
 def test_the_accuracy_checker_reads_the_plain_weight(monkeypatch, capfd):

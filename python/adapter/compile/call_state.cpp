@@ -1,15 +1,13 @@
 #include "compile/call_state.h"
 
 #include "device/device.h"
-#include "device/storage.h"
+#include "device/errors.h"
 #include "device/streams.h"
-#include "device/waits.h"
 
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
-#include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -48,42 +46,26 @@ bool has_hooks(pybind11::handle tensor) {
     return holds_any(own->backward_hooks) || holds_any(own->post_accumulate_grad_hooks);
 }
 
-// Gives a letter for each tensor, those that require gradients, and the gradients that they have.
-// The letter is '-' if it requires none, 'i' if it is no leaf, 'h' if it has a hook, and otherwise
-// 'g' or 'n', for a gradient or none.
+// Gives a letter for each tensor, and the gradients that they have. The letter is 'i' if it is no
+// leaf, 'h' if it has a hook, and otherwise 'g' or 'n', for a gradient or none. Those two are
+// capitals if it requires a gradient.
 pybind11::tuple gradient_state(const pybind11::tuple &tensors) {
     std::string letters;
-    pybind11::list leaves;
     pybind11::list grads;
     for (pybind11::handle value : tensors) {
         TORCH_CHECK_TYPE(THPVariable_Check(value.ptr()), "Expected a tensor");
         const at::Tensor &tensor = THPVariable_Unpack(value.ptr());
-        if (!tensor.requires_grad() || !tensor.is_leaf()) {
-            letters += tensor.requires_grad() ? 'i' : '-';
+        const bool is_required = tensor.requires_grad();
+        if (is_required && (!tensor.is_leaf() || has_hooks(value))) {
+            letters += tensor.is_leaf() ? 'h' : 'i';
             continue;
         }
         const at::Tensor &grad = tensor.grad();
-        const char letter = grad.defined() ? 'g' : 'n';
-        letters += has_hooks(value) ? 'h' : letter;
-        leaves.append(value);
+        letters += (is_required ? "NG" : "ng")[grad.defined() ? 1 : 0];
         if (grad.defined())
             grads.append(pybind11::reinterpret_steal<pybind11::object>(THPVariable_Wrap(grad)));
     }
-    return pybind11::make_tuple(letters, leaves, grads);
-}
-
-// The tensors are of rank 0, and on one device.
-void fill_scalars(const std::vector<at::Tensor> &tensors, const std::vector<double> &values) {
-    TORCH_CHECK(tensors.size() == values.size() && !tensors.empty(), "Expected a value for each");
-    OnDevice on(tensors[0].device());
-    cairn_stream *stream = current_stream();
-    without_gil([&] {
-        for (size_t i = 0; i < tensors.size(); i++) {
-            cairn_tensor view;
-            TORCH_CHECK(describe(tensors[i], view), "Expected an npu tensor");
-            check(cairn_fill(stream, &view, cairn_real_value(values[i])));
-        }
-    });
+    return pybind11::make_tuple(letters, grads);
 }
 
 } // namespace
@@ -92,7 +74,6 @@ void define_call_state(pybind11::module_ &module) {
     module.def("ops_are_watched", torch::wrap_pybind_function(ops_are_watched));
     module.def("op_settings", op_settings);
     module.def("gradient_state", torch::wrap_pybind_function(gradient_state));
-    module.def("fill_scalars", torch::wrap_pybind_function(fill_scalars));
 }
 
 } // namespace npu

@@ -1,5 +1,5 @@
-// What an optimised call reads and sets before each replay. In Python it would cost as much as a
-// small model's whole step.
+// What an optimised call reads before each replay. In Python it would cost as much as a small
+// model's whole step.
 #pragma once
 
 #include <pybind11/pybind11.h>

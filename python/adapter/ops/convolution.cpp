@@ -1,5 +1,4 @@
 // Convolution and its gradients.
-#include "ops/convolution.h"
 
 #include "device/storage.h"
 #include "ops/call.h"
@@ -8,12 +7,8 @@
 #include <ATen/TracerMode.h>
 #include <ATen/ops/_convolution.h>
 
-#include <utility>
-
 namespace npu {
 namespace {
-
-thread_local bool winograd_is_allowed = false;
 
 bool suggests_channels_last(const at::Tensor &tensor) {
     return tensor.suggest_memory_format() != at::MemoryFormat::Contiguous;
@@ -83,7 +78,7 @@ struct ConvolutionInputs {
 
 void convolution_forward(Call &call) {
     ConvolutionInputs in(call, 0, 3);
-    in.how.allows_winograd = winograd_is_allowed;
+    in.how.allows_winograd = cairn_is_optimizing();
     cairn_tensor out = in.output(call, 0, in.sizes);
     launched(cairn_convolution_forward(call.stream(), &out, &in.input, &in.weight,
                                        call.optional_view(2).get(), &in.how));
@@ -117,10 +112,6 @@ void convolution_gradients(Call &call) {
 }
 
 } // namespace
-
-bool allow_winograd(bool allowed) {
-    return std::exchange(winograd_is_allowed, allowed);
-}
 
 NativeOps convolution_ops() {
     return {

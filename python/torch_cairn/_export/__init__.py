@@ -126,7 +126,7 @@ def _running_plainly(in_inference_mode: bool) -> Iterator[None]:
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.callback(effects.runs_plainly.reset, effects.runs_plainly.set(True))
-        stack.callback(_C.allow_winograd, _C.allow_winograd(True))
+        stack.enter_context(effects.optimizing())
         # The fast path of PyTorch's transformer layers is one host call.
         fast_path = torch.backends.mha
         stack.callback(fast_path.set_fastpath_enabled, fast_path.get_fastpath_enabled())

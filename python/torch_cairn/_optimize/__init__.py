@@ -13,7 +13,6 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from torch_cairn import _C
 from torch_cairn._optimize import effects
 from torch_cairn._optimize.graphs import Call, Graphs, graphs_of
 from torch_cairn._optimize.snapshot import GRAPHS
@@ -73,12 +72,8 @@ def _records_gradients(model: nn.Module, inputs: Any) -> bool:
 
 def _run(graphs: Graphs, model: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
     def function() -> Any:
-        """Eager calls may use Winograd's method as traces do, so that all give the same bits."""
-        previous = _C.allow_winograd(not _records_gradients(model, (args, kwargs)))
-        try:
+        with effects.optimizing(not _records_gradients(model, (args, kwargs))):
             return forward(model, *args, **kwargs)
-        finally:
-            _C.allow_winograd(previous)
 
     if effects.is_in_step.get() and _records_gradients(model, (args, kwargs)):
         return function()

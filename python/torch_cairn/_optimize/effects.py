@@ -1,10 +1,11 @@
 """What a call depends on, and what it does, besides its ops on the npu."""
 
+import contextlib
 import pickle
 import random
 import sys
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -41,6 +42,16 @@ def is_being_traced() -> bool:
         or torch.autograd.forward_ad._current_level >= 0
         or None in _default_devices()
     )
+
+
+@contextlib.contextmanager
+def optimizing(is_on: bool = True) -> Iterator[None]:
+    """Ops may round otherwise meanwhile. Eager calls need it too, to give a trace's bits."""
+    previous = _C.set_optimizing(is_on)
+    try:
+        yield
+    finally:
+        _C.set_optimizing(previous)
 
 
 def _default_devices() -> tuple[torch.device | None, ...]:

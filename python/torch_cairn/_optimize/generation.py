@@ -68,7 +68,7 @@ def _with_growing_cache(base: Any, name: str) -> Callable[..., Any]:
                 _under_way[id(cache)] = None
                 return decode(model, *args, **kwargs)
             longest = kwargs["generation_config"].max_length - 1  # the last token is never read
-            with kv_cache.growing(kv_cache.own_part(cache), longest):
+            with kv_cache.growing(kv_cache.own_part(cache), longest), effects.optimizing():
                 _under_way[id(cache)] = steps = Steps(model, graphs_of(model), cache, longest)
                 if (
                     name == "_sample"

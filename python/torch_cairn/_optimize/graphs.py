@@ -68,6 +68,15 @@ class Graph:
     results: Spec
     written: list[int]  # which of the call's tensors it changes in place
 
+    def replay(self, tensors: tuple[Tensor, ...], inputs: Tree) -> tuple[Any] | None:
+        """None if it has no plan for these tensors' layouts."""
+        results = self.plans.replay(tensors)
+        if results is None:
+            return None
+        if self.written:
+            torch.autograd.graph.increment_version([tensors[i] for i in self.written])
+        return (rebuild(self.results, iter(results), list(inputs.objects)),)
+
 
 @dataclasses.dataclass
 class _Note:
@@ -90,7 +99,7 @@ class Attempt:
         self.effect: str | None = None
         self.is_unsure = False
         self.inputs = Tree(call.inputs)
-        origins, self.copies = _packed_copies.copies_of(weights)
+        self.origins, self.copies = _packed_copies.copies_of(weights)
         self.tensors: tuple[Tensor, ...] = (
             *self.inputs.tensors,
             *call.tensors,
@@ -103,7 +112,7 @@ class Attempt:
             call.key,
             self.inputs.spec,
             layouts,
-            origins,
+            self.origins,
             self.modes,
         )
 
@@ -130,12 +139,7 @@ class Attempt:
             raise Uncapturable(f"a graph needs all tensors on one npu, and they are on {found}")
 
     def replay(self, graph: Graph) -> tuple[Any] | None:
-        results = graph.plans.replay(self.tensors)
-        if results is None:
-            return None
-        if graph.written:
-            torch.autograd.graph.increment_version([self.tensors[i] for i in graph.written])
-        return (rebuild(graph.results, iter(results), list(self.inputs.objects)),)
+        return graph.replay(self.tensors, self.inputs)
 
     def repeat(self, graph: Graph, checks: bool) -> tuple[Any] | None:
         if checks and (
@@ -264,7 +268,7 @@ class Graphs:
                 allow_packing(attempt.weights)
             attempt.check()
             if graph and (result := attempt.replay(graph)):
-                return result[0], functools.partial(attempt.repeat, graph)
+                return result[0], self._way_to_repeat(attempt, graph)
             result = self._trace_if_due(attempt, graph)
         except Uncapturable as error:
             reason = str(error)
@@ -276,6 +280,9 @@ class Graphs:
             return self._run_and_watch(attempt, eager), None
         self.explain(model, reason)
         return eager(), None
+
+    def _way_to_repeat(self, attempt: Attempt, graph: Graph) -> Repeat:
+        return functools.partial(attempt.repeat, graph)
 
     def _trace_if_due(self, attempt: Attempt, graph: Graph | None) -> tuple[Any] | None:
         """`graph` is one that lacks a plan for this aliasing, or these layouts of the weights."""

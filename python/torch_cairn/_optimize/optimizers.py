@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import numbers
+import operator
 from collections.abc import Hashable, Iterator, MutableMapping
 from typing import Any
 
@@ -12,12 +14,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_leaves
 
-from torch_cairn import _capture_hooks
+from torch_cairn import _C, _capture_hooks
 from torch_cairn._optimize.scalars import Counter, Formulas, Scalar
 from torch_cairn._optimize.snapshot import Walk
 from torch_cairn._optimize.trees import Tree, Uncapturable
 
-_PLAIN = frozenset({bool, int, str, type(None)})
 _PARAMETER_LISTS = ("params", "param_names")
 _SCALER_STATES = "_per_optimizer_states"  # each `update` replaces it with an empty one
 
@@ -31,22 +32,14 @@ class Trainers:
     scalers: list[GradScaler]
     schedulers: list[LRScheduler]
     counted: list[dict[str, Any]]  # parameters' states that have a count on the CPU
-    _addresses: list[int] = dataclasses.field(default_factory=list)
-    _arrays: list[Any] = dataclasses.field(default_factory=list)
 
     def is_scaling(self) -> bool:
         """Whether a scaler is between `unscale_` or `step`, and `update`."""
         return any(own._per_optimizer_states for own in self.scalers)
 
-    def count_arrays(self) -> list[Any]:
-        """The counts as NumPy's arrays, through which they are far quicker to change."""
-        addresses = [state["step"].data_ptr() for state in self.counted]
-        if addresses != self._addresses:
-            if not all(state["step"].is_cpu for state in self.counted):
-                raise Uncapturable("its optimiser's counts of steps have left the CPU")
-            self._arrays = [state["step"].numpy() for state in self.counted]
-            self._addresses = addresses
-        return self._arrays
+    @functools.cached_property
+    def counts(self) -> _C.StepCounts:
+        return _C.StepCounts([state["step"] for state in self.counted])
 
 
 class TrainingWalk(Walk):
@@ -124,27 +117,15 @@ class HostState:
         self._trainers = trainers
         self.numbers: list[float] = []
         self.tensors: list[Tensor] = []
-        key: list[Hashable] = []
-        for group in trainers.groups.values():
-            key += group
-            for name, value in group.items():
-                if (kind := type(value)) is float:
-                    self.numbers.append(value)
-                    key.append(float)
-                elif kind in _PLAIN:
-                    key.append(value)
-                elif name not in _PARAMETER_LISTS:
-                    key.append(self._read(value))
-        self.key = tuple(key)
-        self._arrays = trainers.count_arrays()
-        self._counts = [own.item() for own in self._arrays]
+        self.key = _C.read_settings(trainers.groups.values(), self.numbers, self._read_other)
+        if (counts := trainers.counts.read()) is None:
+            raise Uncapturable("its optimiser's counts of steps have left the CPU")
+        self._counts = counts
 
-    def _read(self, value: Any) -> Hashable:
-        if type(value) is float or _is_number(value):
+    def _read_other(self, value: Any) -> Hashable:
+        if _is_number(value):
             self.numbers.append(float(value))
-            return float
-        if isinstance(value, tuple | list):
-            return tuple([self._read(own) for own in value])
+            return ...
         tree = Tree(value)
         self.tensors += tree.tensors
         return tree.spec
@@ -152,14 +133,11 @@ class HostState:
     def prepare(self, effects: HostEffects) -> bool:
         """Gives the graph today's numbers, unless it does not hold for them."""
         counts = self._counts
-        holds = counts == [counts[first] for first in effects.first_equal]
-        if holds := holds and effects.formulas.evaluate(self.numbers + counts):
-            effects.formulas.fill_tensors()
-        return holds
+        holds = counts == [*map(counts.__getitem__, effects.first_equal)]
+        return holds and effects.formulas.fill_tensors(self.numbers + counts)
 
     def finish(self, effects: HostEffects) -> None:
-        for array, count, added in zip(self._arrays, self._counts, effects.added, strict=True):
-            array[()] = count + added
+        self._trainers.counts.write([*map(operator.add, self._counts, effects.added)])
         for scheduler, args, kwargs in effects.schedules:
             scheduler.step(*args, **kwargs)
 

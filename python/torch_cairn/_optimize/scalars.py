@@ -32,7 +32,7 @@ class Formulas:
         self._numbers: dict[Hashable, int] = {}
         self._guards: dict[int, Any] = {}
         self._tensors: dict[tuple[int, torch.dtype], Tensor] = {}
-        self._filled: dict[tuple[int, torch.dtype], Any] = {}
+        self._filler = _C.ScalarTensors()
         self.scalars: list[weakref.ref[Scalar]] = []
 
     def is_referenced(self) -> bool:
@@ -70,9 +70,10 @@ class Formulas:
     def tensor(self, scalar: "Scalar", dtype: torch.dtype, device: torch.device) -> Tensor:
         if (key := (scalar.use(), dtype)) not in self._tensors:
             self._tensors[key] = torch.empty((), dtype=dtype, device=device)
+            self._filler.add(key[0], self._tensors[key])
         return self._tensors[key]
 
-    def evaluate(self, inputs: Sequence[float]) -> bool:
+    def fill_tensors(self, inputs: Sequence[float]) -> bool:
         """False if a guard fails, or if the arithmetic does: a guard may have kept it from that."""
         values = self._values
         values[: len(inputs)] = inputs
@@ -81,15 +82,11 @@ class Formulas:
                 values[number] = function(values[x], values[y])
         except (ArithmeticError, TypeError):
             return False
-        return [values[number] for number in self._guards] == list(self._guards.values())
-
-    def fill_tensors(self) -> None:
-        values, filled = self._values, self._filled
-        stale = [key for key in self._tensors if filled.get(key) != values[key[0]]]
-        if stale:
-            news = [values[key[0]] for key in stale]
-            _C.fill_scalars([self._tensors[key] for key in stale], news)
-            filled.update(zip(stale, news, strict=True))
+        for number, expected in self._guards.items():
+            if values[number] != expected:
+                return False
+        self._filler.fill(values)
+        return True
 
 
 class Scalar:

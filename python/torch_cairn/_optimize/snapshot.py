@@ -4,7 +4,6 @@ That is whatever the model's attributes lead to, and the class attributes, globa
 that its own code names. Tensors on the npu count only as objects, since each replay reads them.
 """
 
-import contextlib
 import dis
 import functools
 import os
@@ -108,9 +107,10 @@ def _names_in(code: types.CodeType) -> tuple[set[str], set[str]]:
 
 
 def _contents(cell: types.CellType) -> object:
-    with contextlib.suppress(ValueError):
+    try:
         return cell.cell_contents
-    return None
+    except ValueError:
+        return None
 
 
 def value_of(own: Any) -> object:

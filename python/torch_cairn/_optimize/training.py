@@ -5,9 +5,9 @@ import dataclasses
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,12 +17,14 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils._pytree import tree_map_only
 
-from torch_cairn import _C, _capture_hooks
+from torch_cairn import _C, _capture_hooks, _packed_copies
 from torch_cairn._optimize import backward_passes, effects
 from torch_cairn._optimize.graphs import Attempt, Call, Graph, Graphs, Repeat
-from torch_cairn._optimize.optimizers import HostEffects, HostState, TrainingWalk
-from torch_cairn._optimize.snapshot import Snapshot
+from torch_cairn._optimize.optimizers import HostEffects, HostState, Trainers, TrainingWalk
+from torch_cairn._optimize.snapshot import Snapshot, has_global_hooks
 from torch_cairn._optimize.trees import Tree, Uncapturable
+
+Found = TypeVar("Found")
 
 # A number that Python reads may change now and then, as RAdam's branch does once.
 _MOST_GUARD_FAILURES = 4
@@ -56,6 +58,14 @@ def _obstacle_in(letters: str) -> str | None:
     return "a parameter has a hook" if "h" in letters else None
 
 
+def _obstacle_to_training(trainers: Trainers) -> str | None:
+    if every_module._global_backward_hooks or every_module._global_backward_pre_hooks:
+        return "there is a global backward hook"
+    if _capture_hooks.has_global_optimizer_hooks():
+        return "there is a global optimiser hook"
+    return _SPLITS_SCALING if trainers.scalers and trainers.is_scaling() else None
+
+
 class _StepSnapshot(Snapshot):
     def __init__(self, owner: nn.Module) -> None:
         walk = TrainingWalk(owner)
@@ -70,6 +80,19 @@ class _StepGraph(Graph):
     toggled: list[int]  # those whose `requires_grad` it leaves changed
     guard_failures: int  # since a replay that needed no trace
 
+    def step(self, tensors: tuple[Tensor, ...], inputs: Tree, host: HostState) -> tuple[Any] | None:
+        """Replays it, once `host` has prepared it, and does what the step does on the host."""
+        replayed = self.replay(tensors, inputs)
+        if replayed is None:
+            return None
+        result, grads = replayed[0]
+        for number, grad in zip(self.new_grads, grads, strict=True):
+            tensors[number].grad = grad
+        for number, required in [(i, not tensors[i].requires_grad) for i in self.toggled]:
+            tensors[number].requires_grad = required
+        host.finish(self.host)
+        return (result,)
+
 
 class _StepAttempt(Attempt):
     """The gradients that a step finds are its arguments, and those that it leaves are results."""
@@ -77,15 +100,13 @@ class _StepAttempt(Attempt):
     def __init__(self, owner: nn.Module, call: Call, snapshot: Any, weights: Any) -> None:
         super().__init__(owner, call, snapshot, weights)
         self.host = HostState(snapshot.trainers)
-        letters, self.leaves, grads = _C.gradient_state(self.tensors)
-        if obstacle := _obstacle_in(letters):
-            raise Uncapturable(obstacle)
         # A tensor that requires no gradient may have one, or the step may make it require one.
-        frozen = [own for own, letter in zip(self.tensors, letters, strict=True) if letter == "-"]
-        others = {i: grad for i, own in enumerate(frozen) if (grad := own.grad) is not None}
-        self.leaves += frozen
-        self.tensors = (*self.tensors, *self.host.tensors, *grads, *others.values())
-        self.key += (self.host.key, letters, *others)
+        self.leaves = self.tensors
+        self.letters, grads = _C.gradient_state(self.leaves)
+        if obstacle := _obstacle_in(self.letters):
+            raise Uncapturable(obstacle)
+        self.tensors = (*self.leaves, *self.host.tensors, *grads)
+        self.key += (self.host.key, self.letters)
         self._trainers = snapshot.trainers
         self._traced: tuple[HostEffects, list[int], list[int]] | None = None
 
@@ -93,12 +114,8 @@ class _StepAttempt(Attempt):
         return True
 
     def check_gradients(self) -> None:
-        if every_module._global_backward_hooks or every_module._global_backward_pre_hooks:
-            raise Uncapturable("there is a global backward hook")
-        if _capture_hooks.has_global_optimizer_hooks():
-            raise Uncapturable("there is a global optimiser hook")
-        if self._trainers.is_scaling():
-            raise Uncapturable(_SPLITS_SCALING)
+        if obstacle := _obstacle_to_training(self._trainers):
+            raise Uncapturable(obstacle)
 
     @contextlib.contextmanager
     def watch(self) -> Iterator[None]:
@@ -106,24 +123,16 @@ class _StepAttempt(Attempt):
             yield
         if self._trainers.is_scaling():
             self.effect = _SPLITS_SCALING
-        self.effect = self.effect or _obstacle_in(_C.gradient_state(tuple(self.leaves))[0])
+        self.effect = self.effect or _obstacle_in(_C.gradient_state(self.leaves)[0])
 
     def replay(self, graph: Any) -> tuple[Any] | None:
         if not self.host.prepare(graph.host):
             graph.guard_failures += 1
             return None
-        replayed = super().replay(graph)
-        if replayed is None:
-            return None
-        if self._traced is None:
+        replayed: tuple[Any] | None = graph.step(self.tensors, self.inputs, self.host)
+        if replayed and self._traced is None:
             graph.guard_failures = 0
-        result, grads = replayed[0]
-        for number, grad in zip(graph.new_grads, grads, strict=True):
-            self.leaves[number].grad = grad
-        for number, required in [(i, not self.leaves[i].requires_grad) for i in graph.toggled]:
-            self.leaves[number].requires_grad = required
-        self.host.finish(graph.host)
-        return (result,)
+        return replayed
 
     def trace(self, known: Any, written: list[int]) -> Graph:
         failures = known.guard_failures if known else 0
@@ -173,6 +182,33 @@ class _StepAttempt(Attempt):
                     own.requires_grad = was_required
 
 
+class _Shortcut:
+    """Most calls are like the last one. Checking that takes a fraction of the time to look a graph
+    up, which would be longer than a small model's replay. It holds none of the call's tensors."""
+
+    def __init__(self, attempt: _StepAttempt, graph: _StepGraph) -> None:
+        self.snapshot: Any = attempt.snapshot
+        self._graph = graph
+        # The graph's plans check the layouts.
+        self._key = attempt.call.key, attempt.inputs.spec, attempt.origins, attempt.modes
+        self._key += attempt.host.key, attempt.letters
+
+    def run(self, key: Hashable, given: Any, weights: tuple[Tensor, ...]) -> tuple[Any] | None:
+        trainers = self.snapshot.trainers
+        inputs, host = Tree(given), HostState(trainers)
+        origins, copies = _packed_copies.copies_of(weights)
+        leaves = (*inputs.tensors, *weights, *copies)
+        letters, grads = _C.gradient_state(leaves)
+        if (
+            (key, inputs.spec, origins, effects.modes(), host.key, letters) != self._key
+            or has_global_hooks()
+            or _obstacle_to_training(trainers)
+            or not host.prepare(self._graph.host)
+        ):
+            return None
+        return self._graph.step((*leaves, *host.tensors, *grads), inputs, host)
+
+
 class _StepGraphs(Graphs):
     snapshot_kind, attempt_kind = _StepSnapshot, _StepAttempt
 
@@ -180,32 +216,46 @@ class _StepGraphs(Graphs):
         super().__init__()
         self._eager_calls = 0
         self._arguments_lock = threading.RLock()
+        self._shortcut: _Shortcut | None = None
+
+    def run_like_the_last(
+        self, owner: nn.Module, key: Hashable, inputs: Any, stateful: list[Any]
+    ) -> tuple[Any] | None:
+        if (shortcut := self._shortcut) is None:
+            return None
+        weights = self._holding(stateful, owner, shortcut.snapshot.read)
+        try:
+            return None if weights is None else shortcut.run(key, inputs, weights)
+        except Uncapturable:  # which `run` finds again, and explains
+            return None
 
     def run(self, model: nn.Module, call: Call) -> tuple[Any, Repeat | None]:
+        self._shortcut = None
         result, repeat = super().run(model, call)
         self._eager_calls = 0 if repeat else self._eager_calls + 1
         if self._eager_calls == _MOST_EAGER_CALLS and not self._reasons:
             self.explain(model, "its arguments are new at every call; pass numbers as tensors")
         return result, repeat
 
-    @contextlib.contextmanager
-    def _holding_arguments(self, owner: nn.Module) -> Iterator[None]:
-        """Each thread's call has its own, and all have one owner."""
-        arguments = vars(owner)["arguments"]
+    def _way_to_repeat(self, attempt: Any, graph: Any) -> Repeat:
+        self._shortcut = _Shortcut(attempt, graph)
+        return super()._way_to_repeat(attempt, graph)
+
+    def _holding(self, stateful: list[Any], owner: Any, read: Callable[[Any], Found]) -> Found:
+        """Each thread's call has its own arguments, and all have one owner."""
         with self._arguments_lock:
-            arguments[:] = _stateful_arguments.get()
+            owner.arguments[:] = stateful
             try:
-                yield
+                return read(owner)
             finally:
-                arguments.clear()
+                owner.arguments.clear()
 
     def _read(self, model: nn.Module) -> tuple[Snapshot, tuple[Tensor, ...]]:
-        with self._holding_arguments(model):
-            return super()._read(model)
+        return self._holding(_stateful_arguments.get(), model, super()._read)
 
     def _has_changed(self, attempt: Attempt) -> bool:
-        with self._holding_arguments(attempt.model):
-            return super()._has_changed(attempt)
+        check = super()._has_changed
+        return self._holding(_stateful_arguments.get(), attempt.model, lambda _: check(attempt))
 
 
 def _is_method(function: Callable[..., Any]) -> bool:
@@ -233,6 +283,8 @@ def optimize_function(function: Callable[..., Any]) -> Callable[..., Any]:
             if isinstance(own, _STATEFUL) or (is_method and number == 0):
                 stateful.append(own)
                 inputs[number] = ...
+        if replayed := graphs.run_like_the_last(owner, (*kwargs,), tuple(inputs), stateful):
+            return replayed[0]
         call = Call(run, tuple(inputs), key=(*kwargs,), eager=lambda: _run_step(run)[0])
         token = _stateful_arguments.set(stateful)
         try:

@@ -17,6 +17,7 @@ _CONSTANTS = frozenset(
     {type(None), bool, int, str, bytes, range, types.EllipsisType, types.BuiltinFunctionType}
     | {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
 )
+_NAMED = (enum.Enum, type)
 
 # Classes whose instances are no more than their attributes. Dataclasses are too.
 records: list[type] = [types.SimpleNamespace, UserDict, torch.distributions.Distribution]
@@ -70,10 +71,11 @@ class Tree:
             return _CONSTANT, value, kind
         if kind is float:
             return _FLOAT, value.hex()  # which tells -0.0 from 0.0, and makes NaNs equal
-        if isinstance(value, tuple):
-            return _TUPLE, kind, tuple([self._describe(item) for item in value])
-        if isinstance(value, enum.Enum | type):
-            return _CONSTANT, value, kind
+        if kind is not Tensor:  # which these checks are slow for
+            if isinstance(value, tuple):
+                return _TUPLE, kind, tuple([self._describe(item) for item in value])
+            if isinstance(value, _NAMED):
+                return _CONSTANT, value, kind
         if id(value) in self._numbers:
             return _REPEAT, self._numbers[id(value)]
         self._numbers[id(value)] = len(self.objects)
@@ -84,8 +86,9 @@ class Tree:
             raise Uncapturable(f"it takes or returns a {kind.__name__} with layout {value.layout}")
         if value.is_nested:
             raise Uncapturable("it takes or returns a nested tensor")
-        if kind is Tensor and (names := [name for name in vars(value) if name[0] != "_"]):
-            raise Uncapturable(f"it takes or returns a tensor with the attribute {names[0]}")
+        for name in vars(value) if kind is Tensor else ():
+            if name[0] != "_":
+                raise Uncapturable(f"it takes or returns a tensor with the attribute {name}")
         self.tensors.append(value)
         return (_TENSOR,)
 

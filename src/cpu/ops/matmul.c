@@ -7,11 +7,13 @@
 #include "cpu/interpreter/epilogue.h"
 #include "cpu/simd/isa.h"
 #include "cpu/thread_pool.h"
+#include "ir/strides.h"
 
 enum {
     /* Blocks are cut at multiples of these, which whole register tiles fill on every CPU. */
     ROW_UNIT = 12,
     COLUMN_UNIT = 32,
+    STREAMED_COLUMN_UNIT = 16,
     DOT_COLUMN_UNIT = 48,
     /* A wider block loses less to one partly filled tile than to an uneven share of the columns. */
     WIDE_DOT_COLUMNS = 192,
@@ -43,6 +45,7 @@ enum {
 typedef struct config {
     bool b_is_packed;
     cairn_gemm_path path;
+    bool streams; /* few rows read each of b's columns once: on the dot path, or the packed one */
     bool transposed; /* the output's transpose is computed, as b^T a^T */
     int64_t batch, row_blocks, column_blocks, block_rows, block_columns, tasks;
     int64_t k_blocks; /* 1 unless threads split K */
@@ -127,7 +130,7 @@ static void cut_blocks(config *chosen, const cairn_gemm *gemm, int64_t wanted, b
     int64_t threads = cairn_min(wanted, cairn_ceil_div(cairn_thread_pool_size(), chosen->batch));
     int64_t across = 1;
     int64_t down = 1;
-    if (chosen->path == CAIRN_PATH_DOT) {
+    if (chosen->streams) {
         int64_t bytes = gemm->columns * gemm->k_size * cairn_dtype_bytes(gemm->b.dtype);
         across = cairn_clamp(bytes / LEAST_DOT_BYTES, threads, wanted);
     } else if (chosen->path == CAIRN_PATH_AXPY) {
@@ -152,12 +155,13 @@ static void cut_blocks(config *chosen, const cairn_gemm *gemm, int64_t wanted, b
             *(taller ? &down : &across) += 1;
         }
     }
-    if (chosen->path != CAIRN_PATH_PACKED && across > threads)
+    if ((chosen->streams || chosen->path == CAIRN_PATH_AXPY) && across > threads)
         across -= across % threads;
     cut(gemm->rows, down, ROW_UNIT, &chosen->block_rows, &chosen->row_blocks);
-    cut(gemm->columns, across,
-        chosen->path == CAIRN_PATH_DOT ? dot_column_unit(gemm, across, threads) : COLUMN_UNIT,
-        &chosen->block_columns, &chosen->column_blocks);
+    int64_t unit = chosen->streams ? STREAMED_COLUMN_UNIT : COLUMN_UNIT;
+    if (chosen->path == CAIRN_PATH_DOT)
+        unit = dot_column_unit(gemm, across, threads);
+    cut(gemm->columns, across, unit, &chosen->block_columns, &chosen->column_blocks);
 }
 
 /* No block packs a packed weight again, so any cut between its strips will do. This takes the one
@@ -203,6 +207,8 @@ static cairn_gemm choose_order(const cairn_op *op, config *chosen) {
     chosen->path = op->matmul.path
                        ? (cairn_gemm_path)(op->matmul.path - 1)
                        : cairn_cpu_isa->gemm->choose_path(&gemm, op->matmul.fixed_order);
+    chosen->streams = chosen->path != CAIRN_PATH_AXPY && gemm.b.row_stride == 1 &&
+                      gemm.rows <= CAIRN_MOST_UNPACKED_ROWS;
     return gemm;
 }
 
@@ -223,7 +229,7 @@ static size_t configure(const cairn_op *op, bool b_is_packed, config *chosen) {
     double cost = (double)chosen->batch * (double)(gemm.rows + 8) * (double)gemm.columns *
                   (double)(gemm.k_size + 8) * 0.35 / cairn_cpu_isa->lanes /
                   (double)cairn_cpu_isa->gemm->depth(gemm.a.dtype);
-    bool is_shared = chosen->path != CAIRN_PATH_PACKED ||
+    bool is_shared = chosen->streams || chosen->path == CAIRN_PATH_AXPY ||
                      cost - cost / cairn_thread_pool_size() >= LEAST_SAVED_PACKED_NS;
     int64_t tasks = is_shared ? cairn_thread_pool_task_count(INT64_MAX, cost) : 1;
     int64_t wanted = cairn_ceil_div(tasks, chosen->batch);
@@ -298,7 +304,7 @@ static cairn_epilogue_corner corner_of(const job *shared, int64_t item, int64_t 
 static bool should_reverse(const cairn_op *op, const config *chosen) {
     static _Thread_local const void *swept_forwards;
     const void *weight = cairn_view_data(cairn_op_tensor(op, CAIRN_MATMUL_B));
-    bool reverses = chosen->path == CAIRN_PATH_DOT && weight == swept_forwards;
+    bool reverses = chosen->streams && weight == swept_forwards;
     swept_forwards = reverses ? NULL : weight;
     return reverses;
 }

@@ -97,11 +97,12 @@ typedef struct cairn_gemm {
     void *context;
     /* If not NULL, the rows of `a` are cairn_activations, and those of b are a weight's panels. */
     const cairn_weight_format *format;
-    /* The last two are for the packed path. If not NULL, this stands for the data of `a`. */
+    /* The last three are for the packed path. If not NULL, this stands for the data of `a`. */
     const cairn_indirect_matrix *indirect;
     /* b had the strides (1, K), and each strip of tile_columns columns has been transposed where it
      * lies, a word at a time. Only the weight's last strip may be narrower. */
     bool b_is_packed;
+    bool b_is_cached; /* so it is not worth streaming */
 } cairn_gemm;
 
 static inline cairn_gemm cairn_gemm_transposed(const cairn_gemm *gemm) {

@@ -120,7 +120,7 @@ static void multiply(const block *self, cairn_matrix out, bool add, float alpha,
 /* Puts strips that are `k_size` long in the place of b, which changes no bit. */
 static void read_strips(cairn_gemm *gemm, float *strips, int64_t k_size) {
     gemm->b = cairn_transposed(floats(strips, k_size));
-    gemm->b_is_packed = true;
+    gemm->b_is_packed = gemm->b_is_cached = true;
 }
 
 /* One past the last key in [begin, end) that any of the block's queries sees, or `begin`. */

@@ -96,8 +96,9 @@ static int64_t floats_for(int64_t rows, int64_t columns, int64_t k_size, bool is
 }
 
 int64_t ISA(packed_floats)(int64_t rows, int64_t columns, int64_t k_size) {
-    return cairn_max(floats_for(rows, columns, k_size, false),
-                     floats_for(columns, cairn_min(rows, columns), k_size, true));
+    return cairn_max(cairn_max(floats_for(rows, columns, k_size, false),
+                               floats_for(columns, cairn_min(rows, columns), k_size, true)),
+                     ISA(streamed_floats)(rows, k_size));
 }
 
 /* The cache lines of a matrix's top left corner, if it has contiguous rows or columns. */
@@ -394,6 +395,9 @@ static bool should_transpose(const cairn_gemm *gemm, int64_t words) {
 }
 
 void ISA(multiply_packed)(const cairn_gemm *given, float *scratch, word_format format) {
+    const int64_t streamed = ISA(multiply_streamed)(given, scratch, format);
+    if (streamed == given->columns)
+        return;
     block self;
     self.format = format;
     self.next_a = (prefetches){0};
@@ -419,7 +423,7 @@ void ISA(multiply_packed)(const cairn_gemm *given, float *scratch, word_format f
         self.rows = cairn_min(MAX_BLOCK_ROWS, gemm->rows - self.top);
         self.prefetching_from =
             cairn_max(self.rows - PREFETCHING_ROWS, 0) / PANEL_ROWS * PANEL_ROWS;
-        for (self.left = 0; self.left < gemm->columns; self.left += width) {
+        for (self.left = streamed; self.left < gemm->columns; self.left += width) {
             for (self.k = 0; self.k < self.words; self.k += span) {
                 enter_block(&self, width, span);
                 multiply_block(&self);

@@ -12,6 +12,9 @@ int64_t ISA(packed_floats)(int64_t rows, int64_t columns, int64_t k_size);
 int64_t ISA(axpy_floats)(int64_t rows, int64_t columns, int64_t k_size);
 int64_t ISA(dot_floats)(int64_t rows, int64_t columns, int64_t k_size);
 void ISA(multiply_packed)(const cairn_gemm *given, float *scratch, word_format format);
+/* The packed path's way for few rows. It gives how many columns it has done, which may be none. */
+int64_t ISA(multiply_streamed)(const cairn_gemm *gemm, float *scratch, word_format format);
+int64_t ISA(streamed_floats)(int64_t rows, int64_t k_size);
 void ISA(multiply_axpy)(const cairn_gemm *gemm, float *scratch);
 void ISA(sum_k_blocks)(const cairn_gemm *gemm, float *sums, int64_t pitch);
 void ISA(multiply_dot)(const cairn_gemm *gemm, float *scratch, word_format format);

@@ -1,0 +1,61 @@
+/* The packed path for few rows and an [N, K] weight, which takes about as long to read from memory
+ * as to multiply. The two overlap only if the weight is prefetched evenly, a little ahead, and
+ * straight into L1. Each sum is still added up in the packed path's order. K counts words. */
+#ifndef CAIRN_CPU_SIMD_GEMM_STREAMED_H
+#define CAIRN_CPU_SIMD_GEMM_STREAMED_H
+
+#include "cpu/simd/gemm/microkernel.h"
+
+enum {
+    /* A **span** of a packed strip. Two of them, and the rows' parts and sums, fit 32 KiB of L1. */
+    SPAN_BYTES = 12 << 10,
+    SPAN_WORDS = SPAN_BYTES / 4 / TILE_COLUMNS,
+    /* The sums that are finished together, which repays a call of the epilogue. */
+    STREAMED_COLUMNS = 128,
+    STREAMED_PITCH = STREAMED_COLUMNS + LINE_FLOATS,
+    /* One tile takes all rows, where the weight is not packed. */
+    MOST_COLUMN_ROWS = VEC_REGISTERS == 32 ? 24 : 12
+};
+
+_Static_assert(CAIRN_PACKED_K_BLOCK % SPAN_WORDS == 0 && SPAN_WORDS % VEC_LANES == 0,
+               "a span lies in one block of K, and is whole vectors");
+
+typedef struct streamed {
+    const float *a; /* for each span, each row's words */
+    int64_t rows, words;
+    word_format format;
+    float *carried; /* room for a strip's sums */
+} streamed;
+
+/* Each gives the sums of some of b's columns, in rows of STREAMED_PITCH. The first takes whole
+ * strips of a packed weight. The second takes any columns that are contiguous, in whole words,
+ * and only the numbers of rows that this gives. */
+static inline int64_t column_tile_rows(int64_t rows) {
+    return rows == 1 ? 1 : cairn_round_up(rows, rows <= 8 ? 2 : 4);
+}
+void ISA(stream_strips)(const streamed *self, cairn_matrix b, int64_t columns, float *sums);
+void ISA(stream_columns)(const streamed *self, cairn_matrix b, int64_t columns, float *sums);
+
+/* The kinds of b, as ROW(name, format, dtype). Words of several elements pass for float32. */
+#ifdef CAIRN_FOR_AVX512
+#define STREAMED_PAIRS(ROW) ROW(bfloat16_pairs, TWO_BFLOAT16, CAIRN_FLOAT32)
+#else
+#define STREAMED_PAIRS(ROW)
+#endif
+#define STREAMED_KINDS(ROW)                                                                        \
+    ROW(floats, ONE_FLOAT, CAIRN_FLOAT32)                                                          \
+    ROW(widened_bfloat16, ONE_FLOAT, CAIRN_BFLOAT16)                                               \
+    ROW(widened_float16, ONE_FLOAT, CAIRN_FLOAT16) STREAMED_PAIRS(ROW)
+
+/* b's place in that list. */
+static inline int streamed_kind(word_format format, cairn_dtype dtype) {
+    if (format != ONE_FLOAT)
+        return 3;
+    return dtype == CAIRN_FLOAT32 ? 0 : (dtype == CAIRN_BFLOAT16 ? 1 : 2);
+}
+
+static inline int64_t word_bytes(word_format format, cairn_dtype dtype) {
+    return float_bytes(dtype) * word_depth(format);
+}
+
+#endif
