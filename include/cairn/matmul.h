@@ -25,7 +25,7 @@ CAIRN_API cairn_status cairn_matmul(cairn_stream *stream, const cairn_tensor *ou
                                     const cairn_tensor *bias, double alpha, double beta);
 
 /* Says that the buffer holds a weight, which Cairn may pack where it lies, to multiply faster and
- * with the same bits. It does so for a row-major [N, K] matrix that products with many rows, or
+ * with the same bits. It does so for a row-major [N, K] matrix that products with over 24 rows, or
  * convolutions, keep reading. Any other op and cairn_host_begin unpack it first, so it shows only
  * to code that touches device memory at other times. Unless the buffer is a weight already, this
  * waits for all queued work. */

@@ -48,6 +48,10 @@ static pages kind_of_pages(const void *address, size_t size) {
     return kind;
 }
 
+bool cairn_is_absent(const void *address) {
+    return kind_of_pages(address, 1) == ABSENT;
+}
+
 static char *next_field(char *line) {
     line += strcspn(line, " ");
     return line + strspn(line, " ");

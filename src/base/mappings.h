@@ -17,6 +17,9 @@ typedef struct cairn_mapped_file {
  * so that it shows the file's own bytes. It touches none of them. */
 bool cairn_find_mapped_file(const void *address, size_t size, cairn_mapped_file *out);
 
+/* Whether the address's page is known to be neither resident nor swapped out. */
+bool cairn_is_absent(const void *address);
+
 /* Takes a range of any size out of resident memory, if it is mapped from a file. `has_gaps`
  * says that some of its bytes are not the caller's. */
 void cairn_shed_if_mapped(const void *address, size_t size, bool has_gaps);

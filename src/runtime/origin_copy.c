@@ -1,6 +1,7 @@
 #include "runtime/origin_copy.h"
 
 #include "base/mappings.h"
+#include "cairn/host.h"
 #include "graph/recorder.h"
 #include "graph/sanitizing.h"
 #include "ir/footprint.h"
@@ -131,44 +132,59 @@ static cairn_status add_stretches(copy *self, int axis, int64_t to, int64_t from
     return CAIRN_OK;
 }
 
-static bool keep_origins(copy *self) {
+static cairn_status await_copy(const copy *self, cairn_stream *stream) {
+    const cairn_operand operands[] = {{*self->out, CAIRN_WRITE}, {*self->input, CAIRN_READ}};
+    if (cairn_is_sanitizing())
+        CAIRN_TRY(cairn_sanitize_on(stream, &(cairn_submission){"copy", operands, 2, NULL}));
+    return cairn_await_overwrite(stream, self->out->buffer);
+}
+
+static cairn_status keep_origins(copy *self, cairn_stream *stream, bool *is_done) {
+    CAIRN_TRY(await_copy(self, stream));
     cairn_backings_lock();
-    const bool is_done =
-        add_stretches(self, 0, self->out->offset, self->input->offset) == CAIRN_OK &&
-        cairn_overwrite_with_runs(self->out, &self->runs) == CAIRN_OK;
+    *is_done = !atomic_load(&self->input->buffer->poison) &&
+               add_stretches(self, 0, self->out->offset, self->input->offset) == CAIRN_OK &&
+               cairn_overwrite_with_runs(self->out, &self->runs) == CAIRN_OK;
     cairn_backings_unlock();
-    return is_done;
+    return CAIRN_OK;
 }
 
-static bool read_file(copy *self, cairn_stream *stream) {
-    return add_stretch(self, self->out->offset, self->input->offset) == CAIRN_OK &&
-           cairn_fill_from_origin(stream, self->out, self->runs.runs->origin,
-                                  self->runs.runs->offset) == CAIRN_OK;
+/* If the file fails, the plain copy follows. It also does if a notice is waiting, which is for the
+ * user's next wait and not for this one. */
+static cairn_status read_file(copy *self, cairn_stream *stream, bool *is_done) {
+    const cairn_operand written = {*self->out, CAIRN_WRITE};
+    CAIRN_TRY(await_copy(self, stream));
+    if (atomic_load(&stream->client.errors.status) != CAIRN_OK ||
+        add_stretch(self, self->out->offset, self->input->offset) != CAIRN_OK)
+        return CAIRN_OK;
+    const cairn_run run = self->runs.runs[0];
+    CAIRN_TRY(cairn_host_begin(stream, &written, 1));
+    *is_done = run.origin->read(run.origin, run.offset, run.size, cairn_view_data(self->out)) ==
+                   CAIRN_OK &&
+               cairn_user_file_check(self->file) == CAIRN_OK;
+    return cairn_host_end("copy", &written, 1, CAIRN_HOST_ACCESSED);
 }
 
-static bool is_large_upload(const cairn_tensor *out, const cairn_tensor *input) {
-    return input->buffer && input->buffer->home == CAIRN_HOME_CALLER &&
-           cairn_view_count(out) * cairn_dtype_bytes(out->dtype) >= LEAST_UNBUDGETED_BYTES;
+/* Whether it is one large stretch of the caller's memory, which copying would make resident. */
+static bool is_worth_reading(copy *self) {
+    const cairn_tensor *input = self->input;
+    const int64_t count = cairn_view_count(input);
+    const int64_t bytes = count * cairn_dtype_bytes(input->dtype);
+    return bytes >= LEAST_UNBUDGETED_BYTES && input->buffer->home == CAIRN_HOME_CALLER &&
+           may_keep_origins(self) && self->length == count &&
+           cairn_is_absent((const char *)cairn_view_data(input) + bytes / 2);
 }
 
 cairn_status cairn_try_copying_origins(cairn_stream *stream, const cairn_tensor *out,
                                        const cairn_tensor *input, bool *is_done) {
     const bool has_budget = cairn_pager_has_budget();
-    if (!has_budget && !is_large_upload(out, input))
-        return CAIRN_OK;
     copy self = {.out = out, .input = input};
+    if (!(has_budget ? may_keep_origins(&self) : is_worth_reading(&self)))
+        return CAIRN_OK;
     CAIRN_TRY(cairn_stream_check(stream));
     cairn_status status = CAIRN_OK;
-    if (may_keep_origins(&self) && (has_budget || self.length == cairn_view_count(out)) &&
-        !cairn_stream_is_capturing(stream) && seems_to_lie_in_files(&self, stream)) {
-        const cairn_operand operands[] = {{*out, CAIRN_WRITE}, {*input, CAIRN_READ}};
-        if (cairn_is_sanitizing())
-            status = cairn_sanitize_on(stream, &(cairn_submission){"copy", operands, 2, NULL});
-        if (status == CAIRN_OK)
-            status = cairn_await_overwrite(stream, out->buffer);
-        *is_done = status == CAIRN_OK && !atomic_load(&input->buffer->poison) &&
-                   (has_budget ? keep_origins(&self) : read_file(&self, stream));
-    }
+    if (!cairn_stream_is_capturing(stream) && seems_to_lie_in_files(&self, stream))
+        status = (has_budget ? keep_origins : read_file)(&self, stream, is_done);
     cairn_run_list_clear(&self.runs);
     cairn_origin_drop(self.file);
     return status;

@@ -102,11 +102,13 @@ def test_training_after_inference_takes_the_same_steps():
     assert torch.equal(fast.weight.cpu(), plain.weight.cpu())
 
 
-def test_few_rows_pack_a_large_weight_and_give_the_same_bits_at_every_call():
+@pytest.mark.parametrize("is_in_function", [False, True])
+def test_few_rows_pack_a_large_weight_and_give_the_same_bits_at_every_call(is_in_function):
     plain, fast = pair(nn.Linear(500, 300))
+    run = torch_cairn.optimize(lambda x: fast(x)) if is_in_function else fast
     x = torch.randn(5, 500, device="npu")
     with torch.no_grad():
-        first, *others = (fast(x) for _ in range(4))
+        first, *others = (run(x) for _ in range(4))
         torch.testing.assert_close(first, plain(x))
     assert all(torch.equal(own, first) for own in others)
     assert is_packed(fast.weight, plain.weight)

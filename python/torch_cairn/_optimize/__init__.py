@@ -70,11 +70,13 @@ def _records_gradients(model: nn.Module, inputs: Any) -> bool:
     )
 
 
-def _run(graphs: Graphs, model: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-    def function() -> Any:
-        with effects.optimizing(not _records_gradients(model, (args, kwargs))):
-            return forward(model, *args, **kwargs)
+def _run_optimizing(model: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+    with effects.optimizing(not _records_gradients(model, (args, kwargs))):
+        return forward(model, *args, **kwargs)
 
+
+def _run(graphs: Graphs, model: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+    function = functools.partial(_run_optimizing, model, forward, args, kwargs)
     if effects.is_in_step.get() and _records_gradients(model, (args, kwargs)):
         return function()
     return graphs.run(model, Call(function, (args, kwargs)))[0]
@@ -89,13 +91,17 @@ def _subclass_of(base: Any) -> Any:
     if _can_generate(base):
         from torch_cairn._optimize import generation
 
-        run, members = generation.with_steps(_run), generation.overrides(base)
+        run, members = generation.with_steps(_run, _run_optimizing), generation.overrides(base)
 
     @functools.wraps(base.forward)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or effects.is_being_traced():
+        if torch.compiler.is_compiling():
             return base.forward(self, *args, **kwargs)
-        return run(graphs_of(self), self, base.forward, args, kwargs)
+        if not effects.is_being_traced():
+            return run(graphs_of(self), self, base.forward, args, kwargs)
+        if effects.is_in_step.get():  # whose trace must round as its eager calls did
+            return _run_optimizing(self, base.forward, args, kwargs)
+        return base.forward(self, *args, **kwargs)
 
     def _apply(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         graphs_of(self).clear()

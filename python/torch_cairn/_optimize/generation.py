@@ -20,7 +20,7 @@ trees.records += [cache_utils.Cache, cache_utils.CacheLayerMixin, cache_utils.Du
 trees.records += [cache_utils.LinearAttentionCacheLayerMixin]
 
 
-def with_steps(run: Callable[..., Any]) -> Callable[..., Any]:
+def with_steps(run: Callable[..., Any], run_eagerly: Callable[..., Any]) -> Callable[..., Any]:
     """`run` takes the model's calls that are no step of generate()."""
 
     def run_step(graphs: Graphs, model: Any, forward: Any, args: Any, kwargs: Any) -> Any:
@@ -28,11 +28,11 @@ def with_steps(run: Callable[..., Any]) -> Callable[..., Any]:
         if id(cache) not in _under_way:
             own = kv_cache.own_part(cache)
             if type(own) is cache_utils.StaticCache and not own.is_initialized:
-                return forward(model, *args, **kwargs)  # which allocates it, once
+                return run_eagerly(model, forward, args, kwargs)  # which allocates it, once
             return run(graphs, model, forward, args, kwargs)
         steps = _under_way[id(cache)]
         if steps is None or steps.model is not model or args:
-            return forward(model, *args, **kwargs)
+            return run_eagerly(model, forward, args, kwargs)
         return steps.run(forward, kwargs)
 
     return run_step
@@ -68,7 +68,7 @@ def _with_growing_cache(base: Any, name: str) -> Callable[..., Any]:
                 _under_way[id(cache)] = None
                 return decode(model, *args, **kwargs)
             longest = kwargs["generation_config"].max_length - 1  # the last token is never read
-            with kv_cache.growing(kv_cache.own_part(cache), longest), effects.optimizing():
+            with kv_cache.growing(kv_cache.own_part(cache), longest):
                 _under_way[id(cache)] = steps = Steps(model, graphs_of(model), cache, longest)
                 if (
                     name == "_sample"

@@ -99,7 +99,7 @@ class Attempt:
         self.effect: str | None = None
         self.is_unsure = False
         self.inputs = Tree(call.inputs)
-        self.origins, self.copies = _packed_copies.copies_of(weights)
+        origins, self.copies = _packed_copies.copies_of(weights)
         self.tensors: tuple[Tensor, ...] = (
             *self.inputs.tensors,
             *call.tensors,
@@ -112,7 +112,7 @@ class Attempt:
             call.key,
             self.inputs.spec,
             layouts,
-            self.origins,
+            origins,
             self.modes,
         )
 
@@ -268,7 +268,8 @@ class Graphs:
                 allow_packing(attempt.weights)
             attempt.check()
             if graph and (result := attempt.replay(graph)):
-                return result[0], self._way_to_repeat(attempt, graph)
+                self._note_replay(attempt, graph)
+                return result[0], functools.partial(attempt.repeat, graph)
             result = self._trace_if_due(attempt, graph)
         except Uncapturable as error:
             reason = str(error)
@@ -281,8 +282,8 @@ class Graphs:
         self.explain(model, reason)
         return eager(), None
 
-    def _way_to_repeat(self, attempt: Attempt, graph: Graph) -> Repeat:
-        return functools.partial(attempt.repeat, graph)
+    def _note_replay(self, attempt: Attempt, graph: Graph) -> None:
+        """The call has found its graph and replayed it."""
 
     def _trace_if_due(self, attempt: Attempt, graph: Graph | None) -> tuple[Any] | None:
         """`graph` is one that lacks a plan for this aliasing, or these layouts of the weights."""

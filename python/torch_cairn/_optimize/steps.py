@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import cache_utils
 from transformers.integrations import sdpa_attention
 
-from torch_cairn._optimize import kv_cache
+from torch_cairn._optimize import effects, kv_cache
 from torch_cairn._optimize.graphs import Call, Graphs, Repeat
 from torch_cairn._optimize.kv_cache import GrowingLayer
 from torch_cairn._optimize.snapshot import has_global_hooks, has_hook
@@ -136,6 +136,7 @@ class Steps:
         is_crossed = self._own is self.cache or self.cache.cross_attention_cache.is_initialized
         return is_crossed and any(layer.length for layer in self._layers())
 
+    @effects.optimizing()
     def run(self, forward: Forward, inputs: dict[str, Any], key: Hashable = None) -> Any:
         """Does what `forward(model, **inputs)` would. Each function needs its own key."""
         self.latest = None

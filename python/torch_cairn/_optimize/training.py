@@ -102,11 +102,11 @@ class _StepAttempt(Attempt):
         self.host = HostState(snapshot.trainers)
         # A tensor that requires no gradient may have one, or the step may make it require one.
         self.leaves = self.tensors
-        self.letters, grads = _C.gradient_state(self.leaves)
-        if obstacle := _obstacle_in(self.letters):
+        letters, grads = _C.gradient_state(self.leaves)
+        if obstacle := _obstacle_in(letters):
             raise Uncapturable(obstacle)
         self.tensors = (*self.leaves, *self.host.tensors, *grads)
-        self.key += (self.host.key, self.letters)
+        self.key += (self.host.key, letters)
         self._trainers = snapshot.trainers
         self._traced: tuple[HostEffects, list[int], list[int]] | None = None
 
@@ -189,9 +189,9 @@ class _Shortcut:
     def __init__(self, attempt: _StepAttempt, graph: _StepGraph) -> None:
         self.snapshot: Any = attempt.snapshot
         self._graph = graph
-        # The graph's plans check the layouts.
-        self._key = attempt.call.key, attempt.inputs.spec, attempt.origins, attempt.modes
-        self._key += attempt.host.key, attempt.letters
+        # A new part of the key fails here. The graph's own plans check the layouts.
+        _snapshot, names, spec, _layouts, origins, modes, settings, letters = attempt.key
+        self._key = names, spec, origins, modes, settings, letters
 
     def run(self, key: Hashable, given: Any, weights: tuple[Tensor, ...]) -> tuple[Any] | None:
         trainers = self.snapshot.trainers
@@ -237,9 +237,8 @@ class _StepGraphs(Graphs):
             self.explain(model, "its arguments are new at every call; pass numbers as tensors")
         return result, repeat
 
-    def _way_to_repeat(self, attempt: Any, graph: Any) -> Repeat:
+    def _note_replay(self, attempt: Any, graph: Any) -> None:
         self._shortcut = _Shortcut(attempt, graph)
-        return super()._way_to_repeat(attempt, graph)
 
     def _holding(self, stateful: list[Any], owner: Any, read: Callable[[Any], Found]) -> Found:
         """Each thread's call has its own arguments, and all have one owner."""

@@ -45,7 +45,7 @@ enum {
 typedef struct config {
     bool b_is_packed;
     cairn_gemm_path path;
-    bool streams; /* few rows read each of b's columns once: on the dot path, or the packed one */
+    bool streams;    /* few rows by contiguous columns of b, so reading b takes much of the time */
     bool transposed; /* the output's transpose is computed, as b^T a^T */
     int64_t batch, row_blocks, column_blocks, block_rows, block_columns, tasks;
     int64_t k_blocks; /* 1 unless threads split K */

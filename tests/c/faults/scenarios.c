@@ -361,7 +361,11 @@ static cairn_status multiply_by_experts(const cairn_tensor *x, cairn_tensor *out
 
 cairn_status read_in_place(void) {
     enum { SMALL = 12 };
-    cairn_tensor narrow, wide, x, out, small[SMALL];
+    cairn_tensor at_once, narrow, wide, x, out, small[SMALL];
+    CAIRN_TRY(cairn_placement_configure(&(cairn_setting){"ram", NULL}, 1, NULL, NULL));
+    MAKE(&at_once, CAIRN_FLOAT32, width / 4, width);
+    CAIRN_TRY(cairn_tensor_write(stream, &at_once, mapped_weights + HEADER, sizeof host / 4));
+    CAIRN_TRY(take_in(&at_once));
     CAIRN_TRY(page_to("NVME_MMAP", "spill_dir", scratch_folder));
     for (int i = 0; i < SMALL; i++) {
         MAKE(&small[i], CAIRN_FLOAT32, 100);

@@ -188,8 +188,7 @@ static void multiply_box(task *self, int64_t index, cairn_matrix sums, bool adds
                            .alpha = 1,
                            .beta = adds,
                            .indirect = &transposed,
-                           .b_is_packed = true,
-                           .b_is_cached = true};
+                           .b_is_packed = true};
         cairn_cpu_isa->gemm->multiply(CAIRN_PATH_PACKED, &gemm, self->gemm_scratch);
     }
 }

@@ -27,12 +27,13 @@ typedef struct streamed {
     float *carried; /* room for a strip's sums */
 } streamed;
 
-/* Each gives the sums of some of b's columns, in rows of STREAMED_PITCH. The first takes whole
- * strips of a packed weight. The second takes any columns that are contiguous, in whole words,
- * and only the numbers of rows that this gives. */
+/* For a weight that is not packed, the rows are padded to this many. */
 static inline int64_t column_tile_rows(int64_t rows) {
     return rows == 1 ? 1 : cairn_round_up(rows, rows <= 8 ? 2 : 4);
 }
+
+/* Each gives the sums of some of b's columns, in rows of STREAMED_PITCH. The first takes whole
+ * strips of a packed weight. The second takes any columns that are contiguous, in whole words. */
 void ISA(stream_strips)(const streamed *self, cairn_matrix b, int64_t columns, float *sums);
 void ISA(stream_columns)(const streamed *self, cairn_matrix b, int64_t columns, float *sums);
 

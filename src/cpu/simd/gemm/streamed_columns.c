@@ -1,6 +1,5 @@
 /* A weight that is not packed is transposed in registers, a square at a time, while the next
  * vector's width of columns arrives. */
-#include "cpu/simd/gemm/paths.h"
 #include "cpu/simd/gemm/streamed.h"
 
 typedef struct column_tile {
@@ -40,7 +39,7 @@ ALWAYS_INLINE void multiply_tile(const column_tile *work, int rows, word_format 
     int64_t ahead = (int64_t)(uintptr_t)work->b + VEC_LANES * step;
     for (int64_t first = 0; first < work->words; first += CAIRN_PACKED_K_BLOCK) {
         const int64_t end = cairn_min(first + CAIRN_PACKED_K_BLOCK, work->words);
-        vec sums[MOST_DOT_ROWS];
+        vec sums[MOST_COLUMN_ROWS];
         UNROLLED for (int i = 0; i < rows; i++) sums[i] = vec_splat(0);
         int64_t k = first;
         ROLLED for (; k < cairn_min(end, whole); k += VEC_LANES) {
@@ -72,7 +71,7 @@ ALWAYS_INLINE void multiply_tile(const column_tile *work, int rows, word_format 
 
 #define TILE_CASE(count, format, dtype)                                                            \
     if ((count) <= MOST_COLUMN_ROWS && rows == (count))                                            \
-        multiply_tile(work, count, format, dtype);
+        multiply_tile(work, (count) <= MOST_COLUMN_ROWS ? (count) : 0, format, dtype);
 #define DEFINE_TILES(name, format, dtype)                                                          \
     static void multiply_##name(const column_tile *work, int64_t rows) {                           \
         TILE_CASE(1, format, dtype)                                                                \
