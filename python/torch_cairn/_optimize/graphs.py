@@ -5,6 +5,7 @@ call like it is traced. Tracing runs no op, so nothing is ever done twice.
 """
 
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import gc
@@ -203,6 +204,11 @@ def allow_packing(weights: Iterable[Tensor]) -> None:
             _C.allow_packing(own.untyped_storage())
 
 
+def _release_loading_memory() -> None:
+    """The heap keeps much of the CPU's copies through which `torch.load` has read the weights."""
+    ctypes.CDLL(None).malloc_trim(0)
+
+
 def _release_eager_memory() -> None:
     """Replays have a workspace of their own, which would come on top of the eager call's blocks."""
     with contextlib.suppress(RuntimeError):  # a store that is down, which the replay will report
@@ -373,6 +379,8 @@ class Graphs:
         return True
 
     def _run_and_watch(self, attempt: Attempt, eager: Callable[[], Any]) -> Any:
+        if self._calls == 1:
+            _release_loading_memory()
         before = effects.versions(attempt.tensors)
         with attempt.watch():
             result = eager()
