@@ -1,4 +1,7 @@
-#include "cpu/simd/gemm/streamed.h"
+/* The packed path for few rows and an [N, K] weight, which takes about as long to read from memory
+ * as to multiply. The two overlap only if the weight is prefetched evenly, a little ahead, and
+ * straight into L1. Each sum is still added up in the packed path's order. */
+#include "cpu/simd/gemm/streamed_tiles.h"
 
 #include "cpu/simd/gemm/pack_words.h"
 #include "cpu/simd/gemm/paths.h"

@@ -1,6 +1,6 @@
 /* A weight that is not packed is transposed in registers, a square at a time, while the next
  * vector's width of columns arrives. */
-#include "cpu/simd/gemm/streamed.h"
+#include "cpu/simd/gemm/streamed_tiles.h"
 
 typedef struct column_tile {
     const float *a;

@@ -1,5 +1,5 @@
 /* All rows pass one span of a packed weight while the next span arrives. */
-#include "cpu/simd/gemm/streamed.h"
+#include "cpu/simd/gemm/streamed_tiles.h"
 
 typedef struct span_tile {
     const float *a;

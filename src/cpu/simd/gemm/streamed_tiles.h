@@ -1,8 +1,6 @@
-/* The packed path for few rows and an [N, K] weight, which takes about as long to read from memory
- * as to multiply. The two overlap only if the weight is prefetched evenly, a little ahead, and
- * straight into L1. Each sum is still added up in the packed path's order. K counts words. */
-#ifndef CAIRN_CPU_SIMD_GEMM_STREAMED_H
-#define CAIRN_CPU_SIMD_GEMM_STREAMED_H
+/* The tiles that stream a weight, for streamed.c. K counts words. */
+#ifndef CAIRN_CPU_SIMD_GEMM_STREAMED_TILES_H
+#define CAIRN_CPU_SIMD_GEMM_STREAMED_TILES_H
 
 #include "cpu/simd/gemm/microkernel.h"
 
@@ -50,7 +48,7 @@ void ISA(stream_columns)(const streamed *self, cairn_matrix b, int64_t columns, 
 
 /* b's place in that list. */
 static inline int streamed_kind(word_format format, cairn_dtype dtype) {
-    if (format != ONE_FLOAT)
+    if (VEC_LANES == 16 && format == TWO_BFLOAT16)
         return 3;
     return dtype == CAIRN_FLOAT32 ? 0 : (dtype == CAIRN_BFLOAT16 ? 1 : 2);
 }
