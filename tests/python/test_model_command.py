@@ -237,7 +237,8 @@ def test_a_files_weights_lie_end_to_end(tmp_path):
     loaded = torch_cairn.load(tmp_path / "model")
     assert torch.npu.memory_reserved() - before <= 14 << 20
     x = torch.randn(1, 420, device="npu")
-    assert_same_bits(loaded(x), model(x))
+    with torch.no_grad():
+        assert_same_bits(loaded(x), torch_cairn.optimize(model)(x))
 
 
 def test_bench_takes_inputs_or_makes_up_valid_ones(path, tmp_path):
