@@ -12,6 +12,11 @@ from redis_server import Server
 pytest.register_assert_rewrite("support")
 
 
+def pytest_collection_modifyitems(items):
+    """A tensor that outlives its test may be spilled by a later one, and keeps the pager on."""
+    items.sort(key=lambda item: item.get_closest_marker("before_placement") is None)
+
+
 @pytest.fixture(autouse=True, scope="session")
 def private_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

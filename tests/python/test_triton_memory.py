@@ -265,6 +265,7 @@ def table_of(tensors):
     return torch.tensor([tensor.data_ptr() for tensor in tensors], device="npu")
 
 
+@pytest.mark.before_placement
 def test_tables_of_pointers_reach_tensors_that_are_not_arguments(mode):
     lengths = torch.tensor([5, 32, 17], device="npu")
     sources = [torch.zeros(n, device="npu") for n in lengths.tolist()]
@@ -286,6 +287,7 @@ def sum_list(out, head, END: tl.constexpr):
     tl.store(out, total)
 
 
+@pytest.mark.before_placement
 @pytest.mark.parametrize("end", [0, 8])
 def test_an_address_may_start_as_an_argument_and_then_be_loaded(end):
     nodes = [torch.tensor([1, 0], device="npu")]
