@@ -64,8 +64,8 @@ static cairn_status multiply_then_add(cairn_stream *stream, cairn_scratch *scrat
 
 /* With few rows, a packed weight is read faster than the dot path reads a plain one. That path
  * keeps weights that are small enough to stay in a cache. It also keeps the fewest rows, except on
- * AMD's recent cores: Intel's read its far-apart streams a third faster than one. Only whole pairs
- * of bfloat16 can be packed. */
+ * AMD's recent cores: others may read its far-apart streams faster than a single one. Only whole
+ * pairs of bfloat16 can be packed. */
 static bool should_stream(const cairn_tensor *a, const cairn_tensor *b) {
     enum { LEAST_ROWS = 4, LEAST_COLUMNS = 128, LEAST_ELEMENTS = 1 << 17 };
     if (!cairn_is_optimizing() || a->rank < 2 || b->rank != 2)
