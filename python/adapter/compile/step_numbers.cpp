@@ -47,18 +47,14 @@ void read_setting(py::handle value, py::list &key, py::list &numbers,
     }
 }
 
-bool names_parameters(PyObject *name) {
-    return PyUnicode_Check(name) && (PyUnicode_CompareWithASCIIString(name, "params") == 0 ||
-                                     PyUnicode_CompareWithASCIIString(name, "param_names") == 0);
-}
-
-py::tuple read_settings(const py::iterable &groups, py::list numbers,
+// The numbers come in the order in which `_with_scalars` of optimizers.py replaces them.
+py::tuple read_settings(const py::iterable &groups, const py::frozenset &unread, py::list numbers,
                         const py::function &read_other) {
     py::list key;
     for (py::handle group : groups) {
         for (auto [name, value] : group.cast<py::dict>()) {
             key.append(name);
-            if (!names_parameters(name.ptr()))
+            if (!unread.contains(name))
                 read_setting(py::reinterpret_borrow<py::object>(value), key, numbers, read_other);
         }
     }

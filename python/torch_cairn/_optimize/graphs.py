@@ -90,6 +90,13 @@ class _Note:
     calls_to_wait: int = 0
 
 
+def call_tensors(
+    inputs: Tree, others: Iterable[Tensor], weights: Iterable[Tensor], copies: Iterable[Tensor]
+) -> tuple[Tensor, ...]:
+    """In the order in which a graph takes them."""
+    return (*inputs.tensors, *others, *weights, *copies)
+
+
 class Attempt:
     """A call, with the state of the model that it meets."""
 
@@ -101,12 +108,7 @@ class Attempt:
         self.is_unsure = False
         self.inputs = Tree(call.inputs)
         origins, self.copies = _packed_copies.copies_of(weights)
-        self.tensors: tuple[Tensor, ...] = (
-            *self.inputs.tensors,
-            *call.tensors,
-            *weights,
-            *self.copies,
-        )
+        self.tensors = call_tensors(self.inputs, call.tensors, weights, self.copies)
         self.modes, layouts = effects.modes(), self.inputs.layouts()
         self.key: tuple[Any, ...] = (
             snapshot,

@@ -19,7 +19,7 @@ from torch_cairn._optimize.scalars import Counter, Formulas, Scalar
 from torch_cairn._optimize.snapshot import Walk
 from torch_cairn._optimize.trees import Tree, Uncapturable
 
-_PARAMETER_LISTS = ("params", "param_names")
+_PARAMETER_LISTS = frozenset({"params", "param_names"})
 _SCALER_STATES = "_per_optimizer_states"  # each `update` replaces it with an empty one
 
 
@@ -117,7 +117,8 @@ class HostState:
         self._trainers = trainers
         self.numbers: list[float] = []
         self.tensors: list[Tensor] = []
-        self.key = _C.read_settings(trainers.groups.values(), self.numbers, self._read_other)
+        groups = trainers.groups.values()
+        self.key = _C.read_settings(groups, _PARAMETER_LISTS, self.numbers, self._read_other)
         if (counts := trainers.counts.read()) is None:
             raise Uncapturable("its optimiser's counts of steps have left the CPU")
         self._counts = counts

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map_only
 
 from torch_cairn import _C, _capture_hooks, _packed_copies
 from torch_cairn._optimize import backward_passes, effects
-from torch_cairn._optimize.graphs import Attempt, Call, Graph, Graphs, Repeat
+from torch_cairn._optimize.graphs import Attempt, Call, Graph, Graphs, Repeat, call_tensors
 from torch_cairn._optimize.optimizers import HostEffects, HostState, Trainers, TrainingWalk
 from torch_cairn._optimize.snapshot import Snapshot, has_global_hooks
 from torch_cairn._optimize.trees import Tree, Uncapturable
@@ -66,6 +66,12 @@ def _obstacle_to_training(trainers: Trainers) -> str | None:
     return _SPLITS_SCALING if trainers.scalers and trainers.is_scaling() else None
 
 
+def _arguments(leaves: tuple[Tensor, ...], host: HostState) -> tuple[tuple[Tensor, ...], str]:
+    """What a step's graph takes, and the state of the leaves' gradients."""
+    letters, grads = _C.gradient_state(leaves)
+    return (*leaves, *host.tensors, *grads), letters
+
+
 class _StepSnapshot(Snapshot):
     def __init__(self, owner: nn.Module) -> None:
         walk = TrainingWalk(owner)
@@ -102,10 +108,9 @@ class _StepAttempt(Attempt):
         self.host = HostState(snapshot.trainers)
         # A tensor that requires no gradient may have one, or the step may make it require one.
         self.leaves = self.tensors
-        letters, grads = _C.gradient_state(self.leaves)
+        self.tensors, letters = _arguments(self.leaves, self.host)
         if obstacle := _obstacle_in(letters):
             raise Uncapturable(obstacle)
-        self.tensors = (*self.leaves, *self.host.tensors, *grads)
         self.key += (self.host.key, letters)
         self._trainers = snapshot.trainers
         self._traced: tuple[HostEffects, list[int], list[int]] | None = None
@@ -197,8 +202,7 @@ class _Shortcut:
         trainers = self.snapshot.trainers
         inputs, host = Tree(given), HostState(trainers)
         origins, copies = _packed_copies.copies_of(weights)
-        leaves = (*inputs.tensors, *weights, *copies)
-        letters, grads = _C.gradient_state(leaves)
+        tensors, letters = _arguments(call_tensors(inputs, (), weights, copies), host)
         if (
             (key, inputs.spec, origins, effects.modes(), host.key, letters) != self._key
             or has_global_hooks()
@@ -206,7 +210,7 @@ class _Shortcut:
             or not host.prepare(self._graph.host)
         ):
             return None
-        return self._graph.step((*leaves, *host.tensors, *grads), inputs, host)
+        return self._graph.step(tensors, inputs, host)
 
 
 class _StepGraphs(Graphs):
