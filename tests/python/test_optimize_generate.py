@@ -77,6 +77,23 @@ def test_the_steps_over_a_static_cache_are_replays(make):
     assert agree(*make(), **prompt(2), cache_implementation="static") == 2  # the prompt
 
 
+@pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
+@pytest.mark.filterwarnings("error:.*runs eagerly")
+@pytest.mark.parametrize("keyword", ["cache", "past_key_values"])
+def test_the_prompt_that_allocates_a_static_cache_has_the_bits_of_later_ones(
+    make, transformers, keyword
+):
+    _, fast = make(hidden_size=512, num_hidden_layers=1)  # wide enough for a weight to be streamed
+    cache, given = transformers.StaticCache(config=fast.config, max_cache_len=16), prompt()
+    results = []
+    for _ in range(5):
+        with torch.no_grad(), module_calls() as names:
+            results.append(fast(**given, **{keyword: cache}).logits.cpu())
+        cache.reset()
+    assert not any(name.endswith("DecoderLayer") for name in names)
+    assert all(torch.equal(own, results[0]) for own in results)
+
+
 def test_a_new_prompt_shares_the_graph_of_the_steps(make):
     plain, fast = make()
     assert agree(plain, fast, 1, **prompt()) == 4  # two layers, in the prompt and in one trace

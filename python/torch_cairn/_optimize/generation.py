@@ -26,7 +26,7 @@ def with_steps(run: Callable[..., Any], run_eagerly: Callable[..., Any]) -> Call
     def run_step(graphs: Graphs, model: Any, forward: Any, args: Any, kwargs: Any) -> Any:
         cache = kwargs.get("cache")
         if id(cache) not in _under_way:
-            own = kv_cache.own_part(cache)
+            own = kv_cache.own_part(kwargs.get("past_key_values") if cache is None else cache)
             if type(own) is cache_utils.StaticCache and not own.is_initialized:
                 return run_eagerly(model, forward, args, kwargs)  # which allocates it, once
             return run(graphs, model, forward, args, kwargs)
