@@ -33,10 +33,12 @@ static unsigned find_features(void) {
     enum { AVX_VNNI_BIT = 1 << 4 };
     unsigned words[4] = {0};
     __get_cpuid_count(7, 1, &words[0], &words[1], &words[2], &words[3]);
-    unsigned bf16 = CAIRN_AVX512_BF16 | (__builtin_cpu_is("amd") ? CAIRN_FAST_BF16 : 0);
+    const bool has_bf16 = __builtin_cpu_supports("avx512bf16");
+    const bool is_recent_amd = has_bf16 && __builtin_cpu_is("amd");
     return (has_avx2() && (words[0] & AVX_VNNI_BIT) ? CAIRN_AVX_VNNI : 0) |
            (__builtin_cpu_supports("avx512vnni") ? CAIRN_AVX512_VNNI : 0) |
-           (__builtin_cpu_supports("avx512bf16") ? bf16 : 0);
+           (has_bf16 ? CAIRN_AVX512_BF16 : 0) |
+           (is_recent_amd ? CAIRN_FAST_BF16 | CAIRN_FAST_SINGLE_STREAM : 0);
 }
 
 static void describe_features(char *text, size_t size) {

@@ -63,15 +63,14 @@ static cairn_status multiply_then_add(cairn_stream *stream, cairn_scratch *scrat
 }
 
 /* With few rows, a packed weight is read faster than the dot path reads a plain one. That path
- * keeps weights that are small enough to stay in a cache. It also keeps the fewest rows, except on
- * AMD's recent cores: others may read its far-apart streams faster than a single one. Only whole
- * pairs of bfloat16 can be packed. */
+ * keeps weights that are small enough to stay in a cache. It also keeps the fewest rows, where its
+ * far-apart streams may be faster than a single one. Only whole pairs of bfloat16 can be packed. */
 static bool should_stream(const cairn_tensor *a, const cairn_tensor *b) {
     enum { LEAST_ROWS = 4, LEAST_COLUMNS = 128, LEAST_ELEMENTS = 1 << 17 };
     if (!cairn_is_optimizing() || a->rank < 2 || b->rank != 2)
         return false;
     const int64_t rows = a->shape[a->rank - 2];
-    return rows >= (cairn_cpu_features & CAIRN_FAST_BF16 ? 1 : LEAST_ROWS) &&
+    return rows >= (cairn_cpu_features & CAIRN_FAST_SINGLE_STREAM ? 1 : LEAST_ROWS) &&
            rows <= CAIRN_MOST_UNPACKED_ROWS && b->shape[1] >= LEAST_COLUMNS &&
            cairn_view_count(b) >= LEAST_ELEMENTS && b->strides[0] == 1 &&
            b->strides[1] == b->shape[0] && b->shape[0] % 2 == 0;

@@ -110,7 +110,7 @@ static void check_first_rows(const layer *self, int64_t rows) {
 
 TEST(few_rows_stream_a_weight_in_either_form_with_the_same_bits) {
     const int64_t sizes[][2] = {{64, 2}, {70, 50}, {300, 384}, {131, 1606}, {17, 902}};
-    const int64_t rows[] = {1, 2, 3, 4, 5, 6, 7, 8, 11, 13, 16, 19, 24, 25, 47, 48};
+    const int64_t rows[] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 13, 16, 17, 19, 21, 24, 25, 47, 48};
     const cairn_dtype dtypes[] = {CAIRN_FLOAT32, CAIRN_BFLOAT16, CAIRN_FLOAT16};
     OK(cairn_set_deterministic_level(2));
     for (size_t i = 0; i < 3 * sizeof sizes / sizeof *sizes; i++) {

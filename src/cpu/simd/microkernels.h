@@ -15,13 +15,15 @@ typedef enum cairn_factors {
     CAIRN_FACTORS_QUANTIZED /* quantised activations by a packed weight */
 } cairn_factors;
 
-/* Instructions that a CPU may have or lack apart from its instruction set. */
+/* What a CPU may have or lack apart from its instruction set. */
 typedef enum cairn_cpu_feature {
     CAIRN_AVX_VNNI = 1,
     CAIRN_AVX512_VNNI = 2,
     CAIRN_AVX512_BF16 = 4,
     /* AMD's bf16 dot product has twice the rate of its FMA. Intel's gains nothing on it. */
-    CAIRN_FAST_BF16 = 8
+    CAIRN_FAST_BF16 = 8,
+    /* One stream from memory is as fast as several far apart: measured on Zen 5, assumed of 4. */
+    CAIRN_FAST_SINGLE_STREAM = 16
 } cairn_cpu_feature;
 
 typedef struct cairn_microkernel {

@@ -73,7 +73,7 @@ static cairn_matrix strip_from(const block *self, int64_t k, int64_t column) {
 }
 
 static int64_t block_floats(void) {
-    return cairn_clamp((int64_t)cairn_cpu_l2_size / 2 / (int64_t)sizeof(float), LEAST_BLOCK_FLOATS,
+    return cairn_clamp(l2_floats(), LEAST_BLOCK_FLOATS,
                        MAX_BLOCK_COLUMNS * (int64_t)CAIRN_PACKED_K_BLOCK);
 }
 

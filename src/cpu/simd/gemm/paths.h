@@ -6,6 +6,11 @@
 
 enum { MOST_DOT_ROWS = 24 };
 
+/* How many floats stay in L2 while others stream past them. */
+static inline int64_t l2_floats(void) {
+    return (int64_t)cairn_cpu_l2_size / 2 / (int64_t)sizeof(float);
+}
+
 /* Each path says how many floats of scratch it needs. K is at least 1, and counts words for the
  * packed path. */
 int64_t ISA(packed_floats)(int64_t rows, int64_t columns, int64_t k_size);

@@ -13,21 +13,17 @@ enum {
 };
 
 /* All of `a` is packed at once, and read again for each strip. */
-static int64_t most_packed_floats(void) {
-    return (int64_t)cairn_cpu_l2_size / 2 / (int64_t)sizeof(float);
-}
-
 int64_t ISA(streamed_floats)(int64_t rows, int64_t k_size) {
     rows = column_tile_rows(cairn_min(rows, MOST_ROWS));
     return rows * (TILE_COLUMNS + STREAMED_PITCH) +
-           cairn_min(rows * cairn_round_up(k_size, SPAN_WORDS), most_packed_floats());
+           cairn_min(rows * cairn_round_up(k_size, SPAN_WORDS), l2_floats());
 }
 
 static int64_t streamed_columns(const cairn_gemm *gemm, const streamed *work) {
     const bool is_widened = gemm->b.dtype != factor_dtype(work->format);
     if (gemm->indirect || gemm->b_is_cached || is_integer(work->format) ||
         gemm->k_size % word_depth(work->format) != 0 ||
-        work->rows * cairn_round_up(work->words, SPAN_WORDS) > most_packed_floats())
+        work->rows * cairn_round_up(work->words, SPAN_WORDS) > l2_floats())
         return 0;
     if (!gemm->b_is_packed)
         return gemm->b.row_stride == 1 && gemm->rows <= MOST_COLUMN_ROWS ? gemm->columns : 0;

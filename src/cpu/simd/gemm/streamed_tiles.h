@@ -46,11 +46,16 @@ void ISA(stream_columns)(const streamed *self, cairn_matrix b, int64_t columns, 
     ROW(widened_bfloat16, ONE_FLOAT, CAIRN_BFLOAT16)                                               \
     ROW(widened_float16, ONE_FLOAT, CAIRN_FLOAT16) STREAMED_PAIRS(ROW)
 
+#define KIND_NUMBER(name, format, dtype) STREAMED_##name,
+enum { STREAMED_KINDS(KIND_NUMBER) };
+
 /* b's place in that list. */
-static inline int streamed_kind(word_format format, cairn_dtype dtype) {
-    if (VEC_LANES == 16 && format == TWO_BFLOAT16)
-        return 3;
-    return dtype == CAIRN_FLOAT32 ? 0 : (dtype == CAIRN_BFLOAT16 ? 1 : 2);
+static inline int streamed_kind(word_format b_format, cairn_dtype b_dtype) {
+#define RETURN_IF_KIND(name, format, dtype)                                                        \
+    if (b_format == (format) && (b_format != ONE_FLOAT || b_dtype == (dtype)))                     \
+        return STREAMED_##name;
+    STREAMED_KINDS(RETURN_IF_KIND)
+    return STREAMED_floats;
 }
 
 static inline int64_t word_bytes(word_format format, cairn_dtype dtype) {
