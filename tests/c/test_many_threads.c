@@ -1,5 +1,6 @@
 /* Ops split into enough tasks for 64 threads, and give the bits that one thread gives. Tasks are
  * counted, so the machine needs no such cores. */
+#include <math.h>
 #include <sched.h>
 #include <stdatomic.h>
 
@@ -112,6 +113,27 @@ static void convolve(int64_t batch, int64_t channels, int64_t side, int64_t grou
     compare(&grad);
 }
 
+/* Four of Winograd's squares by a packed weight, whose last strip is short. Tasks take parts of
+ * strips, so there are as many on every CPU. An infinity makes some compute their part again. */
+static void convolve_by_packed_weight(int64_t inputs, int64_t outputs, bool is_channels_last) {
+    const cairn_convolution call = {{1, 1}, {1, 1}, {1, 1}, 1, .allows_winograd = true};
+    cairn_tensor x = normal(CAIRN_FLOAT32, SHAPE(1, inputs, 8, 8));
+    cairn_tensor corner = sliced(sliced(sliced(x, 1, 3, 1), 2, 0, 1), 3, 0, 1);
+    OK(cairn_fill(stream, &corner, cairn_real_value(INFINITY)));
+    cairn_tensor weight = normal(CAIRN_FLOAT32, SHAPE(outputs, inputs, 3, 3));
+    if (is_channels_last)
+        memcpy(weight.strides, (int64_t[]){9 * inputs, 1, 3 * inputs, inputs}, 4 * sizeof(int64_t));
+    cairn_tensor bias = normal(CAIRN_FLOAT32, SHAPE(outputs));
+    cairn_tensor out = empty(CAIRN_FLOAT32, SHAPE(1, outputs, 8, 8));
+    OK(cairn_buffer_allow_packing(weight.buffer));
+    for (int i = 0; i < 3; i++) {
+        SPLITS(cairn_convolution_forward(stream, &out, &x, &weight, &bias, &call), 0);
+        assert_true(cairn_thread_pool_size() == 1 || most_tasks >= 16);
+        compare(&out);
+    }
+    assert_true(weight.buffer->is_packed);
+}
+
 static void sum_rows(int64_t rows, int64_t columns, int64_t least) {
     cairn_tensor x = normal(CAIRN_FLOAT32, SHAPE(rows, columns));
     cairn_tensor out = empty(CAIRN_FLOAT32, SHAPE(1, columns));
@@ -145,6 +167,8 @@ static void run_ops(void) {
     convolve(1, 256, 7, 1, 32);
     convolve(8, 32, 32, 1, 48);
     convolve(8, 32, 64, 32, 32);
+    convolve_by_packed_weight(150, 147, false);
+    convolve_by_packed_weight(160, 176, true);
 
     sum_rows(32, 65536, 32);
     sum_rows(1 << 20, 1, 16);

@@ -98,14 +98,31 @@ static bool has_bias(const task *self) {
     return cairn_op_has(self->op, CAIRN_MATMUL_BIAS);
 }
 
+/* The width of the packed strip that the task has only a part of, or 0. */
+static int64_t shared_strip_width(const task *self) {
+    if (!cairn_op_tensor(self->op, CAIRN_MATMUL_B)->buffer->is_packed)
+        return 0;
+    const int64_t strip = cairn_strip_columns();
+    const int64_t width =
+        cairn_min(strip, output_of(self)->shape[CAIRN_CHANNEL_AXIS] - self->left / strip * strip);
+    return self->columns < width ? width : 0;
+}
+
+/* A part of a strip is read as a plain matrix. */
 static bool is_packed(const task *self) {
-    return cairn_op_tensor(self->op, CAIRN_MATMUL_B)->buffer->is_packed;
+    return cairn_op_tensor(self->op, CAIRN_MATMUL_B)->buffer->is_packed &&
+           !shared_strip_width(self);
 }
 
 /* The weight's columns, from so many into the task's. */
 static cairn_matrix weight_from(const task *self, int64_t column) {
-    return cairn_matrix_from(cairn_matrix_in(cairn_op_tensor(self->op, CAIRN_MATMUL_B), 2, 0), 0,
-                             self->left + column);
+    const cairn_matrix weight = cairn_matrix_in(cairn_op_tensor(self->op, CAIRN_MATMUL_B), 2, 0);
+    const int64_t width = shared_strip_width(self);
+    if (!width)
+        return cairn_matrix_from(weight, 0, self->left + column);
+    const int64_t inset = self->left % cairn_strip_columns();
+    char *strip = cairn_matrix_from(weight, 0, self->left - inset).data;
+    return cairn_matrix_from((cairn_matrix){strip, weight.dtype, width, 1}, 0, inset + column);
 }
 
 static cairn_matrix results_in(const task *self, float *results) {
@@ -291,6 +308,7 @@ static void run_winograd(task *self) {
                            .weight = weight_from(self, 0),
                            .taps_are_inner = self->op->convolution.taps_are_inner,
                            .is_packed = is_packed(self),
+                           .is_part_of_strip = shared_strip_width(self) > 0,
                            .columns = self->columns,
                            .bias = has_bias(self) ? self->bias : NULL,
                            .to = self->results,

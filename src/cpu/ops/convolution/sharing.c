@@ -44,11 +44,18 @@ static int64_t most_cells(const cairn_op *op, int64_t columns) {
     return cairn_clamp(CAIRN_MAX_CONVOLUTION_K / (sizes.inputs * sizes.taps), 1, pixels);
 }
 
+/* A part of a strip costs more for each column: its register tile is narrow, and its reads skip. */
+static double narrowness(const cairn_op *op, int64_t columns) {
+    if (op->convolution.method != CAIRN_WINOGRAD || columns >= cairn_strip_columns())
+        return 1;
+    return columns <= CAIRN_CHANNEL_BLOCK ? 1.5 : 1.25;
+}
+
 static double task_nanoseconds(const cairn_op *op, int64_t pixels, int64_t columns) {
     cairn_convolution_sizes sizes = cairn_convolution_sizes_of(op);
     overheads extra = overheads_of(op);
     double share = op->convolution.method == CAIRN_WINOGRAD ? 0.25 : 1;
-    double weights = (double)(columns * sizes.inputs * sizes.taps);
+    double weights = (double)(columns * sizes.inputs * sizes.taps) * narrowness(op, columns);
     double inputs = (double)(pixels * sizes.inputs * cairn_ceil_div(columns, sizes.outputs));
     return TASK_NS +
            cairn_product_nanoseconds(weights * (share * (double)pixels + extra.per_weight) +
@@ -70,6 +77,16 @@ static double crossing_nanoseconds(const cairn_op *op, const cairn_convolution_s
                : elements / (double)threads * NS_PER_MOVED_FLOAT;
 }
 
+/* Whole units of columns. A Winograd task transforms all of its weights, so a small image is better
+ * cut into halves or quarters of a strip than into squares. */
+static int64_t round_columns(const cairn_op *op, int64_t columns) {
+    int64_t unit = cairn_column_unit(op);
+    while (op->convolution.method == CAIRN_WINOGRAD &&
+           unit / 2 >= cairn_max(columns, CAIRN_CHANNEL_BLOCK))
+        unit /= 2;
+    return cairn_round_up(columns, unit);
+}
+
 /* Tries a few cuts, and keeps the one whose slowest thread should finish first. */
 cairn_convolution_shares cairn_share_convolution(const cairn_op *op) {
     const int64_t *shape = cairn_op_tensor(op, CAIRN_MATMUL_OUT)->shape;
@@ -77,7 +94,7 @@ cairn_convolution_shares cairn_share_convolution(const cairn_op *op) {
     const int64_t side = op->convolution.method == CAIRN_WINOGRAD ? CAIRN_WINOGRAD_SIDE : 1;
     const int64_t cells[] = {shape[0], shape[1], cairn_ceil_div(shape[2], side),
                              cairn_ceil_div(shape[3], side)};
-    const int64_t unit = cairn_column_unit(op);
+    const int64_t unit = round_columns(op, 1);
     cairn_convolution_shares best = {0};
     best.is_shared = cairn_thread_pool_task_count(
                          INT64_MAX, task_nanoseconds(op, cairn_box_pixels(shape), channels)) > 1;
@@ -85,8 +102,7 @@ cairn_convolution_shares cairn_share_convolution(const cairn_op *op) {
     double least = INFINITY;
     for (int64_t across = 1; across <= cairn_min(cairn_ceil_div(channels, unit), 4 * threads);
          across += across < 4 ? 1 : across / 3) {
-        int64_t columns =
-            cairn_min(cairn_round_up(cairn_ceil_div(channels, across), unit), channels);
+        int64_t columns = cairn_min(round_columns(op, cairn_ceil_div(channels, across)), channels);
         int64_t most = most_cells(op, columns);
         for (int64_t turns = 1; turns <= MOST_TASKS_PER_THREAD; turns *= 2) {
             cairn_convolution_shares own = {.columns = columns,

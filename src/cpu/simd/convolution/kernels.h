@@ -47,6 +47,7 @@ typedef struct cairn_winograd {
     int64_t images, height, width;
     cairn_matrix weight; /* [9 * channels, columns] */
     bool taps_are_inner, is_packed;
+    bool is_part_of_strip; /* of a packed weight, given as a plain matrix */
     int64_t columns;
     const float *bias; /* NULL, or whole blocks */
     float *to;         /* a row of whole blocks for each output pixel */

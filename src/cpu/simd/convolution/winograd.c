@@ -150,7 +150,7 @@ static weight_block packed_block(const cairn_winograd *work, int64_t left, int64
 static weight_block read_weights(const transformed *self, int64_t left, int64_t width,
                                  int64_t first, int64_t channels) {
     const cairn_winograd *work = self->work;
-    if (work->is_packed && width % VEC_LANES == 0)
+    if ((work->is_packed || work->is_part_of_strip) && width % VEC_LANES == 0)
         return packed_block(work, left, first);
     cairn_matrix strip = strip_of(work, left);
     if (work->taps_are_inner) {
@@ -187,6 +187,17 @@ static void prefetch_now(bursts lines) {
         vec_prefetch(lines.start, i * CAIRN_CACHE_LINE);
 }
 
+/* A part of a strip skips lines, which the hardware does not foresee. Each product asks for its
+ * share of the next block's. */
+static void prefetch_part(weight_block next, int64_t width, int64_t product) {
+    enum { ROWS = TAPS * K_BLOCK / PRODUCTS };
+    for (int64_t row = product * ROWS; row < (product + 1) * ROWS; row++) {
+        const int64_t place = row / TAPS * next.channel_pitch + row % TAPS * next.tap_pitch;
+        for (int64_t j = 0; j < width; j += LINE_FLOATS)
+            vec_prefetch(next.data, (place + j) * (int64_t)sizeof(float));
+    }
+}
+
 static void multiply_block(const transformed *self, int64_t left, int64_t width, int64_t first) {
     const cairn_winograd *work = self->work;
     const int64_t channels = cairn_min(K_BLOCK, work->channels - first);
@@ -205,6 +216,8 @@ static void multiply_block(const transformed *self, int64_t left, int64_t width,
     for (int64_t product = 0, call = 0; product < PRODUCTS; product++) {
         if (product % POINTS == 0)
             transform_weights(self->weights, weights, channels, width, (int)(product / POINTS));
+        if (work->is_part_of_strip && !is_last)
+            prefetch_part(packed_block(work, left, first + channels), width, product);
         tile.b = self->weights + product % POINTS * WEIGHT_PLANE;
         for (int64_t row = 0; row < self->squares; row += TILE_ROWS) {
             tile.a = (const char *)(inputs + product * self->input_plane + row * K_BLOCK);
