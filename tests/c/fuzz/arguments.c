@@ -86,10 +86,11 @@ const cairn_tensor *tensor(source *from, const char *axes) {
     cairn_tensor *view = &from->tensors[from->count];
     *view = (cairn_tensor){from->buffers[(from->first_buffer + from->count++) % BUFFERS],
                            .dtype = from->dtype};
-    if (*axes >= 'A' && *axes <= 'Z') {
-        view->dtype = *axes == 'I' ? CAIRN_INT64 : *axes == 'B' ? CAIRN_BOOL : CAIRN_FLOAT32;
-        axes++;
-    }
+    static const cairn_dtype named[] = {
+        ['I'] = CAIRN_INT64, ['N'] = CAIRN_INT32, ['S'] = CAIRN_INT8,
+        ['U'] = CAIRN_UINT8, ['B'] = CAIRN_BOOL,  ['F'] = CAIRN_FLOAT32};
+    if (*axes >= 'A' && *axes <= 'Z')
+        view->dtype = named[(int)*axes++];
     for (int axis = 0; axis < CAIRN_MAX_RANK; axis++)
         view->shape[axis] = 1;
     for (; *axes; axes++)

@@ -23,7 +23,8 @@ typedef struct source {
 void begin_call(source *from);
 
 /* `axes` has a letter from a to f for each size that the call's tensors share, or a digit. A first
- * I, B or F asks for int64, bool or float32, in place of the call's dtype. It may give NULL. */
+ * I, N, S, U, B or F asks for int64, int32, int8, uint8, bool or float32, in place of the call's
+ * dtype. It may give NULL. */
 const cairn_tensor *tensor(source *from, const char *axes);
 const cairn_tensor *tensor_or_none(source *from, const char *axes);
 cairn_value value(source *from, const char *axes);

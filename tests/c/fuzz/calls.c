@@ -2,6 +2,7 @@
 
 #include "cairn/private.h"
 #include "cairn/private_attention.h"
+#include "cairn/private_int8.h"
 
 static source *from;
 static cairn_stream *stream;
@@ -332,6 +333,15 @@ static cairn_status optimisers(void) {
                   : CALL(cairn_adam_step(stream, &step, &adam));
 }
 
+static cairn_status loss_scaling(void) {
+    const drawn d = draw("F F N ab c", 3, 4);
+    const cairn_tensor grads[] = {or_nothing(d.t[3]), or_nothing(d.t[4])};
+    const int count = (int)(d.n[0] > CAIRN_LENGTH(grads) || d.n[0] < 0 ? -1 : d.n[0]);
+    return d.flags[0]
+               ? CALL(cairn_unscale(stream, grads, count, d.t[0], d.t[1]))
+               : CALL(cairn_update_scale(stream, d.t[1], d.t[2], d.t[0], d.r[0], d.r[1], d.n[1]));
+}
+
 static cairn_status draws(void) {
     static const char *const shapes[] = {"ab",         "ab",    "ab", "ab",    "ab",
                                          "ab Bab? ab", "ab I.", "a",  "Iac ab"};
@@ -362,8 +372,14 @@ static cairn_status draws(void) {
 
 /* The packed tensor mostly has the shape that its format needs, over whatever bytes are there. */
 static cairn_status quantized(void) {
-    static const char *const shapes[] = {"ab ac b? Id?", "bc", "dc Id?", "ac ab Id?"};
+    static const char *const shapes[] = {"ab ac b? Id?", "bc", "dc Id?", "ac ab Id?",
+                                         "Ubc be be? Sbf? Sbf?"};
     const int which = below(&from->in, CAIRN_LENGTH(shapes));
+    if (one_in(&from->in, 2)) { /* whole groups, so that their count can be right */
+        from->sizes[4] = 1 + below(&from->in, 3);
+        from->sizes[5] = from->sizes[4] << below(&from->in, 3);
+        from->sizes[2] = from->sizes[4] * 32 * (1 + below(&from->in, 2));
+    }
     const drawn d = draw(shapes[which], 3, 3);
     const cairn_tensor *ends = which == 0 ? d.t[3] : which == 3 ? d.t[2] : NULL;
     cairn_quantized weight = {or_nothing(tensor(from, "ab")),
@@ -392,9 +408,42 @@ static cairn_status quantized(void) {
         return CALL(cairn_quantize(stream, &weight, d.t[0]));
     case 2:
         return CALL(cairn_dequantize(stream, d.t[0], &weight, d.t[1]));
-    default:
+    case 3:
         return CALL(cairn_quantized_matmul_backward(stream, d.t[0], d.t[1], &weight, ends));
+    default:
+        return CALL(cairn_pack_codes(
+            stream, &weight, &(cairn_weight_codes){d.t[0], d.t[1], d.t[2], d.t[3], d.t[4]}));
     }
+}
+
+static cairn_status narrow_numbers(void) {
+    static const char *const shapes[] = {"Uab ab", "ab Uab", "Sab Fa1 ab b?", "Sab ab b? b? a1? b?",
+                                         "ab Nab Nb? b? a1? b?"};
+    const int which = below(&from->in, CAIRN_LENGTH(shapes));
+    const drawn d = draw(shapes[which], CAIRN_FLOAT8_E8M0FNU + 2, 10);
+    const cairn_float8_format format = (cairn_float8_format)d.n[0];
+    const int bits = (int)d.n[1];
+    if (which < 2)
+        return CALL(
+            (which ? cairn_float8_decode : cairn_float8_encode)(stream, format, d.t[0], d.t[1]));
+    if (which == 2)
+        return CALL(cairn_quantize_rows(stream, d.t[0], d.t[1], d.t[2], d.t[3], bits));
+    const cairn_rescaling given = {d.t[1], d.t[2], d.t[3], d.t[4], d.t[5], d.flags[0], bits};
+    return CALL(cairn_rescale(stream, d.t[0], &given));
+}
+
+static cairn_status provide_rows(void *given, int64_t rows, cairn_tensor *out) {
+    *out = *(const cairn_tensor *)given;
+    out->shape[0] = rows;
+    return CAIRN_OK;
+}
+
+static cairn_status nonzero(void) {
+    const drawn d = draw("abc I13", 1, 1);
+    cairn_tensor out = or_nothing(d.t[1]);
+    return cairn_stream_is_capturing(stream)
+               ? CAIRN_OK
+               : CALL(cairn_nonzero(stream, provide_rows, &out, d.t[0]));
 }
 
 /* Touches both ends of each range, and of its scratch memory. */
@@ -424,12 +473,20 @@ static cairn_status dispatch(void) {
 }
 
 cairn_status call_some_op(source *given, cairn_stream *on, cairn_generator *drawing) {
-    static cairn_status (*const families[])(void) = {
-        map,        map,         map,      layout,           views,
-        along_axes, along_axes,  indexed,  matmuls,          attention,
-        norms,      layers,      losses,   pointwise_losses, optimisers,
-        draws,      quantized,   cells,    channel_norms,    images,
-        images,     convolution, dispatch, paged_attention};
+    static cairn_status (*const families[])(void) = {map,           map,
+                                                     map,           layout,
+                                                     views,         along_axes,
+                                                     along_axes,    indexed,
+                                                     matmuls,       attention,
+                                                     norms,         layers,
+                                                     losses,        pointwise_losses,
+                                                     optimisers,    draws,
+                                                     quantized,     cells,
+                                                     channel_norms, images,
+                                                     images,        convolution,
+                                                     dispatch,      paged_attention,
+                                                     quantized,     narrow_numbers,
+                                                     nonzero,       loss_scaling};
     from = given;
     stream = on;
     generator = drawing;
