@@ -7,6 +7,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "every_opcode.h"
 #include "support.h"
 
 /* The ring keeps as many spare tasks as were ever in flight, so warming up fills it with
@@ -77,12 +78,19 @@ static void capture_and_replay(void) {
     replay();
 }
 
+static const char *do_nothing(const cairn_operand *operands, int count, void *context) {
+    (void)operands, (void)count, (void)context;
+    return NULL;
+}
+
 static void fill_the_ring(void) {
-    const cairn_value x = cairn_tensor_value(&weight);
+    cairn_operand many[32];
+    for (int i = 0; i < CAIRN_LENGTH(many); i++)
+        many[i] = (cairn_operand){weight, CAIRN_READ};
     gate held;
     gate_close(&held, side);
     for (int i = 0; i < RING - 1; i++)
-        OK(cairn_map(side, CAIRN_CLAMP, &weight, (cairn_value[]){x, x, x}, 3));
+        OK(cairn_host_call(side, "nothing", many, CAIRN_LENGTH(many), do_nothing, NULL));
     gate_open(&held);
     OK(cairn_synchronize());
 }
@@ -91,6 +99,7 @@ static void soak(const char *name, void (*once)(void), int64_t times) {
     enum { WARM_UPS = 10 };
     tally = holding(zeros(600), CAIRN_FLOAT64, SHAPE(2, 300));
     weight = normal(CAIRN_FLOAT32, SHAPE(32, 32));
+    normal(CAIRN_FLOAT32, SHAPE(1 << 18)); /* which starts the thread pool */
     OK(cairn_stream_create(&side));
     OK(cairn_graph_create(&graph));
     OK(cairn_event_create(true, &event));
@@ -127,6 +136,47 @@ TEST(a_hundred_thousand_replays) {
 
 TEST(a_thousand_captures_and_resets) {
     soak("a capture", capture_and_replay, 1000);
+}
+
+static samples all;
+static cairn_tensor sample_x, sample_y;
+
+static void launch_every_opcode(void) {
+    all.stream = side;
+    OK(run_every_opcode(&all, &sample_y, &sample_x));
+    launch(side);
+}
+
+/* The first call captures, which the warm-up covers. */
+static void replay_every_opcode(void) {
+    if (all.stream != side) {
+        OK(cairn_graph_reset(graph));
+        OK(cairn_graph_begin(graph, side, 0, CAIRN_CAPTURE_GLOBAL));
+        launch_every_opcode();
+        OK(cairn_graph_end(graph, side));
+    }
+    replay();
+}
+
+static void soak_every_opcode(const char *name, void (*once)(void)) {
+    sample_x = normal(CAIRN_FLOAT32, SHAPE(SAMPLE_ROWS, SAMPLE_WIDTH));
+    sample_y = empty(CAIRN_FLOAT32, SHAPE(SAMPLE_ROWS, SAMPLE_WIDTH));
+    OK(begin_samples(&all, stream));
+    OK(run_every_opcode(&all, &sample_y, &sample_x));
+    const double *first = values_of(&sample_y);
+    OK(cairn_fill(stream, &sample_y, cairn_integer_value(0)));
+    OK(cairn_synchronize());
+    soak(name, once, 50000);
+    CLOSE(&sample_y, first, 0);
+    end_samples(&all);
+}
+
+TEST(every_opcode_queued_again_and_again) {
+    soak_every_opcode("every opcode", launch_every_opcode);
+}
+
+TEST(every_opcode_replayed_again_and_again) {
+    soak_every_opcode("a replay of every opcode", replay_every_opcode);
 }
 
 static long switches(void) {
@@ -170,4 +220,5 @@ TEST(an_idle_device_sleeps) {
 }
 
 MAIN(CASE(ten_million_queued_ops), CASE(a_hundred_thousand_replays),
-     CASE(a_thousand_captures_and_resets), PLACED(an_idle_device_sleeps))
+     CASE(a_thousand_captures_and_resets), CASE(every_opcode_queued_again_and_again),
+     CASE(every_opcode_replayed_again_and_again), PLACED(an_idle_device_sleeps))

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "base/process.h"
+#include "every_opcode.h"
 #include "support.h"
 
 enum { THREADS = 6, SIDE = 96, ELEMENTS = SIDE * SIDE, LARGE = 600000 };
@@ -24,7 +25,9 @@ typedef struct user {
 
 enum { SWITCHES, CAPTURES, MOVES, PINS, KINDS };
 
-static cairn_tensor identity;
+static cairn_tensor identity, sample_x;
+static samples all;
+static float sample_y[SAMPLE_SIZE];
 static atomic_int successes[KINDS];
 
 static unsigned below(user *self, unsigned bound) {
@@ -104,7 +107,8 @@ static cairn_status replay(user *self) {
 }
 
 static cairn_status move(user *self) {
-    cairn_buffer *buffer = below(self, 3) ? self->tally.buffer : identity.buffer;
+    cairn_buffer *shared = below(self, 2) ? identity.buffer : all.made[below(self, all.made_count)];
+    cairn_buffer *buffer = below(self, 2) ? self->tally.buffer : shared;
     cairn_tier tier = (cairn_tier)(CAIRN_RAM_HOT + below(self, 4 + CAIRN_HAVE_ZSTD));
     return unless_ruled_out(
         (below(self, 3) ? cairn_buffer_demote : cairn_buffer_promote)(buffer, tier, NULL), MOVES);
@@ -130,6 +134,27 @@ static cairn_status churn(user *self) {
     return status;
 }
 
+/* All threads share the samples' weights. */
+static cairn_status read_every_opcode(cairn_stream *on, float *read) {
+    samples own = all;
+    cairn_tensor y;
+    own.stream = on;
+    CAIRN_TRY(cairn_tensor_allocate(on, CAIRN_FLOAT32, SHAPE(SAMPLE_ROWS, SAMPLE_WIDTH), &y));
+    cairn_status status = run_every_opcode(&own, &y, &sample_x);
+    if (status == CAIRN_OK)
+        status = cairn_tensor_read(on, &y, read, sizeof sample_y);
+    cairn_buffer_free(y.buffer);
+    return status;
+}
+
+static cairn_status check_every_opcode(user *self) {
+    CAIRN_TRY(read_every_opcode(self->streams[0], self->read));
+    for (int i = 0; i < SAMPLE_SIZE; i++)
+        CAIRN_REQUIRE(self->read[i] == sample_y[i], "the samples' element %d is %g, not %g", i,
+                      self->read[i], sample_y[i]);
+    return CAIRN_OK;
+}
+
 static cairn_status wait_somehow(user *self) {
     bool is_done = false;
     CAIRN_TRY(cairn_event_query(self->event, &is_done));
@@ -139,9 +164,10 @@ static cairn_status wait_somehow(user *self) {
 }
 
 static cairn_status (*const deeds[])(user *self) = {
-    step,  step,           step,           replay,      replay,
-    check, change_streams, renew_a_stream, switch_mode, capture,
-    move,  pin_for_a_step, change_budget,  churn,       wait_somehow};
+    step,          step,    step,           replay,
+    replay,        check,   change_streams, renew_a_stream,
+    switch_mode,   capture, move,           pin_for_a_step,
+    change_budget, churn,   wait_somehow,   check_every_opcode};
 
 static cairn_status live(user *self) {
     CAIRN_TRY(cairn_stream_create(&self->streams[0]));
@@ -174,6 +200,9 @@ TEST(threads_share_everything) {
     for (int i = 0; i < ELEMENTS; i += SIDE + 1)
         diagonal[i] = 1;
     identity = holding(diagonal, CAIRN_FLOAT32, SHAPE(SIDE, SIDE));
+    sample_x = normal(CAIRN_FLOAT32, SHAPE(SAMPLE_ROWS, SAMPLE_WIDTH));
+    OK(begin_samples(&all, stream));
+    OK(read_every_opcode(stream, sample_y));
     for (unsigned i = 0; i < THREADS; i++) {
         users[i].seed = i + 1;
         assert_int_equal(pthread_create(&users[i].thread, NULL, run_user, &users[i]), 0);
@@ -185,6 +214,7 @@ TEST(threads_share_everything) {
     for (int kind = 0; kind < KINDS; kind++)
         assert_true(successes[kind] > 0);
     CLOSE(&identity, diagonal, 0);
+    end_samples(&all);
 }
 
 static int checks;

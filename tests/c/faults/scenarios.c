@@ -7,9 +7,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "../samples.h"
+#include "../every_opcode.h"
 #include "base/table.h"
-#include "cairn/private_attention.h"
 #include "cairn/private_updates.h"
 #include "gguf/blocks.h"
 #include "gguf/origin.h"
@@ -155,47 +154,7 @@ static cairn_status layer(const cairn_tensor *weight, cairn_tensor *x) {
     return CAIRN_OK;
 }
 
-static const char *double_first(const cairn_operand *operands, int count, void *context) {
-    (void)count, (void)context;
-    *(float *)cairn_view_data(&operands[0].tensor) *= 2;
-    return NULL;
-}
-
-static const char *scale_row(const cairn_instance *instance) {
-    float *rows = (float *)instance->ranges[0].data;
-    rows[instance->index[0] * instance->operands[0].tensor.strides[0]] *= (float)*instance->scalars;
-    return NULL;
-}
-
-static cairn_status triple_first_column(cairn_tensor x) {
-    static const cairn_dispatch_routine routine = {"triple", scale_row, .nanoseconds = 1};
-    x.shape[1] = 1;
-    return cairn_dispatch(stream, &routine, (int32_t[]){ROWS, 1, 1},
-                          &(cairn_operand){x, CAIRN_READ_WRITE}, 1, &(uint64_t){3}, 1);
-}
-
-/* The first weight is the cache, with a row to a block. `picks` is the table. */
-static cairn_status attend_to_pages(cairn_tensor *heads, const cairn_tensor *picks) {
-    cairn_tensor out;
-    MAKE(&out, CAIRN_FLOAT32, 1, 1, ROWS, width);
-    const cairn_tensor cache = {weights[0].buffer,       0, CAIRN_FLOAT32, 4, {width, 1, 1, width},
-                                {width, width, width, 1}};
-    const cairn_tensor table = {picks->buffer, 0, CAIRN_INT64, 2, {1, ROWS}, {ROWS, 1}};
-    const cairn_paged_attention attention = {.query = heads,
-                                             .key.data = &cache,
-                                             .value.data = &cache,
-                                             .table = &table,
-                                             .keys = {.ends = (int64_t[]){ROWS - 1}, .count = 1},
-                                             .scale = 1,
-                                             .before = ROWS,
-                                             .after = ROWS,
-                                             .out = &out};
-    CAIRN_TRY(cairn_paged_attention_forward(stream, &attention));
-    *heads = out;
-    return CAIRN_OK;
-}
-
-/* Has an op of each opcode that a model uses, and frees its temporaries. */
+/* Has the opcodes of a language model, at any width, and frees its temporaries. */
 static cairn_status model(const cairn_tensor *out) {
     const int before = made.count;
     cairn_tensor x, picks, order, mixed;
@@ -206,15 +165,15 @@ static cairn_status model(const cairn_tensor *out) {
     for (int i = 0; i < LAYERS; i++)
         CAIRN_TRY(layer(&weights[i], &x));
     CAIRN_TRY(cairn_dropout(stream, made.generator, &x, NULL, &x, 0.25));
-    CAIRN_TRY(cairn_host_call(stream, "double", &(cairn_operand){x, CAIRN_READ_WRITE}, 1,
-                              double_first, NULL));
-    CAIRN_TRY(triple_first_column(x));
+    CAIRN_TRY(run_opaque_ops(stream, x));
     MAKE(&mixed, CAIRN_FLOAT32, 1, 1, ROWS, width);
     cairn_tensor heads = mixed;
     heads.buffer = x.buffer;
     CAIRN_TRY(cairn_attention_forward(
         stream, NULL, &(cairn_attention){&heads, &heads, &heads, .scale = 1, .out = &mixed}));
-    CAIRN_TRY(attend_to_pages(&mixed, &picks));
+    heads = mixed;
+    MAKE(&mixed, CAIRN_FLOAT32, 1, 1, ROWS, width);
+    CAIRN_TRY(attend_to_pages(stream, &mixed, &heads, &weights[0], &picks));
     x.buffer = mixed.buffer;
     MAKE(&order, CAIRN_INT64, ROWS, width);
     CAIRN_TRY(cairn_sort(stream, NULL, &order, &x, 1, true));
@@ -446,6 +405,44 @@ cairn_status move_by_hand(void) {
     CAIRN_TRY(cairn_buffer_pin(weights[0].buffer, NULL));
     CAIRN_TRY(cairn_buffer_tier_address(weights[0].buffer, &address));
     return take_in(&weights[0]);
+}
+
+static cairn_status begin_every_opcode(cairn_tensor *x, cairn_tensor *y) {
+    CAIRN_TRY(cairn_default_stream(&stream));
+    MAKE(x, CAIRN_FLOAT32, SAMPLE_ROWS, SAMPLE_WIDTH);
+    MAKE(y, CAIRN_FLOAT32, SAMPLE_ROWS, SAMPLE_WIDTH);
+    CAIRN_TRY(cairn_normal(stream, made.generator, x, 0, 1));
+    return begin_samples(&made.samples, stream);
+}
+
+cairn_status replay_every_opcode(void) {
+    cairn_tensor x, y;
+    CAIRN_TRY(begin_every_opcode(&x, &y));
+    CAIRN_TRY(cairn_graph_create(&made.graph));
+    CAIRN_TRY(cairn_graph_begin_trace(made.graph, stream));
+    CAIRN_TRY(run_every_opcode(&made.samples, &y, &x));
+    CAIRN_TRY(cairn_graph_end_trace(made.graph, NULL, 0));
+    CAIRN_TRY(cairn_graph_replay(made.graph, stream));
+    return take_in(&y);
+}
+
+cairn_status queue_every_opcode(void) {
+    cairn_tensor x, y;
+    CAIRN_TRY(begin_every_opcode(&x, &y));
+    CAIRN_TRY(run_every_opcode(&made.samples, &y, &x));
+    return take_in(&y);
+}
+
+/* The ops must load their weights, which are too small for the budget to evict. */
+cairn_status page_every_opcode(void) {
+    cairn_tensor x, y;
+    CAIRN_TRY(page_to("NVME_MMAP", "spill_dir", scratch_folder));
+    CAIRN_TRY(begin_every_opcode(&x, &y));
+    CAIRN_TRY(cairn_synchronize());
+    for (int i = 0; i < made.samples.made_count; i++)
+        CAIRN_TRY(cairn_buffer_demote(made.samples.made[i], CAIRN_NVME_MMAP, NULL));
+    CAIRN_TRY(run_every_opcode(&made.samples, &y, &x));
+    return take_in(&y);
 }
 
 /* The last samples have indices, draws and state. The second call of each sees the first's. */

@@ -42,6 +42,9 @@ cairn_status read_gguf(void);
 cairn_status stage_large_operands(void);
 cairn_status move_by_hand(void);
 cairn_status page_to_a_peer(void);
+cairn_status queue_every_opcode(void);
+cairn_status replay_every_opcode(void);
+cairn_status page_every_opcode(void);
 cairn_status save_and_call_a_model(void);
 cairn_status page_a_model(void);
 

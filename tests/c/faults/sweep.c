@@ -183,6 +183,13 @@ TEST(models) {
           FAULT_FILE);
 }
 
+TEST(opcodes) {
+    SWEEP(((scenario){"queued opcodes", 1, 64, queue_every_opcode}), FAULT_ALLOCATION);
+    SWEEP(((scenario){"replayed opcodes", 1, 64, replay_every_opcode}), FAULT_ALLOCATION);
+    SWEEP(((scenario){"paged opcodes", 1, 64, page_every_opcode}), FAULT_ALLOCATION, FAULT_MAPPING,
+          FAULT_FILE);
+}
+
 TEST(staging) {
     SWEEP(((scenario){"staging", 1, 64, stage_large_operands}), FAULT_ALLOCATION, FAULT_FILE);
 }
@@ -224,10 +231,11 @@ TEST(a_peer) {
 }
 
 int main(int count, char **arguments) {
-    const struct CMUnitTest tests[] = {
-        cmocka_unit_test(starting_up), cmocka_unit_test(eager_work), cmocka_unit_test(graphs),
-        cmocka_unit_test(compiling),   cmocka_unit_test(paging),     cmocka_unit_test(files),
-        cmocka_unit_test(staging),     cmocka_unit_test(a_peer),     cmocka_unit_test(models)};
+    const struct CMUnitTest tests[] = {cmocka_unit_test(starting_up), cmocka_unit_test(eager_work),
+                                       cmocka_unit_test(graphs),      cmocka_unit_test(compiling),
+                                       cmocka_unit_test(paging),      cmocka_unit_test(files),
+                                       cmocka_unit_test(staging),     cmocka_unit_test(a_peer),
+                                       cmocka_unit_test(models),      cmocka_unit_test(opcodes)};
     snprintf(scratch_folder, sizeof scratch_folder, "/var/tmp/cairn-faults-XXXXXX");
     outcome =
         mmap(NULL, sizeof *outcome, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
