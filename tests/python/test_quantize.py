@@ -340,6 +340,8 @@ def test_each_float_weight_is_freed_before_the_next_is_packed(capsys):
                 alive.append(sum(own() is not None for own in weights))
             return func(*args, **kwargs or {})
 
+    with Count():  # a mode's first op imports Dynamo, which leaves its callers' frames in a cycle
+        torch.zeros(1)
     model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(3)))
     alive, weights = [], [weakref.ref(layer.weight) for layer in model]
     gc.disable()
