@@ -12,7 +12,7 @@ from torch import nn
 from cases import Work, capture, gpt_step, long_chain
 from turns import Contender, check_agreement, new_process
 
-ROUNDS = 5
+ROUNDS = 15
 FACTOR = 10
 
 # Each takes how many times the usual size to make the work, and whether it will be captured.
