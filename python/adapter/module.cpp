@@ -215,6 +215,7 @@ PYBIND11_MODULE(_C, module) {
     define("is_capturing", &npu::is_capturing);
     define("set_optimizing", &cairn_set_optimizing);
     define("capture_refusal_count", &npu::capture_refusal_count);
+    define("trace_uses", &npu::trace_uses);
     define("new_graph_pool", &cairn_graph_new_pool);
     define("accuracy_tolerances", &npu::accuracy_tolerances);
     pybind11::class_<npu::Plans>(module, "Plans")

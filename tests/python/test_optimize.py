@@ -7,6 +7,7 @@ import gc
 import inspect
 import itertools
 import pickle
+import queue
 import random
 import sys
 import threading
@@ -250,6 +251,140 @@ def test_a_change_to_a_closure_is_noticed():
     assert agree(plain, fast, sample())
     gain = 2
     assert agree(plain, fast, sample())
+
+
+def on_a_parameter(model, _):
+    model.layer.weight.gain = 1.0
+    return lambda: model.layer.weight.gain, vars(model.layer.weight)
+
+
+def new_on_a_parameter(model, _):
+    return lambda: getattr(model.layer.bias, "gain", 1.0), vars(model.layer.bias)
+
+
+def on_a_subclass(base):
+    def hide(*_):
+        own = type("Settings", (base,), {})()
+        own.gain = 1.0
+        return lambda: own.gain, vars(own)
+
+    return hide
+
+
+def on_a_function(*_):
+    @torch.no_grad()
+    def read():
+        return read.gain
+
+    read.gain = 1.0
+    return read, vars(read)
+
+
+def behind(hold, read):
+    def hide(*_):
+        holder = hold(table := {"gain": 1.0})
+        return lambda: read(holder), table
+
+    return hide
+
+
+def in_a_special_method(*_):
+    table = {"gain": 1.0}
+    own = type("Settings", (), {"__getitem__": lambda _, name: table[name]})()
+    return lambda: own["gain"], table
+
+
+def in_a_module(read):
+    def hide(model, monkeypatch):
+        package, settings = types.ModuleType("mine"), types.ModuleType("mine.settings")
+        package.settings, settings.gain = settings, 1.0
+        monkeypatch.setitem(sys.modules, "mine", package)
+        monkeypatch.setitem(sys.modules, "mine.settings", settings)
+        return read(model, package), vars(settings)
+
+    return hide
+
+
+def import_inside():
+    import mine.settings
+
+    return mine.settings.gain
+
+
+def import_relatively():
+    from .settings import gain
+
+    return gain
+
+
+def as_an_attribute(model, package):
+    model.settings = package.settings
+    return lambda: getattr(model.settings, "gain", None)
+
+
+def queue_of(table):
+    (waiting := queue.Queue()).put(table)
+    return waiting
+
+
+HIDING_PLACES = {
+    "a parameter's attribute": on_a_parameter,
+    "a parameter's new attribute": new_on_a_parameter,
+    "a dict's attribute": on_a_subclass(dict),
+    "a list's attribute": on_a_subclass(list),
+    "a tuple's attribute": on_a_subclass(tuple),
+    "a function's attribute": on_a_function,
+    "a deque's item": behind(lambda own: collections.deque([own]), lambda own: own[0]["gain"]),
+    "a queue's item": behind(queue_of, lambda own: own.queue[0]["gain"]),
+    "a built-in method": behind(lambda own: own.get, lambda get: get("gain")),
+    "a view": behind(dict.values, sum),
+    "a proxy": behind(types.MappingProxyType, lambda own: own["gain"]),
+    "a special method": in_a_special_method,
+    "an import": in_a_module(lambda *_: import_inside),
+    "a relative import": in_a_module(
+        lambda *_: types.FunctionType(import_relatively.__code__, {"__package__": "mine"})
+    ),
+    "a submodule": in_a_module(lambda _, package: lambda: package.settings.gain),
+    "a module that is an attribute": in_a_module(as_an_attribute),
+}
+
+
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_a_setting_is_followed_wherever_it_is_kept(place, monkeypatch):
+    model = Apply(lambda self, x: self.layer(x) * self.read()).npu()
+    model.read, table = HIDING_PLACES[place](model, monkeypatch)
+    fast, x = torch_cairn.optimize(model), sample()
+    assert agree(model.layer, fast, x)
+    table["gain"] = 2.0
+    assert agree(lambda x: model.layer(x) * 2, fast, x)
+
+
+@pytest.mark.parametrize("make", [np.ones, torch.ones])
+def test_the_longest_array_that_is_compared_by_value(make):
+    gains, x = make(4096), sample()
+    plain, fast = pair(Apply(lambda self, x: self.layer(x) * float(gains[-1])))
+    assert agree(plain, fast, x)
+    np.asarray(gains)[-1] = 2
+    assert agree(plain, fast, x)
+
+
+@pytest.mark.parametrize("is_returned", [False, True])
+@pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue])
+def test_a_tensor_that_is_handed_on_is_handed_on_once_a_call(kind, is_returned):
+    def function(self, x):
+        log(y := self.layer(x))
+        return y if is_returned else -y
+
+    log = (logged := kind()).put
+    plain, fast = pair(Apply(function))
+    inputs = [sample() for _ in range(6)]
+    with reasons() as given:
+        results = [fast(x) for x in inputs]
+    expected = [plain.layer(x) for x in inputs]
+    found = [logged.get() for _ in range(logged.qsize())]
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    torch.testing.assert_close(results, [y if is_returned else -y for y in expected])
+    assert len(given) == 1
 
 
 def test_training_draws_and_updates_buffers_once_a_call():

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import queue
 import warnings
 import weakref
 from functools import partial
@@ -371,6 +372,17 @@ def test_what_a_replay_would_get_wrong_runs_eagerly_and_says_why(step, make_opti
         return [own(x) for x in batches()]
 
     assert_same_training(partial(Run, make_optimizer, warm_up_then_cosine), train, reason)
+
+
+def test_a_loss_that_the_step_hands_on_is_kept_from_every_call():
+    def train(run, wrap):
+        losses = queue.SimpleQueue()
+        step = wrap(lambda x: losses.put(run.step(x)["loss"].detach()))
+        for x in batches():
+            step(x)
+        return [losses.get() for _ in range(losses.qsize())]
+
+    assert_same_training(Run, train, "also keeps")
 
 
 def test_a_checkpointed_transformer_under_autocast(transformers):

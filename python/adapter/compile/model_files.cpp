@@ -7,12 +7,10 @@
 #include "fallback/host_capture.h"
 
 #include <cairn/private_model.h>
-#include <cairn/private_trace.h>
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
-#include <cstdlib>
 #include <span>
 #include <vector>
 
@@ -63,20 +61,6 @@ public:
     }
 
     cairn_graph *graph() const { return graph_.get(); }
-
-    using Uses = std::vector<std::tuple<uintptr_t, size_t, bool, bool>>;
-
-    Uses uses() const {
-        cairn_buffer_use *first = nullptr;
-        int count = 0;
-        check(cairn_trace_list_uses(stream_, &first, &count));
-        std::unique_ptr<cairn_buffer_use, void (*)(void *)> owned(first, std::free);
-        Uses found;
-        for (const cairn_buffer_use &use : std::span(first, count))
-            found.emplace_back(reinterpret_cast<uintptr_t>(cairn_buffer_address(use.buffer)),
-                               cairn_buffer_size(use.buffer), use.is_new, use.is_written);
-        return found;
-    }
 
     void end(const std::vector<at::Tensor> &parameters) const {
         set_exporting(false);
@@ -220,7 +204,6 @@ private:
 void define_model_files(pybind11::module_ &module) {
     auto wrap = [](auto function) { return torch::wrap_pybind_function(std::move(function)); };
     pybind11::class_<PortableTrace>(module, "PortableTrace")
-        .def("uses", &PortableTrace::uses)
         .def("end", &PortableTrace::end)
         .def("abandon", &PortableTrace::abandon)
         .def("replay", &PortableTrace::replay);

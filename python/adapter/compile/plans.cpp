@@ -9,11 +9,14 @@
 #include "device/waits.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <cairn/private_trace.h>
 #include <torch/csrc/autograd/python_variable.h>
 
 #include <bit>
+#include <cstdlib>
 #include <initializer_list>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace npu {
@@ -171,8 +174,10 @@ public:
             if (!buffer)
                 throw ResultIsElsewhere();
             size_t number = parameters_.add_tensor(buffer, tensor);
-            if (number == arguments.firsts.size() + output_sizes_.size())
+            if (number == arguments.firsts.size() + output_sizes_.size()) {
                 output_sizes_.push_back(tensor.storage().nbytes());
+                traced_outputs_.push_back(tensor.storage().getWeakStorageImpl());
+            }
             result = {{},
                       number,
                       byte_offset(tensor),
@@ -189,18 +194,23 @@ public:
         });
     }
 
-    py::tuple run(const Arguments &arguments) const {
+    py::tuple run(const Arguments &arguments) {
         std::vector<c10::Storage> outputs;
         size_t inputs = arguments.firsts.size();
         std::vector<cairn_binding> bindings(inputs + output_sizes_.size());
         check(cairn_signature_bind(arguments.signature.get(), parameters_.get(), bindings.data()));
         cairn_stream *stream = current_stream();
+        // The first run is the traced call's own, so it fills any result that the function kept.
+        for (const auto &traced : std::exchange(traced_outputs_, {}))
+            outputs.emplace_back(traced.lock());
+        outputs.resize(output_sizes_.size());
         {
             py::gil_scoped_release released;
-            for (size_t size : output_sizes_) {
-                outputs.emplace_back(c10::Storage::use_byte_size_t(), size, device_allocator(),
-                                     true);
-                bindings[inputs + outputs.size() - 1] = {buffer_of(outputs.back().data_ptr()), 0};
+            for (size_t i = 0; i < outputs.size(); i++) {
+                if (!outputs[i])
+                    outputs[i] = {c10::Storage::use_byte_size_t(), output_sizes_[i],
+                                  device_allocator(), true};
+                bindings[inputs + i] = {buffer_of(outputs[i].data_ptr()), 0};
             }
             check(cairn_graph_call(graph_.get(), stream, bindings.data(),
                                    static_cast<int>(bindings.size())));
@@ -238,6 +248,7 @@ private:
     std::unique_ptr<cairn_graph, decltype(&destroy_graph)> graph_{nullptr, destroy_graph};
     Signature parameters_; // the traced call's buffers, then those that it made for its results
     std::vector<size_t> output_sizes_;
+    std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> traced_outputs_;
     std::vector<PlanResult> results_;
 };
 
@@ -266,6 +277,18 @@ void delete_plan(void *plan) {
 using HeldEntry = std::unique_ptr<cairn_plan_entry, decltype(&cairn_plan_entry_release)>;
 
 } // namespace
+
+std::vector<std::tuple<uintptr_t, size_t, bool, bool>> trace_uses() {
+    cairn_buffer_use *first = nullptr;
+    int count = 0;
+    check(cairn_trace_list_uses(current_stream(), &first, &count));
+    std::unique_ptr<cairn_buffer_use, void (*)(void *)> owned(first, std::free);
+    decltype(trace_uses()) found;
+    for (const cairn_buffer_use &use : std::span(first, count))
+        found.emplace_back(reinterpret_cast<uintptr_t>(cairn_buffer_address(use.buffer)),
+                           cairn_buffer_size(use.buffer), use.is_new, use.is_written);
+    return found;
+}
 
 PlanCache::PlanCache(bool exact_offsets, c10::DeviceIndex index)
     : exact_offsets_(exact_offsets), index_(index) {
@@ -301,7 +324,7 @@ py::object PlanCache::replay(const py::tuple &given) {
                    cairn_plan_entry_release);
     if (!held)
         return py::none();
-    return static_cast<const Plan *>(cairn_plan_entry_plan(held.get()))->run(arguments);
+    return static_cast<Plan *>(cairn_plan_entry_plan(held.get()))->run(arguments);
 }
 
 Plans::Plans(py::function function, bool exact_offsets, c10::DeviceIndex index)
@@ -323,7 +346,7 @@ py::tuple Plans::run(const py::tuple &given) {
         check(cairn_plan_cache_add(cache_, signature,
                                    trace_plan(function_, given, arguments).release(), &entry));
     HeldEntry held(entry, cairn_plan_entry_release);
-    const auto *plan = static_cast<const Plan *>(cairn_plan_entry_plan(entry));
+    auto *plan = static_cast<Plan *>(cairn_plan_entry_plan(entry));
     return plan ? plan->run(arguments) : run_eagerly(given);
 }
 

@@ -5,7 +5,14 @@
 
 #include <pybind11/pybind11.h>
 
+#include <tuple>
+#include <vector>
+
 namespace npu {
+
+// The live buffers that this thread's open trace uses: each one's address and size, whether it was
+// allocated in the trace, and whether it is written.
+std::vector<std::tuple<uintptr_t, size_t, bool, bool>> trace_uses();
 
 // The plans of one function, which the caller traces when it sees fit.
 class PlanCache {

@@ -21,7 +21,7 @@ from torch_cairn._export.examples import Example, examples_of, is_portable
 from torch_cairn._export.loading import load
 from torch_cairn._export.tracing import Refusal, Traced, Tracer, address_of, fills_its_buffer
 from torch_cairn._optimize import effects, graphs
-from torch_cairn._optimize.snapshot import Walk
+from torch_cairn._optimize.walk import Walk
 
 
 def export(

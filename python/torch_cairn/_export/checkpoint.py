@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from torch_cairn import _C
-from torch_cairn._optimize.snapshot import Walk, value_of
+from torch_cairn._optimize.snapshot import value_of
 from torch_cairn._optimize.trees import Tree, Uncapturable
+from torch_cairn._optimize.walk import Walk
 
 # A larger CPU tensor or array is a table, and not a counter, so no copy of it is kept.
 _MOST_BYTES_SAVED = 1 << 20

@@ -15,7 +15,7 @@ from torch_cairn import _C, _packed_copies
 from torch_cairn._export.checkpoint import Change, Checkpoint, DeviceState
 from torch_cairn._export.examples import Example, check_tensor, dense_copy
 from torch_cairn._optimize import effects, graphs
-from torch_cairn._optimize.snapshot import Walk
+from torch_cairn._optimize.walk import Walk
 
 _FRAMEWORKS = ("torch", "torch_cairn", "torch_npu", "triton", "triton_cairn", "contextlib")
 _CALLER = "torch.nn.modules.module"
@@ -145,7 +145,7 @@ class Tracer:
             k: own.clone() if k in cloned else own.detach() for k, own in traced.inputs.items()
         }
         results, traced.nesting = traced.example.call(given)
-        unclaimed = {at for at, _, is_new, is_written in traced.trace.uses() if is_new & is_written}
+        unclaimed = {at for at, _, is_new, is_written in _C.trace_uses() if is_new & is_written}
         for name, own in results.items():
             check_tensor(f"the output {name!r}", own)
             if type(own) is Tensor and fills_its_buffer(own) and address_of(own) in unclaimed:
@@ -169,7 +169,7 @@ class Tracer:
         raise error
 
     def _note_uses(self, traced: Traced) -> None:
-        uses = [own for own in traced.trace.uses() if not own[2]]
+        uses = [own for own in _C.trace_uses() if not own[2]]
         traced.used = {address for address, *_ in uses}
         traced.written = {address: size for address, size, _, is_written in uses if is_written}
 
@@ -178,7 +178,7 @@ class Tracer:
 
         def any_is_live() -> bool:
             outputs = {address_of(own) for own in traced.outputs.values() if _is_sole_owner(own)}
-            return any(is_new and at not in outputs for at, _, is_new, _ in traced.trace.uses())
+            return any(is_new and at not in outputs for at, _, is_new, _ in _C.trace_uses())
 
         if not any_is_live():
             return False

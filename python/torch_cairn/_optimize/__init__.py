@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from torch_cairn._optimize import effects
 from torch_cairn._optimize.graphs import Call, Graphs, graphs_of
-from torch_cairn._optimize.snapshot import GRAPHS
 from torch_cairn._optimize.training import optimize_function
+from torch_cairn._optimize.walk import GRAPHS
 
 Model = TypeVar("Model", bound=Callable[..., Any])
 

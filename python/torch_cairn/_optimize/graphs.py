@@ -22,8 +22,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from torch_cairn import _C, _capture_hooks, _packed_copies
 from torch_cairn._optimize import effects
-from torch_cairn._optimize.snapshot import GRAPHS, Snapshot, has_global_hooks
+from torch_cairn._optimize.snapshot import Snapshot
 from torch_cairn._optimize.trees import Spec, Tree, Uncapturable, rebuild
+from torch_cairn._optimize.walk import GRAPHS, has_global_hooks
 
 # Enough for the shapes that a server meets again and again. A miss costs one trace.
 _MOST_GRAPHS = 32
@@ -106,6 +107,7 @@ class Attempt:
         self.model, self.call, self.snapshot, self.weights = model, call, snapshot, weights
         self.effect: str | None = None
         self.is_unsure = False
+        self.keeps_tensor = False  # that its trace made or returned, where no snapshot sees it
         self.inputs = Tree(call.inputs)
         origins, self.copies = _packed_copies.copies_of(weights)
         self.tensors = call_tensors(self.inputs, call.tensors, weights, self.copies)
@@ -183,6 +185,13 @@ class Attempt:
             if _C.capture_refusal_count() != refusals:  # it took a path that eager calls never do
                 raise RuntimeError("it catches the error of an op that graph capture refuses")
             graph.results = results.spec
+            returned = {own.untyped_storage().data_ptr() for own in results.tensors}
+            self.keeps_tensor = _outlasts_garbage(
+                lambda: any(
+                    is_new and is_written and address not in returned
+                    for address, _, is_new, is_written in _C.trace_uses()
+                )
+            )
             storages = {StorageWeakRef(own.untyped_storage()) for own in results.tensors}
             made.extend(storages - {StorageWeakRef(own.untyped_storage()) for own in tensors})
             return tuple(results.tensors)
@@ -193,11 +202,15 @@ class Attempt:
         except Exception as error:  # if the fault is not the trace's, the eager run raises it too
             raise Uncapturable(str(error).partition("\n")[0] or repr(error)) from None
         # A replay gives new memory for each result, which is wrong for one that exists elsewhere.
-        if not all(own.expired() for own in made):
-            gc.collect()
-        if not all(own.expired() for own in made):
-            raise Uncapturable("it returns a tensor that it also keeps")
+        self.keeps_tensor |= _outlasts_garbage(lambda: not all(own.expired() for own in made))
         return graph
+
+
+def _outlasts_garbage(is_held: Callable[[], bool]) -> bool:
+    if not is_held():
+        return False
+    gc.collect()
+    return is_held()
 
 
 def allow_packing(weights: Iterable[Tensor]) -> None:
@@ -408,13 +421,16 @@ class Graphs:
             raise
         # Whatever else the function did, these are this call's ops, so they run once.
         result = attempt.replay(graph)
+        is_repeated = known is not None or attempt.key in self._notes
         if attempt.effect:
             self._refuse(attempt.key, attempt.effect)
         elif self._has_changed(attempt) or attempt.is_unsure:
             self._forget(attempt.key)
             if attempt.is_unsure:
                 self._remember(attempt.key, _Note(written))  # so that the next call tries again
-        elif not (known or attempt.call.is_likely_again or attempt.key in self._notes):
+        elif attempt.keeps_tensor and is_repeated:  # a first call may only be filling a cache
+            self._refuse(attempt.key, "it makes or returns a tensor that it also keeps")
+        elif attempt.keeps_tensor or not (is_repeated or attempt.call.is_likely_again):
             self._remember(attempt.key, _Note(written))
         else:
             self._remember(attempt.key, graph)

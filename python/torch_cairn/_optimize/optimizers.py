@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 
 from torch_cairn import _C, _capture_hooks
 from torch_cairn._optimize.scalars import Counter, Formulas, Scalar
-from torch_cairn._optimize.snapshot import Walk
 from torch_cairn._optimize.trees import Tree, Uncapturable
+from torch_cairn._optimize.walk import Walk
 
 _PARAMETER_LISTS = frozenset({"params", "param_names"})
 _SCALER_STATES = "_per_optimizer_states"  # each `update` replaces it with an empty one

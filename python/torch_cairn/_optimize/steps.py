@@ -16,8 +16,8 @@ from transformers.integrations import sdpa_attention
 from torch_cairn._optimize import effects, kv_cache
 from torch_cairn._optimize.graphs import Call, Graphs, Repeat
 from torch_cairn._optimize.kv_cache import GrowingLayer
-from torch_cairn._optimize.snapshot import has_global_hooks, has_hook
 from torch_cairn._optimize.trees import Tree, Uncapturable
+from torch_cairn._optimize.walk import has_global_hooks, has_hook
 
 # A step of up to this many tokens, such as a draft to verify, shares a graph with every length.
 _LONGEST_STEP = 32

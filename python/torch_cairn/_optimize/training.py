@@ -21,8 +21,9 @@ from torch_cairn import _C, _capture_hooks, _packed_copies
 from torch_cairn._optimize import backward_passes, effects
 from torch_cairn._optimize.graphs import Attempt, Call, Graph, Graphs, Repeat, call_tensors
 from torch_cairn._optimize.optimizers import HostEffects, HostState, Trainers, TrainingWalk
-from torch_cairn._optimize.snapshot import Snapshot, has_global_hooks
+from torch_cairn._optimize.snapshot import Snapshot
 from torch_cairn._optimize.trees import Tree, Uncapturable
+from torch_cairn._optimize.walk import has_global_hooks
 
 Found = TypeVar("Found")
 
