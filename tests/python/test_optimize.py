@@ -322,11 +322,6 @@ def as_an_attribute(model, package):
     return lambda: getattr(model.settings, "gain", None)
 
 
-def queue_of(table):
-    (waiting := queue.Queue()).put(table)
-    return waiting
-
-
 HIDING_PLACES = {
     "a parameter's attribute": on_a_parameter,
     "a parameter's new attribute": new_on_a_parameter,
@@ -335,7 +330,6 @@ HIDING_PLACES = {
     "a tuple's attribute": on_a_subclass(tuple),
     "a function's attribute": on_a_function,
     "a deque's item": behind(lambda own: collections.deque([own]), lambda own: own[0]["gain"]),
-    "a queue's item": behind(queue_of, lambda own: own.queue[0]["gain"]),
     "a built-in method": behind(lambda own: own.get, lambda get: get("gain")),
     "a view": behind(dict.values, sum),
     "a proxy": behind(types.MappingProxyType, lambda own: own["gain"]),
@@ -369,22 +363,59 @@ def test_the_longest_array_that_is_compared_by_value(make):
 
 
 @pytest.mark.parametrize("is_returned", [False, True])
-@pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue])
-def test_a_tensor_that_is_handed_on_is_handed_on_once_a_call(kind, is_returned):
+def test_a_tensor_that_is_kept_out_of_sight_is_kept_once_a_call(is_returned, monkeypatch):
     def function(self, x):
-        log(y := self.layer(x))
+        eval("TABLE")["kept"].append(y := self.layer(x))
         return y if is_returned else -y
 
-    log = (logged := kind()).put
+    monkeypatch.setitem(TABLE, "kept", [])
     plain, fast = pair(Apply(function))
     inputs = [sample() for _ in range(6)]
     with reasons() as given:
         results = [fast(x) for x in inputs]
     expected = [plain.layer(x) for x in inputs]
-    found = [logged.get() for _ in range(logged.qsize())]
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    torch.testing.assert_close(TABLE["kept"], expected, rtol=0, atol=0)
     torch.testing.assert_close(results, [y if is_returned else -y for y in expected])
-    assert len(given) == 1
+    assert ["also keeps" in own for own in given] == [True]
+
+
+def test_another_thread_is_handed_values_at_every_call():
+    inputs, seen = [sample() for _ in range(4)], []
+    with ThreadPoolExecutor(1) as pool, reasons() as given:
+        plain, fast = pair(Apply(lambda self, x: pool.submit(self.layer(x).cpu).result().npu()))
+        seen += map(fast, inputs)
+    torch.testing.assert_close(seen, [plain.layer(x) for x in inputs], rtol=0, atol=0)
+    assert ["uses a queue" in own for own in given] == [True]
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+@pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue])
+def test_a_queue_stops_replays_only_if_the_model_uses_it(kind, is_used):
+    gains, x = kind(), sample()
+    plain, fast = pair(Apply(lambda self, x: self.layer(x) * (gains.get() if is_used else 1)))
+    with reasons() as given:
+        for gain in range(2, 6):
+            gains.put(gain)
+            with module_calls() as calls:
+                result = fast(x)
+            assert torch.equal(result, plain.layer(x) * (gain if is_used else 1))
+    assert (len(calls), len(given)) == ((2, 1) if is_used else (1, 0))
+
+
+class Growing(dict):
+    __slots__ = ()
+
+    def __getattr__(self, name):
+        return self.setdefault(name, Growing())
+
+
+@pytest.mark.parametrize(
+    "make", [Growing, lambda: np.random.rand, lambda: torch.empty(8, dtype=torch.uint4)]
+)
+def test_an_odd_attribute_is_no_obstacle(make):
+    plain, fast = pair(Net())
+    fast.odd = [make()]
+    assert agree(plain, fast, sample())
 
 
 def test_training_draws_and_updates_buffers_once_a_call():

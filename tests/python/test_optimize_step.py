@@ -2,7 +2,8 @@
 
 import copy
 import math
-import queue
+import random
+import types
 import warnings
 import weakref
 from functools import partial
@@ -376,13 +377,40 @@ def test_what_a_replay_would_get_wrong_runs_eagerly_and_says_why(step, make_opti
 
 def test_a_loss_that_the_step_hands_on_is_kept_from_every_call():
     def train(run, wrap):
-        losses = queue.SimpleQueue()
-        step = wrap(lambda x: losses.put(run.step(x)["loss"].detach()))
+        log = (losses := []).append
+        step = wrap(lambda x: log(run.step(x)["loss"].detach()))
         for x in batches():
             step(x)
-        return [losses.get() for _ in range(losses.qsize())]
+        return losses
 
-    assert_same_training(Run, train, "also keeps")
+    assert_same_training(Run, train, "changes at every call")
+
+
+def test_a_metric_whose_autograd_graph_is_returned_keeps_nothing():
+    def train(run, wrap):
+        def step(x):
+            error = run.model(x).abs().mean()
+            return types.SimpleNamespace(error=error, **run.step(x))
+
+        step = wrap(step)
+        return [step(x).error for x in batches()]
+
+    assert_same_training(Run, train)
+
+
+def test_what_only_a_loader_draws_is_no_part_of_the_step():
+    class Noisy(torch.utils.data.Dataset):
+        def __getitem__(self, number):
+            return torch.full([8], generator.random())
+
+    def train(run, wrap):
+        generator.seed(0)
+        run.loader = torch.utils.data.DataLoader(Noisy(), 16, sampler=range(16 * 20))
+        step = wrap(run.step)
+        return [step(x.npu()) for x in run.loader]
+
+    generator = random.Random()
+    assert_same_training(partial(Run, optim.SGD), train)
 
 
 def test_a_checkpointed_transformer_under_autocast(transformers):

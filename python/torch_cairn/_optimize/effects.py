@@ -2,9 +2,11 @@
 
 import contextlib
 import pickle
+import queue
 import random
 import sys
 import threading
+import types
 from collections.abc import Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -26,6 +28,7 @@ _DRAWING: tuple[str, ...] = (
     "poisson",
 )
 _DRAWING += ("gamma", "dirichlet", "binomial", "cauchy", "geometric")
+_QUEUE_MODULES = ("queue", "multiprocessing.queues")
 
 # While it is set, an optimised model runs as the plain one does.
 runs_plainly = ContextVar("runs_plainly", default=False)
@@ -77,7 +80,7 @@ def _host_states() -> object:
 
 
 class Draws:
-    """A context that notices random numbers drawn on the CPU, and generators seeded.
+    """A context that notices random numbers drawn on the CPU, generators seeded and queues used.
 
     Other threads draw from the same generators. Only following this thread's calls, which is
     slow, tells their draws from its own.
@@ -86,7 +89,7 @@ class Draws:
     def __init__(self, follows: bool) -> None:
         self._follows = follows and sys.getprofile() is None
         self._before = _host_states(), _numpy_state()
-        self._may_draw = self._seeds = False
+        self._may_draw = self._seeds = self.uses_queue = False
         self.effect: str | None = None
         self.is_unsure = False
 
@@ -95,11 +98,14 @@ class Draws:
             sys.setprofile(self._note_call)
         return self
 
-    def _note_call(self, frame: object, event: str, function: Any) -> None:
+    def _note_call(self, frame: types.FrameType, event: str, function: Any) -> None:
         if event == "c_call":
             name = function.__name__
             self._seeds |= name == "manual_seed"
             self._may_draw |= any(part in name for part in _DRAWING)
+            self.uses_queue |= isinstance(getattr(function, "__self__", None), queue.SimpleQueue)
+        elif event == "call":
+            self.uses_queue |= frame.f_globals.get("__name__") in _QUEUE_MODULES
 
     def __exit__(self, *details: object) -> None:
         if self._follows:

@@ -165,6 +165,8 @@ class Attempt:
             yield
         self.effect, self.is_unsure = draws.effect, draws.is_unsure
         self.snapshot.follows_draws |= draws.is_unsure
+        if draws.uses_queue and self.snapshot.has_queue:
+            self.effect = "it uses a queue or an executor; do that outside the call"
         if effects.places(self.tensors) != places:
             self.effect = "it changes the shape or the memory of an argument or a weight"
         if not self.inputs.describes(self.call.inputs):
@@ -172,6 +174,11 @@ class Attempt:
 
     def run_in_trace(self) -> Any:
         return self.call.function()
+
+    def _traced_results(self) -> tuple[Spec, tuple[Tensor, ...]]:
+        """Without their autograd graphs, whose saved tensors would seem to be kept."""
+        results = Tree(self.run_in_trace(), self.inputs)
+        return results.spec, tuple([own.data for own in results.tensors])
 
     def trace(self, known: Graph | None, written: list[int]) -> Graph:
         """It adds to the plans of a `known` graph."""
@@ -181,20 +188,19 @@ class Attempt:
 
         def record(*tensors: Tensor) -> tuple[Tensor, ...]:
             refusals = _C.capture_refusal_count()
-            results = Tree(self.run_in_trace(), self.inputs)
+            graph.results, results = self._traced_results()
             if _C.capture_refusal_count() != refusals:  # it took a path that eager calls never do
                 raise RuntimeError("it catches the error of an op that graph capture refuses")
-            graph.results = results.spec
-            returned = {own.untyped_storage().data_ptr() for own in results.tensors}
+            returned = {own.untyped_storage().data_ptr() for own in results}
             self.keeps_tensor = _outlasts_garbage(
                 lambda: any(
                     is_new and is_written and address not in returned
                     for address, _, is_new, is_written in _C.trace_uses()
                 )
             )
-            storages = {StorageWeakRef(own.untyped_storage()) for own in results.tensors}
+            storages = {StorageWeakRef(own.untyped_storage()) for own in results}
             made.extend(storages - {StorageWeakRef(own.untyped_storage()) for own in tensors})
-            return tuple(results.tensors)
+            return results
 
         try:
             with tracing(), _packed_copies.tracing(self.copies):
@@ -312,7 +318,7 @@ class Graphs:
         if isinstance(note, str):
             raise Uncapturable(note)
         attempt.check_devices()
-        is_trusted = attempt.snapshot.is_settled and not attempt.snapshot.may_seed
+        is_trusted = attempt.snapshot.is_settled and not attempt.snapshot.needs_eager_call
         if graph or (attempt.call.is_worth_tracing and is_trusted):
             return self._trace_and_replay(attempt, note.written if note else [], graph)
         if note is None:

@@ -1,5 +1,6 @@
 """A quick check that the Python state which a walk found is unchanged."""
 
+import contextlib
 import pickle
 import random
 import sys
@@ -28,9 +29,10 @@ def value_of(own: Any) -> object:
         return [part.tobytes() if hasattr(part, "shape") else part for part in own.get_state()]
     if not isinstance(own, Tensor):
         return own.shape, own.tobytes() if own.size <= MOST_ITEMS else None
-    is_plain = own.is_cpu and own.layout == torch.strided and not own.is_quantized
-    version = None if own.is_inference() else own._version
-    values = pickle.dumps(own.tolist()) if is_plain and own.numel() <= MOST_ITEMS else version
+    values: object = None if own.is_inference() else own._version
+    if own.is_cpu and own.layout == torch.strided and own.numel() <= MOST_ITEMS:
+        with contextlib.suppress(RuntimeError):  # Python has no numbers for packed dtypes
+            values = pickle.dumps(own.tolist())
     return own.shape, own.dtype, own.device, values
 
 
@@ -40,8 +42,10 @@ class Snapshot:
     def __init__(self, model: nn.Module, walk: Walk | None = None) -> None:
         walk = walk or Walk(model)
         self.obstacle = walk.obstacle  # to any graph
-        self.may_seed = walk.may_seed  # a trace would ignore that, so an eager call must come first
-        self.follows_draws = walk.may_seed  # see effects.Draws
+        self.has_queue = walk.has_queue
+        # A trace would ignore a seed, and hand on tensors that have no values yet.
+        self.needs_eager_call = walk.may_seed or walk.has_queue
+        self.follows_draws = self.needs_eager_call  # see effects.Draws
         self.is_settled = False  # whether a call has been seen to leave it as it is
         self._kept, self._by_value = walk.kept, walk.by_value
         self._variables = list({(id(own), key): (own, key) for own, key in walk.variables}.values())

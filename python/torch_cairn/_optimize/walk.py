@@ -7,17 +7,21 @@ that its own code names. Tensors on the npu count only as objects, since each re
 import dis
 import functools
 import gc
+import multiprocessing.queues
 import os
+import queue
 import random
 import sys
 import types
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, MappingView, Sized
+from concurrent.futures import Executor
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
+from torch.utils.data import Dataset, Sampler
 
 # The attribute in which a model keeps its graphs.
 GRAPHS = "_cairn_graphs"
@@ -30,7 +34,7 @@ _DEEPEST = 6
 _LIBRARIES = {"numpy", "peft", "torch", "torch_cairn", "torch_npu", "torchao", "transformers"}
 _LIBRARIES |= {"accelerate", "diffusers", "huggingface_hub", *sys.stdlib_module_names}
 # The standard library's objects, such as loggers and locks, are not looked into.
-_OPAQUE = sys.stdlib_module_names - {"types", "argparse", "collections", "queue"}
+_OPAQUE = sys.stdlib_module_names - {"types", "argparse", "collections"}
 ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 _CODE: tuple[type, ...] = (type, types.FunctionType, types.MethodType, functools.partial)
 _CODE += (staticmethod, classmethod, property)
@@ -39,6 +43,8 @@ _BY_VALUE = (*COLLECTIONS, random.Random, torch.Generator)
 # These lead to other objects, which only the garbage collector lists for them all.
 _HOLDERS: tuple[type, ...] = (set, frozenset, deque, types.MappingProxyType, MappingView)
 _HOLDERS += (types.BuiltinMethodType, types.MethodWrapperType)
+_QUEUES: tuple[type, ...] = (queue.Queue, queue.SimpleQueue, Executor)
+_QUEUES += (multiprocessing.queues.Queue, multiprocessing.queues.SimpleQueue)
 _NUMPY = ("ndarray", "Generator", "RandomState")
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
@@ -54,8 +60,13 @@ _PURE_HOOKS = (
 )
 
 
+def _module_of(code: object) -> str:
+    name = getattr(code, "__module__", None)
+    return name if isinstance(name, str) else ""  # Cython's function type has a descriptor there
+
+
 def _package(code: object) -> str:
-    return (getattr(code, "__module__", None) or "").partition(".")[0]
+    return _module_of(code).partition(".")[0]
 
 
 def _is_library(module: str) -> bool:
@@ -69,12 +80,14 @@ def _is_installed(module: str) -> bool:
 
 
 def _is_users(module: str) -> bool:
-    return not (_is_library(module) or _is_installed(module))
+    return not (
+        _is_library(module) or _is_installed(module.partition(".")[0]) or _is_installed(module)
+    )
 
 
 def _overrides_library(kind: type, name: str) -> bool:
     """If so, the library's code may call it, and that is not read."""
-    bases = [base for base in kind.__mro__ if _is_library(base.__module__)]
+    bases = [base for base in kind.__mro__ if _is_library(_module_of(base))]
     return not hasattr(nn.Module, name) and any(name in vars(base) for base in bases)
 
 
@@ -124,13 +137,15 @@ def _imports_in(code: types.CodeType, package: str) -> set[str]:
             start = package.rsplit(".", level.argval - 1)[0] if level.argval else ""
             name = f"{start}.{own.argval}".strip(".")
             found |= {name, name.partition(".")[0]}
-    return {name for name in found if not _is_library(name)}
+    return found
 
 
-def _is_special(name: str, member: object) -> bool:
-    """Python's own entries in a class, and what only makes its instances."""
-    is_method = isinstance(member, types.FunctionType) and not name.endswith("init__")
-    return name.startswith("__") and name != "__call__" and not is_method
+def _may_be_used(kind: type, name: str) -> bool:
+    """Not Python's own entries in a class, what makes its instances, or what a loader calls."""
+    if not name.startswith("__") or name == "__call__":
+        return True
+    is_method = isinstance(vars(kind)[name], types.FunctionType)
+    return is_method and not (name.endswith("init__") or issubclass(kind, (Dataset, Sampler)))
 
 
 def contents(cell: types.CellType) -> object:
@@ -174,6 +189,7 @@ class Walk:
         self.imports: set[str] = set()  # which a first call may add to sys.modules
         self.obstacle: str | None = None
         self.may_seed = False
+        self.has_queue = False  # which other threads change, so only following a call tells its use
         self._seen: dict[int, Any] = {}
         self._waiting: deque[tuple[Any, int]] = deque([(model, 0)])
         self._code: list[Any] = []
@@ -249,14 +265,16 @@ class Walk:
     def _look_behind(self, own: Any) -> None:
         """At what it leads to, other than by a dict's, list's or tuple's items."""
         kind = type(own)
-        if isinstance(own, COLLECTIONS) and not _is_library(kind.__module__):
-            self._watch(_Slots(own), ["__dict__"])
+        self.has_queue |= isinstance(own, _QUEUES)
+        if isinstance(own, COLLECTIONS) and not _is_library(_module_of(kind)):
+            if _has_plain_attributes(own) and vars(own) is not own:
+                self._watch({"attributes": vars(own)}, ["attributes"])
             self._follow([kind], 0)
         if isinstance(own, _HOLDERS) and not (isinstance(own, Sized) and len(own) > MOST_ITEMS):
             held = [item for item in gc.get_referents(own) if type(item) not in ATOMS]
             if held := [item for item in held if not isinstance(item, types.ModuleType)]:
                 self._watch({"held": held}, ["held"])
-        elif kind is types.FunctionType and not _is_library(own.__module__ or ""):
+        elif kind is types.FunctionType and not _is_library(_module_of(own)):
             self._open(own, vars(own), 1)
         elif kind is types.ModuleType and _is_users(own.__name__):
             self._modules[own] = set()
@@ -316,10 +334,10 @@ class Walk:
         if isinstance(code, type):
             self.classes.append(code)
             self._follow(code.__bases__, 0)
-            names = [name for name, own in vars(code).items() if not _is_special(name, own)]
+            names = [name for name in vars(code) if _may_be_used(code, name)]
             # An optimised model's class has the module name of the class that it extends.
-            is_library = _is_library(code.__module__) or GRAPHS in vars(code)
-            if not is_library and _is_installed(code.__module__):
+            is_library = _is_library(_module_of(code)) or GRAPHS in vars(code)
+            if not is_library and _is_installed(_module_of(code)):
                 names = [name for name in names if not self._put_off(code, name)]
             self._watch(vars(code), ["forward", "__call__"] if is_library else names)
         elif isinstance(code, types.MethodType):
@@ -343,7 +361,13 @@ class Walk:
         self.may_seed |= "manual_seed" in names
         # With getattr, it may call any method of its package's classes.
         self._take_up(names | {_package(function)} if "getattr" in variables else names)
-        imports = _imports_in(function.__code__, function.__globals__.get("__package__") or "")
+        imports = {
+            name
+            for name in _imports_in(
+                function.__code__, function.__globals__.get("__package__") or ""
+            )
+            if _is_users(name) or name.partition(".")[0] == _package(function)
+        }
         self.imports |= imports
         self.cells += function.__closure__ or ()
         values = [*map(contents, function.__closure__ or ()), *map(sys.modules.get, imports)]
