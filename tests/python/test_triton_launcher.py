@@ -194,11 +194,12 @@ class Shifting(torch.nn.Module):
         return result.neg()
 
 
-def test_optimize_replays_a_launch_on_each_calls_tensors():
+def test_optimize_replays_a_launch_on_each_calls_tensors(monkeypatch):
     model = torch_cairn.optimize(torch.nn.Sequential(Shifting()))
     with torch.no_grad():
         for step in range(4):
             x = counted(8) + step
+            monkeypatch.setitem(globals(), "STEP", step)  # as a script's own loop does
             with module_calls() as calls:
                 result = model(x)
             assert result.tolist() == [-2 * (i + step) - 1 for i in range(8)]

@@ -65,10 +65,6 @@ class TrainingWalk(Walk):
         else:
             super()._visit(own, depth)
 
-    def _leave_closed(self, own: object) -> None:
-        self._seen[id(own)] = own
-        self.kept.append(own)
-
     def _visit_optimizer(self, optimizer: Optimizer) -> None:
         self._seen[id(optimizer)] = optimizer
         self.found.optimizers.append(optimizer)

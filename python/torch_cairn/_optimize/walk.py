@@ -226,6 +226,10 @@ class Walk:
             items = dict.values(items)
         self._follow(list(items), depth + 1)
 
+    def _leave_closed(self, own: object) -> None:
+        self._seen[id(own)] = own
+        self.kept.append(own)
+
     def _visit(self, own: Any, depth: int) -> None:
         if id(own) in self._seen:
             return
@@ -251,6 +255,9 @@ class Walk:
             self._code.append(own)
         elif kind.__dictoffset__ and _package(kind) not in _OPAQUE and kind is not types.ModuleType:
             if _has_plain_attributes(own):
+                # A Triton kernel holds its file's globals. Only those that its code names count.
+                if "__globals__" in vars(own):
+                    self._leave_closed(vars(own)["__globals__"])
                 self._open(own, vars(own), depth)
             else:
                 self.kept.append(own)
