@@ -208,8 +208,9 @@ public:
             py::gil_scoped_release released;
             for (size_t i = 0; i < outputs.size(); i++) {
                 if (!outputs[i])
-                    outputs[i] = {c10::Storage::use_byte_size_t(), output_sizes_[i],
-                                  device_allocator(), true};
+                    outputs[i] = c10::Storage(c10::Storage::use_byte_size_t(),
+                                              static_cast<int64_t>(output_sizes_[i]),
+                                              device_allocator(), true);
                 bindings[inputs + i] = {buffer_of(outputs[i].data_ptr()), 0};
             }
             check(cairn_graph_call(graph_.get(), stream, bindings.data(),
