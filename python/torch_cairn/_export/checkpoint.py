@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch_cairn import _C
 from torch_cairn._optimize.snapshot import value_of
 from torch_cairn._optimize.trees import Tree, Uncapturable
-from torch_cairn._optimize.walk import Walk
+from torch_cairn._optimize.walk import Walk, in_cell
 
 # A larger CPU tensor or array is a table, and not a counter, so no copy of it is kept.
 _MOST_BYTES_SAVED = 1 << 20
@@ -114,7 +114,7 @@ class Checkpoint:
             for namespace, name in walk.variables
             if not isinstance(namespace, types.MappingProxyType)  # a class's
         ]
-        self._cells = [(cell, _in_cell(cell)) for cell in walk.cells]
+        self._cells = [(cell, in_cell(cell)) for cell in walk.cells]
         self._tensors = [(own, own.data) for own in walk.tensors]
         self._values = [
             (own, value_of(own), _contents_of(own)) for own in (*walk.other_tensors, *walk.by_value)
@@ -134,8 +134,8 @@ class Checkpoint:
                 changes += _change(f"the variable {name}", old, namespace.get(name))
                 namespace[name] = old
         for cell, old in self._cells:
-            if _in_cell(cell) is not old:
-                changes += _change("a closure's variable", old, _in_cell(cell))
+            if in_cell(cell) is not old:
+                changes += _change("a closure's variable", old, in_cell(cell))
                 cell.cell_contents = old
         for tensor, data in self._tensors:
             if _place(tensor) != _place(data):
@@ -146,13 +146,6 @@ class Checkpoint:
                 changes.append(Change(f"a {type(own).__name__} on the CPU", None))
                 _refill(own, contents)
         return changes
-
-
-def _in_cell(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
 
 
 def _label(owner: Any, key: Any) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import gc
 import json
 import traceback
 from collections.abc import Collection, Iterator
@@ -180,10 +179,7 @@ class Tracer:
             outputs = {address_of(own) for own in traced.outputs.values() if _is_sole_owner(own)}
             return any(is_new and at not in outputs for at, _, is_new, _ in _C.trace_uses())
 
-        if not any_is_live():
-            return False
-        gc.collect()
-        return any_is_live()
+        return effects.outlasts_garbage(any_is_live)
 
     def _run_once(self, traced: Traced) -> None:
         """Gives such tensors their values, since a trace runs nothing."""

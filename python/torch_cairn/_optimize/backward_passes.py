@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
@@ -10,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from torch_cairn._optimize.effects import outlasts_garbage
 
 # Is given a pass's roots before it runs, and whether it sets `.grad`.
 Observer = Callable[[Sequence[Any], bool], None]
@@ -76,6 +77,4 @@ class UnknownLeaves:
                 leaf.grad = grad
 
     def outlive_the_step(self) -> bool:
-        if any(find() is not None for find, _ in self._found):
-            gc.collect()
-        return any(find() is not None for find, _ in self._found)
+        return outlasts_garbage(lambda: any(find() is not None for find, _ in self._found))

@@ -1,13 +1,14 @@
 """What a call depends on, and what it does, besides its ops on the npu."""
 
 import contextlib
+import gc
 import pickle
 import queue
 import random
 import sys
 import threading
 import types
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -118,6 +119,14 @@ class Draws:
             self.effect = "it draws random numbers on the CPU"
         else:
             self.is_unsure = has_moved and not self._follows
+
+
+def outlasts_garbage(is_held: Callable[[], bool]) -> bool:
+    """Collecting is slow, so it happens only if something seems to be held."""
+    if not is_held():
+        return False
+    gc.collect()
+    return is_held()
 
 
 def places(tensors: Sequence[Tensor]) -> object:

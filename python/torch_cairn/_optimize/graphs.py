@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
-import gc
 import threading
 import warnings
 from collections import OrderedDict
@@ -192,7 +191,7 @@ class Attempt:
             if _C.capture_refusal_count() != refusals:  # it took a path that eager calls never do
                 raise RuntimeError("it catches the error of an op that graph capture refuses")
             returned = {own.untyped_storage().data_ptr() for own in results}
-            self.keeps_tensor = _outlasts_garbage(
+            self.keeps_tensor = effects.outlasts_garbage(
                 lambda: any(
                     is_new and is_written and address not in returned
                     for address, _, is_new, is_written in _C.trace_uses()
@@ -208,15 +207,10 @@ class Attempt:
         except Exception as error:  # if the fault is not the trace's, the eager run raises it too
             raise Uncapturable(str(error).partition("\n")[0] or repr(error)) from None
         # A replay gives new memory for each result, which is wrong for one that exists elsewhere.
-        self.keeps_tensor |= _outlasts_garbage(lambda: not all(own.expired() for own in made))
+        self.keeps_tensor |= effects.outlasts_garbage(
+            lambda: not all(own.expired() for own in made)
+        )
         return graph
-
-
-def _outlasts_garbage(is_held: Callable[[], bool]) -> bool:
-    if not is_held():
-        return False
-    gc.collect()
-    return is_held()
 
 
 def allow_packing(weights: Iterable[Tensor]) -> None:

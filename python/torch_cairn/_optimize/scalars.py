@@ -5,7 +5,6 @@ Before a replay the same arithmetic runs on today's numbers, and fills the tenso
 reads. Where Python needed the value itself, as for a branch, a guard says when the graph holds.
 """
 
-import gc
 import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
@@ -16,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torch_cairn import _C
+from torch_cairn._optimize.effects import outlasts_garbage
 from torch_cairn._optimize.trees import Uncapturable
 
 # Ops that give the same result for a number and for a tensor of rank 0.
@@ -37,10 +37,8 @@ class Formulas:
 
     def is_referenced(self) -> bool:
         """Whether a Scalar outlives its trace, in a place where the user expects a number."""
-        if any(own() is not None for own in self.scalars):
-            gc.collect()
         self.scalars = [own for own in self.scalars if own() is not None]
-        return bool(self.scalars)
+        return outlasts_garbage(lambda: any(own() is not None for own in self.scalars))
 
     def type_of(self, scalar: "Scalar") -> type:
         return type(self._values[scalar.number])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_cairn import _C
-from torch_cairn._optimize.walk import ATOMS, COLLECTIONS, MOST_ITEMS, Walk, contents
+from torch_cairn._optimize.walk import ATOMS, COLLECTIONS, MOST_ITEMS, Walk, in_cell
 
 
 def value_of(own: Any) -> object:
@@ -58,7 +58,7 @@ class Snapshot:
 
     def _roots(self, model: nn.Module) -> list[Any]:
         variables = [namespace.get(name) for namespace, name in self._variables]
-        return [model, *variables, *map(contents, self._cells)]
+        return [model, *variables, *map(in_cell, self._cells)]
 
     def read(self, model: nn.Module) -> tuple[Tensor, ...] | None:
         """The model's npu tensors, or None if it has changed."""

@@ -148,7 +148,7 @@ def _may_be_used(kind: type, name: str) -> bool:
     return is_method and not (name.endswith("init__") or issubclass(kind, (Dataset, Sampler)))
 
 
-def contents(cell: types.CellType) -> object:
+def in_cell(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:
@@ -377,7 +377,7 @@ class Walk:
         }
         self.imports |= imports
         self.cells += function.__closure__ or ()
-        values = [*map(contents, function.__closure__ or ()), *map(sys.modules.get, imports)]
+        values = [*map(in_cell, function.__closure__ or ()), *map(sys.modules.get, imports)]
         self._follow(values, 1)
         self._watch_modules([*values, *self._watch(function.__globals__, variables)], names)
         defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
