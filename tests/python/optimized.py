@@ -6,6 +6,7 @@ import warnings
 from unittest import mock
 
 import torch
+from torch import nn
 
 import torch_cairn
 
@@ -37,3 +38,25 @@ def pair(model):
     """The model on the npu, and an optimised copy."""
     model = model.eval().to("npu")
     return model, torch_cairn.optimize(copy.deepcopy(model))
+
+
+class Apply(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.layer, self.function = nn.Linear(8, 8), function
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+def sample(rows=4):
+    return torch.randn(rows, 8).npu()
+
+
+def agree(plain, fast, *args, **kwargs):
+    """Through the eager call, the trace and a replay. Gives whether the last was a replay."""
+    for _ in range(3):
+        with module_calls() as calls:
+            result = fast(*args, **kwargs)
+        torch.testing.assert_close(result, plain(*args, **kwargs), rtol=0, atol=0)
+    return len(calls) == 1
