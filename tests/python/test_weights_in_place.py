@@ -281,11 +281,11 @@ def test_a_written_tensor_leaves_its_file_alone(placement, weights, path):
     placement.configure(BUDGET)
     before, tensors, twins = path.read_bytes(), *(load_file(path, device="npu") for _ in range(2))
     expected = {name: weights[name].clone() for name in tensors}
-    for own in (tensors, expected):
-        own["0.weight"].neg_()
-        own["1.weight"][300:310, ::3] = 7
-        own["2.weight"][:600].zero_()
-    with mib_moved() as moved:
+    with mib_moved() as moved:  # the pager may store a tensor as soon as it is written
+        for own in (tensors, expected):
+            own["0.weight"].neg_()
+            own["1.weight"][300:310, ::3] = 7
+            own["2.weight"][:600].zero_()
         assert_equal(twins, weights)
         assert_equal(tensors, expected)
     assert 4 < moved["stored"] < 12
